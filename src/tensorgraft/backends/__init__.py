@@ -1,0 +1,1 @@
+"""Turning programs into steps that a device runs."""

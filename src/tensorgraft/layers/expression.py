@@ -1,0 +1,96 @@
+"""Pointwise arithmetic: the epilogue of a layer, evaluated in float32 for each output element.
+
+Expressions are acyclic graphs whose nodes compare by identity, so `x * sigmoid(x)` computes `x` once.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+# Each is named for the ONNX operator of the same meaning. Max and Min take two operands and pass NaN on.
+Operator = Literal[
+    "Add", "Sub", "Mul", "Div", "Max", "Min",
+    "Neg", "Abs", "Exp", "Log", "Sqrt", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil",
+]  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What the layer computed before its epilogue."""
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """The real value of a tensor. It has the output's rank, and each size is the output's or 1."""
+
+    tensor: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A scalar (rank 0), a value for each channel (rank 1), or an array shaped as a `Load` may be.
+
+    In a batched program such an array repeats for each unit of the batch.
+    """
+
+    value: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Apply:
+    operator: Operator
+    operands: tuple["Expression", ...]
+
+
+Expression = Result | Load | Constant | Apply
+RESULT = Result()
+
+
+def constant(value: object) -> Constant:
+    return Constant(np.asarray(value, np.float32))
+
+
+def apply(operator: Operator, *operands: Expression | float) -> Apply:
+    return Apply(operator, tuple(o if isinstance(o, Expression) else constant(o) for o in operands))
+
+
+def walk(root: Expression) -> Iterator[Expression]:
+    """Every node once, operands first."""
+    seen: set[Expression] = set()
+    pending = [(root, False)]
+    while pending:
+        node, operands_done = pending.pop()
+        if operands_done:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            if isinstance(node, Apply):
+                pending += [(operand, False) for operand in reversed(node.operands)]
+
+
+def fold(root: Expression, visit: Callable[[Expression, list[T]], T]) -> T:
+    """Compute `visit(node, values of its operands)` once for each node, and return the root's value."""
+    values: dict[Expression, T] = {}
+    for node in walk(root):
+        values[node] = visit(node, [values[o] for o in node.operands] if isinstance(node, Apply) else [])
+    return values[root]
+
+
+def substitute(root: Expression, replace: Callable[[Result | Load | Constant], Expression]) -> Expression:
+    """The expression with each leaf replaced."""
+
+    def visit(node: Expression, operands: list[Expression]) -> Expression:
+        return Apply(node.operator, tuple(operands)) if isinstance(node, Apply) else replace(node)
+
+    return fold(root, visit)
+
+
+def loads(root: Expression) -> tuple[str, ...]:
+    """The tensors read, each once."""
+    return tuple(dict.fromkeys(node.tensor for node in walk(root) if isinstance(node, Load)))

@@ -1,0 +1,58 @@
+"""The values that pass between layers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+INT8 = np.dtype(np.int8)
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32 = np.dtype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """How int8 stands for real numbers, for each channel: `real = (stored - zero) * scale`, `scale > 0`."""
+
+    scale: NDArray[np.float32]
+    zero: NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The ONNX value that holds a tensor's elements, and the axis of it along which channels run."""
+
+    value: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A row-major array of rank 1 or more whose last axis counts as channels.
+
+    In a batched program `shape` is the shape at batch 1, its rank is at least 2, and the first axis grows
+    in proportion to the batch. An int8 tensor has an encoding, and no other has.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    origin: Origin
+    encoding: Encoding | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def image(self) -> tuple[int, int, int, int]:
+        """The shape as a window sees it: images, height, width, channels."""
+        images, *space = self.shape[:-1] or (1,)
+        return images, math.prod(space[:-1]), math.prod(space[-1:]), self.channels

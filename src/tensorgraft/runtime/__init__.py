@@ -1,0 +1,1 @@
+"""Running built models. Nothing here imports a compiler or a framework."""

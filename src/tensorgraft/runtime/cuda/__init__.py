@@ -1,0 +1,1 @@
+"""Running plans on an NVIDIA GPU through the driver API."""

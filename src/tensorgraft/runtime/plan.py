@@ -1,0 +1,72 @@
+"""What the CUDA backend builds for one segment: all that is needed to run it, with no compiler."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+INTERPRETER = "interpreter"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output: a dense row-major array whose address is a multiple of 16."""
+
+    name: str
+    shape: tuple[int, ...]  # at batch 1; the first axis grows with the batch
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    entry: str
+    code: bytes  # a cubin, or for the interpreter the description it would be compiled from
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A kernel argument: a byte of the weights, a byte of the arena at batch 1, or a port by its number."""
+
+    space: Literal["weights", "arena", "port"]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel call. Its arguments are the pointers, then the batch size."""
+
+    label: str
+    kernel: str  # a key of `Plan.kernels`
+    pointers: tuple[Pointer, ...]
+    rows: int  # at batch 1
+    tile_rows: int
+    tiles_across: int
+
+    def blocks(self, batch: int) -> int:
+        return -(-self.rows * batch // self.tile_rows) * self.tiles_across
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Launches chosen for one batch size. They are right for any batch up to `Plan.max_batch`."""
+
+    batch: int
+    launches: tuple[Launch, ...]
+    arena_bytes: int  # at batch 1; the arena and every offset into it grow with the batch
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str  # "sm_90" and so on, or INTERPRETER
+    inputs: tuple[Port, ...]  # ports are numbered from the first input to the last output
+    outputs: tuple[Port, ...]
+    batched: bool  # if not, the batch is always 1 and shapes are as the ports say
+    max_batch: int  # kernels index with 32 bits: larger batches run in slices of this size, a multiple of 16
+    kernels: Mapping[str, Kernel]
+    weights: bytes
+    schedules: tuple[Schedule, ...]
+
+    def schedule(self, batch: int) -> Schedule:
+        return min(self.schedules, key=lambda schedule: abs(math.log(schedule.batch / batch)))

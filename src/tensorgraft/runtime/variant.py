@@ -1,0 +1,34 @@
+"""A model built for one device and one set of input shapes."""
+
+from dataclasses import dataclass
+
+from tensorgraft.runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A model's input or output. A free dimension is given by name; `shape` is None if the rank is free."""
+
+    name: str
+    shape: tuple[int | str, ...] | None
+    dtype: str
+
+
+@dataclass(frozen=True)
+class HostModel:
+    """Nodes that ONNX Runtime runs on the CPU."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    onnx: bytes
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Steps in running order. They pass values to each other by name."""
+
+    inputs: tuple[Spec, ...]  # only a first dimension is free, and then it is named BATCH
+    steps: tuple[Plan | HostModel, ...]
+
+
+BATCH = "batch"
