@@ -1,0 +1,151 @@
+"""What each layer means, in plain NumPy. Kernels and passes are tested against this.
+
+Sums are taken in float64, which is exact for int8 operands. Everything after a sum is float32.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Operator, fold, loads
+from tensorgraft.layers.layer import Conv, Copy, Layer, Pool, Window
+from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import Tensor
+
+Array = NDArray[Any]
+
+OPERATORS: Mapping[Operator, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Exp": np.exp,
+    "Log": np.log,
+    "Sqrt": np.sqrt,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Tanh": np.tanh,
+    "Erf": np.vectorize(math.erf, otypes=[np.float32]),
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+}
+
+
+def run(program: Program, inputs: Sequence[Array]) -> list[Array]:
+    """The program's outputs. The batch size is taken from the inputs."""
+    stored = trace(program, inputs)
+    return [stored[name] for name in program.outputs]
+
+
+def trace(program: Program, inputs: Sequence[Array]) -> dict[str, Array]:
+    """Every tensor of the program, as it is stored."""
+    stored = dict(zip(program.inputs, inputs, strict=True))
+    batch = len(inputs[0]) // program.tensors[program.inputs[0]].shape[0] if program.batched else 1
+    for layer in program.layers:
+        stored[layer.output] = run_layer(layer, program.tensors, stored, batch)
+    return stored
+
+
+@np.errstate(all="ignore")  # infinities and NaN are results like any other
+def run_layer(layer: Layer, tensors: Mapping[str, Tensor], stored: Mapping[str, Array], batch: int) -> Array:
+    """The tensor that one layer stores, given the stored tensors that it reads."""
+    output = tensors[layer.output]
+    shape = (output.shape[0] * batch, *output.shape[1:])
+    result = None
+    if isinstance(layer, Conv):
+        result = conv(layer, stored[layer.input], tensors[layer.input], output).reshape(shape)
+    elif isinstance(layer, Pool):
+        result = pool(layer, stored[layer.input], tensors[layer.input], output).reshape(shape)
+    elif isinstance(layer, Copy):
+        result = copy(layer, stored[layer.input], tensors[layer.input]).reshape(shape)
+    loaded = {name: decode(stored[name], tensors[name]) for name in loads(layer.epilogue)}
+    return encode(np.broadcast_to(evaluate(layer.epilogue, result, loaded, batch), shape), output)
+
+
+def decode(stored: Array, tensor: Tensor) -> NDArray[np.float32]:
+    """The real values of a stored tensor."""
+    real = _centred(stored, tensor).astype(np.float32)
+    return real if tensor.encoding is None else real * tensor.encoding.scale
+
+
+def encode(real: Array, tensor: Tensor) -> Array:
+    """Real values, rounded to the tensor's type."""
+    if tensor.encoding is not None:
+        steps = real.astype(np.float32) / tensor.encoding.scale + tensor.encoding.zero.astype(np.float32)
+        real = np.clip(np.rint(steps), -128, 127)
+    return real.astype(tensor.dtype, order="C")
+
+
+def evaluate(epilogue: Expression, result: Array | None, loaded: Mapping[str, Array], batch: int) -> Array:
+    """An epilogue's value, given the layer's result and the real values of the tensors it loads."""
+
+    def visit(node: Expression, operands: list[Array]) -> Array:
+        if isinstance(node, Apply):
+            return OPERATORS[node.operator](*operands)
+        if isinstance(node, Load):
+            return loaded[node.tensor]
+        if isinstance(node, Constant):
+            repeats = node.value.ndim > 1 and len(node.value) > 1
+            return np.tile(node.value, (batch, *[1] * (node.value.ndim - 1))) if repeats else node.value
+        assert result is not None, "a Pointwise layer has no result"
+        return result
+
+    return fold(epilogue, visit)
+
+
+def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
+    image = _centred(stored, source).astype(np.float64).reshape(-1, *source.image[1:])
+    depth = layer.weight.shape[3]
+    weights = layer.weight.astype(np.float64).reshape(layer.groups, -1, layer.window.taps, depth)
+    total = np.zeros((layer.groups, len(image) * math.prod(output.image[1:3]), weights.shape[1]))
+    for tap, pixels in enumerate(_taps(image, layer.window, output, fill=0)):
+        total += pixels.reshape(-1, layer.groups, depth).transpose(1, 0, 2) @ weights[:, :, tap].mT
+    result = total.transpose(1, 0, 2).reshape(-1, output.channels).astype(np.float32)
+    return (result if layer.scale is None else result * layer.scale) + layer.bias
+
+
+def pool(layer: Pool, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
+    image = decode(stored, source).reshape(-1, *source.image[1:])
+    if layer.kind == "max":
+        return functools.reduce(np.maximum, _taps(image, layer.window, output, fill=-np.inf))
+    total = sum(_taps(image.astype(np.float64), layer.window, output, fill=0))
+    ones = np.ones((1, *source.image[1:3], 1))
+    count = sum(_taps(ones, layer.window, output, fill=0, padding=int(layer.count_padding)))
+    return np.asarray(total / count, np.float32)
+
+
+def copy(layer: Copy, stored: Array, source: Tensor) -> NDArray[np.float32]:
+    return decode(stored, source).transpose(layer.order)
+
+
+def _centred(stored: Array, tensor: Tensor) -> Array:
+    return stored if tensor.encoding is None else stored.astype(np.int32) - tensor.encoding.zero
+
+
+def _taps(
+    image: Array, window: Window, output: Tensor, fill: float, padding: float | None = None
+) -> Iterator[Array]:
+    """For each place in the window, row by row, the pixel that every output pixel finds there.
+
+    Beyond the image it finds `fill`, or `padding` in the padding if that is given.
+    """
+    border = ((0, 0), *zip(window.before, window.after, strict=True), (0, 0))
+    image = np.pad(image, border, constant_values=fill if padding is None else padding)
+    rows, columns = (
+        np.arange(size)[:, None] * dilation + np.arange(steps) * stride
+        for size, dilation, steps, stride in zip(
+            window.size, window.dilation, output.image[1:3], window.stride, strict=True
+        )
+    )
+    below, right = max(0, rows.max() + 1 - image.shape[1]), max(0, columns.max() + 1 - image.shape[2])
+    image = np.pad(image, ((0, 0), (0, below), (0, right), (0, 0)), constant_values=fill)
+    for row in rows:
+        for column in columns:
+            yield image[:, row[:, None], column]
