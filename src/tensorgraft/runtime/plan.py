@@ -35,11 +35,11 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel call. Its arguments are the pointers, then the batch size."""
+    """One kernel call. The batch size is passed after its other arguments."""
 
     label: str
     kernel: str  # a key of `Plan.kernels`
-    pointers: tuple[Pointer, ...]
+    arguments: tuple[Pointer | int, ...]  # an int is a size, or the bits of a float32
     rows: int  # at batch 1
     tile_rows: int
     tiles_across: int

@@ -28,7 +28,7 @@ class Function:
 class Call:
     function: Function
     blocks: int
-    addresses: Sequence[int]
+    arguments: Sequence[int]
     batch: int
 
 
@@ -36,8 +36,8 @@ class _Node:
     """A call in a graph, with the host memory from which the driver reads its arguments."""
 
     def __init__(self, graph: Any, call: Call) -> None:
-        # Triton appends two scratch pointers. The batch is 32 bits wide: the low half of its slot.
-        values = (*call.addresses, call.batch, 0, 0)
+        # Triton appends two scratch pointers. A 32-bit argument is the low half of its slot.
+        values = (*call.arguments, call.batch, 0, 0)
         self.values = (ctypes.c_uint64 * len(values))(*values)
         start = ctypes.addressof(self.values)
         self._slots = (ctypes.c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
