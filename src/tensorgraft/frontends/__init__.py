@@ -1,0 +1,1 @@
+"""Model files in, ONNX graphs out."""

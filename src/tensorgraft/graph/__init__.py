@@ -1,0 +1,1 @@
+"""Rewrites that bring an ONNX graph into the form the compiler reads."""

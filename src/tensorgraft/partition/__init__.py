@@ -1,0 +1,1 @@
+"""Cutting a graph into segments to compile and parts for the host."""
