@@ -5,7 +5,7 @@ Expressions are acyclic graphs whose nodes compare by identity, so `x * sigmoid(
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +53,17 @@ RESULT = Result()
 
 def constant(value: object) -> Constant:
     return Constant(np.asarray(value, np.float32))
+
+
+def compact(array: NDArray[Any]) -> Constant:
+    """The smallest constant that stands for an array of the output's rank."""
+    bits = array.astype(np.float32, copy=False).view(np.uint32)  # as floats, -0 would equal 0
+    for axis in range(bits.ndim):
+        first = bits.take([0], axis)
+        if (bits == first).all():
+            bits = first
+    values = bits.view(np.float32).copy()
+    return Constant(values.squeeze() if values.size == values.shape[-1] else values)
 
 
 def apply(operator: Operator, *operands: Expression | float) -> Apply:

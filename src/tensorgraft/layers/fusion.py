@@ -1,0 +1,187 @@
+"""Merges layers, so that fewer tensors pass through memory.
+
+A layer merges with the writer of a tensor it reads only if nothing else needs that tensor, so no work is
+repeated and every output survives. Values inside a merged layer stay in float32 and are no longer rounded.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from tensorgraft.layers.expression import (
+    RESULT,
+    Apply,
+    Constant,
+    Expression,
+    Load,
+    Result,
+    compact,
+    loads,
+    substitute,
+    walk,
+)
+from tensorgraft.layers.folding import fold_affine
+from tensorgraft.layers.layer import Conv, Copy, InputLayer, Layer, Pointwise
+from tensorgraft.layers.program import Program
+from tensorgraft.layers.schedule import schedule
+from tensorgraft.layers.tensor import FLOAT32
+
+L = TypeVar("L", bound=Layer)
+
+# Beyond these a kernel runs short of registers and is slow to compile.
+MAX_EPILOGUE_NODES = 96
+MAX_LOADS = 4
+
+
+def fuse(program: Program, *, side_inputs: bool = True) -> Program:
+    """A floating-point program with its layers merged and put in order, and without dead layers.
+
+    Without `side_inputs` it forms only what integer libraries run as one operator: a convolution or a pool
+    and a clamp, any function of one tensor, or one operation on two tensors and a clamp.
+    """
+    fusion = _Fusion(program, side_inputs)
+    for name in list(fusion.writer):
+        while name in fusion.writer and fusion.merge_with_a_writer(fusion.writer[name]):
+            pass
+    layers = schedule(fusion.writer, program.outputs)
+    live = (*program.inputs, *(layer.output for layer in layers))
+    return replace(program, layers=layers, tensors={name: program.tensors[name] for name in live})
+
+
+class _Fusion:
+    """The layers as they stand. A merged layer takes the output of the later of its two parts."""
+
+    def __init__(self, program: Program, side_inputs: bool) -> None:
+        self.tensors, self.outputs, self.side_inputs = program.tensors, program.outputs, side_inputs
+        self.writer: dict[str, Layer] = {}
+        self.readers: defaultdict[str, set[Layer]] = defaultdict(set)
+        self.depth: defaultdict[str, int] = defaultdict(int)  # convolutions on the longest path to a tensor
+        for layer in schedule(program.writer, program.outputs):
+            self._add(fold_affine(layer))
+            self.depth[layer.output] = isinstance(layer, Conv) + max(self.depth[n] for n in layer.reads)
+
+    def merge_with_a_writer(self, layer: Layer) -> bool:
+        writers = [self.writer[n] for n in layer.reads if n in self.writer and n not in self.outputs]
+        for first in sorted(writers, key=self._preference, reverse=True):
+            merged = self._merged(first, layer)
+            if merged is not None and self._allowed(merged) and not self._loses_a_cast(first, layer):
+                self._remove(first)
+                self._remove(layer)
+                self._add(replace(merged, output=layer.output))
+                for reader in list(self.readers[first.output]):
+                    self._remove(reader)
+                    self._add(_redirected(reader, first.output, layer.output))
+                return True
+        return False
+
+    def _preference(self, writer: Layer) -> tuple[bool, bool, int]:
+        """Pointwise writers first, which closes diamonds; then the main branch before a shortcut."""
+        return isinstance(writer, Pointwise), isinstance(writer, Conv), self.depth[writer.output]
+
+    def _merged(self, first: Layer, second: Layer) -> Layer | None:
+        """One layer that does the work of both."""
+        middle, output = self.tensors[first.output], self.tensors[second.output]
+        renames = isinstance(second, Copy) and _only_reshapes(second) and middle.shape == output.shape
+        if renames and middle.dtype == output.dtype:
+            return _standing_for(first, second)  # whatever else reads the tensor can read it by its new name
+        if self.readers[first.output] != {second}:
+            return None
+        if isinstance(second, Pointwise) and middle.shape == output.shape:
+            epilogue = _with_load_replaced(second.epilogue, first.output, first.epilogue)
+            return fold_affine(replace(_standing_for(first, second), epilogue=epilogue))
+        if isinstance(second, Copy) and first.output not in loads(second.epilogue):
+            return self._reshaped(first, second) or self._moved_after(first, second)
+        return None
+
+    def _reshaped(self, first: Layer, copy: Copy) -> Layer | None:
+        """`first` writing in the shape that the copy would give."""
+        if not (_only_reshapes(copy) and isinstance(first, InputLayer) and not loads(first.epilogue)):
+            return None
+        if (
+            not isinstance(first, Copy)
+            and self.tensors[first.output].image != self.tensors[copy.output].image
+        ):
+            return None
+        return replace(_standing_for(first, copy), epilogue=self._carried(first.epilogue, copy))
+
+    def _moved_after(self, first: Layer, copy: Copy) -> Layer | None:
+        """The copy, with the pointwise work before it done in its epilogue."""
+        if not isinstance(first, Pointwise) or len(first.reads) != 1:
+            return None
+        (source,) = first.reads
+        if self.tensors[source].shape != self.tensors[first.output].shape:
+            return None
+        before = self._carried(_with_load_replaced(first.epilogue, source, RESULT), copy)
+        epilogue = substitute(copy.epilogue, lambda leaf: before if isinstance(leaf, Result) else leaf)
+        return replace(_standing_for(copy, first), input=source, epilogue=epilogue)
+
+    def _carried(self, epilogue: Expression, copy: Copy) -> Expression:
+        """The expression with its constants laid out as the copy's output is."""
+        old, new = self.tensors[copy.input].shape, self.tensors[copy.output].shape
+
+        def carry(leaf: Expression) -> Expression:
+            if isinstance(leaf, Constant) and leaf.value.ndim:
+                return compact(np.broadcast_to(leaf.value, old).transpose(copy.order).reshape(new))
+            return leaf
+
+        return substitute(epilogue, carry)
+
+    def _allowed(self, layer: Layer) -> bool:
+        size = sum(1 for _ in walk(layer.epilogue))
+        small = len(loads(layer.epilogue)) <= MAX_LOADS and size <= MAX_EPILOGUE_NODES
+        return small and (self.side_inputs or _is_one_operator(layer))
+
+    def _loses_a_cast(self, first: Layer, second: Layer) -> bool:
+        """Whether the model narrows a type on purpose, and nothing would round to it after the merge."""
+        middle = self.tensors[first.output].dtype
+        narrows = middle != FLOAT32 and any(self.tensors[name].dtype != middle for name in first.reads)
+        return narrows and self.tensors[second.output].dtype != middle
+
+    def _add(self, layer: Layer) -> None:
+        self.writer[layer.output] = layer
+        for name in layer.reads:
+            self.readers[name].add(layer)
+
+    def _remove(self, layer: Layer) -> None:
+        del self.writer[layer.output]
+        for name in layer.reads:
+            self.readers[name].remove(layer)
+
+
+def _is_one_operator(layer: Layer) -> bool:
+    core = _unclamped(layer.epilogue)
+    if isinstance(layer, Pointwise):
+        return len(layer.reads) == 1 or (
+            isinstance(core, Apply) and all(isinstance(o, Load) for o in core.operands)
+        )
+    return not loads(core) if isinstance(layer, Copy) else isinstance(core, Result)
+
+
+def _unclamped(expression: Expression) -> Expression:
+    match expression:
+        case Apply("Max" | "Min", (inner, Constant(bound))) if bound.ndim <= 1:
+            return _unclamped(inner)
+    return expression
+
+
+def _only_reshapes(copy: Copy) -> bool:
+    return isinstance(copy.epilogue, Result) and list(copy.order) == sorted(copy.order)
+
+
+def _standing_for(layer: L, other: Layer) -> L:
+    return replace(layer, nodes=layer.nodes + other.nodes)
+
+
+def _redirected(layer: Layer, old: str, new: str) -> Layer:
+    if isinstance(layer, InputLayer) and layer.input == old:
+        layer = replace(layer, input=new)
+    return replace(layer, epilogue=_with_load_replaced(layer.epilogue, old, Load(new)))
+
+
+def _with_load_replaced(epilogue: Expression, tensor: str, value: Expression) -> Expression:
+    """The expression with `value` in place of a tensor, and one Load for each tensor still read."""
+    shared: dict[str, Expression] = {n.tensor: n for n in walk(value) if isinstance(n, Load)}
+    shared[tensor] = value
+    return substitute(epilogue, lambda n: shared.setdefault(n.tensor, n) if isinstance(n, Load) else n)

@@ -1,0 +1,98 @@
+"""The table of supported operators, and the checks on a node's values that its entries share."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32
+
+if TYPE_CHECKING:
+    from tensorgraft.layers.operators.draft import Draft
+
+Lowering = Callable[["Draft", ir.Node], None]
+LOWERINGS: dict[str, Lowering] = {}
+
+FLOATS: dict[ir.DataType, np.dtype[Any]] = {
+    ir.DataType.FLOAT: FLOAT32,
+    ir.DataType.FLOAT16: FLOAT16,
+    ir.DataType.BFLOAT16: BFLOAT16,
+}
+
+# Kernels index with int32, a tile may overhang its tensor, and a launch should fit a batch of 32.
+MAX_ELEMENTS = 2**31 - 2**24
+MAX_BATCHED_ELEMENTS = 2**31 // 32
+CHANNEL_ALIGNMENT = 16
+
+
+class Unsupported(Exception):
+    """The node stays with the host. The message is the reason that the user reads."""
+
+
+def lowers(*op_types: str) -> Callable[[Lowering], Lowering]:
+    """Enter a function in the table. Whether it refuses must not depend on the nodes lowered before."""
+
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(op_types, lowering))
+        return lowering
+
+    return register
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = optional_operand(node, index)
+    if value is None:
+        raise Unsupported(f"input {index} is missing")
+    return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def is_constant(value: ir.Value) -> bool:
+    return value.const_value is not None
+
+
+def constant_array(value: ir.Value, role: str) -> NDArray[Any]:
+    tensor = value.const_value
+    if tensor is None:
+        raise Unsupported(f"non-constant {role}")
+    if not 0 < tensor.size < MAX_ELEMENTS:
+        raise Unsupported(f"{role} of {tensor.size:,} elements")
+    return tensor.numpy()
+
+
+def dims(value: ir.Value) -> tuple[int, ...]:
+    """An activation's shape at batch 1. It is refused unless a tensor can hold it in any axis order."""
+    shape = known_shape(value)
+    if shape is None:
+        raise Unsupported(f"the shape of '{value.name}' is not known before it runs")
+    if not shape.dims:
+        raise Unsupported(f"'{value.name}' is a scalar")
+    if shape.batched and len(shape.dims) == 1:
+        raise Unsupported(f"'{value.name}' has no axis but the batch")
+    size = math.prod(shape.dims)
+    if size == 0:
+        raise Unsupported(f"'{value.name}' is empty")
+    padded = max(size // n * (n + -n % CHANNEL_ALIGNMENT) for n in shape.dims[1:] or shape.dims)
+    if padded >= (MAX_BATCHED_ELEMENTS if shape.batched else MAX_ELEMENTS):
+        raise Unsupported(f"'{value.name}' is too large, at {size:,} elements")
+    return shape.dims
+
+
+def is_batched(value: ir.Value) -> bool:
+    shape = known_shape(value)
+    return shape is not None and shape.batched
+
+
+def dtype(value: ir.Value) -> np.dtype[Any]:
+    if value.dtype is None:
+        raise Unsupported(f"the type of '{value.name}' is not known")
+    if value.dtype not in FLOATS:
+        raise Unsupported(f"'{value.name}' has type {value.dtype.name.lower()}")
+    return FLOATS[value.dtype]
