@@ -21,7 +21,9 @@ def schedule(writer: Mapping[str, Layer], outputs: Sequence[str]) -> tuple[Layer
 
 
 def _predecessors(layer: Layer, writer: Mapping[str, Layer]) -> tuple[str, ...]:
-    if isinstance(layer, Conv) and isinstance(previous := writer.get(layer.input), Conv):
-        # A shortcut goes before both convolutions: a backend can chain those that are next to each other.
-        return (*previous.reads, *loads(layer.epilogue), layer.input)
+    if isinstance(layer, Conv) and (shortcuts := loads(layer.epilogue)):
+        previous = writer.get(layer.input)
+        if isinstance(previous, Conv) and not loads(previous.epilogue):
+            # Shortcuts go before both convolutions, as a backend can chain those that are side by side.
+            return previous.input, *shortcuts, layer.input
     return layer.reads
