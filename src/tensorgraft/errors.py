@@ -22,7 +22,11 @@ class AccuracyError(TensorgraftError):
 
 
 class DeviceError(TensorgraftError):
-    """The device is missing, out of memory, or refused the work."""
+    """The device is missing, or refused the work."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device has too little free memory. The same call may succeed later."""
 
 
 class FileError(TensorgraftError):

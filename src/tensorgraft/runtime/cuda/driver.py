@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tensorgraft.errors import DeviceError
+from tensorgraft.errors import DeviceError, OutOfMemoryError
 
 try:
     from cuda.bindings import driver as cu
@@ -23,7 +23,7 @@ def check(result: tuple[Any, ...]) -> Any:
     status = result[0]
     if status:
         if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise DeviceError("The GPU is out of memory. Free some, or use a smaller batch.")
+            raise OutOfMemoryError("The GPU is out of memory. Free some, or use a smaller batch.")
         raise DeviceError(f"The CUDA driver reported {status.name}.")
     return result[1] if len(result) == 2 else result[1:]
 
