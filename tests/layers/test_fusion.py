@@ -132,12 +132,13 @@ def test_a_residual_joins_the_main_branch_and_the_shortcut_runs_before_its_last_
 
 def test_without_side_inputs_each_layer_is_one_library_operator(b, x):
     y = b.op("Clip", b.batchnorm(b.conv(x, 4, 4), 4), 0.0, 6.0)
-    y = b.op("Relu", b.op("Add", silu(b, b.conv(y, 4, 4)), y))
-    program = checked(b.model(b.conv(y, 4, 4)), side_inputs=False)
-    operators = [[name.rstrip("0123456789") for name in layer.nodes] for layer in program.layers[1:-2]]
+    y = b.op("Relu", b.op("Add", silu(b, b.conv(y, 4, 4, 3)), y))
+    program = checked(b.model(silu(b, b.conv(y, 4, 4))), side_inputs=False)
+    operators = [[name.rstrip("0123456789") for name in layer.nodes] for layer in program.layers[1:-1]]
     assert operators == [
         ["conv", "batchnormalization", "clip"],
         ["conv"],
         ["sigmoid", "mul"],
         ["add", "relu"],
+        ["conv", "sigmoid", "mul"],
     ]

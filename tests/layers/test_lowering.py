@@ -37,6 +37,8 @@ def inferred(b, *outputs):
         (("batch", 4, 3, 3, 3), lambda b, x: b.conv(x, 4, 4, (1, 1, 1)), "3-D window"),
         (IMAGE, lambda b, x: b.conv(x, 4, 4, 3, auto_pad="SAME_UPPER"), "automatic padding"),
         (IMAGE, lambda b, x: b.conv(x, 5, 4), "do not match"),
+        (IMAGE, lambda b, x: b.op("Conv", x, b.weight(3, 4, 1, 1), b.weight(2)), "do not match"),
+        ((2, 4), lambda b, x: b.op("Gemm", x, b.weight(4, 4), b.weight(3)), "does not broadcast"),
         (IMAGE, lambda b, x: b.op("MaxPool", x, kernel_shape=[2, 2], pads=[2] * 4), "nothing but padding"),
         (IMAGE, lambda b, x: b.op("MaxPool", x, kernel_shape=[2, 2], outputs=2)[1], "extra output"),
         (IMAGE, lambda b, x: b.op("Dropout", x, 0.5, True), "training mode"),

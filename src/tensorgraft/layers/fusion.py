@@ -23,7 +23,7 @@ from tensorgraft.layers.expression import (
     walk,
 )
 from tensorgraft.layers.folding import fold_affine
-from tensorgraft.layers.layer import Conv, Copy, InputLayer, Layer, Pointwise
+from tensorgraft.layers.layer import Conv, Copy, InputLayer, Layer, Pointwise, Window
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.schedule import schedule
 from tensorgraft.layers.tensor import FLOAT32
@@ -38,8 +38,8 @@ MAX_LOADS = 4
 def fuse(program: Program, *, side_inputs: bool = True) -> Program:
     """A floating-point program with its layers merged and put in order, and without dead layers.
 
-    Without `side_inputs` it forms only what integer libraries run as one operator: a convolution or a pool
-    and a clamp, any function of one tensor, or one operation on two tensors and a clamp.
+    Without `side_inputs` it forms only what integer libraries run as one operator: any function of one
+    tensor, of a copy or of a matrix product; or a clamp of a convolution, a pool or one binary operation.
     """
     fusion = _Fusion(program, side_inputs)
     for name in list(fusion.writer):
@@ -156,7 +156,8 @@ def _is_one_operator(layer: Layer) -> bool:
         return len(layer.reads) == 1 or (
             isinstance(core, Apply) and all(isinstance(o, Load) for o in core.operands)
         )
-    return not loads(core) if isinstance(layer, Copy) else isinstance(core, Result)
+    is_product = isinstance(layer, Conv) and layer.window == Window() and layer.groups == 1
+    return not loads(core) if is_product or isinstance(layer, Copy) else isinstance(core, Result)
 
 
 def _unclamped(expression: Expression) -> Expression:

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 from tensorgraft.layers.expression import RESULT, Expression, apply
 from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.operators.draft import Draft, natural
-from tensorgraft.layers.operators.table import Unsupported, constant_array, lowers, operand, optional_operand
+from tensorgraft.layers.operators.table import (
+    Unsupported,
+    constant_array,
+    dims,
+    lowers,
+    operand,
+    optional_operand,
+)
 
 
 @lowers("MatMul")
@@ -26,12 +33,17 @@ def matmul(draft: Draft, node: ir.Node) -> None:
 def gemm(draft: Draft, node: ir.Node) -> None:
     matrix = _matrix(node)
     weight = matrix if node.attributes.get_int("transB", 0) else matrix.T
-    source = draft.read(operand(node, 0), (1, 0) if node.attributes.get_int("transA", 0) else (0, 1))
+    order = (1, 0) if node.attributes.get_int("transA", 0) else (0, 1)
+    source = draft.read(operand(node, 0), order)
+    if dims(operand(node, 0))[order[1]] != weight.shape[1]:
+        raise Unsupported("weights and input whose shapes do not match")
     output = draft.write(node.outputs[0], (0, 1))
     alpha, beta = node.attributes.get_float("alpha", 1.0), node.attributes.get_float("beta", 1.0)
     epilogue = RESULT if alpha == 1 else apply("Mul", RESULT, alpha)
     if (addend := optional_operand(node, 2)) is not None and beta != 0:
         shift = beta * constant_array(addend, "bias").astype(np.float32)
+        if any(n not in (1, m) for n, m in zip(shift.shape[::-1], dims(node.outputs[0])[::-1], strict=False)):
+            raise Unsupported("a bias that does not broadcast to the output")
         epilogue = apply("Add", epilogue, draft.broadcast(shift, (0, 1)))
     draft.add(_product(node, source, output, weight, epilogue))
 

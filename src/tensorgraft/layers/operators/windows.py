@@ -22,18 +22,21 @@ from tensorgraft.layers.operators.table import (
 @lowers("Conv")
 def conv(draft: Draft, node: ir.Node) -> None:
     weight = constant_array(operand(node, 1), "weights")
-    bias = optional_operand(node, 2)
+    given = optional_operand(node, 2)
+    bias = np.zeros(len(weight)) if given is None else constant_array(given, "bias")
     window = _window(node, weight.shape[2:])
     groups = node.attributes.get_int("group", 1)
-    if dims(operand(node, 0))[1] != weight.shape[1] * groups or len(weight) % groups:
-        raise Unsupported("weights that do not match the input's channels")
+    shape = dims(operand(node, 0))
+    fits = len(shape) == weight.ndim and shape[1] == weight.shape[1] * groups and len(weight) % groups == 0
+    if not fits or bias.shape != weight.shape[:1]:
+        raise Unsupported("weights, bias and input whose shapes do not match")
     order = channels_last(weight.ndim)
     layer = Conv(
         nodes=(str(node.name),),
         input=draft.read(operand(node, 0), order),
         output=draft.write(node.outputs[0], order),
         weight=weight.reshape(*weight.shape[:2], *window.size).transpose(0, 2, 3, 1),
-        bias=(np.zeros(len(weight)) if bias is None else constant_array(bias, "bias")).astype(np.float32),
+        bias=bias.astype(np.float32),
         window=window,
         groups=groups,
     )
