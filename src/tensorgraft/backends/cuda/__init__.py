@@ -1,0 +1,1 @@
+"""The GPU backend: Triton kernels, compiled ahead of time and chosen by timing."""

@@ -1,0 +1,141 @@
+"""What kernels are called with.
+
+Arguments are nested tuples. A `Stored`, `Packed` or `Number` leaf is passed at run time and reaches the
+kernel as a pointer or a scalar. Every other leaf is compiled in.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_TRITON_TYPES = {"int8": "i8", "uint8": "u8", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The address of a tensor."""
+
+    name: str
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """The address of an array in the plan's weights."""
+
+    array: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Number:
+    """An int32 or a float32 that can change without a new kernel."""
+
+    value: int | float
+
+
+@dataclass(frozen=True)
+class Source:
+    """The text of a Triton function named `finish`."""
+
+    text: str
+
+
+# The fields below are typed `Any` where the host holds a leaf and the kernel sees its value.
+
+
+class Rows(NamedTuple):
+    """A tensor in memory: rows of channels."""
+
+    pointer: Any
+    pitch: Any  # elements from one row to the next
+
+
+class Axis(NamedTuple):
+    """A window's path along height or width."""
+
+    extent: Any
+    steps: Any
+    before: Any
+    after: Any
+    size: int
+    stride: int
+    dilation: int
+    overhangs: bool  # whether any tap can fall outside the input
+
+
+class Image(NamedTuple):
+    """A tensor that a window slides over."""
+
+    pointer: Any
+    pitch: int
+    down: Axis
+    across: Axis
+    direct: bool  # whether each output row reads just the input row of the same number
+
+
+class Filter(NamedTuple):
+    """Weights of a dense or grouped convolution: for each output channel, a row of taps by `span`."""
+
+    pointer: Any
+    pitch: int
+    span: int  # input elements in one tap of one group
+    channels: int  # output channels in one group
+    groups: int
+    tf32: bool
+
+
+class Output(NamedTuple):
+    """Where a layer's result goes, and the epilogue on its way there."""
+
+    pointer: Any
+    pitch: Any
+    channels: Any
+    side: Rows | None  # a tensor of the output's shape, which kernels fetch early
+    vectors: tuple[Any, ...]  # a float32 for each channel
+    operands: tuple[Any, ...]  # whatever else `finish` reads
+    finish: Any
+    zero_fill: bool  # whether to clear the channels between `channels` and `pitch`
+    tf32: bool  # whether to round for a TF32 product, which would truncate
+
+
+class Tactic(NamedTuple):
+    """One way to run a kernel: the tile that each block computes, and how."""
+
+    rows: int
+    columns: int
+    depth: int = 1
+    warps: int = 4
+    stages: int = 1
+    dealt: bool = False  # see `kernels.tiles`
+    early: bool = False  # whether per-channel vectors load before the main loop
+
+
+def describe(argument: Any) -> Any:
+    """All that the compiler needs to know of an argument, as JSON values."""
+    match argument:
+        case tuple(_fields=fields):  # type: ignore[misc]
+            return {"fields": dict(zip(fields, map(describe, argument), strict=True))}
+        case tuple():
+            return [describe(item) for item in argument]
+        case Stored(dtype=dtype) | Packed(array=np.ndarray(dtype=dtype)):
+            return {"type": f"*{_TRITON_TYPES[dtype.name]}"}
+        case Number(value=value):
+            return {"type": "fp32" if isinstance(value, float) else "i32"}
+        case Source(text=text):
+            return {"source": text}
+    return argument
+
+
+def passed(argument: Any) -> Iterator[Stored | Packed | int]:
+    """The leaves that are passed at run time, in order, with numbers as their 32 bits."""
+    match argument:
+        case tuple():
+            for item in argument:
+                yield from passed(item)
+        case Stored() | Packed():
+            yield argument
+        case Number(value=value):
+            yield int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value

@@ -1,0 +1,83 @@
+"""From programs to plans."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tensorgraft.backends.cuda import targets, tuner
+from tensorgraft.backends.cuda.assembly import Route, assemble
+from tensorgraft.backends.cuda.compiler import compile_all
+from tensorgraft.backends.cuda.jobs.job import Job
+from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.layers.program import Program
+from tensorgraft.runtime.plan import Kernel, Plan
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+
+def build(
+    programs: Sequence[Program], *, target: str, gpu: "Gpu | None", batches: tuple[int, int, int]
+) -> list[Plan]:
+    """One plan for each program, tuned for the smallest, usual and largest batch and for sizes between."""
+    card = targets.require(target)
+    if gpu:
+        card = replace(card, processors=gpu.processors)
+    table = tuner.Table(card)
+    storages = [Storage(program, flexible=False) for program in programs]
+    work = [
+        (storage, options(storage), _ladder(*batches) if storage.program.batched else [1])
+        for storage in storages
+    ]
+    jobs = [(job, storage, sizes) for storage, starts, sizes in work for jobs in starts for job in jobs]
+    timed = tuner.measure(jobs, card, table, gpu) if gpu else {}
+
+    kernels: dict[str, Kernel] = {}
+    too_large: set[str] = set()
+
+    def choose(job: Job, batch: int) -> tuner.Choice | None:
+        choices = tuner.ranked(job, batch, card, table)
+        if (best := timed.get((job.shape, job.images * batch))) and any(
+            c.tactic == best.tactic for c in choices
+        ):
+            choices.insert(0, best)
+        return next((c for c in choices if job.description(c.tactic) not in too_large), None)
+
+    # How much shared memory a kernel needs is only known for certain once it is compiled.
+    while True:
+        routes = [
+            {batch: _fastest_route(starts, batch, choose) for batch in sizes} for _, starts, sizes in work
+        ]
+        needed = [
+            job.description(tactic) for each in routes for route in each.values() for job, tactic in route
+        ]
+        missing = [text for text in needed if text not in kernels]
+        if not missing:
+            return [
+                assemble(storage, each, kernels, target)
+                for storage, each in zip(storages, routes, strict=True)
+            ]
+        kernels |= compile_all(missing, card)
+        too_large |= set(missing) - kernels.keys()
+
+
+def _ladder(smallest: int, usual: int, largest: int) -> list[int]:
+    """The batch sizes to choose tactics for: the three given, and the powers of two among them."""
+    powers = (1 << n for n in range(largest.bit_length()))
+    return sorted({max(size, 1) for size in (smallest, usual, largest, *powers) if size >= smallest})
+
+
+def _fastest_route(
+    starts: Sequence[Sequence[Job]], batch: int, choose: Callable[[Job, int], tuner.Choice | None]
+) -> Route:
+    """The jobs that cover every layer once in the least time."""
+    from_here: dict[int, tuple[float, Route]] = {len(starts): (0.0, [])}
+    for position in reversed(range(len(starts))):
+        ways = []
+        for job in starts[position]:
+            if choice := choose(job, batch):
+                time, rest = from_here[position + len(job.layers)]
+                ways.append((time + choice.microseconds, [(job, choice.tactic), *rest]))
+        from_here[position] = min(ways, key=lambda way: way[0])
+    return from_here[0][1]

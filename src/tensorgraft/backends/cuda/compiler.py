@@ -1,0 +1,54 @@
+"""Compiling kernels ahead of time, on every core."""
+
+import base64
+import json
+import os
+import queue
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from tensorgraft.backends.cuda import cache
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.backends.cuda.worker import Worker
+from tensorgraft.progress import track
+from tensorgraft.runtime.plan import INTERPRETER, Kernel
+
+_MOST_WORKERS = 32  # each takes some 300 MB
+
+
+def compile_all(descriptions: Iterable[str], target: Target) -> dict[str, Kernel]:
+    """The kernel for each description, leaving out those that need more shared memory than the target has."""
+    if target.name == INTERPRETER:
+        return {text: Kernel("", text.encode(), threads=0, shared_bytes=0) for text in descriptions}
+    entries = {text: cache.get(target.name + text) for text in dict.fromkeys(descriptions)}
+    compiled = _compile([text for text, entry in entries.items() if entry is None], target)
+    kernels = {}
+    for text, entry in entries.items():
+        fields = json.loads(entry or compiled[text])
+        kernels[text] = Kernel(**fields | {"code": base64.b64decode(fields["code"])})
+    return {text: kernel for text, kernel in kernels.items() if kernel.shared_bytes <= target.shared_bytes}
+
+
+def _compile(descriptions: list[str], target: Target) -> dict[str, bytes]:
+    if not descriptions:
+        return {}
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+
+    def compile_one(text: str) -> bytes:
+        worker = idle.get()
+        try:
+            entry = json.dumps(worker.call("compile", description=text, target=target.name)).encode()
+        finally:
+            idle.put(worker)
+        cache.put(target.name + text, entry)
+        return entry
+
+    count = min(len(descriptions), len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    with ThreadPoolExecutor(count) as threads, ExitStack() as workers:
+        for _ in range(count):
+            idle.put(worker := Worker(interpret=False))
+            workers.callback(worker.close)
+        workers.callback(threads.shutdown, wait=False, cancel_futures=True)
+        entries = track(threads.map(compile_one, descriptions), "Compiling kernels", len(descriptions))
+        return dict(zip(descriptions, entries, strict=True))

@@ -1,0 +1,73 @@
+"""Running a plan on the CPU in Triton's interpreter: the same kernels, launches and arena, very slowly."""
+
+import atexit
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgraft.backends.cuda.storage import round_up
+from tensorgraft.backends.cuda.worker import Worker
+from tensorgraft.runtime.plan import Plan, Pointer
+
+_turn = threading.Lock()
+
+
+@functools.cache
+def _worker() -> Worker:
+    worker = Worker(interpret=True)
+    atexit.register(worker.close)
+    return worker
+
+
+class InterpretedPlan:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def run(self, inputs: Sequence[NDArray[Any]], batch: int) -> list[NDArray[Any]]:
+        plan, schedule = self._plan, self._plan.schedule(batch)
+        outputs = [np.empty((port.shape[0] * batch, *port.shape[1:]), port.dtype) for port in plan.outputs]
+        sizes = [len(plan.weights), schedule.arena_bytes * batch, *(a.nbytes for a in (*inputs, *outputs))]
+        weights, arena, *ports, end = itertools.accumulate((round_up(n, 256) for n in sizes), initial=0)
+
+        def value(argument: Pointer | int) -> int:
+            match argument:
+                case Pointer("weights", offset):
+                    return weights + offset
+                case Pointer("arena", offset):
+                    return arena + offset * batch
+                case Pointer(_, number):
+                    return ports[number]
+            return argument
+
+        launches = [
+            (
+                plan.kernels[launch.kernel].code.decode(),
+                launch.blocks(batch),
+                [*map(value, launch.arguments), batch],
+            )
+            for launch in schedule.launches
+        ]
+        with NamedTemporaryFile(prefix="tensorgraft-") as file:
+            memory = np.memmap(file, mode="w+", shape=end)
+            memory[:] = 0xFF  # NaN in every float type, so that reading what nothing wrote shows
+            for start, data in [
+                (weights, plan.weights),
+                *zip(ports, (a.tobytes() for a in inputs), strict=False),
+            ]:
+                memory[start : start + len(data)] = np.frombuffer(data, np.uint8)
+            with _turn:
+                try:
+                    _worker().call("interpret", file=file.name, launches=launches)
+                except BaseException:  # its reply may still be on the way, and is not the next caller's
+                    _worker().close()
+                    _worker.cache_clear()
+                    raise
+            for start, array in zip(ports[len(inputs) :], outputs, strict=True):
+                array.reshape(-1).view(np.uint8)[:] = memory[start : start + array.nbytes]
+        return outputs

@@ -1,0 +1,48 @@
+"""A layer's window, as kernels take it."""
+
+from tensorgraft.backends.cuda.arguments import Axis, Image
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.layers.layer import Conv, Pool, Window
+
+_STILL = Axis(extent=1, steps=1, before=0, after=0, size=1, stride=1, dilation=1, overhangs=False)
+
+
+def axes(storage: Storage, window: Window, extents: tuple[int, ...], steps: tuple[int, ...]) -> list[Axis]:
+    result = []
+    for i, (size, stride, dilation) in enumerate(
+        zip(window.size, window.stride, window.dilation, strict=True)
+    ):
+        before, after = window.before[i], window.after[i]
+        last = (steps[i] - 1) * stride + (size - 1) * dilation - before
+        # Padding can depend on the input's size, which a flexible kernel does not know.
+        overhangs = before > 0 or last >= extents[i] or (storage.flexible and size > 1)
+        extent, count, before_, after_ = map(storage.size, (extents[i], steps[i], before, after))
+        result.append(Axis(extent, count, before_, after_, size, stride, dilation, overhangs))
+    return result
+
+
+def image(storage: Storage, layer: Conv | Pool) -> Image:
+    tensors, pointer, pitch = (
+        storage.program.tensors,
+        storage.pointer(layer.input),
+        storage.pitch(layer.input),
+    )
+    steps = tensors[layer.output].image[1:3]
+    if cells := storage.cells.get(layer.input):
+        down, across = axes(storage, Window(cells.window), (cells.height, cells.width), steps)
+        return Image(pointer, pitch, down._replace(overhangs=False), across._replace(overhangs=False), False)
+    window = layer.window
+    if window.size == window.stride == (1, 1) and not window.padded:
+        return Image(pointer, pitch, _STILL, _STILL, direct=True)
+    down, across = axes(storage, window, tensors[layer.input].image[1:3], steps)
+    return Image(pointer, pitch, down, across, direct=False)
+
+
+def outline(storage: Storage, layer: Conv | Pool) -> str:
+    """The layer's part of `Job.shape`."""
+    source, result = (storage.program.tensors[name] for name in (layer.input, layer.output))
+    window = layer.window
+    sizes = [source.image[1:], result.image[1:], window.size, window.stride]
+    before, after, size, stride = ("x".join(map(str, numbers)) for numbers in sizes)
+    reads = f" +{len(layer.reads) - 1}" if len(layer.reads) > 1 else ""
+    return f"{source.dtype} {before} > {result.dtype} {after} window {size}/{stride}{reads}"

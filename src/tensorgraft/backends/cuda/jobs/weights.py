@@ -1,0 +1,81 @@
+"""Packing a convolution's weights in the order that its kernel reads them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgraft.backends.cuda.arguments import Filter, Packed
+from tensorgraft.backends.cuda.epilogue import Affine
+from tensorgraft.backends.cuda.storage import Cells, Storage, aligned
+from tensorgraft.layers.layer import Conv
+from tensorgraft.layers.tensor import FLOAT32
+
+# Narrower groups are merged, with zeros between them: a tensor core's tile is no narrower.
+_NARROWEST_GROUP = 16
+
+
+def to_real(storage: Storage, conv: Conv) -> Affine:
+    """From the products of stored values and weights to the convolution's result."""
+    encoding = storage.program.tensors[conv.input].encoding
+    if encoding is None or conv.scale is None:
+        return Affine(1.0, conv.bias)
+    zero = np.repeat(encoding.zero.reshape(conv.groups, -1), len(conv.weight) // conv.groups, axis=0)
+    shift = (conv.weight.sum(axis=(1, 2), dtype=np.int64) * zero).sum(axis=1)
+    return Affine(conv.scale, conv.bias - shift * conv.scale.astype(np.float64))
+
+
+def pack(storage: Storage, conv: Conv) -> Filter:
+    source = storage.program.tensors[conv.input]
+    weight, groups = _merge_groups(conv.weight, conv.groups)
+    if cells := storage.cells.get(conv.input):
+        weight = _over_cells(weight, conv.window.stride, cells)
+    span = storage.pitch(conv.input) if groups == 1 else weight.shape[-1]
+    rows = _pad_last(weight, span).reshape(len(weight), -1)
+    rows = _pad_last(rows, aligned(rows.shape[1], source))
+    tf32 = source.dtype == FLOAT32 and storage.program.tf32
+    if tf32:
+        rows = ((rows.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+    return Filter(Packed(rows), rows.shape[1], span, len(weight) // groups, groups, tf32)
+
+
+def _pad_last(array: NDArray[Any], size: int) -> NDArray[Any]:
+    padded = np.zeros((*array.shape[:-1], size), array.dtype)
+    padded[..., : array.shape[-1]] = array
+    return padded
+
+
+def _merge_groups(weight: NDArray[Any], groups: int) -> tuple[NDArray[Any], int]:
+    """The same convolution in as many groups as leave each aligned, or in one."""
+    outputs, inputs = len(weight) // groups, weight.shape[-1]
+    divisors = (n for n in range(1, groups) if groups % n == 0)
+    wide_enough = (
+        n for n in divisors if n * outputs % _NARROWEST_GROUP == n * inputs % _NARROWEST_GROUP == 0
+    )
+    together = next(wide_enough, groups)
+    if together == 1:
+        return weight, groups
+    merged = np.zeros((*weight.shape[:-1], together, inputs), weight.dtype)
+    channel = np.arange(len(weight))
+    merged[channel, :, :, channel // outputs % together] = weight
+    return merged.reshape(*weight.shape[:-1], -1), groups // together
+
+
+def _over_cells(weight: NDArray[Any], stride: tuple[int, int], cells: Cells) -> NDArray[Any]:
+    outputs, height, width, channels = weight.shape
+    down, across = cells.window
+    padded = np.zeros((outputs, down * stride[0], across * stride[1], channels), weight.dtype)
+    padded[:, :height, :width] = weight
+    split = padded.reshape(outputs, down, stride[0], across, stride[1], channels)
+    return split.transpose(0, 1, 3, 2, 4, 5).reshape(outputs, down, across, -1)
+
+
+def deal_order(channels: int, itemsize: int) -> NDArray[np.intp]:
+    """The channel in each column of a dealt tile: the host's twin of `kernels.tiles.tile_channels`."""
+    return np.arange(channels).reshape(-1, 4, 8 // itemsize, 2).transpose(0, 2, 1, 3).ravel()
+
+
+def operand_order(channels: int, itemsize: int) -> NDArray[np.intp]:
+    """The channel in each column of a dealt tile after `kernels.products.to_operand`."""
+    order = deal_order(channels, itemsize)
+    return order.reshape(-1, 2, 4, 2).transpose(0, 2, 1, 3).ravel() if itemsize == 1 else order

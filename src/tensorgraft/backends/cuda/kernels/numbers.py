@@ -1,0 +1,81 @@
+"""Conversions and arithmetic on single elements. Generated epilogues are evaluated among these names."""
+
+import triton
+import triton.language as tl
+
+# The interpreter runs no inline assembly, and cannot round to bfloat16 or multiply in it.
+INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
+
+# Between 2**23 and 2**24 a float32 is an integer, held in the low bits of the mantissa.
+INTEGERS = tl.constexpr(1.5 * 2**23)
+INTEGERS_BITS = tl.constexpr(0x4B400000)
+
+ROUND_AND_PACK = tl.constexpr("""{
+    .reg .s32 a, b, c, d; .reg .b32 high;
+    cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+    cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, high;
+}""")
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """A stored value as float32."""
+    if x.dtype.is_int():
+        # The conversion instruction for bytes has an eighth of the throughput of these two additions.
+        x = (x.to(tl.int32) + INTEGERS_BITS).to(tl.float32, bitcast=True) - INTEGERS
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr) -> tl.tensor:
+    """Round a float32 to nearest, ties to even. Integers saturate."""
+    if INTERPRETING:
+        if dtype == tl.int8:
+            x = (tl.clamp(x, -128.0, 127.0) + INTEGERS).to(tl.int32, bitcast=True)
+        elif dtype == tl.bfloat16:
+            bits = x.to(tl.int32, bitcast=True)
+            x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    elif dtype == tl.int8:
+        x = tl.inline_asm_elementwise(ROUND_AND_PACK, "=r,f,f,f,f", [x], tl.int8, is_pure=True, pack=4)
+    elif tf32:
+        x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, pack=1)
+    return x.to(dtype)
+
+
+@triton.jit
+def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    if INTERPRETING and left.dtype == tl.bfloat16:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="tf32" if tf32 else "ieee", out_dtype=total.dtype)
+
+
+@triton.jit
+def gather(pointer: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    offset, mask = tl.broadcast(offset, mask)
+    return widen(tl.load(pointer + offset, mask, 0.0))
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`a * b + c`, rounded once. Saying so keeps the answer from depending on what the compiler fuses."""
+    a, b = tl.broadcast(a, b)
+    a, c = tl.broadcast(a, c)
+    return tl.fma(a, tl.broadcast_to(b, a.shape), c)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Near zero the closed form cancels, so the series takes over.
+    square = x * x
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.0625, x * series, 1 - 2 / (1 + tl.exp(2 * x)))

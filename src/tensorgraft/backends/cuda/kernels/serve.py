@@ -1,0 +1,136 @@
+"""The worker's side: compile or interpret the kernels that `Job.description` describes."""
+
+import base64
+import collections
+import functools
+import hashlib
+import importlib
+import json
+import linecache
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.interpreter import TensorHandle
+
+from tensorgraft.backends.cuda.kernels import numbers
+
+Path = tuple[int, ...]
+_BATCH = {"type": "i32"}
+
+
+def compile_kernel(description: str, target: str) -> dict[str, Any]:
+    capability = int(target.removeprefix("sm_"))
+    kernel, arguments = _parse(description, overlap=capability >= 90)
+    constants: dict[Path, Any] = {}
+    hints: dict[Path, Any] = {}
+
+    def passed(path: Path, kind: str) -> str:
+        if kind.startswith("*"):
+            hints[path] = [["tt.divisibility", 16]]
+        return kind
+
+    def fixed(path: Path, value: Any) -> str:
+        constants[path] = value
+        return "constexpr"
+
+    signature = dict(zip(kernel.arg_names, _rebuild(arguments, (), passed, fixed), strict=True))
+    tactic = arguments[-3]["fields"]
+    options = {"num_warps": tactic["warps"], "num_stages": tactic["stages"], "enable_fp_fusion": False}
+    done = triton.compile(
+        ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
+    )
+    return {
+        "entry": done.metadata.name,
+        "code": base64.b64encode(done.asm["cubin"]).decode(),
+        "threads": 32 * done.metadata.num_warps,
+        "shared_bytes": done.metadata.shared,
+    }
+
+
+def interpret(file: str, launches: list[tuple[str, int, list[int]]]) -> None:
+    """Run kernels on the memory in a file. A launch is a description, a block count and arguments."""
+    memory = np.memmap(file, mode="r+")
+    for description, blocks, values in launches:
+        kernel, arguments = _parse(description, overlap=False)
+        passed = functools.partial(_scalar, memory.ctypes.data, iter(values).__next__)
+        with np.errstate(all="ignore"):
+            kernel[(blocks,)](*map(_opaque, _rebuild(arguments, (), passed, lambda _, value: value)))
+
+
+def _scalar(base: int, take: Callable[[], int], path: Path, kind: str) -> Any:
+    if kind.startswith("*"):
+        data = np.array([base + take()], np.uint64)
+    else:
+        data = np.array([take()], np.uint32).view(np.float32 if kind == "fp32" else np.int32)
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(TensorHandle(data, dtype), dtype)
+
+
+def _opaque(argument: Any) -> Any:
+    # The interpreter would turn the constants inside a tuple into tensors.
+    return types.SimpleNamespace(**argument._asdict()) if hasattr(argument, "_asdict") else argument
+
+
+def _parse(description: str, overlap: bool) -> tuple[Any, list[Any]]:
+    parsed = json.loads(description)
+    module, name = parsed["kernel"].split(".")
+    kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    return kernel, [*parsed["arguments"], overlap, _BATCH]
+
+
+def _rebuild(
+    node: Any, path: Path, passed: Callable[[Path, str], Any], fixed: Callable[[Path, Any], Any]
+) -> Any:
+    """The tuples that `arguments.describe` took apart, with each leaf mapped."""
+    match node:
+        case list():
+            return tuple(_rebuild(item, (*path, i), passed, fixed) for i, item in enumerate(node))
+        case {"fields": fields}:
+            return _record(*fields)(*_rebuild(list(fields.values()), path, passed, fixed))
+        case {"type": kind}:
+            return passed(path, kind)
+        case {"source": text}:
+            return fixed(path, _function(text))
+    return fixed(path, node)
+
+
+@functools.cache
+def _record(*fields: str) -> Any:
+    return collections.namedtuple("Record", fields)
+
+
+@functools.cache
+def _function(text: str) -> Any:
+    # Triton tells functions apart by name, and reads their source back through `linecache`.
+    name = f"finish_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    text = text.replace("finish", name, 1)
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    scope = dict(vars(numbers))
+    exec(compile(text, name, "exec"), scope)
+    return triton.jit(scope[name])
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever Triton prints is not a reply
+    actions: dict[str, Callable[..., Any]] = {"compile": compile_kernel, "interpret": interpret}
+    for line in sys.stdin:
+        action, arguments = json.loads(line)
+        try:
+            reply = {"value": actions[action](**arguments)}
+        except Exception:
+            reply = {"error": traceback.format_exc()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,44 @@
+"""The GPUs that kernels can be built for."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from tensorgraft.errors import DeviceError
+from tensorgraft.runtime.plan import INTERPRETER
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    shared_bytes: int  # the most that one block may use
+    processors: int  # of a typical card, for builds on a machine without one
+
+
+_TARGETS = {
+    name: Target(name, shared_kib * 1024, processors)
+    for name, shared_kib, processors in [
+        ("sm_80", 163, 108),
+        ("sm_86", 99, 72),
+        ("sm_87", 163, 16),
+        ("sm_89", 99, 128),
+        ("sm_90", 227, 132),
+        ("sm_100", 227, 148),
+        ("sm_103", 227, 148),
+        ("sm_120", 99, 170),
+        ("sm_121", 99, 48),
+    ]
+}
+
+
+def require(name: str) -> Target:
+    """The target of that name, if it can be built for here."""
+    if find_spec("triton") is None:
+        raise DeviceError(
+            "Building GPU kernels needs tensorgraft's 'cuda' extra. Install it, or use device='cpu'."
+        )
+    if name == INTERPRETER:
+        # The interpreter runs one block at a time, and is fastest with the tiles that suit such a GPU.
+        return Target(INTERPRETER, _TARGETS["sm_90"].shared_bytes, 1)
+    if name not in _TARGETS:
+        raise DeviceError(f"Kernels cannot be built for '{name}'. The targets are {', '.join(_TARGETS)}.")
+    return _TARGETS[name]

@@ -1,0 +1,93 @@
+"""Timing jobs on the GPU."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, passed
+from tensorgraft.backends.cuda.jobs.job import Job
+from tensorgraft.backends.cuda.storage import Storage, round_up
+from tensorgraft.runtime.cuda.driver import Gpu, check, cu
+from tensorgraft.runtime.cuda.graph import Call, Function, Graph
+from tensorgraft.runtime.plan import Kernel
+
+# Zeros draw less power than real data, and run faster. With this bit clear, bytes are finite in any type.
+_NOISE = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8) & 0xBF
+_ROUNDS = 3
+
+
+def footprint(job: Job, storage: Storage, batch: int) -> dict[Stored | Packed, int]:
+    """The bytes behind each pointer that a job passes."""
+    return {
+        leaf: round_up(
+            leaf.array.nbytes if isinstance(leaf, Packed) else storage.nbytes(leaf.name) * batch, 1024
+        )
+        for leaf in passed(job.arguments)
+        if not isinstance(leaf, int)
+    }
+
+
+class Stopwatch:
+    """Times kernels on noise. Everything it takes from the GPU goes back when `cleanup` closes."""
+
+    def __init__(self, gpu: Gpu, nbytes: int, cleanup: ExitStack) -> None:
+        self._gpu, self._cleanup = gpu, cleanup
+        self._functions: dict[Kernel, Function] = {}
+        self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        cleanup.callback(cu.cuStreamDestroy, self._stream)
+        self._events = [check(cu.cuEventCreate(0)) for _ in range(_ROUNDS + 1)]
+        for event in self._events:
+            cleanup.callback(cu.cuEventDestroy, event)
+        self._memory = int(check(cu.cuMemAlloc(nbytes + len(_NOISE))))
+        cleanup.callback(cu.cuMemFree, self._memory)
+        check(cu.cuMemcpyHtoDAsync(self._memory, _NOISE.ctypes.data, len(_NOISE), self._stream))
+
+    def microseconds(
+        self, job: Job, storage: Storage, batch: int, kernels: dict[Tactic, Kernel]
+    ) -> dict[Tactic, float]:
+        addresses, end = {}, self._memory + len(_NOISE)
+        for leaf, nbytes in footprint(job, storage, batch).items():
+            addresses[leaf], end = end, end + nbytes
+        filled, total = len(_NOISE), end - self._memory
+        while filled < total:  # the last job wrote here
+            check(
+                cu.cuMemcpyDtoDAsync(
+                    self._memory + filled, self._memory, min(filled, total - filled), self._stream
+                )
+            )
+            filled *= 2
+        arguments = [
+            leaf if isinstance(leaf, int) else addresses[leaf] for leaf in passed((job.arguments, job.rows))
+        ]
+        repeats = 4 if total > 1 << 25 else 12
+        return {
+            tactic: self._time(
+                [Call(self._function(kernel), job.blocks(tactic, batch), arguments, batch)] * repeats
+            )
+            for tactic, kernel in kernels.items()
+        }
+
+    def _function(self, kernel: Kernel) -> Function:
+        if kernel not in self._functions:
+            self._functions[kernel] = Function(kernel)
+            self._cleanup.callback(self._functions[kernel].close)
+        return self._functions[kernel]
+
+    def _time(self, calls: list[Call]) -> float:
+        graph = Graph(self._gpu, calls)
+        try:
+            for event in self._events:
+                graph.launch(self._stream)
+                check(cu.cuEventRecord(event, self._stream))
+            check(cu.cuStreamSynchronize(self._stream))
+        finally:
+            graph.close()
+        pairs = zip(self._events, self._events[1:], strict=False)
+        return min(float(check(cu.cuEventElapsedTime(*pair))) for pair in pairs) * 1000 / len(calls)
+
+
+@contextmanager
+def stopwatch(gpu: Gpu, nbytes: int) -> Iterator[Stopwatch]:
+    with gpu.current(), ExitStack() as cleanup:
+        yield Stopwatch(gpu, nbytes, cleanup)

@@ -1,0 +1,123 @@
+"""Choosing each job's tactic.
+
+The cost model makes a short list, the GPU times it, and the cache keeps the winner. With no GPU to ask,
+the shipped table answers for the shapes it holds, and the cost model for the rest.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorgraft.backends.cuda import cache
+from tensorgraft.backends.cuda.arguments import Tactic
+from tensorgraft.backends.cuda.compiler import compile_all
+from tensorgraft.backends.cuda.jobs.job import Job
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.progress import track
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+TABLES = Path(__file__).with_name("tactics")
+SHORT_LIST = 3
+_LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
+
+
+@dataclass(frozen=True)
+class Choice:
+    tactic: Tactic
+    microseconds: float
+
+
+class Table:
+    """Tactics timed on one card of an architecture: by `Job.shape`, then by number of images."""
+
+    def __init__(self, target: Target) -> None:
+        path = TABLES / f"{target.name}.json"
+        self._entries = json.loads(path.read_text()) if path.exists() else {}
+
+    def lookup(self, job: Job, batch: int) -> Choice | None:
+        images, timed = job.images * batch, self._entries.get(job.shape)
+        if not timed:
+            return None
+        nearest = min(timed, key=lambda count: abs(math.log(int(count) / images)))
+        *tactic, microseconds = timed[nearest]
+        return Choice(Tactic(*tactic), microseconds * images / int(nearest))
+
+
+def ranked(job: Job, batch: int, target: Target, table: Table) -> list[Choice]:
+    """Every tactic, the likeliest first."""
+    choices = [Choice(tactic, job.estimate(tactic, batch, target)) for tactic in job.tactics(target)]
+    choices.sort(key=lambda choice: choice.microseconds)
+    known = table.lookup(job, batch)
+    return [known, *choices] if known and any(c.tactic == known.tactic for c in choices) else choices
+
+
+def measure(
+    jobs: Sequence[tuple[Job, Storage, Sequence[int]]], target: Target, table: Table, gpu: "Gpu"
+) -> Mapping[tuple[str, int], Choice]:
+    """The fastest tactic by shape and number of images, for each job at each of its batch sizes."""
+    best: dict[tuple[str, int], Choice] = {}
+    trials: dict[tuple[str, int], tuple[Job, Storage, int]] = {}
+    for job, storage, batches in jobs:
+        for batch in batches:
+            key = job.shape, job.images * batch
+            if entry := cache.get(f"{gpu.name} {key}"):
+                *tactic, microseconds = json.loads(entry)
+                best[key] = Choice(Tactic(*tactic), microseconds)
+            else:
+                trials.setdefault(key, (job, storage, batch))
+    for key, times in time_short_lists(trials, target, table, gpu).items():
+        if times:
+            tactic = min(times, key=times.__getitem__)
+            best[key] = Choice(tactic, times[tactic])
+            cache.put(f"{gpu.name} {key}", json.dumps([*tactic, times[tactic]]).encode())
+    return best
+
+
+def time_short_lists(
+    trials: Mapping[tuple[str, int], tuple[Job, Storage, int]], target: Target, table: Table, gpu: "Gpu"
+) -> dict[tuple[str, int], dict[Tactic, float]]:
+    if not trials:
+        return {}
+    from tensorgraft.backends.cuda.timing import footprint, stopwatch  # these need the driver
+
+    # Compiling costs far more than timing, so a kernel listed for one batch size is timed at the others too.
+    listed: dict[Job, dict[Tactic, str]] = {}
+    for job, _, batch in trials.values():
+        for choice in _varied(ranked(job, batch, target, table))[:SHORT_LIST]:
+            listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
+    kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
+
+    def trial_batch(job: Job, storage: Storage, batch: int) -> int:
+        return max(
+            1, min(batch, _LARGEST_TRIAL_BYTES * batch // sum(footprint(job, storage, batch).values()))
+        )
+
+    largest = max(
+        sum(footprint(job, storage, trial_batch(job, storage, batch)).values())
+        for job, storage, batch in trials.values()
+    )
+    timings = {}
+    with stopwatch(gpu, largest) as watch:
+        for key, (job, storage, batch) in track(trials.items(), "Timing tactics"):
+            fitting = {tactic: kernels[text] for tactic, text in listed[job].items() if text in kernels}
+            timed = trial_batch(job, storage, batch)
+            times = watch.microseconds(job, storage, timed, fitting)
+            timings[key] = {tactic: time * batch / timed for tactic, time in times.items()}
+    return timings
+
+
+def _varied(choices: list[Choice]) -> list[Choice]:
+    """The same, with no tile a third time before every tile has had its turn: estimates err by the tile."""
+    seen: dict[tuple[int, ...], int] = {}
+    turns = []
+    for choice in choices:
+        tile = choice.tactic.rows, choice.tactic.columns, choice.tactic.warps
+        seen[tile] = seen.get(tile, -1) + 1
+        turns.append(seen[tile] // 2)
+    return [choice for _, choice in sorted(zip(turns, choices, strict=True), key=lambda pair: pair[0])]

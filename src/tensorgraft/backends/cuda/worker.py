@@ -1,0 +1,51 @@
+"""A process that runs Triton for this one.
+
+Triton holds the interpreter lock while it compiles, and chooses between compiling and interpreting as it
+is imported, for the whole process. A worker ends when its input closes, so none outlives its parent.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from tempfile import TemporaryDirectory
+from typing import Any
+
+
+class WorkerError(RuntimeError):
+    """Triton failed on a kernel."""
+
+
+class Worker:
+    def __init__(self, *, interpret: bool) -> None:
+        self._scratch = TemporaryDirectory(prefix="tensorgraft-")
+        settings = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TRITON_INTERPRET": str(int(interpret)),
+            "TRITON_CACHE_DIR": self._scratch.name,
+            "TRITON_DISABLE_LINE_INFO": "1",  # it would put this machine's paths into every engine
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.kernels.serve"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | settings,
+            text=True,
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+
+    def call(self, action: str, **arguments: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps([action, arguments]), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        if not line:
+            raise WorkerError(f"Triton's process ended with status {self._process.wait()}.")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise WorkerError(reply["error"])
+        return reply["value"]
+
+    def close(self) -> None:
+        with self._scratch, self._process:
+            self._process.kill()

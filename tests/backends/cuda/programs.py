@@ -1,0 +1,241 @@
+"""Small programs with seeded weights and encodings, each aimed at one way a kernel can go wrong."""
+
+import numpy as np
+
+from tensorgraft.layers.expression import RESULT, Load, apply, constant
+from tensorgraft.layers.layer import Conv, Copy, Pointwise, Pool, Window
+from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import FLOAT32, INT8, Encoding, Origin, Tensor
+
+RELU = apply("Max", RESULT, 0)
+
+
+def window(size, stride=1, dilation=1, before=0, after=None):
+    after = before if after is None else after
+    return Window(*(n if isinstance(n, tuple) else (n, n) for n in (size, stride, dilation, before, after)))
+
+
+class Builder:
+    """Builds a batched program with float32 ports, and inner tensors of one type."""
+
+    def __init__(self, dtype):
+        self.dtype, self.random = np.dtype(dtype), np.random.default_rng(0)
+        self.tensors, self.layers, self.inputs = {}, [], []
+
+    def tensor(self, shape, dtype=None, zero_points=True):
+        name, dtype, encoding = f"t{len(self.tensors)}", dtype or self.dtype, None
+        if dtype == INT8:
+            scale = self.random.uniform(0.02, 0.04, shape[-1]).astype(np.float32)
+            encoding = Encoding(scale, self.random.integers(-40, 40, shape[-1], np.int32) * zero_points)
+        self.tensors[name] = Tensor(shape, dtype, Origin(name, len(shape) - 1), encoding)
+        return name
+
+    def add(self, kind, shape, /, dtype=None, zero_points=True, **fields):
+        name = self.tensor(shape, dtype, zero_points)
+        self.layers.append(kind(nodes=(name,), output=name, **fields))
+        return name
+
+    def port(self, *shape):
+        self.inputs.append(self.tensor((1, *shape), FLOAT32))
+        return self.inputs[-1]
+
+    def input(self, *shape, zero_points=True):
+        return self.add(Pointwise, (1, *shape), zero_points=zero_points, epilogue=Load(self.port(*shape)))
+
+    def conv(self, x, channels, window=Window(), groups=1, epilogue=RESULT, **output):  # noqa: B008
+        shape = (channels, *window.size, self.tensors[x].channels // groups)
+        spread, scale = np.prod(shape[1:]) ** -0.5, None
+        if self.dtype == INT8:
+            weight = self.random.integers(-127, 128, shape, np.int8)
+            scale = (self.random.uniform(0.5, 1, channels) * spread / (73 * 40)).astype(np.float32)
+        else:
+            weight = self.random.normal(0, spread, shape).astype(self.dtype)
+        bias = self.random.normal(0, 0.3, channels).astype(np.float32)
+        fields = {"weight": weight, "bias": bias, "scale": scale, "groups": groups, "epilogue": epilogue}
+        return self.add(Conv, self.slid(x, window, channels), input=x, window=window, **fields, **output)
+
+    def pool(self, x, kind, window, overhang=0, **fields):
+        shape = self.slid(x, window, self.tensors[x].channels, overhang)
+        return self.add(Pool, shape, input=x, kind=kind, window=window, **fields)
+
+    def slid(self, x, w, channels, overhang=0):
+        _, *extents, _ = self.tensors[x].image
+        reach = [(w.size[i] - 1) * w.dilation[i] + 1 - w.before[i] - w.after[i] - overhang for i in (0, 1)]
+        return 1, *((extents[i] - reach[i]) // w.stride[i] + 1 for i in (0, 1)), channels
+
+    def program(self, *results, tf32=False):
+        outputs = [
+            self.add(Pointwise, self.tensors[name].shape, FLOAT32, epilogue=Load(name)) for name in results
+        ]
+        return Program(self.tensors, tuple(self.layers), tuple(self.inputs), tuple(outputs), True, tf32)
+
+
+def product_with_ragged_channels(b):
+    return b.conv(b.input(3, 5, 37), 21, epilogue=RELU)
+
+
+def product_of_whole_tiles_with_a_residual(b):
+    x = b.input(7, 7, 256)
+    return b.conv(x, 256, epilogue=apply("Max", apply("Add", RESULT, Load(x)), 0))
+
+
+def residual_with_ragged_channels(b):
+    x = b.input(4, 3, 72)
+    return b.conv(x, 72, epilogue=apply("Add", Load(x), RESULT))
+
+
+def product_into_float32(b):
+    return b.conv(b.input(1, 1, 96), 100, dtype=FLOAT32)
+
+
+def padded_convolution(b):
+    return b.conv(b.input(6, 9, 64, zero_points=False), 64, window(3, before=1), epilogue=RELU)
+
+
+def convolution_with_nothing_square(b):
+    shape = window((2, 3), stride=(1, 2), dilation=(3, 2), before=(2, 0), after=(1, 3))
+    return b.conv(b.input(7, 10, 20, zero_points=False), 33, shape)
+
+
+def unpadded_convolution_with_zero_points(b):
+    clip = apply("Min", RELU, 1.5)
+    return b.conv(b.input(8, 7, 24), 40, window(3, stride=2), epilogue=clip)
+
+
+def strided_product(b):
+    return b.conv(b.input(5, 6, 32), 48, window(1, stride=2))
+
+
+def narrow_groups(b):
+    return b.conv(b.input(4, 5, 64, zero_points=False), 128, window(3, before=1), groups=16)
+
+
+def groups_narrower_than_their_tile(b):
+    x = b.input(3, 3, 144)
+    return b.conv(x, 144, groups=3, epilogue=apply("Add", RESULT, Load(x)))
+
+
+def groups_that_never_align(b):
+    return b.conv(b.input(3, 4, 15), 21, groups=3)
+
+
+def stem(b):
+    x = b.port(3, 13, 18)
+    normalise = apply("Mul", RESULT, constant([0.5, 1.0, 0.8]))
+    image = b.add(Copy, (1, 13, 18, 3), zero_points=False, input=x, order=(0, 2, 3, 1), epilogue=normalise)
+    return b.conv(image, 64, window(7, stride=2, before=3), epilogue=RELU)
+
+
+def patches_with_zero_points(b):
+    return b.conv(b.input(9, 13, 3), 24, window(4, stride=4))
+
+
+def depthwise_padding_with_zero_points(b):
+    silu = apply("Mul", RESULT, apply("Sigmoid", RESULT))
+    return b.conv(b.input(7, 6, 24), 24, window(3, stride=2, before=1), groups=24, epilogue=silu)
+
+
+def large_depthwise_window(b):
+    return b.conv(b.input(6, 6, 5), 5, window(5, before=2), groups=5)
+
+
+def max_pool_of_negative_values(b):
+    return b.pool(b.input(7, 8, 19), "max", window(3, stride=2, before=1), overhang=1)
+
+
+def average_that_counts_padding_but_not_overhang(b):
+    return b.pool(b.input(4, 6, 8), "average", window(3, stride=2, before=1), overhang=1, count_padding=True)
+
+
+def dilated_average_without_padding(b):
+    return b.pool(b.input(7, 7, 8), "average", window(3, dilation=2, before=(1, 2)))
+
+
+def global_average_into_a_classifier(b):
+    pooled = b.pool(b.input(17, 9, 70), "average", window((17, 9)))
+    flat = b.add(Copy, (1, 70), input=pooled, order=(0, 1, 2, 3))
+    b.tensors[flat] = Tensor((1, 70), b.dtype, Origin(flat, 1), b.tensors[pooled].encoding)
+    return b.conv(flat, 10)
+
+
+def global_maximum(b):
+    return b.pool(b.input(3, 5, 150), "max", window((3, 5)))
+
+
+def broadcast_operands(b):
+    gated = apply("Mul", Load(b.input(4, 5, 12)), Load(b.input(1, 1, 12)))
+    mapped = apply("Sub", gated, Load(b.input(4, 1, 1)))
+    return b.add(
+        Pointwise, (1, 4, 5, 12), epilogue=apply("Add", mapped, constant(b.random.random((1, 1, 5, 12))))
+    )
+
+
+def every_operator(b):
+    x = Load(b.port(40, 7))
+    positive = apply("Add", apply("Abs", x), 0.5)
+    terms = [apply(operator, x) for operator in ("Neg", "Exp", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil")]
+    terms += [
+        apply("Log", positive),
+        apply("Sqrt", positive),
+        apply("Div", x, positive),
+        apply("Min", x, 0.3),
+    ]
+    return [b.add(Pointwise, (1, 40, 7), epilogue=term) for term in terms]
+
+
+def copies_that_move_the_channels(b):
+    x = b.input(4, 6, 10)
+    return [
+        b.add(Copy, (1, 10, 4, 6), input=x, order=(0, 3, 1, 2)),
+        b.add(Copy, (1, 240), input=x, order=(0, 3, 1, 2)),
+        b.add(Copy, (2, 15, 8), input=x, order=(0, 2, 1, 3)),
+    ]
+
+
+def bottleneck(b, width=64, following=64):
+    shortcut = b.input(5, 7, 128)
+    hidden = b.conv(b.input(9, 13, 32, zero_points=False), width, window(3, 2, before=1), epilogue=RELU)
+    wide = b.conv(hidden, 128, epilogue=apply("Max", apply("Add", RESULT, Load(shortcut)), 0))
+    return [wide, b.conv(wide, following, epilogue=RELU)]
+
+
+CASES = [
+    product_with_ragged_channels, product_of_whole_tiles_with_a_residual, residual_with_ragged_channels,
+    product_into_float32, padded_convolution, convolution_with_nothing_square,
+    unpadded_convolution_with_zero_points, strided_product, narrow_groups, groups_narrower_than_their_tile,
+    groups_that_never_align, stem, patches_with_zero_points, depthwise_padding_with_zero_points,
+    large_depthwise_window, max_pool_of_negative_values, average_that_counts_padding_but_not_overhang,
+    dilated_average_without_padding, global_average_into_a_classifier, global_maximum, broadcast_operands,
+    every_operator, copies_that_move_the_channels, bottleneck,
+]  # fmt: skip
+
+
+def make(case, dtype, tf32=False):
+    builder = Builder(dtype)
+    results = case(builder)
+    return builder.program(*(results if isinstance(results, list) else [results]), tf32=tf32)
+
+
+def inputs(program, batch):
+    random = np.random.default_rng(1)
+    return [
+        random.normal(size=(batch, *program.tensors[n].shape[1:])).astype(np.float32) for n in program.inputs
+    ]
+
+
+def assert_matches(program, actual, expected):
+    """Equal but for the last step of the inner type, which a different order of rounding may flip."""
+    for name, got, want in zip(program.outputs, actual, expected, strict=True):
+        inner = program.tensors[program.writer[name].reads[0]]
+        assert np.abs(want).max() > 0.1
+        if inner.encoding is not None:
+            steps = np.abs(got - want) / inner.encoding.scale
+            assert steps.max() < 1.01
+            assert (steps > 0.01).mean() < 0.02
+        else:
+            coarsest = min((t.dtype for t in program.tensors.values()), key=lambda dtype: dtype.itemsize)
+            tolerance = 4e-3 if program.tf32 else TOLERANCE[coarsest.name]
+            np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+
+
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2, "int8": 1e-5}
