@@ -1,0 +1,1 @@
+"""Programs written back to ONNX: for ONNX Runtime's integer kernels, as a simulation, or as Q/DQ."""

@@ -1,0 +1,75 @@
+"""A whole model as one ONNX file, with programs in the place of the segments they came from."""
+
+from collections.abc import Collection, Sequence
+
+import onnx_ir as ir
+
+from tensorgraft.backends.cpu.integer import IntegerWriter
+from tensorgraft.backends.cpu.layout import Layout
+from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
+from tensorgraft.backends.cpu.qdq import QdqWriter
+from tensorgraft.backends.cpu.writer import Writer
+from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.serialise import to_bytes
+from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import INT8
+from tensorgraft.partition.onnx import Part
+from tensorgraft.runtime.variant import HostModel
+
+Replaced = Sequence[tuple[Part, Program]]
+
+
+def graft(model: ir.Model, replaced: Replaced) -> HostModel:
+    """The model for the CPU. A program with no int8 keeps its nodes, which ONNX Runtime fuses best itself."""
+    quantized = [pair for pair in replaced if any(t.dtype == INT8 for t in pair[1].tensors.values())]
+    return _rewritten(model, quantized, IntegerWriter)
+
+
+def simulate(model: ir.Model, replaced: Replaced, taps: Collection[str] = ()) -> HostModel:
+    """A model that computes what the programs do, whichever device they are for.
+
+    Each tensor in `taps` adds an output named `tap(tensor)`: its real values, in float32 and its own shape.
+    """
+    return _rewritten(model, replaced, Writer, taps)
+
+
+def export(model: ir.Model, replaced: Replaced) -> HostModel:
+    """The model as standard Q/DQ ONNX."""
+    return _rewritten(model, replaced, QdqWriter)
+
+
+def tap(tensor: str) -> str:
+    return f"{tensor}/tap"
+
+
+def _rewritten(
+    model: ir.Model, replaced: Replaced, flavour: type[Writer], taps: Collection[str] = ()
+) -> HostModel:
+    model = model.clone()
+    graph, editor = model.graph, Editor(model.graph)
+    emit = Nodes(editor.names)
+    values = ir.convenience.create_value_mapping(graph)
+    written: dict[str, ir.Value] = {}
+    tapped: dict[str, ir.Value] = {}
+    for _, program in replaced:
+        writer = flavour(emit, program, values)
+        # A program may give back a value that has a name already, so each output gets a node of its own.
+        written |= {name: emit("Identity", value) for name, value in writer.write().items()}
+        for name in program.tensors.keys() & taps:
+            tapped[name] = emit("Identity", writer.real(name).to(Layout.NHWC, emit))
+    graph.extend(emit.nodes)
+    for value in emit.initializers:
+        graph.register_initializer(value)
+    for name, value in written.items():
+        old = values[name]
+        value.name, value.type, value.shape = name, old.type, old.shape
+        old.replace_all_uses_with(value, replace_graph_outputs=True)
+    for name in filter(tapped.__contains__, taps):
+        tapped[name].name, tapped[name].dtype = tap(name), ir.DataType.FLOAT
+        graph.outputs.append(tapped[name])
+    if flavour is IntegerWriter:
+        model.opset_imports.setdefault(CONTRIB, 1)
+    graph.sort()
+    editor.prune()  # nothing reads the segments' own nodes any more
+    inputs, outputs = (tuple(str(value.name) for value in side) for side in (graph.inputs, graph.outputs))
+    return HostModel(inputs, outputs, to_bytes(model))

@@ -1,0 +1,177 @@
+"""Any program as standard ONNX: each layer reads real values, computes in float32, and rounds its output."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from tensorgraft.backends.cpu import windows
+from tensorgraft.backends.cpu.layout import Layout, Placed
+from tensorgraft.backends.cpu.nodes import Nodes, Operand, integers
+from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias
+from tensorgraft.layers.expression import Apply, Constant, Expression, Load, fold, loads
+from tensorgraft.layers.layer import Conv, Copy, Layer, Pool
+from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import FLOAT32, Tensor
+
+
+class Writer:
+    """Writes one program. As it stands it is a simulation, which gives the same answers on any processor."""
+
+    def __init__(self, emit: Nodes, program: Program, inputs: Mapping[str, ir.Value]) -> None:
+        self.emit = emit
+        self.program = program
+        self.tensors = program.tensors
+        self.stored = {name: Placed(inputs[name], self.tensors[name].shape) for name in program.inputs}
+
+    def write(self) -> dict[str, ir.Value]:
+        """Emit every layer, and return the program's outputs."""
+        for layer in self.program.layers:
+            self.emit.prefix = layer.nodes[0] if layer.nodes else layer.output
+            self.stored[layer.output] = self.layer(layer)
+        return {name: self.stored[name].to(Layout.NHWC, self.emit) for name in self.program.outputs}
+
+    def layer(self, layer: Layer) -> Placed:
+        output, epilogue = self.tensors[layer.output], layer.epilogue
+        if output.encoding is not None and (bounded := clamped(epilogue, output)).saturates:
+            epilogue = bounded.expression
+        result = None
+        if isinstance(layer, Conv):
+            result = self.conv(layer).reshaped(output.shape, self.emit)
+        elif isinstance(layer, Pool):
+            result = self.pool(layer).reshaped(output.shape, self.emit)
+        elif isinstance(layer, Copy):
+            result = self.real(layer.input).permuted(layer.order, self.emit).reshaped(output.shape, self.emit)
+        return self.store(self.evaluate(epilogue, result, output), output)
+
+    def zero_point(self, zero: int) -> np.generic:
+        """An int8 value, in the type that holds int8 tensors."""
+        return np.uint8(zero + 128)  # ONNX Runtime's quick kernels take unsigned activations
+
+    def real(self, name: str) -> Placed:
+        """A tensor's real values, in float32."""
+        tensor, stored = self.tensors[name], self.stored[name]
+        if tensor.encoding is None:
+            return (
+                stored
+                if tensor.dtype == FLOAT32
+                else replace(stored, value=self.emit.cast(stored.value, FLOAT32))
+            )
+        parts = factors(tensor.encoding)
+        value = self.emit("DequantizeLinear", stored.value, parts.scale, self.zero_point(parts.zero))
+        shifted = self.by_channel("Sub", replace(stored, value=value), parts.shift)
+        return self.by_channel("Mul", shifted, parts.profile)
+
+    def store(self, real: Placed, tensor: Tensor) -> Placed:
+        """Real values, rounded to a tensor's type.
+
+        Scales for each channel are applied apart: few runtimes take them in QuantizeLinear, and none quickly.
+        """
+        if tensor.encoding is None:
+            return (
+                real
+                if tensor.dtype == FLOAT32
+                else replace(real, value=self.emit.cast(real.value, tensor.dtype))
+            )
+        parts = factors(tensor.encoding)
+        steps = self.by_channel("Add", self.by_channel("Div", real, parts.profile), parts.shift)
+        return replace(
+            real, value=self.emit("QuantizeLinear", steps.value, parts.scale, self.zero_point(parts.zero))
+        )
+
+    def by_channel(self, op: str, placed: Placed, vector: NDArray[Any] | None) -> Placed:
+        if vector is None:
+            return placed
+        return replace(
+            placed, value=self.emit(op, placed.value, placed.layout.constant(vector, len(placed.shape)))
+        )
+
+    def conv(self, layer: Conv) -> Placed:
+        source, output = self.tensors[layer.input], self.tensors[layer.output]
+        weight, bias = layer.weight.transpose(0, 3, 1, 2), layer.bias
+        as_matrix = windows.is_product(layer) and len(source.shape) != 4
+        if as_matrix:
+            weight = weight[:, :, 0, 0]
+        operand: Operand
+        if source.encoding is None or layer.scale is None:
+            image, operand = self.real(layer.input), weight.astype(np.float32)
+        else:
+            parts = factors(source.encoding)
+            image, operand = self.int8_operands(
+                self.stored[layer.input], parts.scale, parts.zero, weight, layer.scale
+            )
+            if layer.window.padded:
+                image = self.by_channel("Sub", image, parts.shift)
+            else:
+                bias = shifted_bias(layer, parts.shift).astype(np.float32)
+        if as_matrix:
+            rows = self.emit.reshape(image.to(Layout.NHWC, self.emit), (source.rows, source.channels))
+            return Placed(self.emit("Gemm", rows, operand, bias, transB=1), (source.rows, output.channels))
+        window = windows.attributes(layer.window, source.image, output)
+        value = self.emit("Conv", self.image(image, source), operand, bias, group=layer.groups, **window)
+        return Placed(value, output.image, Layout.NCHW)
+
+    def int8_operands(
+        self,
+        stored: Placed,
+        scale: np.float32,
+        zero: int,
+        weight: NDArray[np.int8],
+        weight_scale: NDArray[np.float32],
+    ) -> tuple[Placed, Operand]:
+        """Float factors whose product is that of `stored - zero` and `weight * weight_scale`."""
+        # Given DequantizeLinear, ONNX Runtime would pick an integer kernel, which may saturate.
+        centred = self.emit("Sub", self.emit.cast(stored.value, FLOAT32), np.float32(self.zero_point(zero)))
+        return replace(stored, value=centred), (weight.T * weight_scale).T
+
+    def pool(self, layer: Pool) -> Placed:
+        source, output = self.tensors[layer.input], self.tensors[layer.output]
+        value = windows.pool(self.emit, self.image(self.real(layer.input), source), layer, source, output)
+        return Placed(value, output.image, Layout.NCHW)
+
+    def image(self, placed: Placed, tensor: Tensor, layout: Layout = Layout.NCHW) -> ir.Value:
+        return placed.reshaped(tensor.image, self.emit).to(layout, self.emit)
+
+    def evaluate(self, epilogue: Expression, result: Placed | None, output: Tensor) -> Placed:
+        loaded = {name: self.real(name) for name in loads(epilogue)}
+        whole = [placed for placed in (result, *loaded.values()) if placed and placed.shape == output.shape]
+        layout = whole[0].layout if whole else Layout.NHWC
+
+        def visit(node: Expression, operands: list[ir.Value]) -> ir.Value:
+            if isinstance(node, Apply):
+                bound = node.operands[-1]
+                if node.operator == "Max" and isinstance(bound, Constant) and np.array_equal(bound.value, 0):
+                    return self.emit("Relu", operands[0])
+                return self.emit(node.operator, *operands)
+            if isinstance(node, Constant):
+                return self._constant(layout.constant(node.value, len(output.shape)))
+            placed = loaded[node.tensor] if isinstance(node, Load) else result
+            assert placed is not None, "a Pointwise layer has no result"
+            return placed.to(layout, self.emit)
+
+        value = fold(epilogue, visit)
+        if not whole:
+            value = self.emit("Expand", value, self._grown(layout.shape(output.shape)))
+        return Placed(value, output.shape, layout)
+
+    def _constant(self, array: NDArray[np.float32]) -> ir.Value:
+        if self.program.batched and array.ndim > 1 and len(array) > 1:
+            return self.emit("Tile", array, self._grown([1] * array.ndim))
+        return self.emit.constant(array)
+
+    def _grown(self, shape: Sequence[int]) -> Operand:
+        """The shape with its first size multiplied by the batch."""
+        if not self.program.batched:
+            return integers(*shape)
+        first = self.emit("Mul", self._batch, integers(shape[0]))
+        return self.emit("Concat", first, integers(*shape[1:]), axis=0)
+
+    @cached_property
+    def _batch(self) -> ir.Value:
+        first = self.stored[self.program.inputs[0]]
+        size = self.emit("Gather", self.emit("Shape", first.value), integers(0))
+        return self.emit("Div", size, integers(first.shape[0]))
