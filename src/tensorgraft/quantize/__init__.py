@@ -1,0 +1,1 @@
+"""Reduced precision: statistics of real data, then ranges, encodings and a type for each layer."""

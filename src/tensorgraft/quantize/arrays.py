@@ -1,0 +1,72 @@
+""".npy and .npz files, read a few rows at a time: a mapped file would grow the process as it is read."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from tensorgraft.errors import FileError
+
+SUFFIXES = (".npy", ".npz")
+
+
+class StoredArray:
+    """An array in an open file, which can be sliced along its first axis."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file, self._path = file, path
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        )
+        self.shape, self._column_major, self.dtype = read_header(file)
+        self._start = file.tell()
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
+        with _explaining(self._path):
+            self._file.seek(0)
+            return npy.read_array(self._file, allow_pickle=False)
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        if self._column_major or self.dtype.hasobject:
+            return np.asarray(self)[rows]
+        start, stop, _ = rows.indices(self.shape[0])
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        with _explaining(self._path):
+            self._file.seek(self._start + start * row_bytes)
+            data = self._file.read((stop - start) * row_bytes)
+            return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
+
+
+@contextmanager
+def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
+    """The array of a .npy file, or those of a .npz file by name."""
+    with ExitStack() as stack:
+        arrays: StoredArray | dict[str, StoredArray]
+        with _explaining(path):
+            if path.suffix.lower() == ".npz":
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}
+                arrays = {
+                    name.removesuffix(".npy"): StoredArray(file, path) for name, file in members.items()
+                }
+            else:
+                arrays = StoredArray(stack.enter_context(path.open("rb")), path)
+        yield arrays
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise FileError(
+            f"'{path}' is truncated, or is not a NumPy file of plain numbers ({error}). "
+            "Write it again with np.save or np.savez."
+        ) from error

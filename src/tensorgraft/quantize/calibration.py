@@ -1,0 +1,112 @@
+"""The statistics of one model's tensors, and the file that holds them.
+
+The file is a line of text that names the format and its version, then one zlib stream, whose checksum shows
+damage: a line of JSON and a safetensors file. Each array is named `<field>/<axis>/<value>`.
+"""
+
+import json
+import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import safetensors.numpy
+
+from tensorgraft.errors import CalibrationError, FileError
+from tensorgraft.files import replacing
+from tensorgraft.layers.tensor import Origin, Tensor
+from tensorgraft.quantize.fingerprint import fingerprint
+from tensorgraft.quantize.statistics import Statistics
+
+MAGIC = b"tensorgraft calibration"
+VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """What a model's tensors held on real data. It serves every range method, precision and device."""
+
+    model: str  # the model's fingerprint
+    samples: int
+    statistics: Mapping[Origin, Statistics]
+
+    def __repr__(self) -> str:
+        return f"<Calibration of model {self.model}: {len(self.statistics)} tensors, {self.samples} samples>"
+
+    def covers(self, tensor: Tensor) -> bool:
+        statistics = self.statistics.get(tensor.origin)
+        return statistics is not None and statistics.channels == tensor.channels
+
+    def require_model(self, model: ir.Model) -> None:
+        if self.model != (found := fingerprint(model)):
+            raise CalibrationError(
+                f"The calibration belongs to another model: it names {self.model}, and this model is {found}. "
+                "The graph or the weights differ; calibrate this model."
+            )
+
+    def merge(self, other: "Calibration") -> "Calibration":
+        """The calibration of both sets of data together."""
+        if self.model != other.model:
+            raise CalibrationError(
+                f"Cannot merge calibrations of different models, {self.model} and {other.model}."
+            )
+        # A tensor that either side could not measure has no range that holds for all the data.
+        statistics = {
+            origin: ours.merge(theirs)
+            for origin, ours in self.statistics.items()
+            if (theirs := other.statistics.get(origin)) and theirs.channels == ours.channels
+        }
+        return Calibration(self.model, self.samples + other.samples, statistics)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with replacing(path) as file:
+            file.write(self.to_bytes())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Calibration":
+        return cls.from_bytes(read_file(path), f"'{path}'")
+
+    def to_bytes(self) -> bytes:
+        arrays = {
+            f"{field}/{origin.axis}/{origin.value}": array
+            for origin, statistics in self.statistics.items()
+            for field, array in vars(statistics.anonymous()).items()
+        }
+        header = json.dumps({"model": self.model, "samples": self.samples}).encode()
+        return b"%s %d\n" % (MAGIC, VERSION) + zlib.compress(
+            header + b"\n" + safetensors.numpy.save(arrays), 1
+        )
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str = "The calibration") -> "Calibration":
+        first_line = re.match(MAGIC + rb" (\d+)\n", data)
+        if not first_line:
+            raise FileError(f"{name} is not a calibration file. `tensorgraft calibrate` writes one.")
+        if (version := int(first_line[1])) != VERSION:
+            raise FileError(
+                f"{name} has format version {version}, and this tensorgraft reads version {VERSION}. "
+                "Upgrade tensorgraft, or calibrate again."
+            )
+        try:
+            header, _, body = zlib.decompress(data[first_line.end() :]).partition(b"\n")
+            fields: dict[Origin, dict[str, Any]] = defaultdict(dict)
+            for key, array in sorted(safetensors.numpy.load(body).items()):
+                field, axis, value = key.split("/", 2)
+                fields[Origin(value, int(axis))][field] = array
+            statistics = {origin: Statistics(**arrays) for origin, arrays in fields.items()}
+            return cls(**json.loads(header), statistics=statistics)
+        except (zlib.error, safetensors.SafetensorError, TypeError, ValueError) as error:
+            raise FileError(f"{name} is truncated or damaged. Copy it again, or calibrate again.") from error
+
+
+def read_file(path: str | os.PathLike[str], size: int = -1) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise FileError(f"Cannot read '{path}': {error.strerror}.") from error

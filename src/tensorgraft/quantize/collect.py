@@ -1,0 +1,132 @@
+"""Runs the float model on data and records statistics."""
+
+import hashlib
+import logging
+import threading
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.errors import CalibrationError
+from tensorgraft.graph import serialise
+from tensorgraft.graph.signature import signature
+from tensorgraft.layers.tensor import Origin
+from tensorgraft.progress import track
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.data import Batch, count_samples, has_free_batch, split
+from tensorgraft.quantize.fingerprint import fingerprint
+from tensorgraft.quantize.statistics import Statistics
+from tensorgraft.quantize.taps import taps
+from tensorgraft.runtime import host
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+logger = logging.getLogger(__name__)
+
+ENOUGH_SAMPLES = 32
+_BYTES_A_RUN = 256 << 20  # of recorded values, which all exist at once
+
+
+def collect(model: ir.Model, batches: Iterable[Batch]) -> Calibration:
+    """The calibration of a clean model on the batches."""
+    recorder = Recorder(model)
+    for batch in track(batches, "Calibrating"):
+        recorder.record(batch)
+    return recorder.calibration()
+
+
+class Recorder:
+    """Gathers a calibration of a clean model a batch at a time, from any number of threads."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._inputs, self._outputs = signature(model)
+        self._fingerprint = fingerprint(model)
+        self._taps = [(str(value.name), axis) for value, axis in taps(model)]
+        given = {spec.name for spec in self._inputs}
+        self._computed = list(dict.fromkeys(name for name, _ in self._taps if name not in given))
+        self._session = host.session(_exposing(model, self._computed))
+        self._lock = threading.Lock()
+        self._calibration: Calibration | None = None
+        self._distinct: set[bytes] = set()
+        self._growth = float(_BYTES_A_RUN)  # recorded bytes for each byte of input, once that is known
+
+    def run(self, batch: Batch) -> Batch:
+        """The float model's outputs. The batch is recorded, unless it holds NaN or an infinity."""
+        outputs = host.run(self._plain_session, batch)
+        if all(np.isfinite(array).all() for array in batch.values() if array.dtype.kind == "f"):
+            self.record(batch)
+        else:
+            logger.warning("A batch that is not finite was answered, and left out of the calibration.")
+        return {spec.name: array for spec, array in zip(self._outputs, outputs, strict=True)}
+
+    def record(self, batch: Batch) -> None:
+        """Add a batch of finite inputs, of any size."""
+        samples = count_samples(batch)
+        if not samples:
+            return
+        sample_bytes = max(1, _size(batch) / samples)
+        size = max(1, int(_BYTES_A_RUN / (self._growth * sample_bytes)))
+        for piece in split(batch, size) if has_free_batch(self._inputs) else [batch]:
+            measured = Calibration(self._fingerprint, count_samples(piece), self._measure(piece))
+            with self._lock:
+                self._calibration = self._calibration.merge(measured) if self._calibration else measured
+                self._note_distinct(piece, measured.samples)
+
+    def calibration(self) -> Calibration:
+        """What has been recorded so far. Recording may go on."""
+        with self._lock:
+            calibration, distinct = self._calibration, len(self._distinct)
+        if calibration is None:
+            raise CalibrationError("The calibration data is empty. Give a hundred or so real samples.")
+        advice = f"Give at least {ENOUGH_SAMPLES} different samples of real data; a hundred or more is best."
+        if calibration.samples == 1:
+            raise CalibrationError(f"One calibration sample is too few. {advice}")
+        if distinct == 1:
+            raise CalibrationError(f"The {calibration.samples} calibration samples are all alike. {advice}")
+        if distinct < ENOUGH_SAMPLES:
+            message = f"Calibrated on {distinct} different samples, too few for trustworthy scales. {advice}"
+            warnings.warn(message, stacklevel=2)
+        return replace(calibration, statistics={o: s.anonymous() for o, s in calibration.statistics.items()})
+
+    @cached_property
+    def _plain_session(self) -> "InferenceSession":
+        # Exposing inner values stops ONNX Runtime from fusing, which would change the outputs' rounding.
+        return host.session(serialise.to_bytes(self._model))
+
+    def _measure(self, batch: Batch) -> dict[Origin, Statistics]:
+        values = dict(batch)
+        if self._computed:
+            values.update(zip(self._computed, host.run(self._session, batch, self._computed), strict=True))
+        self._growth = max(1, _size(values) / max(1, _size(batch)))
+        measured = {}
+        for name, axis in self._taps:
+            array = values[name]
+            if array.size and array.ndim >= -axis and (statistics := Statistics.measure(array, axis)):
+                measured[Origin(name, array.ndim + axis)] = statistics
+        return measured
+
+    def _note_distinct(self, batch: Batch, samples: int) -> None:
+        for index in range(samples):
+            if len(self._distinct) >= ENOUGH_SAMPLES:
+                return
+            parts = (array[index] if array.shape[:1] == (samples,) else array for array in batch.values())
+            self._distinct.add(hashlib.sha256(b"".join(np.asarray(p).tobytes() for p in parts)).digest())
+
+
+def _size(arrays: Mapping[str, np.ndarray]) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
+def _exposing(model: ir.Model, names: list[str]) -> bytes:
+    """The model with these values among its outputs."""
+    copy = model.clone()
+    values = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
+    copy.graph.outputs.extend([values[name] for name in names if not values[name].is_graph_output()])
+    return serialise.to_bytes(copy)

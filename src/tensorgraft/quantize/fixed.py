@@ -1,0 +1,63 @@
+"""Scales that another tool chose: those of a TensorRT calibration cache or a Q/DQ model."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import INT8, Encoding, Tensor
+from tensorgraft.quantize.links import convolving
+from tensorgraft.quantize.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Scale:
+    """For a whole tensor, `real = (stored - zero) * scale`, with `stored` in int8."""
+
+    scale: float
+    zero: int = 0
+
+    def symmetric(self) -> "Scale":
+        return Scale(self.scale * (127 + abs(self.zero)) / 127) if self.zero else self
+
+
+@dataclass(frozen=True, eq=False)
+class FixedScales:
+    """Stands in for a calibration. A value that it does not name stays in floating point."""
+
+    activations: Mapping[str, Scale]  # by value name
+    # By node name: one scale, or one for each output channel.
+    weights: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
+
+    def covers(self, tensor: Tensor) -> bool:
+        return tensor.origin.value in self.activations
+
+    def encodings(self, program: Program, scheme: Scheme) -> dict[str, Encoding]:
+        """For each int8 tensor its scale, or a symmetric one of the same range where the backend needs that."""
+        encodings = {}
+        for name, tensor in program.tensors.items():
+            if tensor.dtype == INT8:
+                given = self.activations[tensor.origin.value]
+                if scheme.zero_points_for(convolving(program, name)) == "none":
+                    given = given.symmetric()
+                encodings[name] = Encoding(
+                    np.full(tensor.channels, given.scale, np.float32),
+                    np.full(tensor.channels, given.zero, np.int32),
+                )
+        return encodings
+
+    def to_bytes(self) -> bytes:
+        activations = {name: astuple(scale) for name, scale in self.activations.items()}
+        fields = {"activations": activations, "weights": dict(self.weights)}
+        return json.dumps(fields, default=lambda array: array.tolist()).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "FixedScales":
+        fields = json.loads(data)
+        return cls(
+            {name: Scale(*scale) for name, scale in fields["activations"].items()},
+            {name: np.asarray(scales, np.float32) for name, scales in fields["weights"].items()},
+        )

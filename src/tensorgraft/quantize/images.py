@@ -1,0 +1,110 @@
+"""Image files as model inputs."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from tensorgraft.errors import CalibrationError
+from tensorgraft.runtime.variant import Spec
+
+_MODES: dict[int | str, str] = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How an image becomes an input: resized, cropped at its centre, then `(pixel / 255 - mean) / std`.
+
+    The crop defaults to the model's size. With neither a resize nor a crop, the image is scaled to cover that.
+    """
+
+    resize: int | tuple[int, int] | None = None  # the shorter side, or height and width
+    crop: int | tuple[int, int] | None = None
+    mean: Sequence[float] = (0.0,)  # one value, or one for each channel
+    std: Sequence[float] = (1.0,)
+
+    def __post_init__(self) -> None:
+        for name, size in (("resize", self.resize), ("crop", self.crop)):
+            if size is not None and (np.shape(size) not in ((), (2,)) or np.min(size) < 1):
+                raise CalibrationError(f"{name} is {size}; give a number of pixels, or a height and a width.")
+        if not np.all(self.std):
+            raise CalibrationError(f"std is {self.std}; pixels are divided by it, so it cannot be 0.")
+
+
+def is_image(path: Path) -> bool:
+    return Image.registered_extensions().get(path.suffix.lower()) in Image.OPEN
+
+
+def read_images(
+    paths: Iterable[Path], inputs: Sequence[Spec], preprocessing: Preprocessing | None
+) -> Iterator[tuple[Path, NDArray[Any]]]:
+    """Each readable image as one sample, in the model's own layout."""
+    spec, channels, size, channels_first = _layout(inputs)
+    normalises = not np.issubdtype(spec.dtype, np.integer)
+    if preprocessing is None and normalises:
+        warnings.warn(
+            "No mean or std was given for the images, so pixels run from 0 to 1. "
+            "Calibration needs the preprocessing that the model is served with.",
+            stacklevel=2,
+        )
+    steps = preprocessing or Preprocessing()
+    for name, values in (("mean", steps.mean), ("std", steps.std)):
+        if np.size(values) not in (1, channels):
+            raise CalibrationError(
+                f"{name} has {np.size(values)} values for the model's {channels} channels."
+            )
+    for path in paths:
+        try:
+            image = _decode(path, _MODES[channels])
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            warnings.warn(f"Skipped '{path}', which is not a readable image: {error}", stacklevel=2)
+            continue
+        pixels = np.atleast_3d(_fit(image, steps, size))
+        if normalises:
+            pixels = (pixels / 255 - steps.mean) / steps.std
+        yield path, pixels.transpose(2, 0, 1) if channels_first else pixels
+
+
+def _layout(inputs: Sequence[Spec]) -> tuple[Spec, int, tuple[int, int] | None, bool]:
+    """The image input, its channels, its height and width if they are fixed, and whether channels lead."""
+    if len(inputs) == 1 and (shape := inputs[0].shape) and len(shape) in (3, 4):
+        first, middle, last = shape[-3:]
+        channels_first = first in _MODES or (last not in _MODES and isinstance(first, str))
+        channels, height, width = (first, middle, last) if channels_first else (last, first, middle)
+        size = (height, width) if isinstance(height, int) and isinstance(width, int) else None
+        if isinstance(channels, str) or channels in _MODES:
+            return inputs[0], 3 if isinstance(channels, str) else channels, size, channels_first
+    found = ", ".join(f"'{spec.name}' of shape {spec.shape}" for spec in inputs)
+    raise CalibrationError(
+        f"Images need a model with one input of 1, 3 or 4 channels, and this one takes {found}. "
+        "Give arrays, or .npy or .npz files."
+    )
+
+
+def _decode(path: Path, mode: str) -> Image.Image:
+    with Image.open(path) as file:
+        image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I;16"):  # Pillow would clip these to 255, not scale them
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+
+
+def _fit(image: Image.Image, steps: Preprocessing, size: tuple[int, int] | None) -> Image.Image:
+    bilinear = Image.Resampling.BILINEAR
+    if isinstance(steps.resize, int):
+        image = ImageOps.cover(image, (steps.resize, steps.resize), bilinear)
+    elif steps.resize is not None:
+        image = image.resize((steps.resize[1], steps.resize[0]), bilinear)
+    crop = (steps.crop, steps.crop) if isinstance(steps.crop, int) else steps.crop or size
+    if crop is None:
+        return image
+    height, width = crop
+    if image.height < height or image.width < width or not (steps.resize or steps.crop):
+        image = ImageOps.cover(image, (width, height), bilinear)
+    top, left = (image.height - height) // 2, (image.width - width) // 2
+    return image.crop((left, top, left + width, top + height))

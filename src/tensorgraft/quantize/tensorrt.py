@@ -1,0 +1,61 @@
+"""TensorRT's calibration cache: a header, then `name: scale` lines, each scale as a float32's bits in hex."""
+
+import os
+import re
+import struct
+
+import numpy as np
+
+from tensorgraft.errors import FileError
+from tensorgraft.files import replacing
+from tensorgraft.quantize.calibration import Calibration, read_file
+from tensorgraft.quantize.fixed import FixedScales, Scale
+from tensorgraft.quantize.ranges import Method, kept_fraction
+
+HEADER = "TRT-8600-EntropyCalibration2"
+
+
+def is_cache(start: bytes) -> bool:
+    """Whether a file that starts with these bytes is a cache."""
+    return start.decode("utf-8-sig", "replace").lstrip().startswith("TRT-")
+
+
+def read_cache(path: str | os.PathLike[str]) -> FixedScales:
+    data = read_file(path)
+    if not is_cache(data):
+        raise FileError(f"'{path}' is not a TensorRT calibration cache: it does not start like '{HEADER}'.")
+    lines = enumerate(data.decode("utf-8-sig", "replace").splitlines(), start=1)
+    _, *entries = ((number, line.strip()) for number, line in lines if line.strip())
+    scales = {}
+    for number, line in entries:
+        entry = re.fullmatch(r"(.*\S)\s*:\s*([0-9a-fA-F]{8}|0)", line)
+        if not entry:
+            raise FileError(
+                f"Line {number} of '{path}' is {line!r}, not a name, a colon and eight hex digits. "
+                "The cache is damaged or truncated; write it again."
+            )
+        (scale,) = struct.unpack(">f", bytes.fromhex(entry[2].zfill(8)))
+        if 0 < scale < np.inf:  # anything else marks a tensor that has no usable range
+            scales[entry[1]] = Scale(scale)
+    return FixedScales(scales)
+
+
+def write_cache(
+    path: str | os.PathLike[str], scales: Calibration | FixedScales, method: Method = "auto"
+) -> None:
+    """Write one symmetric scale for each tensor. `method` chooses those of a calibration."""
+    activations = _symmetric_scales(scales, method) if isinstance(scales, Calibration) else scales.activations
+    lines = [
+        f"{name}: {struct.pack('>f', scale.symmetric().scale).hex()}" for name, scale in activations.items()
+    ]
+    with replacing(path) as file:
+        file.write("\n".join([HEADER, *lines, ""]).encode())
+
+
+def _symmetric_scales(calibration: Calibration, method: Method) -> dict[str, Scale]:
+    scales = {}
+    for origin, statistics in calibration.statistics.items():
+        if reach := float(max(-statistics.low.min(), statistics.high.max())):
+            kept = kept_fraction(statistics, np.full(statistics.channels, reach, np.float32), 127, method)
+            scales[origin.value] = Scale(kept * reach / 127)
+    return scales
