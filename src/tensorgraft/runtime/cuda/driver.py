@@ -63,7 +63,7 @@ def open_gpu(index: int) -> Gpu:
     device = check(cu.cuDeviceGet(index))
 
     def attribute(name: str) -> int:
-        key = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cu.cuDeviceGetAttribute(key, device)))
 
     return Gpu(

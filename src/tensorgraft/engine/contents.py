@@ -1,0 +1,79 @@
+"""What an engine is made of, whichever device it is loaded on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from tensorgraft.errors import InputError
+from tensorgraft.runtime.inputs import Shape
+from tensorgraft.runtime.variant import Spec, Variant
+from tensorgraft.summary import Summary
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+
+class Recipe(Protocol):
+    """Builds the model for any device and shapes."""
+
+    def build(
+        self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
+    ) -> tuple[Variant, Summary]: ...
+
+    def host(self) -> Variant: ...
+
+    def to_files(self) -> dict[str, bytes]: ...
+
+
+class StoredRecipe:
+    """A recipe from a file. Parsing it takes the whole compiler, so that waits until a build needs it."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self._files = files
+
+    @cached_property
+    def parsed(self) -> Recipe:
+        from tensorgraft.builder import recipe
+
+        return recipe.Recipe.from_files(self._files)
+
+    def build(
+        self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
+    ) -> tuple[Variant, Summary]:
+        return self.parsed.build(target, gpu, shapes)
+
+    def host(self) -> Variant:
+        return self.parsed.host()
+
+    def to_files(self) -> dict[str, bytes]:
+        return self._files
+
+
+class Built(NamedTuple):
+    target: str
+    variant: Variant
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which shapes are declared, and what a call does about one that nothing is built for."""
+
+    ranges: Mapping[str, tuple[Shape, Shape]]  # an input's smallest and largest shapes
+    cache_size: int
+    build_at_runtime: bool
+    fallback: bool
+
+    def __post_init__(self) -> None:
+        if self.cache_size < 1:
+            raise InputError(f"cache_size is {self.cache_size}; it must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Contents:
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    policy: Policy
+    built: tuple[Built, ...]
+    recipe_files: dict[str, bytes]

@@ -1,0 +1,122 @@
+"""The path of a call: check the inputs, choose a variant, run it, and hand back the results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorgraft.engine import pytorch
+from tensorgraft.engine.call import Call
+from tensorgraft.engine.contents import Built, Policy, Recipe
+from tensorgraft.engine.resources import Resources
+from tensorgraft.engine.runner import Runner
+from tensorgraft.engine.variants import Variants
+from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.inputs import UNNAMED, Shape, named
+from tensorgraft.runtime.platform import on_collection
+from tensorgraft.runtime.variant import Spec
+from tensorgraft.transfer.future import Future, start
+
+_REPLAYS = 1024
+# While one waits for its results and hands them over, the others have work queued on the device.
+_WORKERS = 3
+
+
+class Dispatcher:
+    """All that an engine holds on its device hangs from here, and is freed when this is dropped."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: Device,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        built: Sequence[Built],
+        policy: Policy,
+    ) -> None:
+        self._inputs, self._outputs = inputs, outputs
+        self._names = [spec.name for spec in outputs]
+        self._resources = Resources(device)
+        self._copier = self._resources.transfers.copier
+        self._replays: dict[object, pytorch.Replay] = {}
+        self.variants = Variants(recipe, self._resources, inputs, outputs, built, policy, self._replays.clear)
+        on_collection(self, partial(self.variants.stop, wait=False))
+        self._workers = ThreadPoolExecutor(_WORKERS, "tensorgraft-submit")
+        # Submitted plans take turns: side by side they would end together, and idle the device together.
+        self._submissions = self._resources.transfers.stream()
+
+    def answer(self, inputs: tuple[Any, ...], out: tuple[Any, ...]) -> Sequence[Any]:
+        if self._replays:
+            replay = self._replays.get(pytorch.signature(inputs, out))
+            if replay and (results := replay(inputs, out)):
+                return results
+        arrays = named(inputs, self._inputs)
+        torch = pytorch.torch_for(inputs + out, self._resources)
+        if not torch:
+            with self._copier.stream() as stream:
+                call = Call(self._resources, stream)
+                return self._finish(call, self._begin(call, arrays), out)
+        call = pytorch.TorchCall(self._resources, torch)
+        runner = self._begin(call, arrays)
+        results = self._finish(call, runner, out)
+        outputs = dict(zip(self._names, results, strict=True))
+        if runner and (replay := pytorch.Replay.of(torch, self._resources, runner, arrays, outputs)):
+            if len(self._replays) >= _REPLAYS:
+                self._replays.clear()
+            self._replays[pytorch.signature(inputs, out)] = replay
+        return results
+
+    def submit(self, arrays: Mapping[str, Any], pack: Callable[[Sequence[Any]], Any]) -> Future[Any]:
+        with self._copier.stream() as stream:
+            call = Call(self._resources, stream)
+            runner = self._begin(call, arrays)
+            call.snapshot(runner.read_only_on_device if runner else ())
+
+        def finish() -> Any:
+            with self._copier.stream() as call.stream:
+                call.compute_stream = self._submissions.handle
+                return pack(self._finish(call, runner, ()))
+
+        return start(self._workers, finish)
+
+    def close(self) -> None:
+        self._workers.shutdown()
+        self.variants.stop(wait=True)
+        self._resources.transfers.close()
+
+    def _begin(self, call: Call, arrays: Mapping[str, Any]) -> Runner | None:
+        """Take the inputs and choose what runs, which for an empty batch may be nothing."""
+        shapes = call.accept(arrays, self._inputs)
+        if empty := self._empty_outputs(shapes):
+            call.store(empty.items())
+            return None
+        return self.variants.runner(shapes)
+
+    def _finish(self, call: Call, runner: Runner | None, out: tuple[Any, ...]) -> Sequence[Any]:
+        if runner:
+            runner.run(call)
+        if out:
+            call.write(dict(zip(self._names, out, strict=True)))
+            return out
+        results = call.results(self._names)
+        return [results[name] for name in self._names]
+
+    def _empty_outputs(self, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+        """The outputs, if the model declares them empty for these inputs. Many operators would fail."""
+        if not any(shape[:1] == (0,) for shape in shapes.values()):
+            return {}
+        sizes = {
+            dim: size
+            for spec in self._inputs
+            for dim, size in zip(spec.shape or (), shapes[spec.name], strict=False)
+            if dim != UNNAMED
+        }
+        outputs = {}
+        for spec in self._outputs:
+            shape = [dim if isinstance(dim, int) else sizes.get(dim, -1) for dim in spec.shape or ()]
+            if min(shape, default=-1) != 0:
+                return {}
+            outputs[spec.name] = np.empty(shape, spec.dtype)
+        return outputs

@@ -1,0 +1,44 @@
+"""Opening a saved engine."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from tensorgraft.engine import archive
+from tensorgraft.engine.contents import StoredRecipe
+from tensorgraft.engine.engine import Engine
+from tensorgraft.runtime.device import resolve
+from tensorgraft.summary import Summary
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str = "auto",
+    *,
+    cache_size: int | None = None,
+    build_at_runtime: bool | None = None,
+    fallback: bool | None = None,
+) -> Engine:
+    """Load an engine. If it was built for another device, its first call builds it for this one.
+
+    Options left as None stay as they were saved. The file holds GPU code: trust it as you would a program.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        starting = thread.submit(resolve, device)  # CUDA takes longer to start than the file to read
+        contents = archive.read(path)
+    policy = contents.policy
+    return Engine(
+        StoredRecipe(contents.recipe_files),
+        starting.result(),
+        contents.inputs,
+        contents.outputs,
+        contents.built,
+        ranges=policy.ranges,
+        cache_size=policy.cache_size if cache_size is None else cache_size,
+        build_at_runtime=policy.build_at_runtime if build_at_runtime is None else build_at_runtime,
+        fallback=policy.fallback if fallback is None else fallback,
+    )
+
+
+def summaries(path: str | os.PathLike[str]) -> list[Summary]:
+    """What a file's variants were built as. It needs no device, and builds nothing."""
+    return [item.summary for item in archive.read(path).built]

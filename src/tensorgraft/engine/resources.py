@@ -1,0 +1,44 @@
+"""What an engine holds on its device, shared by all its segments and shapes."""
+
+import threading
+import weakref
+
+import numpy as np
+
+from tensorgraft.runtime.array import DeviceArray
+from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.executor import Executor, HostExecutor, Workspace
+from tensorgraft.runtime.plan import Plan
+from tensorgraft.transfer.manager import TransferManager
+
+
+class Resources:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.transfers = TransferManager(device)
+        self._workspaces: dict[int, Workspace] = {}
+        self._weights: weakref.WeakValueDictionary[bytes, DeviceArray] = weakref.WeakValueDictionary()
+        self._uploading = threading.Lock()
+
+    def workspace(self, stream: int) -> Workspace:
+        if stream not in self._workspaces:
+            self._workspaces.setdefault(stream, Workspace(stream, self.transfers.memory))
+        return self._workspaces[stream]
+
+    def executor(self, plan: Plan) -> Executor:
+        if self.device.gpu:
+            from tensorgraft.runtime.cuda.executor import GraphExecutor
+
+            return GraphExecutor(plan, self.device.gpu, self._upload(plan.weights))
+        from tensorgraft.backends.cuda.interpreter import InterpretedPlan
+
+        return HostExecutor(plan, InterpretedPlan(plan).run)
+
+    def _upload(self, weights: bytes) -> DeviceArray:
+        with self._uploading:
+            array = self._weights.get(weights)
+            if array is None:
+                memory = self.transfers.memory.allocate(max(len(weights), 1))
+                array = DeviceArray(memory.address, (len(weights),), np.dtype(np.uint8), self.device, memory)
+                self._weights[weights] = self.transfers.to_device(np.frombuffer(weights, np.uint8), array)
+            return array

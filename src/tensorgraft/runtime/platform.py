@@ -1,0 +1,96 @@
+"""Memory, streams and copies: the little that differs between a GPU and the host standing in for one."""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorgraft.errors import OutOfMemoryError
+
+ALIGNMENT = 256
+
+
+def on_collection(owner: object, release: Callable[..., object], *arguments: Any) -> None:
+    """Release a resource once its owner is garbage. At exit, the system reclaims what is left."""
+    weakref.finalize(owner, release, *arguments).atexit = False
+
+
+class Platform(Protocol):
+    """Addresses and streams are integers. Work on one stream runs in order."""
+
+    def allocate(self, size: int, pinned: bool) -> int:
+        """Device memory, or host memory that the device can copy directly, aligned to ALIGNMENT."""
+
+    def free(self, address: int, pinned: bool) -> None:
+        """Release memory, once all queued work has ended."""
+
+    def create_stream(self) -> int: ...
+
+    def destroy_stream(self, stream: int) -> None: ...
+
+    def wait(self, stream: int) -> None:
+        """Block until the stream's work has ended."""
+
+    def wait_all(self) -> None:
+        """Block until all work on the device has ended, other libraries' too."""
+
+    def order(self, first: int, then: int) -> None:
+        """Hold back later work on `then` until the work now on `first` has ended."""
+
+    def is_pinned(self, address: int) -> bool: ...
+
+    def current(self) -> AbstractContextManager[None]:
+        """The block in which `copy` may be called."""
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        """Queue a copy. Each side is device memory or pinned memory."""
+
+
+class HostPlatform:
+    """Its device memory is the process's own, and its work has ended by the time it is queued."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, object] = {}
+        self._streams = itertools.count(1)
+
+    def allocate(self, size: int, pinned: bool) -> int:
+        try:
+            block = np.empty(size + ALIGNMENT, np.uint8)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"The host is out of memory for {size:,} more bytes. Free some, or use a smaller batch."
+            ) from error
+        address = block.ctypes.data + -block.ctypes.data % ALIGNMENT
+        self._blocks[address] = block
+        return address
+
+    def free(self, address: int, pinned: bool) -> None:
+        del self._blocks[address]
+
+    def create_stream(self) -> int:
+        return next(self._streams)
+
+    def destroy_stream(self, stream: int) -> None:
+        pass
+
+    def wait(self, stream: int) -> None:
+        pass
+
+    def wait_all(self) -> None:
+        pass
+
+    def order(self, first: int, then: int) -> None:
+        pass
+
+    def is_pinned(self, address: int) -> bool:
+        return False
+
+    def current(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        ctypes.memmove(destination, source, size)

@@ -1,0 +1,6 @@
+"""Moving arrays between the host and a device."""
+
+from tensorgraft.runtime.array import DeviceArray
+from tensorgraft.transfer.manager import TransferManager
+
+__all__ = ["DeviceArray", "TransferManager"]

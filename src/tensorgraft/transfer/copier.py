@@ -1,0 +1,126 @@
+"""Blocking copies of one array. Pageable memory passes through pinned chunks, several threads at a time."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgraft.runtime.array import DeviceArray
+from tensorgraft.runtime.memory import Pool
+from tensorgraft.runtime.platform import Platform, on_collection
+
+Array = NDArray[Any] | DeviceArray
+
+# One core copies at a fraction of the bus's rate, and fresh pages fault more slowly still.
+THREADS = min(8, os.cpu_count() or 1)
+CHUNK_BYTES = 2 << 20
+
+
+@functools.cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(THREADS, "tensorgraft-copy")
+
+
+class Copier:
+    def __init__(self, platform: Platform, staging: Pool) -> None:
+        self._platform = platform
+        self._staging = staging
+        self._idle_streams: list[int] = []
+
+    @contextmanager
+    def stream(self) -> Iterator[int]:
+        """A stream that no one else is using. Its work has ended when the block has."""
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            stream = self._platform.create_stream()
+            on_collection(self, self._platform.destroy_stream, stream)
+        try:
+            yield stream
+        finally:
+            self._platform.wait(stream)
+            self._idle_streams.append(stream)
+
+    def copy(self, destination: Array, source: Array, stream: int) -> None:
+        """Copy between arrays of one shape and type, after the work now on `stream`."""
+        if not source.nbytes:
+            return
+        if isinstance(source, DeviceArray):
+            if isinstance(destination, DeviceArray):
+                self._direct(destination.address, source.address, source.nbytes, stream)
+            else:
+                self._download(destination, source, stream)
+        elif isinstance(destination, DeviceArray):
+            self._upload(destination, np.asarray(source, order="C"), stream)
+        else:
+            np.copyto(destination, source)
+
+    def _direct(self, destination: int, source: int, size: int, stream: int) -> None:
+        with self._platform.current():
+            self._platform.copy(destination, source, size, stream)
+        self._platform.wait(stream)
+
+    def _upload(self, destination: DeviceArray, source: NDArray[Any], stream: int) -> None:
+        host = source.ctypes.data
+
+        def chunk(offset: int, size: int, staging: int, stream: int) -> None:
+            ctypes.memmove(staging, host + offset, size)
+            self._direct(destination.address + offset, staging, size, stream)
+
+        if self._is_pinned(host, source.nbytes):
+            self._direct(destination.address, host, source.nbytes, stream)
+        else:
+            self._in_chunks(chunk, source.nbytes, stream)
+
+    def _download(self, destination: NDArray[Any], source: DeviceArray, stream: int) -> None:
+        dense = destination if destination.flags.c_contiguous else np.empty(source.shape, source.dtype)
+        host = dense.ctypes.data
+
+        def chunk(offset: int, size: int, staging: int, stream: int) -> None:
+            self._direct(staging, source.address + offset, size, stream)
+            ctypes.memmove(host + offset, staging, size)
+
+        if self._is_pinned(host, source.nbytes):
+            self._direct(host, source.address, source.nbytes, stream)
+        else:
+            self._in_chunks(chunk, source.nbytes, stream)
+        if dense is not destination:
+            np.copyto(destination, dense)
+
+    def _is_pinned(self, address: int, size: int) -> bool:
+        return self._platform.is_pinned(address) and self._platform.is_pinned(address + size - 1)
+
+    def _in_chunks(self, chunk: Callable[[int, int, int, int], None], total: int, stream: int) -> None:
+        """Share chunks among threads, each with its own staging and stream, so that the bus stays busy."""
+        offsets = range(0, total, CHUNK_BYTES)
+        remaining = iter(offsets)
+
+        def work(stream: int) -> None:
+            staging = self._staging.lease(CHUNK_BYTES)
+            for offset in remaining:
+                chunk(offset, min(CHUNK_BYTES, total - offset), staging.memory.address, stream)
+
+        def help_out() -> None:
+            with self.stream() as own:
+                work(own)
+
+        if len(offsets) == 1:
+            work(stream)
+            return
+        self._platform.wait(stream)
+        helpers = []
+        try:
+            for _ in range(min(THREADS, len(offsets)) - 1):
+                helpers.append(_helpers().submit(help_out))
+            work(stream)
+        finally:
+            started = [helper for helper in helpers if not helper.cancel()]
+            wait(started)
+        for helper in started:
+            helper.result()

@@ -1,0 +1,52 @@
+"""Futures that can also be awaited."""
+
+import concurrent.futures
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """The result of work that has begun, and so cannot be cancelled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio  # slow to import, and already loaded by whoever awaits
+
+        return asyncio.wrap_future(self).__await__()
+
+
+def start(threads: concurrent.futures.Executor, work: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def resolve() -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    threads.submit(resolve)
+    return future
+
+
+def in_order(futures: Iterator[Future[T]], depth: int) -> Iterator[T]:
+    """The results, drawing up to `depth` futures ahead. A failure to draw is raised in its turn."""
+    pending: deque[Future[T]] = deque()
+    while True:
+        try:
+            pending.append(next(futures))
+        except Exception as error:
+            while pending:
+                yield pending.popleft().result()
+            if isinstance(error, StopIteration):
+                return
+            raise
+        while pending and (len(pending) >= depth or pending[0].done()):
+            yield pending.popleft().result()

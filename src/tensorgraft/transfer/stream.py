@@ -1,0 +1,60 @@
+"""Ordered queues of asynchronous copies."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.platform import on_collection
+from tensorgraft.transfer.future import Future, start
+
+logger = logging.getLogger(__name__)
+
+Done = Callable[[BaseException | None], object]
+
+
+class Stream:
+    """Copies on one stream run in the order they were asked for, on a thread of the stream's own."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.handle = device.platform.create_stream()
+        on_collection(self, device.platform.destroy_stream, self.handle)
+        self._thread = ThreadPoolExecutor(1, "tensorgraft-stream")
+        self._local = threading.local()
+        self._pending: set[object] = set()
+
+    def enqueue(self, work: Callable[[], Any], done: Done | None = None) -> Future[Any]:
+        """Run `work` in its turn, then `done` with its error or None, then resolve the future."""
+        ticket = object()
+
+        def run() -> Any:
+            self._local.is_own_thread = True
+            try:
+                result = work()
+            except BaseException as error:
+                _notify(done, error)
+                raise
+            else:
+                _notify(done, None)
+                return result
+            finally:
+                self._pending.discard(ticket)
+
+        self._pending.add(ticket)
+        return start(self._thread, run)
+
+    def synchronize(self) -> None:
+        """Wait for the copies asked for so far. In a callback, those before it have already ended."""
+        if self._pending and not getattr(self._local, "is_own_thread", False):
+            self._thread.submit(lambda: None).result()
+
+
+def _notify(done: Done | None, error: BaseException | None) -> None:
+    try:
+        if done:
+            done(error)
+    except Exception:
+        logger.exception("A transfer's callback failed")
