@@ -1,0 +1,119 @@
+"""Reading an ONNX model, with one clear message for each way a file can be wrong."""
+
+import os
+from collections import ChainMap
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from tensorgraft.errors import ModelError
+from tensorgraft.frontends.weights import load_weights
+
+_OLDEST_OPSET = 7  # ONNX Runtime runs nothing older
+
+
+def read(model: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
+    """The model in topological order with its weights in memory. It shares nothing with `model`."""
+    if isinstance(model, onnx.ModelProto):
+        path, label, proto = None, "The ModelProto", onnx.ModelProto()
+        proto.CopyFrom(model)
+    elif isinstance(model, str | os.PathLike):
+        path, label = Path(model), f"'{model}'"
+        proto = _parse(path)
+    else:
+        raise ModelError(f"The model is a {type(model).__name__}; give a path or an onnx.ModelProto.")
+    try:
+        _check_header(proto)
+        _check_names(proto.graph, ChainMap())
+        _densify(proto.graph)
+        loaded = ir.serde.deserialize_model(proto)
+        loaded.graph.sort()
+        load_weights(loaded, path)
+    except (ValueError, ir.serde.SerdeError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        problem = str(cause).rstrip(".")
+        raise ModelError(f"{label} is not a valid ONNX model: {problem}. Export it again.") from error
+    return loaded
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.is_dir():
+        raise ModelError(f"'{path}' is a folder; give the path of the .onnx file.")
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise ModelError(f"The model file '{path}' does not exist. Check the path.") from None
+    except OSError as error:
+        raise ModelError(f"Cannot read the model file '{path}': {error.strerror}.") from error
+    if not data:
+        raise ModelError(f"The model file '{path}' is empty. Export or download it again.")
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"'{path}' is a Git LFS pointer, not an ONNX model. Fetch it with `git lfs pull`.")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelError(
+            f"'{path}' is not an ONNX model, or is truncated ({len(data):,} bytes). Export or download it again."
+        ) from None
+
+
+def _check_header(proto: onnx.ModelProto) -> None:
+    if not proto.HasField("graph"):
+        raise ValueError("it holds no graph")
+    if not proto.graph.output:
+        raise ValueError("its graph has no outputs")
+    if not proto.opset_import:
+        raise ValueError("it names no opset, so it may be truncated")
+    for opset in proto.opset_import:
+        if opset.domain == "ai.onnx":
+            opset.domain = ""
+        if not opset.domain and opset.version < _OLDEST_OPSET and any(not n.domain for n in proto.graph.node):
+            raise ValueError(f"its opset is {opset.version}, and the oldest that runs is {_OLDEST_OPSET}")
+    domains = {opset.domain for opset in proto.opset_import}
+    if "" not in domains and any(not node.domain for node in proto.graph.node):
+        raise ValueError("it names no version of the standard opset")
+    constants = {tensor.name for tensor in proto.graph.initializer}
+    for value in proto.graph.input:
+        kind = value.type.WhichOneof("value")
+        untyped = kind is None or (kind == "tensor_type" and not value.type.tensor_type.elem_type)
+        if untyped and value.name not in constants:
+            raise ValueError(f"input '{value.name}' has no type")
+
+
+def _check_names(graph: onnx.GraphProto, outer: ChainMap[str, None]) -> None:
+    """Every value is written once and every value read is written; onnx-ir only warns of these."""
+    given = [*graph.input, *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    scope = outer.new_child({value.name: None for value in given})
+    for node in graph.node:
+        for name in filter(None, node.output):
+            if name in scope.maps[0]:
+                raise ValueError(f"value '{name}' is written twice")
+            scope[name] = None
+    for node in graph.node:
+        for name in filter(None, node.input):
+            if name not in scope:
+                raise ValueError(f"{node.op_type} node '{node.name}' reads '{name}', which nothing writes")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _check_names(attribute.g, scope)
+    for output in graph.output:
+        if output.name not in scope:
+            raise ValueError(f"nothing writes output '{output.name}'")
+
+
+def _densify(graph: onnx.GraphProto) -> None:
+    """onnx-ir has no sparse initializers."""
+    for sparse in graph.sparse_initializer:
+        values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        if flat.size and not 0 <= flat.min() <= flat.max() < dense.size:
+            raise ValueError(f"sparse tensor '{sparse.values.name}' has an index outside its shape")
+        dense.flat[flat] = values
+        graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+    del graph.sparse_initializer[:]

@@ -1,0 +1,108 @@
+"""Computing ahead of time what does not depend on the model's inputs."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from tensorgraft.errors import TensorgraftError
+from tensorgraft.graph.arithmetic import to_terms
+from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.nodes import bodies, constant, is_needed, operand, reads, standard_op, writes
+from tensorgraft.graph.serialise import extract
+from tensorgraft.runtime import host
+
+_RANDOM = {
+    "Bernoulli",
+    "Dropout",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+_SCALED = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}  # the scales are the point of them
+_GROWTH = 1 << 18  # elements by which a result may exceed its operands
+
+
+def evaluate(model: ir.Model, node: ir.Node) -> list[NDArray[Any]] | None:
+    """The outputs of a node of constants, as the host computes them: ONNX's reference evaluator differs."""
+    if (
+        standard_op(node) in (None, *_RANDOM, *_SCALED)
+        or bodies(node)
+        or len(writes(node)) < len(node.outputs)
+    ):
+        return None
+    tensors = [value.const_value for value in reads(node)]
+    if any(tensor is None for tensor in tensors) or not all(map(_is_plain_array, node.outputs)):
+        return None
+    limit = sum(tensor.size for tensor in tensors if tensor is not None) + _GROWTH
+    shapes = [value.shape for value in node.outputs if value.shape is not None and value.shape.is_static()]
+    if sum(math.prod(shape.numpy()) for shape in shapes) > limit:
+        return None
+    try:
+        results = host.run(host.session(extract(model, [node], [], node.outputs), optimise=False), {})
+    except TensorgraftError:
+        return None
+    return results if sum(result.size for result in results) <= limit else None
+
+
+def _is_plain_array(value: ir.Value) -> bool:
+    """Whether ONNX Runtime can hand the value to NumPy."""
+    if not isinstance(value.type, ir.TensorType):
+        return False
+    dtype = value.type.dtype.numpy()
+    return dtype.isbuiltin == 1 and dtype.kind in "biuf"
+
+
+def changes_nothing(node: ir.Node) -> bool:
+    """Whether the node's first output is its first input, and it has no other in use."""
+    op, data = standard_op(node), operand(node, 0)
+    if data is None or any(map(is_needed, node.outputs[1:])):
+        return False
+    if op == "Dropout":
+        training = operand(node, 2)
+        return training is None or ((flag := constant(training)) is not None and not flag.any())
+    if op in ("Cast", "CastLike"):
+        return data.dtype == node.outputs[0].dtype
+    return op == "Identity"
+
+
+def fix_reshape_target(editor: Editor, node: ir.Node) -> None:
+    """Makes the target a constant with -1 for the one size that varies, which suits an empty batch too."""
+    data, target, shape = node.inputs[0], node.inputs[1], node.outputs[0].shape
+    if data is None or data.shape is None or shape is None:
+        return
+    sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
+    if (
+        sizes != np.asarray(constant(target)).tolist()
+        and sizes.count(-1) <= 1
+        and 0 not in sizes
+        and math.prod(to_terms(shape)) == math.prod(to_terms(data.shape))
+    ):
+        editor.set_input(node, 1, np.array(sizes, np.int64))
+
+
+def inline_taken_branch(editor: Editor, node: ir.Node) -> None:
+    """Replaces an If on a constant by the branch it takes: the other one need not even fit the shapes."""
+    condition = constant(operand(node, 0))
+    if condition is None or condition.size != 1:
+        return
+    attribute = node.attributes.get("then_branch" if condition.item() else "else_branch")
+    if attribute is None or len(attribute.as_graph().outputs) != len(node.outputs):
+        return
+    branch = attribute.as_graph()
+    results, constants, nodes = list(branch.outputs), list(branch.initializers.values()), list(branch)
+    branch.outputs.clear()
+    branch.initializers.clear()
+    branch.remove(nodes)
+    for value in (*constants, *(value for inner in nodes for value in writes(inner))):
+        value.name = editor.names.fresh(f"{node.name}/{value.name}")
+    for value in constants:
+        editor.graph.register_initializer(value)
+    for inner in nodes:
+        inner.name = editor.names.fresh(f"{node.name}/{inner.name}")
+        editor.place(node, inner)
+    editor.replace(node, results, rename=True)

@@ -1,0 +1,111 @@
+"""The types and shapes of one node's outputs, from those of its inputs and nothing the file declares."""
+
+import re
+
+import onnx
+import onnx_ir as ir
+from onnx.shape_inference import InferenceError
+
+from tensorgraft.errors import ModelError
+from tensorgraft.graph.nodes import bodies, reads, standard_op, writes
+from tensorgraft.graph.padding import POOLS
+from tensorgraft.graph.serialise import extract
+from tensorgraft.runtime import host
+
+_RIGHT_CEIL_MODE = 22  # earlier opsets count a window that no runtime computes
+_SMALL = 1024  # inference reads shapes, axes and scales from constants, never weights
+
+
+def infer(model: ir.Model, node: ir.Node) -> None:
+    for value in node.outputs:
+        value.type = value.shape = None
+    try:
+        types = _ask_onnx(model, node)
+    except (onnx.defs.SchemaError, onnx.checker.ValidationError):
+        types = {}
+    except InferenceError as error:
+        # A branch that is never taken need not fit the shapes.
+        if not bodies(node):
+            raise _invalid(node, error) from error
+        types = {}
+    if any(value.name not in types for value in writes(node)):
+        types = _ask_host(model, node)
+    for value in writes(node):
+        value.type = ir.serde.deserialize_type_proto_for_type(types[value.name])
+        if isinstance(value.type, ir.TensorType):
+            value.shape = ir.serde.deserialize_type_proto_for_shape(types[value.name])
+        if value.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in value.shape):
+            raise _invalid(node, f"its output would have shape {value.shape}")
+
+
+def _ask_onnx(model: ir.Model, node: ir.Node) -> dict[str | None, onnx.TypeProto]:
+    opset = model.opset_imports.get(node.domain, 1)
+    if standard_op(node) in POOLS:
+        opset = max(opset, _RIGHT_CEIL_MODE)
+    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    proto = ir.serde.serialize_node(node)
+    _forget_shapes(proto)
+    values = {value.name or "": value for value in reads(node)}
+    tensors = {name: value.const_value for name, value in values.items() if value.const_value is not None}
+    types = onnx.shape_inference.infer_node_outputs(
+        schema,
+        proto,
+        {name: ir.serde.serialize_value(value).type for name, value in values.items()},
+        {
+            name: ir.serde.serialize_tensor(tensor)
+            for name, tensor in tensors.items()
+            if tensor.size <= _SMALL
+        },
+        opset_imports=[onnx.helper.make_opsetid(*opset) for opset in model.opset_imports.items()],
+        ir_version=model.ir_version,
+    )
+    for found in types.values():
+        for dim in found.tensor_type.shape.dim:
+            if dim.dim_param.startswith("unk__"):  # made up by inference, and unique only within this node
+                dim.Clear()
+    return {
+        name: found
+        for name, found in types.items()
+        if found.tensor_type.elem_type or found.WhichOneof("value") not in (None, "tensor_type")
+    }
+
+
+def _forget_shapes(node: onnx.NodeProto) -> None:
+    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        del body.value_info[:]
+        for value in (*body.input, *body.output):
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        for inner in body.node:
+            _forget_shapes(inner)
+
+
+def _ask_host(model: ir.Model, node: ir.Node) -> dict[str | None, onnx.TypeProto]:
+    """ONNX Runtime knows the operators of its own domains, and has the last word on whether a node can run."""
+    inputs = [value for value in reads(node) if not value.is_initializer()]
+    if bodies(node):
+        inputs = [ir.Value(name=value.name, type=value.type) for value in inputs]
+    try:
+        outputs = host.session(extract(model, [node], inputs, writes(node)), optimise=False).get_outputs()
+    except ModelError as error:
+        raise _invalid(node, error.__cause__ or error) from error
+    # It reports an unknown rank as an empty shape, and repeats what a body declares.
+    return {out.name: _parse_type(out.type, None if bodies(node) else out.shape or None) for out in outputs}
+
+
+def _parse_type(text: str, shape: list[int | str | None] | None) -> onnx.TypeProto:
+    """Reads types such as "seq(tensor(float))"."""
+    kind, _, inner = text.removesuffix(")").partition("(")
+    if kind == "seq":
+        return onnx.helper.make_sequence_type_proto(_parse_type(inner, None))
+    if kind == "optional":
+        return onnx.helper.make_optional_type_proto(_parse_type(inner, None))
+    if kind == "tensor":
+        return onnx.helper.make_tensor_type_proto(ir.DataType[inner.upper()], shape)
+    return onnx.TypeProto()
+
+
+def _invalid(node: ir.Node, cause: Exception | str) -> ModelError:
+    shapes = ", ".join(f"{value.type}{value.shape or ''}" for value in node.inputs if value is not None)
+    problem = re.sub(r"^\[\w+\] (: \d+ : \w+ : )?", "", " ".join(str(cause).split())).rstrip(".")
+    return ModelError(f"{node.op_type} node '{node.name}' cannot run on inputs ({shapes}): {problem}.")

@@ -1,0 +1,117 @@
+"""Padding as explicit numbers on the node that needs it."""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.names import absorb
+from tensorgraft.graph.nodes import constant, operand, standard_op
+
+_WEIGHT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # which input it is
+POOLS = ("AveragePool", "LpPool", "MaxPool")
+WINDOWED = (*POOLS, *_WEIGHT)
+
+
+def resolve_auto_pad(editor: Editor, node: ir.Node) -> None:
+    """Turns `auto_pad` into `pads` where the sizes that it depends on are known."""
+    mode, data, kernel = node.attributes.get_string("auto_pad", "NOTSET"), operand(node, 0), _kernel(node)
+    if data is None or kernel is None:
+        return
+    rank = len(kernel)
+    strides = node.attributes.get_ints("strides", [1] * rank)
+    dilations = node.attributes.get_ints("dilations", [1] * rank)
+    if not rank == len(strides) == len(dilations) or min(strides, default=0) < 1:
+        return
+    pads = list(node.attributes.get_ints("pads", [0] * 2 * rank))
+    if mode in ("SAME_UPPER", "SAME_LOWER"):
+        reach = np.multiply(np.subtract(kernel, 1), dilations)
+        dims = [None] * rank if data.shape is None or len(data.shape) != rank + 2 else data.shape[2:]
+        sizes = [
+            dim if isinstance(dim, int) else 1
+            for dim, stride in zip(dims, strides, strict=True)
+            if isinstance(dim, int) or stride == 1
+        ]
+        lower = int(mode == "SAME_LOWER")
+        if len(sizes) == rank:
+            total = np.maximum(reach - np.subtract(sizes, 1) % strides, 0)
+            before = (total + lower) // 2
+            pads = [*before.tolist(), *(total - before).tolist()]
+        elif node.op_type == "Conv" and max(dilations) > 1:
+            # ONNX Runtime refuses `auto_pad` here, so the graph works the padding out for itself.
+            node.replace_input_with(
+                0, _pad_at_run_time(editor, node, data, reach.tolist(), list(strides), lower)
+            )
+        else:
+            return
+        if node.op_type in POOLS and np.greater_equal(pads, kernel * 2).any():
+            return  # ONNX Runtime refuses such `pads` on a pool
+        node.attributes.pop("ceil_mode", None)
+    elif mode not in ("NOTSET", "VALID", ""):
+        return
+    node.attributes.pop("auto_pad", None)
+    node.attributes["pads"] = ir.AttrInt64s("pads", [0] * 2 * rank if mode == "VALID" else pads)
+
+
+def settle_ceil_mode(pool: ir.Node) -> None:
+    """Takes away the room for a last window that would start in the padding, and `ceil_mode` if it is idle.
+
+    No runtime computes that window, but before opset 22 shape inference counts it, ONNX Runtime's included.
+    """
+    data, output = pool.inputs[0], pool.outputs[0]
+    if data is None or data.shape is None or output.shape is None or "pads" not in pool.attributes:
+        return
+    sizes, counts = data.shape[2:], output.shape[2:]
+    if not pool.attributes.get_int("ceil_mode") or not all(isinstance(dim, int) for dim in (*sizes, *counts)):
+        return
+    before, after = np.reshape(pool.attributes["pads"].as_ints(), (2, -1))
+    reach = np.subtract(pool.attributes["kernel_shape"].as_ints(), 1) * pool.attributes.get_ints(
+        "dilations", 1
+    )
+    needed = (
+        (np.array(counts) - 1) * pool.attributes.get_ints("strides", 1) + reach + 1 - before - np.array(sizes)
+    )
+    pool.attributes["pads"] = ir.AttrInt64s("pads", [*before.tolist(), *needed.clip(0, after).tolist()])
+    if (needed <= after).all():
+        del pool.attributes["ceil_mode"]
+
+
+def _kernel(node: ir.Node) -> list[int] | None:
+    if "kernel_shape" in node.attributes or node.op_type in POOLS:
+        return list(node.attributes.get_ints("kernel_shape", ())) or None
+    weight = operand(node, _WEIGHT[node.op_type])
+    if weight is None or weight.shape is None or not weight.shape.is_static():
+        return None
+    return list(weight.shape.numpy()[2:])
+
+
+def _pad_at_run_time(
+    editor: Editor, node: ir.Node, data: ir.Value, reach: list[int], strides: list[int], lower: int
+) -> ir.Value:
+    add = functools.partial(editor.insert, node)
+    sizes = add("Gather", add("Shape", data), np.arange(len(reach)) + 2)
+    total = add("Max", add("Sub", reach, add("Mod", add("Sub", sizes, 1), strides)), 0)
+    before = add("Div", add("Add", total, lower), 2)
+    return add("Pad", data, add("Concat", [0, 0], before, [0, 0], add("Sub", total, before), axis=0))
+
+
+def fold_pad(conv: ir.Node) -> None:
+    """Makes a convolution do the zero padding of a Pad before it."""
+    data = conv.inputs[0]
+    pad = None if data is None else data.producer()
+    if data is None or pad is None or standard_op(pad) != "Pad" or "auto_pad" in conv.attributes:
+        return
+    if pad.attributes.get_string("mode", "constant") != "constant" or "pads" not in conv.attributes:
+        return
+    amounts, fill, axes = (constant(operand(pad, index)) for index in (1, 2, 3))
+    if amounts is None or any(value and value.const_value is None for value in pad.inputs[1:]):
+        return
+    own = np.reshape(conv.attributes["pads"].as_ints(), (2, -1))
+    extra = np.zeros((2, own.shape[1] + 2), np.int64)
+    extra[:, slice(None) if axes is None else axes] = amounts.reshape(2, -1)
+    if (fill is not None and fill.any()) or extra[:, :2].any() or (extra < 0).any():
+        return
+    conv.attributes["pads"] = ir.AttrInt64s("pads", (own + extra[:, 2:]).ravel().tolist())
+    conv.replace_input_with(0, pad.inputs[0])
+    absorb(conv, pad)

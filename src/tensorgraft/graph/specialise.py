@@ -1,0 +1,25 @@
+"""Fixing a clean model's input shapes."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from tensorgraft.errors import InputError, ModelError
+from tensorgraft.graph.names import require_known
+from tensorgraft.graph.simplify import simplify
+
+
+def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> ir.Model:
+    """A copy for inputs of these shapes, whose first dimensions may be BATCH. It shares the model's weights."""
+    model = model.clone()
+    require_known(shapes, [value.name or "" for value in model.graph.inputs], "input")
+    for value in model.graph.inputs:
+        if value.name in shapes and isinstance(value.type, ir.TensorType):
+            value.shape = ir.Shape(shapes[value.name])
+        elif value.shape is not None:  # the file's name for a dimension must not pass for the batch
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+    try:
+        simplify(model)
+    except ModelError as error:
+        raise InputError(f"The model cannot take input shapes {dict(shapes)}. {error}") from error
+    return model

@@ -1,0 +1,113 @@
+"""Cutting a specialised ONNX model into segments to compile and parts for ONNX Runtime."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from tensorgraft.graph.names import require_known, select
+from tensorgraft.graph.nodes import reads, standard_op, writes
+from tensorgraft.graph.opset import OLDEST
+from tensorgraft.graph.serialise import extract
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.layers.lowering import refusal
+from tensorgraft.partition.segmenter import Stage, Vertex, segment
+from tensorgraft.runtime.variant import HostModel
+from tensorgraft.summary import Fallback
+
+_WEIGHTLESS = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")  # they move no data
+
+
+@dataclass(frozen=True)
+class Part:
+    """Nodes in running order. Constants are never inputs: each part keeps the ones it reads."""
+
+    nodes: tuple[ir.Node, ...]
+    inputs: tuple[ir.Value, ...]
+    outputs: tuple[ir.Value, ...]
+    compiled: bool
+
+
+@dataclass(frozen=True)
+class Partition:
+    parts: tuple[Part, ...]  # in running order; each model output is a model input or an output of one part
+    fallbacks: tuple[Fallback, ...]
+
+
+def partition(
+    model: ir.Model,
+    *,
+    min_segment_size: int = 3,
+    exclude_ops: Collection[str] = (),
+    exclude_nodes: Collection[str] = (),
+) -> Partition:
+    nodes = list(model.graph)
+    reasons = _exclusions(model, exclude_ops, exclude_nodes)
+    operands = [[value for value in reads(node) if not value.is_initializer()] for node in nodes]
+    writer = {value: index for index, node in enumerate(nodes) for value in node.outputs}
+    dag = []
+    for node, values in zip(nodes, operands, strict=True):
+        batched = {shape.batched for shape in map(known_shape, (*values, *writes(node))) if shape}
+        if node not in reasons and (reason := _refusal(model, node, values, batched)):
+            reasons[node] = reason
+        sources = [writer[value] for value in values if value in writer]
+        dag.append(
+            Vertex(
+                sources,
+                None if node in reasons else True in batched,
+                int(standard_op(node) not in _WEIGHTLESS),
+            )
+        )
+    stages = segment(dag, min_segment_size)
+    too_small = f"its segment would have fewer than {min_segment_size} nodes (min_segment_size)"
+    left = (
+        nodes[index] for index in sorted(i for stage in stages if not stage.compiled for i in stage.nodes)
+    )
+    fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, too_small)) for node in left)
+    return Partition(_parts(model, nodes, operands, stages), fallbacks)
+
+
+def host_model(model: ir.Model, part: Part) -> HostModel:
+    return HostModel(
+        _names(part.inputs), _names(part.outputs), extract(model, part.nodes, part.inputs, part.outputs)
+    )
+
+
+def _exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) -> dict[ir.Node, str]:
+    if ops:
+        standard = {schema.name for schema in onnx.defs.get_all_schemas()}
+        require_known(ops, standard | {node.op_type for node in model.graph}, "operator")
+    reasons = {node: "excluded by operator type" for node in model.graph if node.op_type in ops}
+    return reasons | dict.fromkeys(select(model, names), "excluded by name")
+
+
+def _refusal(model: ir.Model, node: ir.Node, operands: list[ir.Value], batched: set[bool]) -> str | None:
+    if (opset := model.opset_imports[""]) < OLDEST:
+        return f"the model's opset {opset} cannot be upgraded; export it with opset {OLDEST} or later"
+    if not operands:
+        return "it reads none of the model's inputs"
+    return refusal(node) or (
+        "some of its tensors have the batch as their first axis and some do not" if len(batched) > 1 else None
+    )
+
+
+def _parts(
+    model: ir.Model, nodes: list[ir.Node], operands: list[list[ir.Value]], stages: list[Stage]
+) -> tuple[Part, ...]:
+    parts, needed = [], set(model.graph.outputs)
+    for stage in reversed(stages):
+        members = tuple(nodes[index] for index in stage.nodes)
+        written = dict.fromkeys(value for node in members for value in node.outputs)
+        inputs = dict.fromkeys(
+            value for index in stage.nodes for value in operands[index] if value not in written
+        )
+        parts.append(
+            Part(members, tuple(inputs), tuple(value for value in written if value in needed), stage.compiled)
+        )
+        needed.update(inputs)
+    return tuple(reversed(parts))
+
+
+def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
+    return tuple(value.name or "" for value in values)

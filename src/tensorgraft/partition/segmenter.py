@@ -1,0 +1,128 @@
+"""Cutting any DAG into segments to compile and runs of nodes for the host.
+
+Nodes are the integers from 0, in topological order. A node's kind says which nodes it may share a segment
+with; None means that it stays in the host.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Vertex:
+    sources: Collection[int]  # the earlier nodes whose results it reads
+    kind: Hashable | None
+    size: int = 1  # what it counts towards the minimum size of a segment
+
+
+@dataclass(frozen=True)
+class Stage:
+    nodes: tuple[int, ...]  # in running order
+    compiled: bool
+
+
+def segment(dag: Sequence[Vertex], min_size: int) -> list[Stage]:
+    """The stages in running order.
+
+    Connected nodes of one kind are joined until any further join would close a cycle. Segments smaller than
+    `min_size` go to the host, unless it would otherwise have nothing to do. The host gets as few stages as
+    the segments allow, and segments of one kind that are ready together share a stage.
+    """
+    groups = _grow(dag)
+    if any(vertex.kind is None for vertex in dag):
+        for group in groups:
+            if sum(dag[node].size for node in group.nodes) < min_size:
+                group.kind = None
+    return _schedule(groups)
+
+
+@dataclass(eq=False)
+class _Group:
+    """Nodes contracted to one. Dicts stand for ordered sets, so that the result never depends on hashes."""
+
+    kind: Hashable | None
+    nodes: list[int]
+    height: int  # greater than that of any reader, which bounds the search for a cycle
+    sources: dict["_Group", None] = field(default_factory=dict)
+    readers: dict["_Group", None] = field(default_factory=dict)
+
+
+def _grow(dag: Sequence[Vertex]) -> list[_Group]:
+    """Walks from the outputs to the inputs, joining each node to those of its readers that it can."""
+    readers: list[list[int]] = [[] for _ in dag]
+    for node, vertex in enumerate(dag):
+        for source in vertex.sources:
+            readers[source].append(node)
+    owner: dict[int, _Group] = {}
+    for node in reversed(range(len(dag))):
+        after = dict.fromkeys(owner[reader] for reader in readers[node])
+        height = 1 + max((reader.height for reader in after), default=0)
+        group = owner[node] = _Group(dag[node].kind, [node], height, readers=after)
+        for reader in after:
+            reader.sources[group] = None
+        # Nearest first: a join that is refused then stays impossible.
+        for reader in sorted(after, key=lambda reader: -reader.height):
+            if group.kind is not None and reader.kind == group.kind and not _has_detour(group, reader):
+                group = _join(group, reader, owner)
+    return list(dict.fromkeys(owner.values()))
+
+
+def _has_detour(start: _Group, end: _Group) -> bool:
+    """Whether a path through another group leads from `start` to `end`."""
+    seen, stack = {start}, [start]
+    while stack:
+        for group in stack.pop().readers:
+            if group.height > end.height and group not in seen:
+                if group in end.sources:
+                    return True
+                seen.add(group)
+                stack.append(group)
+    return False
+
+
+def _join(source: _Group, reader: _Group, owner: dict[int, _Group]) -> _Group:
+    del source.readers[reader], reader.sources[source]
+    height = max([reader.height, *(other.height + 1 for other in source.readers)])
+    raised = height > reader.height
+    small, large = sorted((source, reader), key=lambda group: len(group.nodes))
+    for other in small.sources:
+        del other.readers[small]
+        other.readers[large] = large.sources[other] = None
+    for other in small.readers:
+        del other.sources[small]
+        other.sources[large] = large.readers[other] = None
+    large.nodes += small.nodes
+    owner.update(dict.fromkeys(small.nodes, large))
+    large.height = height
+    stack = [large] if raised else []
+    while stack:
+        group = stack.pop()
+        for other in group.sources:
+            if other.height <= group.height:
+                other.height = group.height + 1
+                stack.append(other)
+    return large
+
+
+def _schedule(groups: list[_Group]) -> list[Stage]:
+    """Runs everything of one kind that can run, and turns to the host only when no segment can."""
+    waiting = {group: len(group.sources) for group in groups}
+    ready: defaultdict[Hashable | None, list[_Group]] = defaultdict(list)
+    for group in groups:
+        if not group.sources:
+            ready[group.kind].append(group)
+    stages = []
+    while ready:
+        kind = next((kind for kind in ready if kind is not None), None)
+        nodes = []
+        while ready[kind]:
+            group = ready[kind].pop()
+            nodes += group.nodes
+            for reader in group.readers:
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    ready[reader.kind].append(reader)
+        del ready[kind]
+        stages.append(Stage(tuple(sorted(nodes)), compiled=kind is not None))
+    return stages

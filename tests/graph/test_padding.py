@@ -1,0 +1,69 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from tests import models
+from tests.graph.checks import ops, output_shape, prepared
+
+MODES = ["SAME_UPPER", "SAME_LOWER", "VALID"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("op", ["Conv", "MaxPool", "AveragePool"])
+def test_auto_pad_becomes_explicit(op, mode):
+    for stride, size in itertools.product((1, 2, 3), (7, 8)):
+        b = models.Builder()
+        weights = [b.weight(2, 2, 3, 4)] if op == "Conv" else []
+        x = b.input("x", ("N", 2, "H", "W"))
+        y = b.op(op, x, *weights, kernel_shape=[3, 4], strides=[stride] * 2, auto_pad=mode)
+        (node,) = prepared(b.model(y), free=size).graph
+        assert "auto_pad" not in node.attributes and "pads" in node.attributes
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("size", [8, "free"])
+def test_a_dilated_auto_pad_conv_runs_as_its_kernel_spread_out_would(mode, stride, size):
+    def conv(weight, dilation):
+        b = models.Builder()
+        x = b.input("x", ("N", 2, size, size))
+        return b.model(b.op("Conv", x, weight, auto_pad=mode, strides=[stride] * 2, dilations=[dilation] * 2))
+
+    weight = np.random.default_rng(0).normal(size=(2, 2, 2, 3)).astype(np.float32)
+    spread = np.zeros((2, 2, 4, 7), np.float32)
+    spread[:, :, ::3, ::3] = weight
+    assert ops(prepared(conv(weight, 3), like=conv(spread, 1))) == ["Conv"]
+
+
+@pytest.mark.parametrize("opset", [13, 19, 22])
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_ceil_mode_drops_a_window_that_starts_in_the_padding(op, opset):
+    b = models.Builder(opset=opset)
+    y = b.op(
+        op,
+        b.input("x", ("N", 1, "H", "W")),
+        kernel_shape=[2, 2],
+        strides=[2, 2],
+        pads=[1, 0, 1, 0],
+        ceil_mode=1,
+    )
+    proto = b.model(b.gemm(b.op("Flatten", y), 9, 2))
+    assert output_shape(prepared(proto, free=5)).dims == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("operands", "mode", "folded"),
+    [
+        ([[0, 0, 1, 2, 0, 0, 3, 0]], "constant", True),
+        ([[1, 2], 0.0, [-1]], "constant", True),
+        ([[1, 2], 1.0, [-1]], "constant", False),
+        ([[1, -1], "", [2]], "constant", False),
+        ([[1, 1], "", [0]], "constant", False),
+        ([[1, 1], "", [2]], "reflect", False),
+    ],
+)
+def test_only_zero_padding_of_the_image_folds_into_a_conv(operands, mode, folded):
+    b = models.Builder()
+    y = b.conv(b.op("Pad", b.input("x", ("N", 2, 5, 5)), *operands, mode=mode), 2, 2, kernel=3, stride=2)
+    assert ops(prepared(b.model(y))) == (["Conv"] if folded else ["Pad", "Conv"])
