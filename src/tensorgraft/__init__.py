@@ -1,6 +1,79 @@
 """An inference compiler: calibrated INT8 GPU engines, grafted back into your model."""
 
+import importlib
+import logging
 import os
+from typing import TYPE_CHECKING, Any
+
+from tensorgraft.errors import (
+    AccuracyError,
+    CalibrationError,
+    DeviceError,
+    FileError,
+    InputError,
+    ModelError,
+    TensorgraftError,
+)
+
+if TYPE_CHECKING:
+    from tensorgraft import transfer
+    from tensorgraft.compiler.calibrate import LiveCalibration, calibrate
+    from tensorgraft.compiler.compare import compare
+    from tensorgraft.compiler.compile import compile
+    from tensorgraft.compiler.export import export
+    from tensorgraft.engine.engine import Engine
+    from tensorgraft.engine.file import load
+    from tensorgraft.quantize.calibration import Calibration
+    from tensorgraft.quantize.images import Preprocessing
+    from tensorgraft.summary import Summary
 
 # ONNX Runtime reads this as it is imported, and otherwise sends telemetry.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+__all__ = [
+    "AccuracyError",
+    "Calibration",
+    "CalibrationError",
+    "DeviceError",
+    "Engine",
+    "FileError",
+    "InputError",
+    "LiveCalibration",
+    "ModelError",
+    "Preprocessing",
+    "Summary",
+    "TensorgraftError",
+    "calibrate",
+    "compare",
+    "compile",
+    "export",
+    "load",
+    "transfer",
+]
+
+# Imported on first use, so that a process that only runs saved engines never loads the compiler.
+_HOMES = {
+    "Calibration": "quantize.calibration",
+    "Engine": "engine.engine",
+    "LiveCalibration": "compiler.calibrate",
+    "Preprocessing": "quantize.images",
+    "Summary": "summary",
+    "calibrate": "compiler.calibrate",
+    "compare": "compiler.compare",
+    "compile": "compiler.compile",
+    "export": "compiler.export",
+    "load": "engine.file",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

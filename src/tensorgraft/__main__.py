@@ -1,0 +1,3 @@
+from tensorgraft.cli.main import app
+
+app(prog_name="tensorgraft")

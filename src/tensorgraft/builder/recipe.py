@@ -1,0 +1,179 @@
+"""A clean model with all that was decided about it: enough to build it again anywhere, without the data."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import onnx_ir as ir
+
+from tensorgraft.backends.cpu.graft import graft
+from tensorgraft.builder import describe
+from tensorgraft.builder.options import Options
+from tensorgraft.builder.outline import Outline, Shapes, outline
+from tensorgraft.graph import serialise
+from tensorgraft.graph.signature import signature
+from tensorgraft.layers.program import Program
+from tensorgraft.partition.onnx import Part, host_model
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.convert import quantize
+from tensorgraft.quantize.fixed import FixedScales
+from tensorgraft.quantize.precision import Precision, Precisions
+from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT, Scheme
+from tensorgraft.runtime.variant import HostModel, Variant
+from tensorgraft.summary import Check, Fallback, Summary
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+Scales = Calibration | FixedScales
+Segments = Sequence[tuple[Part, Program]]
+
+TENSORRT_TARGET = "tensorrt"  # for export alone
+
+_SCALE_FILES: dict[str, type[Scales]] = {"calibration": Calibration, "scales": FixedScales}
+NO_DATA = Check("unchecked", "no data was given to compare it with the float model")
+_NOT_NEEDED = Check("not needed", "no layer has a lower precision than in the model")
+
+
+def scheme_for(target: str) -> Scheme:
+    return {"cpu": CPU, TENSORRT_TARGET: TENSORRT}.get(target, GPU)
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    model: ir.Model
+    options: Options = field(default_factory=Options)
+    scales: Scales | None = None
+    precisions: Precisions = field(default_factory=lambda: Precisions(None))
+    host_only: bool = False  # whether the host alone was found to be faster than the segmented model
+    target: str = "cpu"  # what `check` and `notes` are about
+    check: Check = NO_DATA
+    notes: tuple[str, ...] = ()
+
+    def build(self, target: str, gpu: "Gpu | None", shapes: Shapes) -> tuple[Variant, Summary]:
+        """The model for inputs of these shapes, at any batch size if the model leaves that free."""
+        cut = outline(self.model, self.options, scheme_for(target), shapes)
+        segments = self.quantize(cut)
+        return self.assemble(cut, segments, target, gpu), self.summarise(cut, segments, target)
+
+    def host(self) -> Variant:
+        """The float model, wholly in ONNX Runtime."""
+        inputs, outputs = signature(self.model)
+        input_names, output_names = (tuple(spec.name for spec in specs) for specs in (inputs, outputs))
+        return Variant(inputs, (HostModel(input_names, output_names, serialise.to_bytes(self.model)),))
+
+    def quantize(self, cut: Outline) -> Segments:
+        if self.host_only:
+            return []
+        precisions = _without_16_bits(self.precisions) if cut.scheme == CPU else self.precisions
+        return [
+            (part, quantize(program, precisions, self.scales, cut.scheme, self.options.method))
+            for part, program in cut.segments
+        ]
+
+    def assemble(self, cut: Outline, segments: Segments, target: str, gpu: "Gpu | None") -> Variant:
+        if target == "cpu" or not segments:
+            return Variant(cut.inputs, (graft(cut.model, segments),))
+
+        from tensorgraft.backends.cuda.build import build  # needs the 'cuda' extra
+
+        programs = [self._with_tf32(program, target) for _, program in segments]
+        plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches))
+        steps = (
+            next(plans) if part.compiled else host_model(cut.model, part) for part in cut.partition.parts
+        )
+        return Variant(cut.inputs, tuple(steps))
+
+    def summarise(self, cut: Outline, segments: Segments, target: str) -> Summary:
+        described = tuple(describe.segment(part, self._with_tf32(p, target)) for part, p in segments)
+        compiled = {node for part, _ in segments for node in part.nodes}
+        host_nodes = [node for node in cut.model.graph if node not in compiled]
+        fallbacks = cut.partition.fallbacks
+        if self.host_only:
+            fallbacks = tuple(
+                Fallback(n.name or "", n.op_type, "the host alone is faster") for n in host_nodes
+            )
+        shares = describe.mac_fraction(described, host_nodes)
+
+        used = [*shares, *(layer.precision for segment in described for layer in segment.layers)]
+        precision, notes = self.precisions.default, self.notes if target == self.target else ()
+        if precision is not None and precision not in used:
+            why = ": the CPU has no 16-bit arithmetic" if target == "cpu" and "16" in precision else ""
+            notes += (f"No layer runs in {precision}{why}.",)
+        return Summary(
+            device=target,
+            precision=precision if precision in used else next(iter(used), "fp32"),
+            shapes={spec.name: spec.shape for spec in cut.inputs if spec.shape is not None},
+            segments=described,
+            fallbacks=fallbacks,
+            mac_fraction=shares,
+            check=self._claim(target, reduced(cut, segments)),
+            notes=notes,
+        )
+
+    def to_files(self) -> dict[str, bytes]:
+        decisions = {
+            "options": asdict(self.options),
+            "default": self.precisions.default,
+            "overrides": dict(self.precisions.overrides),
+            "host_only": self.host_only,
+            "target": self.target,
+            "check": asdict(self.check),
+            "notes": self.notes,
+        }
+        files = {"recipe.json": json.dumps(decisions).encode(), "model.onnx": serialise.to_bytes(self.model)}
+        for name, kind in _SCALE_FILES.items():
+            if isinstance(self.scales, kind):
+                files[name] = self.scales.to_bytes()
+        return files
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> Self:
+        decisions = json.loads(files["recipe.json"])
+        options: dict[str, Any] = {
+            key: tuple(v) if isinstance(v, list) else v for key, v in decisions["options"].items()
+        }
+        scales = (kind.from_bytes(files[name]) for name, kind in _SCALE_FILES.items() if name in files)
+        return cls(
+            model=serialise.from_bytes(files["model.onnx"]),
+            options=Options(**options),
+            scales=next(scales, None),
+            precisions=Precisions(decisions["default"], decisions["overrides"]),
+            host_only=decisions["host_only"],
+            target=decisions["target"],
+            check=Check.from_json(decisions["check"]),
+            notes=tuple(decisions["notes"]),
+        )
+
+    def _with_tf32(self, program: Program, target: str) -> Program:
+        own_types = self.precisions.default is None and not self.precisions.overrides
+        return replace(program, tf32=own_types and target.startswith("sm_"))
+
+    def _claim(self, target: str, lossy: bool) -> Check:
+        """Other GPUs and other shapes get the scales that were checked. The CPU's and a GPU's differ."""
+        same_scheme = scheme_for(target) == scheme_for(self.target)
+        if not lossy and not (same_scheme and self.check.raised):
+            return _NOT_NEEDED
+        if same_scheme:
+            return self.check
+        detail = f"it was compiled for {self.target}, and is rebuilt for {target} with other scales"
+        return Check("unchecked", detail, raised=self.check.raised)
+
+
+def reduced(cut: Outline, segments: Segments) -> bool:
+    """Whether any tensor has a type that could hold less than the model's own."""
+    own = {tensor.dtype for _, program in cut.segments for tensor in program.tensors.values()}
+    return any(
+        tensor.dtype.itemsize < 4 and tensor.dtype not in own
+        for _, program in segments
+        for tensor in program.tensors.values()
+    )
+
+
+def _without_16_bits(precisions: Precisions) -> Precisions:
+    def widened(precision: Precision) -> Precision:
+        return "int8" if precision == "int8" else "fp32"
+
+    overrides = {node: widened(precision) for node, precision in precisions.overrides.items()}
+    return Precisions(precisions.default and widened(precisions.default), overrides)

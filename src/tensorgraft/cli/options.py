@@ -1,0 +1,98 @@
+"""Options that several commands take, and their translation into the library's arguments."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import tensorgraft as tg
+
+Texts = list[str] | None
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
+EngineFile = Annotated[Path, Argument(metavar="ENGINE", help="A file that `build` wrote.")]
+Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or interpreter.")]
+
+NOT_BUILT = "The model leaves sizes free, so the engine builds on its first call. --shape fixes them."
+DATA = "A .npy or .npz file, or a folder of those or of images."
+Calibration = Annotated[Path | None, Option(help=f"{DATA} Or a saved calibration, or a TensorRT cache.")]
+Method = Annotated[str, Option(help="How ranges are chosen: auto, minmax, percentile, entropy or mse.")]
+Shape = Annotated[Texts, Option(metavar="[NAME=]SHAPE", help="8x3x224x224, or SMALLEST:USUAL:LARGEST.")]
+InputTensor = Annotated[Texts, Option(metavar="NAME", help="Start the model at this tensor.")]
+OutputTensor = Annotated[Texts, Option(metavar="NAME", help="End the model at this tensor.")]
+MinSegmentSize = Annotated[int, Option(help="Segments with fewer nodes stay with the host.")]
+ExcludeOp = Annotated[Texts, Option(metavar="OP", help="Leave this operator to the host.")]
+ExcludeNode = Annotated[Texts, Option(metavar="NAME", help="Leave this node to the host.")]
+Pin = Annotated[Texts, Option(metavar="NODE=PRECISION", help="Fix the precision of a node's layer.")]
+
+Check = Annotated[bool, Option(help="Compare the result with the float model, and repair it.")]
+CheckData = Annotated[Path | None, Option(help="Data to check on, in place of held-out calibration data.")]
+Metric = Annotated[str, Option(help="auto, top1 or relative.")]
+Tolerance = Annotated[float | None, Option(help="The largest error that passes.")]
+
+Resize = Annotated[str | None, Option(metavar="SIZE", help="Images: the shorter side, or HEIGHTxWIDTH.")]
+Crop = Annotated[
+    str | None, Option(metavar="SIZE", help="Images: the centre crop; by default the model's size.")
+]
+Mean = Annotated[str | None, Option(metavar="R,G,B", help="Images: subtracted from pixels in [0, 1].")]
+Std = Annotated[str | None, Option(metavar="R,G,B", help="Images: what they are then divided by.")]
+Uint8 = Annotated[
+    bool, Option("--uint8-images", help="Take uint8 images, channels last, and normalise inside.")
+]
+
+
+def shapes(texts: Texts) -> Any:
+    found = {}
+    for text in texts or ():
+        name, _, value = text.rpartition("=")
+        corners = [_sizes(part, "--shape") for part in value.split(":")]
+        found[name] = corners[0] if len(corners) == 1 else tuple(corners)
+    return found[""] if list(found) == [""] else found or None
+
+
+def pins(texts: Texts) -> dict[str, Any]:
+    for text in texts or ():
+        if "=" not in text:
+            raise tg.InputError(f"--pin is '{text}'; give a node and a precision, as in conv1=fp16.")
+    return {node: precision for node, _, precision in (text.rpartition("=") for text in texts or ())}
+
+
+def preprocessing(resize: str | None, crop: str | None, mean: str | None, std: str | None) -> Any:
+    given: dict[str, Any] = {}
+    for name, text in (("resize", resize), ("crop", crop)):
+        if text is not None:
+            sizes = _sizes(text, f"--{name}")
+            given[name] = sizes[0] if len(sizes) == 1 else sizes
+    for name, text in (("mean", mean), ("std", std)):
+        if text is not None:
+            try:
+                given[name] = tuple(map(float, text.split(",")))
+            except ValueError:
+                raise tg.InputError(f"--{name} is '{text}'; give numbers, as in 0.485,0.456,0.406.") from None
+    return tg.Preprocessing(**given) if given else None
+
+
+def require_writable(output: Path, *sources: Path | None) -> None:
+    """Find out now, and not after the work, if the output cannot be written or would replace an input."""
+    try:
+        if output.is_dir():
+            raise tg.FileError(f"Cannot write '{output}': it is a folder. Give the name of a file.")
+        if output.exists():
+            if any(source and source.exists() and output.samefile(source) for source in sources):
+                raise tg.FileError(f"The output '{output}' is also an input. Choose another name.")
+            if not output.is_file() or not os.access(output, os.W_OK):
+                raise tg.FileError(f"Cannot write '{output}': it is read-only, or not a plain file.")
+        tempfile.TemporaryFile(dir=output.resolve().parent).close()
+    except OSError as error:
+        raise tg.FileError(f"Cannot write '{output}': {error.strerror}.") from error
+
+
+def _sizes(text: str, option: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[0-9]+([x,][0-9]+)*", text):
+        raise tg.InputError(f"{option} has '{text}'; give whole numbers joined by x, as in 224x224.")
+    return tuple(map(int, re.split("[x,]", text)))

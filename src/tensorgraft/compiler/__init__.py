@@ -1,0 +1,1 @@
+"""The public functions, and the decisions they make: shapes, precision, and whether accuracy holds."""

@@ -1,0 +1,186 @@
+"""The accuracy check: a recipe goes in, and one that passed comes out."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tensorgraft.builder.recipe import Recipe, reduced
+from tensorgraft.compiler.evidence import Evidence
+from tensorgraft.compiler.judge import Judge, Standard, uses_int8
+from tensorgraft.compiler.repair import fewest, most_harmful_first
+from tensorgraft.compiler.workshop import Workshop, float_answers
+from tensorgraft.errors import AccuracyError, InputError
+from tensorgraft.layers.tensor import FLOAT16
+from tensorgraft.progress import track
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.precision import Precision, Precisions
+from tensorgraft.runtime.inputs import shapes_of
+from tensorgraft.summary import Check, Score
+
+log = logging.getLogger(__name__)
+
+Nodes = tuple[str, ...]  # those of one fused layer
+
+# A repair must pass with room to spare, or it would be the one that the samples' noise happened to favour.
+# The second margin is for when the real engine disagrees with the simulation.
+_MARGINS = (0.9, 0.5)
+_RANKING_BATCHES = 2
+_FP16_MAX = 65504
+
+
+@dataclass(frozen=True, eq=False)
+class Examiner:
+    """Checks recipes that differ from `base` only in their precisions."""
+
+    base: Recipe
+    workshop: Workshop
+    evidence: Evidence
+    standard: Standard
+
+    def approve(self, recipe: Recipe) -> Recipe:
+        """The recipe with its verdict, and with sensitive layers raised if it would fail otherwise."""
+        cut = self.workshop.outline(recipe)
+        if not reduced(cut, self.workshop.segments(recipe, cut)):
+            return recipe
+        if self._judge is None:
+            return replace(recipe, check=Check("unchecked", self.evidence.source))
+
+        too_large = self._beyond_fp16(recipe)
+        recipe = _raised(recipe, too_large, "fp32")
+        answers = self._answers(recipe)
+        scores = self._judge.scores(answers, recipe.precisions)
+        if _within(scores):
+            return self._passed(recipe, scores, too_large)
+
+        log.info("%s fails the accuracy check: %s", recipe.precisions.default, _failures(scores))
+        search = _Search(self.workshop, self._judge, self.evidence.samples, recipe)
+        higher = search.sufficient_precision(scores)
+        for margin in _MARGINS:
+            layers = search.sensitive_layers(answers, higher, margin)
+            repaired = _raised(recipe, layers, higher)
+            scores = self._judge.scores(self._answers(repaired), recipe.precisions)
+            if _within(scores):
+                return self._passed(repaired, scores, too_large + layers)
+        raise AccuracyError(
+            f"The engine fails the accuracy check ({_failures(scores)}) though its simulation passes. "
+            "Use a higher precision, and please report this."
+        )
+
+    @cached_property
+    def _judge(self) -> Judge | None:
+        if not self.evidence.samples:
+            return None
+        try:
+            expected = float_answers(self.base, self.evidence.samples)
+        except InputError:
+            if self.evidence.real:
+                raise
+            return None  # random numbers need not be valid inputs
+        return Judge(
+            self.base.model, expected, self.standard if self.evidence.real else Standard(tolerance=math.inf)
+        )
+
+    def _beyond_fp16(self, recipe: Recipe) -> list[Nodes]:
+        """The readers of tensors that calibration saw overflow, in samples that the judge may not have."""
+        seen = recipe.scales.statistics if isinstance(recipe.scales, Calibration) else {}
+        large = {origin for origin, s in seen.items() if max(-s.low.min(), s.high.max()) > _FP16_MAX}
+        return [
+            reader.nodes
+            for _, program in self.workshop.segments(recipe, self.workshop.outline(recipe))
+            for name, tensor in program.tensors.items()
+            if tensor.dtype == FLOAT16 and tensor.origin in large
+            for reader in program.readers[name]
+            if _free(recipe, reader.nodes)
+        ]
+
+    def _answers(self, recipe: Recipe) -> list[Batch]:
+        if not self.workshop.can_run(recipe, self.evidence.samples):
+            return self.workshop.simulate(recipe, self.evidence.samples)
+        with self.workshop.engine(recipe) as engine:
+            return [engine.run(batch) for batch in track(self.evidence.samples, "Checking accuracy")]
+
+    def _passed(self, recipe: Recipe, scores: tuple[Score, ...], layers: Sequence[Nodes]) -> Recipe:
+        raised = tuple(dict.fromkeys(nodes[0] for nodes in layers))
+        if not self.evidence.real:
+            detail = "no data was given; all that is known is that random inputs do not overflow"
+            return replace(recipe, check=Check("unchecked", detail, raised=raised))
+        if not scores:
+            return replace(recipe, check=Check("unchecked", "no output is an array; pass a `metric`"))
+        run = "the engine" if self.workshop.can_run(recipe, self.evidence.samples) else "a simulation"
+        detail = f"{run} for {recipe.target}, on {self.evidence.source}"
+        return replace(recipe, check=Check("passed", detail, scores, raised))
+
+
+@dataclass(frozen=True, eq=False)
+class _Search:
+    workshop: Workshop
+    judge: Judge
+    samples: Sequence[Batch]
+    recipe: Recipe
+
+    @cached_property
+    def layers(self) -> list[Nodes]:
+        cut = self.workshop.outline(self.recipe, shapes_of(self.samples[0]))
+        fused = (layer.nodes for _, program in cut.segments for layer in program.layers)
+        return [nodes for nodes in fused if _free(self.recipe, nodes)]
+
+    def sufficient_precision(self, failed: Sequence[Score]) -> Precision:
+        """The cheapest precision that passes when every layer is raised to it."""
+        ladder: list[Precision] = (
+            [self.workshop.scheme.float_precision] if uses_int8(self.recipe.precisions) else []
+        )
+        for precision in dict.fromkeys([*ladder, "fp32"]):
+            if _within(self._scores(self.layers, precision)):
+                return precision
+        pinned = "loosen `layer_precisions`, " if self.recipe.precisions.overrides else ""
+        raise AccuracyError(
+            f"The engine fails the accuracy check ({_failures(failed)}), and raising layers to fp32 does not "
+            f"mend it. You can {pinned}pass another `metric` or `tolerance`, or use precision='fp32'."
+        )
+
+    def sensitive_layers(self, answers: Sequence[Batch], higher: Precision, margin: float) -> list[Nodes]:
+        # Layers are ranked by a smooth error on the worst few samples; the verdict is by the metric on all.
+        outputs = [
+            score.output for score in self.judge.scores(answers, self.recipe.precisions) if not score.passed
+        ]
+        by_noise = sorted(
+            range(len(answers)), key=lambda index: -self.judge.noise(index, answers[index], outputs)
+        )
+        worst = by_noise[:_RANKING_BATCHES]
+
+        def harm(low: Sequence[Nodes]) -> float:
+            trial = _raised(self.recipe, [layer for layer in self.layers if layer not in low], higher)
+            found = self.workshop.simulate(trial, [self.samples[index] for index in worst])
+            return sum(
+                self.judge.noise(index, batch, outputs) for index, batch in zip(worst, found, strict=True)
+            )
+
+        ranked = most_harmful_first(self.layers, harm)
+        return fewest(ranked, lambda layers: _within(self._scores(layers, higher), margin))
+
+    def _scores(self, layers: Sequence[Nodes], precision: Precision) -> tuple[Score, ...]:
+        return self.judge.scores(
+            self.workshop.simulate(_raised(self.recipe, layers, precision), self.samples),
+            self.recipe.precisions,
+        )
+
+
+def _free(recipe: Recipe, nodes: Nodes) -> bool:
+    """Whether the layer is the model's own, and not pinned."""
+    return bool(nodes) and recipe.precisions.overrides.keys().isdisjoint(nodes)
+
+
+def _raised(recipe: Recipe, layers: Sequence[Nodes], precision: Precision) -> Recipe:
+    overrides = {node: precision for nodes in layers for node in nodes} | dict(recipe.precisions.overrides)
+    return replace(recipe, precisions=Precisions(recipe.precisions.default, overrides))
+
+
+def _within(scores: Sequence[Score], margin: float = 1) -> bool:
+    return all(score.passed and score.error <= margin * score.tolerance for score in scores)
+
+
+def _failures(scores: Sequence[Score]) -> str:
+    return "; ".join(str(score) for score in scores if not score.passed)

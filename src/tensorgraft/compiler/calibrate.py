@@ -1,0 +1,91 @@
+"""Calibrating apart from a build: on stored data, or on live traffic."""
+
+import logging
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorgraft.builder.recipe import Recipe
+from tensorgraft.compiler.compile import compile
+from tensorgraft.compiler.evidence import read_batches
+from tensorgraft.compiler.holdout import HoldOut
+from tensorgraft.compiler.project import Model, open_model
+from tensorgraft.compiler.request import Names, Request
+from tensorgraft.engine.engine import Engine
+from tensorgraft.graph.signature import signature
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.collect import Recorder, collect
+from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.runtime.device import CPU
+from tensorgraft.runtime.inputs import host_inputs
+
+log = logging.getLogger(__name__)
+
+
+def calibrate(
+    model: Model,
+    calibration: Any,
+    *,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    preprocessing: Preprocessing | None = None,
+    uint8_images: bool | Names = False,
+) -> Calibration:
+    """Statistics of the model on the data, for any number of builds with any method, precision or device.
+
+    The arguments are as in `compile`, which must get the same `inputs`, `outputs` and `uint8_images`.
+    """
+    request = Request(inputs=inputs, outputs=outputs, preprocessing=preprocessing, uint8_images=uint8_images)
+    graph, _ = open_model(model, request)
+    return collect(graph, read_batches(calibration, signature(graph)[0], request))
+
+
+class LiveCalibration:
+    """Serves a model in float on the CPU and calibrates it on the calls, which may come from many threads.
+
+    A few samples stay in memory, uncalibrated, for the accuracy check. `options` are those of `calibrate`.
+    """
+
+    def __init__(self, model: Model, **options: Any) -> None:
+        self._model, self._options = model, options
+        graph, _ = open_model(model, Request(**options))
+        self._inputs, outputs = signature(graph)
+        self._float = Engine(Recipe(graph), CPU, self._inputs, outputs, build_at_runtime=False)
+        self._recorder = Recorder(graph)
+        self._held = HoldOut(self._inputs)
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Any) -> Any:
+        results = self._float(*inputs)
+        self._record(inputs)
+        return results
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        results = self._float.run(inputs)
+        self._record(inputs)
+        return results
+
+    def calibration(self) -> Calibration:
+        """The statistics so far."""
+        return self._recorder.calibration()
+
+    def compile(self, **options: Any) -> Engine:
+        """The INT8 engine for the traffic so far, which may go on. `options` are those of `compile`."""
+        with self._lock:
+            samples = self._held.batches() if self._held.independent else True
+        defaults: dict[str, Any] = {"calibration": self.calibration(), "precision": "int8", "check": samples}
+        if options.get("check") is True:
+            del options["check"]
+        return compile(self._model, **defaults | self._options | options)
+
+    def _record(self, inputs: Any) -> None:
+        batch = host_inputs(inputs, self._inputs)
+        if not all(np.isfinite(array).all() for array in batch.values() if array.dtype.kind == "f"):
+            log.warning("A batch that is not finite was answered, and left out of the calibration.")
+            return
+        with self._lock:
+            pieces = list(self._held.sift([batch]))
+        for piece in pieces:
+            self._recorder.record(piece)

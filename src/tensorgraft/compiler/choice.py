@@ -1,0 +1,94 @@
+"""`precision="auto"`: the fastest build that passes the accuracy check."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tensorgraft.builder.recipe import Recipe
+from tensorgraft.compiler.accuracy import Examiner
+from tensorgraft.compiler.evidence import stand_in
+from tensorgraft.compiler.workshop import for_usual_batch
+from tensorgraft.errors import AccuracyError, InputError
+from tensorgraft.graph.signature import signature
+from tensorgraft.progress import track
+from tensorgraft.quantize.precision import Precision, Precisions
+
+log = logging.getLogger(__name__)
+
+_FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 200, 0.5
+_WORTHWHILE = 0.97  # the share of a more exact build's time that a less exact one must get under
+
+
+def fastest(examiner: Examiner, precisions: Sequence[Precision | None]) -> Recipe:
+    """`precisions` run from the least exact to the most. Where none can be timed, the first to pass wins.
+
+    A candidate is checked only once it is the fastest left, and races again if the check changed it.
+    """
+    base = examiner.base
+    candidates = [replace(base, precisions=Precisions(p, base.precisions.overrides)) for p in precisions]
+    cut = examiner.workshop.outline(base)
+    if base.target != "cpu" and cut.segments and cut.partition.fallbacks and examiner.workshop.device:
+        candidates.append(replace(base, precisions=Precisions(None), host_only=True))
+
+    approved: list[Recipe] = []
+    while True:
+        best, notes = _race(examiner, candidates)
+        if best in approved:
+            return replace(best, notes=best.notes + notes)
+        try:
+            checked = examiner.approve(best)
+        except AccuracyError as error:
+            log.info("%s", error)
+            candidates.remove(best)
+            if not candidates:
+                raise
+            continue
+        if not checked.check.raised:
+            return replace(checked, notes=checked.notes + notes)
+        candidates[candidates.index(best)] = checked
+        approved.append(checked)
+
+
+def _race(examiner: Examiner, candidates: Sequence[Recipe]) -> tuple[Recipe, tuple[str, ...]]:
+    if len(candidates) == 1:
+        return candidates[0], ()
+    seconds = _timings(examiner, candidates) if examiner.workshop.device else None
+    if seconds is None:
+        return candidates[0], ("The precision was chosen without timing, which cannot be done here.",)
+    best = len(candidates) - 1
+    for index in reversed(range(best)):
+        if seconds[index] < _WORTHWHILE * seconds[best]:
+            best = index
+    times = ", ".join(f"{_label(c)} {1000 * s:.3g} ms" for c, s in zip(candidates, seconds, strict=True))
+    return candidates[best], (f"Timed at batch {examiner.base.options.batches[1]}: {times}.",)
+
+
+def _timings(examiner: Examiner, candidates: Sequence[Recipe]) -> list[float] | None:
+    """The best time of each. They take turns, so that a busy machine slows all alike."""
+    workshop = examiner.workshop
+    batch = stand_in(signature(examiner.base.model)[0], workshop.shapes, examiner.evidence.samples)
+    best = [float("inf")] * len(candidates)
+    with ExitStack() as stack:
+        trials = track(candidates, "Building candidates")
+        engines = [stack.enter_context(workshop.engine(for_usual_batch(recipe))) for recipe in trials]
+        try:
+            for engine in engines:
+                engine.run(batch)
+        except InputError:
+            return None  # a stand-in need not be a valid input
+        deadline = time.perf_counter() + _SECONDS
+        for done in range(_MOST_ROUNDS):
+            if done >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+                break
+            for index, engine in enumerate(engines):
+                for _ in range(2):  # the first call finds the caches and the thread pool cold
+                    start = time.perf_counter()
+                    engine.run(batch)
+                    best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def _label(recipe: Recipe) -> str:
+    return "the host alone" if recipe.host_only else recipe.precisions.default or "the model's own types"

@@ -1,0 +1,102 @@
+"""`tensorgraft.compile`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tensorgraft.backends.cuda.targets import require
+from tensorgraft.compiler.judge import Metric
+from tensorgraft.compiler.project import Model, prepare
+from tensorgraft.compiler.request import Names, Request, require_count
+from tensorgraft.compiler.workshop import Workshop
+from tensorgraft.engine.engine import Engine
+from tensorgraft.graph.signature import signature
+from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.precision import Precision
+from tensorgraft.quantize.ranges import Method
+from tensorgraft.runtime.device import resolve
+
+
+def compile(
+    model: Model,
+    example_inputs: Any = None,
+    *,
+    calibration: Any = None,
+    precision: Precision | Literal["auto"] = "auto",
+    device: str = "auto",
+    target: str | None = None,
+    shapes: Any = None,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    min_segment_size: int = 3,
+    check: Any = True,
+    exclude_ops: Names = (),
+    exclude_nodes: Names = (),
+    method: Method = "auto",
+    layer_precisions: Mapping[str, Precision] | None = None,
+    metric: Metric = "auto",
+    tolerance: float | None = None,
+    preprocessing: Preprocessing | None = None,
+    uint8_images: bool | Names = False,
+    cache_size: int = 8,
+    build_at_runtime: bool = True,
+    fallback: bool = True,
+) -> Engine:
+    """Build an engine from a model.
+
+    Args:
+        model: The path of an ONNX file, or an `onnx.ModelProto`.
+        example_inputs: One batch: an array, a tuple of arrays, or a dict by input name.
+        calibration: Real data: an iterable of batches, an array, a `.npy` or `.npz` file, or a folder of
+            those or of images. Or scales: a `Calibration`, its file, or a TensorRT calibration cache.
+        precision: "auto" is the fastest that passes the check, or the model's own types without calibration.
+        device: "auto", "cpu", "cuda", "cuda:N", or "interpreter", which runs the GPU's kernels on the CPU.
+        target: A GPU such as "sm_90" to build for without timing anything on it. It need not be here.
+        shapes: By input name, a shape or `(smallest, usual, largest)`.
+        inputs: Tensors to start the model at, in place of its own inputs.
+        outputs: Tensors to end it at.
+        min_segment_size: Segments with fewer nodes stay with the host.
+        check: False skips the accuracy check. Data, in any form that `calibration` takes, is checked on in
+            place of samples held out from calibration.
+        exclude_ops: Operator types to leave to the host.
+        exclude_nodes: Names of nodes to leave to the host.
+        method: How int8 ranges are chosen: "auto", "minmax", "percentile", "entropy" or "mse".
+        layer_precisions: By node name, a precision that the check will not change.
+        metric: "auto", "top1", "relative", or `metric(expected, actual)`, which returns an error.
+        tolerance: The largest error that passes.
+        preprocessing: How image files become inputs.
+        uint8_images: Make the image inputs, or the named ones, uint8 with channels last. The engine then
+            applies the mean and deviation of `preprocessing`.
+        cache_size: How many builds for undeclared shapes the engine keeps.
+        build_at_runtime: Whether the engine may build for a shape that it has not seen.
+        fallback: Whether the float model may answer on the host while there is no build for a shape.
+    """
+    request = Request(
+        example_inputs=example_inputs, calibration=calibration, precision=precision, shapes=shapes,
+        inputs=inputs, outputs=outputs, min_segment_size=min_segment_size, check=check,
+        exclude_ops=exclude_ops, exclude_nodes=exclude_nodes, method=method,
+        layer_precisions=layer_precisions or {}, metric=metric, tolerance=tolerance,
+        preprocessing=preprocessing, uint8_images=uint8_images,
+    )  # fmt: skip
+    require_count("cache_size", cache_size)
+    place = resolve(device)
+    wanted = place.target if target is None else target
+    if wanted != "cpu":
+        require(wanted)
+
+    project = prepare(model, request, wanted)  # frontends, graph, calibration
+    recipe, built = project.recipe, []
+    if project.shapes is not None:
+        runs_here = place.target == wanted and place.kind != "interpreter"
+        workshop = Workshop(wanted, project.shapes, place if runs_here else None, tune=target is None)
+        recipe = project.decide(workshop)  # partition, layers, quantize, accuracy check
+        built = [(wanted, workshop.variant(recipe), workshop.summary(recipe))]  # backends
+    return Engine(
+        recipe,
+        place,
+        *signature(recipe.model),
+        built,
+        ranges={name: (declared.smallest, declared.largest) for name, declared in project.ranges.items()},
+        cache_size=cache_size,
+        build_at_runtime=build_at_runtime,
+        fallback=fallback,
+    )

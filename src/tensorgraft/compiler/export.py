@@ -1,0 +1,72 @@
+"""Writing a quantized model in the formats that other tools read."""
+
+import os
+from dataclasses import replace
+from typing import Any, Literal, get_args
+
+from tensorgraft.backends.cpu import graft
+from tensorgraft.builder.recipe import TENSORRT_TARGET, Recipe
+from tensorgraft.compiler.project import Model, prepare
+from tensorgraft.compiler.request import Request, require_choice
+from tensorgraft.compiler.workshop import Workshop, recipe_of
+from tensorgraft.engine.engine import Engine
+from tensorgraft.errors import CalibrationError, InputError
+from tensorgraft.files import replacing
+from tensorgraft.quantize.tensorrt import write_cache
+from tensorgraft.summary import Summary
+
+Format = Literal["onnx", "tensorrt-cache"]
+
+
+def export(
+    source: Engine | Model,
+    path: str | os.PathLike[str],
+    *,
+    format: Format = "onnx",
+    symmetric: bool = False,
+    **options: Any,
+) -> Summary:
+    """Write Q/DQ ONNX or a TensorRT calibration cache, and say what it holds.
+
+    An engine is written with its own scales. A model is calibrated, checked and repaired first, with the
+    `options` of `compile` that do not concern a device. `symmetric` gives the form that TensorRT requires:
+    no zero points, and one scale a tensor. A cache is always so.
+    """
+    require_choice("format", format, get_args(Format))
+    for_tensorrt = symmetric or format == "tensorrt-cache"
+    if isinstance(source, Engine):
+        recipe, workshop = _from_engine(source, options, for_tensorrt)
+    else:
+        recipe, workshop = _from_model(source, options, for_tensorrt)
+    if recipe.scales is None:
+        raise CalibrationError("The engine has no scales to export. Build it with calibration data.")
+
+    summary = workshop.summary(recipe)
+    if format == "onnx":
+        cut = workshop.outline(recipe)
+        with replacing(path) as file:
+            file.write(graft.export(cut.model, workshop.segments(recipe, cut)).onnx)
+        return summary
+    write_cache(path, recipe.scales, recipe.options.method)
+    if recipe.precisions.overrides:
+        note = "A cache holds no precisions: keep the raised and pinned layers in float in TensorRT."
+        return replace(summary, notes=(*summary.notes, note))
+    return summary
+
+
+def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
+    if options:
+        raise InputError(
+            f"`{next(iter(options))}` applies to a model; an engine is exported as it was built."
+        )
+    built = engine.summary()
+    return recipe_of(engine), Workshop(TENSORRT_TARGET if for_tensorrt else built.device, built.shapes_at(1))
+
+
+def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
+    target = TENSORRT_TARGET if for_tensorrt else "cpu"
+    project = prepare(model, Request(precision="int8", **options), target)
+    if project.shapes is None:
+        raise InputError("The model leaves dimensions other than the batch free. Fix them with `shapes`.")
+    workshop = Workshop(target, project.shapes)
+    return project.decide(workshop), workshop

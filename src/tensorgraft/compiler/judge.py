@@ -1,0 +1,139 @@
+"""Comparing an engine's answers on some samples with the float model's."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.compiler import classes, metrics
+from tensorgraft.compiler.metrics import Arrays
+from tensorgraft.errors import InputError
+from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.precision import Precisions
+from tensorgraft.summary import Score
+
+MetricName = Literal["auto", "top1", "relative"]
+Metric = MetricName | Callable[[Any, Any], float]
+
+# By the number of bits in the engine's narrowest type.
+_RELATIVE_ERROR = {8: 0.05, 16: 0.01}
+_TOP1_LOSS = {8: 0.02, 16: 0.005}
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What the caller asks of an engine."""
+
+    metric: Metric = "auto"
+    tolerance: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    model: ir.Model
+    expected: Sequence[Batch]  # the float model's outputs, for each batch of samples
+    standard: Standard
+
+    def scores(self, actual: Sequence[Batch], precisions: Precisions) -> tuple[Score, ...]:
+        """`precisions` sets the default tolerance."""
+        broken = tuple(
+            Score(name, "overflow or wrong shape", math.inf, 0)
+            for name in self._outputs
+            if not self._comparable(name, actual)
+        )
+        if broken:
+            return broken
+        if callable(metric := self.standard.metric):
+            return (self._custom(metric, actual),)
+        bits = 8 if uses_int8(precisions) else 16
+        return tuple(self._score(name, _column(actual, name), bits) for name in self._outputs)
+
+    def noise(self, index: int, actual: Batch, outputs: Sequence[str]) -> float:
+        """A smooth measure of one batch's errors, in which those of separate layers add up."""
+        total = 0.0
+        for name in set(outputs) & set(self._outputs) or self._outputs:
+            pair = [self.expected[index][name]], [actual[name]]
+            if not metrics.comparable(*pair):
+                return math.inf
+            total += (
+                metrics.relative_error(*pair) ** 2
+                if metrics.is_real(actual[name])
+                else metrics.mismatch(*pair)
+            )
+        return total
+
+    @cached_property
+    def _outputs(self) -> dict[str, classes.ClassScores | None]:
+        """The outputs that are arrays, and how to read those that are class scores."""
+
+        def reading(output: ir.Value, expected: Arrays) -> classes.ClassScores | None:
+            if metrics.is_real(expected[0]) and self.standard.metric == "auto":
+                return classes.recognise(output, expected)
+            if metrics.is_real(expected[0]) and self.standard.metric == "top1":
+                return classes.assume(expected)
+            return None
+
+        return {
+            name: reading(output, _column(self.expected, name))
+            for output in self.model.graph.outputs
+            if isinstance(self.expected[0][name := str(output.name)], np.ndarray)
+        }
+
+    def _comparable(self, name: str, actual: Sequence[Batch]) -> bool:
+        expected, found = _column(self.expected, name), _column(actual, name)
+        if callable(self.standard.metric):  # it may well expect a detector to find one box more
+            return all(
+                e.shape != a.shape or metrics.comparable([e], [a])
+                for e, a in zip(expected, found, strict=True)
+            )
+        return metrics.comparable(expected, found)
+
+    def _score(self, name: str, actual: Arrays, bits: int) -> Score:
+        expected, usual = _column(self.expected, name), _RELATIVE_ERROR[bits]
+        if reading := self._outputs[name]:
+            metric, usual = "top-1 loss", _TOP1_LOSS[bits]
+            error = metrics.top1_loss(reading.logits(expected), reading.logits(actual))
+        elif metrics.is_real(expected[0]):
+            metric, error = "relative error", metrics.relative_error(expected, actual)
+        else:
+            metric, error = "changed labels", metrics.mismatch(expected, actual)
+            usual += math.sqrt(
+                usual / max(1, sum(e.size for e in expected))
+            )  # one standard error of the count
+        return Score(
+            name, metric, error, usual if self.standard.tolerance is None else self.standard.tolerance
+        )
+
+    def _custom(self, metric: Callable[[Any, Any], float], actual: Sequence[Batch]) -> Score:
+        try:
+            pairs = [(_joined(self.expected), _joined(actual))]
+        except ValueError:  # the shapes differ from batch to batch
+            pairs = list(zip(self.expected, actual, strict=True))
+        errors = [metric(_as_returned(expected), _as_returned(found)) for expected, found in pairs]
+        if any(np.ndim(error) or np.asarray(error).dtype.kind not in "fiu" for error in errors):
+            raise InputError(f"`metric` returned {errors[0]!r:.60}. It must return a number: less is better.")
+        assert self.standard.tolerance is not None
+        name = getattr(metric, "__name__", "metric")
+        return Score(", ".join(self.expected[0]), name, float(np.mean(errors)), self.standard.tolerance)
+
+
+def uses_int8(precisions: Precisions) -> bool:
+    return "int8" in (precisions.default, *precisions.overrides.values())
+
+
+def _column(batches: Sequence[Batch], name: str) -> Arrays:
+    return [batch[name] for batch in batches]
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    return {name: np.concatenate(_column(batches, name)) for name in batches[0]}
+
+
+def _as_returned(outputs: Batch) -> Any:
+    """As `engine(x)` gives them."""
+    values = tuple(outputs.values())
+    return values[0] if len(values) == 1 else values

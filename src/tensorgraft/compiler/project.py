@@ -1,0 +1,115 @@
+"""The steps that `compile`, `calibrate` and `export` share: read the model, read the data, decide."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from tensorgraft.builder.options import Options
+from tensorgraft.builder.outline import Shapes
+from tensorgraft.builder.recipe import Recipe, Scales
+from tensorgraft.compiler.accuracy import Examiner
+from tensorgraft.compiler.choice import fastest
+from tensorgraft.compiler.evidence import Evidence, gather, with_stand_ins
+from tensorgraft.compiler.judge import Standard
+from tensorgraft.compiler.pixels import take_pixels
+from tensorgraft.compiler.request import Request, as_names
+from tensorgraft.compiler.shapes import Range, batches_to_tune, declared_ranges, usual_shapes
+from tensorgraft.compiler.workshop import Workshop
+from tensorgraft.frontends.onnx import read
+from tensorgraft.graph.clean import clean
+from tensorgraft.graph.names import select
+from tensorgraft.graph.signature import signature
+from tensorgraft.quantize import qdq
+from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.precision import Precision, Precisions
+from tensorgraft.runtime.inputs import host_inputs, shapes_of
+from tensorgraft.summary import Check
+
+Model = str | os.PathLike[str] | onnx.ModelProto
+
+
+@dataclass(frozen=True, eq=False)
+class Project:
+    recipe: Recipe  # with the first choice of precision, not yet checked
+    alternatives: tuple[Precision | None, ...]  # what "auto" may choose from, the least exact first
+    ranges: Mapping[str, Range]
+    shapes: Shapes | None  # None if they are not known before the first call
+    evidence: Evidence
+    standard: Standard
+
+    def decide(self, workshop: Workshop) -> Recipe:
+        """The recipe to build: the one asked for or the fastest, repaired if it failed the check."""
+        examiner = Examiner(self.recipe, workshop, self.evidence, self.standard)
+        if self.alternatives:
+            return fastest(examiner, self.alternatives)
+        recipe = examiner.approve(self.recipe)
+        asked = recipe.precisions.default
+        if recipe.check.raised and (share := workshop.summary(recipe).mac_fraction.get(str(asked), 0)) < 0.5:
+            warnings.warn(
+                f"Only {share:.0%} of the multiply-accumulates run in {asked}: the rest was raised to a "
+                "higher precision to pass the accuracy check. The summary lists the layers.",
+                stacklevel=3,
+            )
+        return recipe
+
+
+def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]:
+    """The clean float model, and the scales that it came with, if it was quantized by another tool."""
+    inputs, outputs = (
+        None if names is None else as_names(names) for names in (request.inputs, request.outputs)
+    )
+    graph = clean(read(model), inputs, outputs)
+    scales = qdq.strip(graph) if request.may_use_scales else None
+    if request.uint8_images:
+        names = None if request.uint8_images is True else as_names(request.uint8_images)
+        take_pixels(graph, names, request.preprocessing or Preprocessing())
+    return graph, scales
+
+
+def prepare(model: Model, request: Request, target: str) -> Project:
+    graph, own_scales = open_model(model, request)
+    inputs = signature(graph)[0]
+
+    # Whatever can be wrong with an argument comes out before the data is read.
+    example = None if request.example_inputs is None else host_inputs(request.example_inputs, inputs)
+    ranges = declared_ranges(request.shapes, inputs)
+    excluded = as_names(request.exclude_ops), as_names(request.exclude_nodes)
+    select(graph, excluded[1])
+    pins = {
+        str(node.name): precision
+        for name, precision in request.layer_precisions.items()
+        for node in select(graph, [name])
+    }
+
+    evidence = gather(graph, request, own_scales)
+    shapes = usual_shapes(inputs, ranges, shapes_of(example) if example else None, evidence.shapes)
+    only_16_bits = request.may_use_16_bits and not (request.may_use_scales and evidence.scales)
+    if request.check is True and only_16_bits and not evidence.samples and shapes is not None:
+        evidence = with_stand_ins(evidence, inputs, example, shapes)
+
+    alternatives = _alternatives(request, evidence, own_scales, target) if request.precision == "auto" else ()
+    recipe = Recipe(
+        graph,
+        Options(
+            int(request.min_segment_size), *excluded, request.method, batches_to_tune(inputs, ranges, shapes)
+        ),
+        evidence.scales,
+        Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),
+        target=target,
+        check=Check("unchecked", evidence.source),
+    )
+    return Project(
+        recipe, alternatives, ranges, shapes, evidence, Standard(request.metric, request.tolerance)
+    )
+
+
+def _alternatives(
+    request: Request, evidence: Evidence, own_scales: Scales | None, target: str
+) -> tuple[Precision | None, ...]:
+    if request.calibration is None:
+        return ("int8",) if own_scales else (None,)
+    return ("int8", "fp16", None) if target != "cpu" and evidence.samples else ("int8", None)

@@ -1,0 +1,85 @@
+"""What the caller asked for, checked as far as it can be without the model."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from tensorgraft.compiler.judge import Metric, MetricName
+from tensorgraft.errors import InputError
+from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.precision import Precision
+from tensorgraft.quantize.ranges import Method
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """`tensorgraft.compile` describes the fields."""
+
+    example_inputs: Any = None
+    calibration: Any = None
+    precision: Precision | Literal["auto"] = "auto"
+    shapes: Any = None
+    inputs: Names | None = None
+    outputs: Names | None = None
+    min_segment_size: int = 3
+    check: Any = True
+    exclude_ops: Names = ()
+    exclude_nodes: Names = ()
+    method: Method = "auto"
+    layer_precisions: Mapping[str, Precision] = field(default_factory=dict)
+    metric: Metric = "auto"
+    tolerance: float | None = None
+    preprocessing: Preprocessing | None = None
+    uint8_images: bool | Names = False
+
+    def __post_init__(self) -> None:
+        require_choice("precision", self.precision, ("auto", *get_args(Precision)))
+        require_choice("method", self.method, get_args(Method))
+        require_count("min_segment_size", self.min_segment_size)
+        if not isinstance(self.layer_precisions, Mapping):
+            raise InputError(f"layer_precisions is {self.layer_precisions!r}; give a dict by node name.")
+        for node, precision in self.layer_precisions.items():
+            require_choice(f"The precision of '{node}'", precision, get_args(Precision))
+        if not callable(self.metric):
+            require_choice("metric", self.metric, get_args(MetricName))
+        elif self.tolerance is None:
+            raise InputError("A metric of your own needs a `tolerance`: the most that it may return.")
+        if self.tolerance is not None and not (
+            isinstance(self.tolerance, numbers.Real) and 0 <= self.tolerance < math.inf
+        ):
+            raise InputError(f"tolerance is {self.tolerance!r}; give a finite number, 0 or more.")
+        if not isinstance(self.preprocessing, Preprocessing | None):
+            raise InputError(f"preprocessing is {self.preprocessing!r}; give a tensorgraft.Preprocessing.")
+
+    @property
+    def needs_scales(self) -> bool:
+        return "int8" in (self.precision, *self.layer_precisions.values())
+
+    @property
+    def may_use_scales(self) -> bool:
+        return self.needs_scales or self.precision == "auto"
+
+    @property
+    def may_use_16_bits(self) -> bool:
+        return not {"fp16", "bf16"}.isdisjoint((self.precision, *self.layer_precisions.values()))
+
+
+def as_names(names: Names) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
+
+
+def require_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
+        hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+        raise InputError(f"{what} is {value!r}; it must be one of {', '.join(choices)}.{hint}")
+
+
+def require_count(what: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise InputError(f"{what} is {value!r}; give a whole number, 1 or more.")

@@ -1,0 +1,113 @@
+"""Trial builds of one model for one target, which share the work that they have in common."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tensorgraft.backends.cpu.graft import simulate
+from tensorgraft.builder.outline import Outline, Shapes, fixed_inputs, outline
+from tensorgraft.builder.recipe import Recipe, Segments, scheme_for
+from tensorgraft.engine.contents import StoredRecipe
+from tensorgraft.engine.engine import Engine
+from tensorgraft.graph.signature import signature
+from tensorgraft.quantize.data import Batch
+from tensorgraft.runtime import host
+from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.inputs import shapes_of
+from tensorgraft.runtime.variant import HostModel, Spec, Variant
+from tensorgraft.summary import Summary
+
+
+class Workshop:
+    """Every recipe given to one workshop has the same model, scales and partitioning options.
+
+    `device` is what the target's code can be run and timed on here, if anything.
+    """
+
+    def __init__(
+        self, target: str, shapes: Shapes, device: Device | None = None, *, tune: bool = True
+    ) -> None:
+        self.target, self.shapes, self.device = target, shapes, device
+        self.scheme = scheme_for(target)
+        self._gpu = device.gpu if device and tune else None
+        self._outlines: dict[tuple[Spec, ...], Outline] = {}
+        self._segments: dict[object, tuple[object, Segments]] = {}
+        self._variants: dict[object, tuple[object, Variant]] = {}
+
+    def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline:
+        shapes = self.shapes if shapes is None else shapes
+        inputs = fixed_inputs(signature(recipe.model)[0], shapes)
+        if inputs not in self._outlines:
+            self._outlines[inputs] = outline(recipe.model, recipe.options, self.scheme, shapes)
+        return self._outlines[inputs]
+
+    def segments(self, recipe: Recipe, cut: Outline) -> Segments:
+        # Only the latest trial of each default precision is kept: each is as large as the model.
+        slot = recipe.precisions.default, recipe.host_only
+        key = cut, recipe.precisions.overrides
+        if slot not in self._segments or self._segments[slot][0] != key:
+            self._segments[slot] = key, recipe.quantize(cut)
+        return self._segments[slot][1]
+
+    def variant(self, recipe: Recipe) -> Variant:
+        slot = recipe.precisions.default, recipe.host_only
+        key = recipe.precisions.overrides, self.target == "cpu" or recipe.options.batches
+        if slot not in self._variants or self._variants[slot][0] != key:
+            cut = self.outline(recipe)
+            self._variants[slot] = (
+                key,
+                recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu),
+            )
+        return self._variants[slot][1]
+
+    def summary(self, recipe: Recipe) -> Summary:
+        cut = self.outline(recipe)
+        return recipe.summarise(cut, self.segments(recipe, cut), self.target)
+
+    def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool:
+        built = self.outline(recipe)
+        return self.device is not None and all(self.outline(recipe, shapes_of(s)) is built for s in samples)
+
+    @contextmanager
+    def engine(self, recipe: Recipe) -> Iterator[Engine]:
+        assert self.device is not None
+        built = [(self.target, self.variant(recipe), self.summary(recipe))]
+        inputs, outputs = signature(recipe.model)
+        with Engine(
+            recipe, self.device, inputs, outputs, built, build_at_runtime=False, fallback=False
+        ) as trial:
+            yield trial
+
+    def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+        """What the engine would answer, worked out on the CPU with no kernel built."""
+        cuts = [self.outline(recipe, shapes_of(sample)) for sample in samples]
+        answers: dict[int, Batch] = {}
+        for cut in dict.fromkeys(cuts):
+            fitting = {index: sample for index, sample in enumerate(samples) if cuts[index] is cut}
+            model = simulate(cut.model, self.segments(recipe, cut))
+            answers |= zip(fitting, _run_on_host(model, list(fitting.values())), strict=True)
+        return [answers[index] for index in range(len(samples))]
+
+
+def recipe_of(engine: Engine) -> Recipe:
+    recipe = engine.recipe.parsed if isinstance(engine.recipe, StoredRecipe) else engine.recipe
+    assert isinstance(recipe, Recipe)
+    return recipe
+
+
+def float_answers(recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+    (model,) = recipe.host().steps
+    assert isinstance(model, HostModel)
+    return _run_on_host(model, samples)
+
+
+def _run_on_host(model: HostModel, samples: Sequence[Batch]) -> list[Batch]:
+    session = host.session(model.onnx)
+    feeds = ({name: sample[name] for name in model.inputs if name in sample} for sample in samples)
+    return [dict(zip(model.outputs, host.run(session, feed), strict=True)) for feed in feeds]
+
+
+def for_usual_batch(recipe: Recipe) -> Recipe:
+    """The recipe with less tuning to do."""
+    usual = recipe.options.batches[1]
+    return replace(recipe, options=replace(recipe.options, batches=(usual, usual, usual)))
