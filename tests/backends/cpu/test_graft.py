@@ -1,5 +1,10 @@
 """Whole models, with quantized programs in the place of their segments."""
 
+import platform
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -69,14 +74,7 @@ def test_a_resnet_runs_on_integer_operators_with_one_change_of_layout():
     found = operators(onnx.load_from_string(graft(*quantized(models.resnet(width=16), CPU)).onnx).graph)
     assert not {"Conv", "Add", "Relu", "Max", "MaxPool"} & set(found)
     assert found.count("QLinearAdd") == 3
-    assert (
-        found[
-            : found.index(
-                "QLinearGlobalAveragePool" if "QLinearGlobalAveragePool" in found else "DequantizeLinear"
-            )
-        ].count("Transpose")
-        == 1
-    )
+    assert found.count("Transpose") == 1
 
 
 def test_float_segments_keep_their_nodes():
@@ -126,3 +124,25 @@ def test_the_symmetric_export_has_the_form_that_tensorrt_requires():
         if node.op_type == "Conv":
             assert [writer[name] for name in node.input[:2]] == ["DequantizeLinear"] * 2
             assert constants[node.input[2]].dtype == np.float32
+
+
+@pytest.mark.skipif(
+    not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs QEMU on x86"
+)
+@pytest.mark.parametrize("write", [graft, simulate])
+def test_products_do_not_saturate_on_a_processor_without_vnni(write, tmp_path):
+    b = models.Builder()
+    x = b.input("x", ("batch", 32, 8, 8))
+    y = b.op("Conv", b.op("Sigmoid", x), np.ones((32, 32, 3, 3), np.float32))
+    proto = b.model(b.op("Conv", y, np.ones((128, 32, 1, 1), np.float32)))
+    (tmp_path / "model.onnx").write_bytes(write(*quantized(proto, CPU)).onnx)
+    inputs = models.feeds(proto)
+    np.save(tmp_path / "x.npy", inputs["x"])
+    script = (
+        "import numpy, onnxruntime;"
+        "session = onnxruntime.InferenceSession('model.onnx', providers=['CPUExecutionProvider']);"
+        "numpy.save('y.npy', session.run(None, {'x': numpy.load('x.npy')})[0])"
+    )
+    subprocess.run(["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", script], cwd=tmp_path, check=True)
+    (expected,) = models.run(proto, inputs).values()
+    assert error(np.load(tmp_path / "y.npy"), expected) < 0.02

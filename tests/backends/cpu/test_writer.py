@@ -119,6 +119,15 @@ def test_constants_broadcast_and_repeat_for_the_batch(flavour, kind, shape):
 
 
 @KINDS
+@pytest.mark.parametrize("bounds", [(0, 1), (0, 6), (1, 0)], ids=str)
+def test_ramps(flavour, kind, bounds):
+    b = Builder()
+    x = Load(b.input((1, 4, 5, 6), kind))
+    ramp = apply("Min", apply("Max", apply("Add", apply("Mul", x, 0.7), 0.5), bounds[0]), bounds[1])
+    assert_matches_reference(b.program(b.pointwise(apply("Mul", x, ramp), (1, 4, 5, 6), kind)), flavour)
+
+
+@KINDS
 def test_an_epilogue_smaller_than_the_output_fills_it(flavour, kind):
     b = Builder()
     y = b.pointwise(apply("Tanh", Load(b.input((1, 1, 5, 6), kind))), (1, 4, 5, 6), kind)
@@ -140,6 +149,15 @@ def test_copies(flavour, kind, order, shape):
     b = Builder()
     x = b.pool(b.input((1, 5, 5, 4), kind), "max", kind, Window((2, 2)))
     assert_matches_reference(b.program(b.layer(Copy, shape, kind, {"input": x, "order": order})), flavour)
+
+
+@pytest.mark.parametrize("window", [Window(), SAME])
+def test_a_float_layer_among_int8_ones_keeps_its_weights(flavour, window):
+    b = Builder()
+    x = b.pointwise(Load(b.input((1, 6, 6, 16), "nothing")), (1, 6, 6, 16), FLOAT32)
+    y = b.conv(x, 16, "nothing", window)
+    b.layers[-1].weight[0] *= 1000  # one scale for all the weights would erase the other filters
+    assert_matches_reference(b.program(y), flavour)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)

@@ -4,31 +4,31 @@ The operators take one scale and one zero point a tensor. Only ratios of scales 
 each channel cost nothing where a ratio is the same in every channel or can join a convolution's multiplier.
 """
 
-from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu import windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
-from tensorgraft.backends.cpu.nodes import CONTRIB
+from tensorgraft.backends.cpu.nodes import CONTRIB, integers
 from tensorgraft.backends.cpu.products import ONE, Products
 from tensorgraft.backends.cpu.stem import Correlation, aligned
 from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias, uniform
 from tensorgraft.backends.cpu.writer import Writer
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Result, walk
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pool
+from tensorgraft.layers.expression import Apply, Expression, Load, Result
+from tensorgraft.layers.layer import Conv, Copy, Layer, Pointwise, Pool
 from tensorgraft.layers.tensor import Encoding, Tensor
 
 LARGEST_BIAS = 2**30  # leaves the other half of int32 to the sum
+MOST_PIXELS = 2**23  # that int32 can sum
 
 
 class IntegerWriter(Writer):
     def layer(self, layer: Layer) -> Placed:
         output = self.tensors[layer.output]
-        if output.encoding is None or any(self.tensors[name].encoding is None for name in layer.reads):
+        if output.encoding is None:
             return super().layer(layer)
         bounded = clamped(layer.epilogue, output)
         stored = self._integer(layer, bounded.expression)
@@ -52,27 +52,49 @@ class IntegerWriter(Writer):
         )
         return Placed(value, (*source.shape[:-1], output.channels))
 
+    def pool(self, layer: Pool) -> Placed:
+        source, output = self.tensors[layer.input], self.tensors[layer.output]
+        zero, pixels = self._single_zero(source), layer.window.taps
+        if (
+            zero is None
+            or layer.kind == "max"
+            or not windows.is_global(layer.window, source)
+            or pixels >= MOST_PIXELS
+        ):
+            return super().pool(layer)
+        rows = self.stored[layer.input].reshaped((source.image[0], pixels, source.channels), self.emit)
+        sums = self._products.column_sums(rows.to(Layout.NHWC, self.emit), pixels, zero)
+        mean = self.emit("Mul", sums, _encoding(source).scale / np.float32(pixels))
+        return Placed(mean, (source.image[0], 1, output.channels))
+
+    def by_channel(self, op: str, placed: Placed, vector: NDArray[Any] | None) -> Placed:
+        if vector is not None and _short_runs(placed):
+            vector = np.tile(vector, (placed.shape[2], 1))
+        return super().by_channel(op, placed, vector)
+
     @cached_property
     def _products(self) -> Products:
         return Products(self.emit)
 
     def _integer(self, layer: Layer, expression: Expression) -> Placed | None:
-        """A layer from int8 to int8, with `expression` for its epilogue, if an operator does that."""
+        """A layer that stores int8, with `expression` for its epilogue, if there is a quick way."""
         output = self.tensors[layer.output]
+        from_int8 = all(self.tensors[name].encoding for name in layer.reads)
         match layer, expression:
-            case Conv() as conv, Result():
+            case Conv() as conv, Result() if from_int8:
                 return self._integer_conv(conv)
-            case Pool(kind="max") as pool, Result():
+            case Pool(kind="max") as pool, Result() if from_int8:
                 return self._max_pool(pool)
-            case Pool() as pool, Result():
-                return self._global_average(pool)
-            case Copy() as copy, Result():
+            case Copy() as copy, Result() if from_int8:
                 return self._copy(copy)
-            case Conv() | Pool() | Copy(), _:
-                return None
-            case _, Apply("Add" | "Mul" as op, (Load(first), Load(second))) if first != second:
-                return self._binary(op, first, second, output)
-        return self._table(layer, expression)
+            case Pointwise(), Apply("Add" | "Mul" as op, (Load(first), Load(second))) if from_int8:
+                stored = self._binary(op, first, second, output)
+                return stored or (self._gated(first, second, output) if op == "Mul" else None)
+            case Pointwise(), Apply("Mul", (Load(first), Load(second))):
+                return self._gated(first, second, output)
+            case Pointwise(), Load(name) if from_int8 and self.tensors[name].shape == output.shape:
+                return self.stored[name] if _same_encoding(self.tensors[name], output) else None
+        return None
 
     def _integer_conv(self, layer: Conv) -> Placed | None:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
@@ -113,20 +135,6 @@ class IntegerWriter(Writer):
         window = windows.attributes(layer.window, source.image, output)
         return Placed(self.emit("NhwcMaxPool", image, domain=CONTRIB, **window), output.image)
 
-    def _global_average(self, layer: Pool) -> Placed | None:
-        source, output = self.tensors[layer.input], self.tensors[layer.output]
-        ratio = _encoding(source).scale / _encoding(output).scale
-        zero, output_zero = self._single_zero(source), self._single_zero(output)
-        if not windows.is_global(layer.window, source) or not uniform(ratio) or None in (zero, output_zero):
-            return None
-        # ONNX Runtime refuses images and ratios outside these limits.
-        if layer.window.taps >= 2**23 or not 2**-32 <= ratio[0] / layer.window.taps < 256:
-            return None
-        image = self.image(self.stored[layer.input], source, Layout.NHWC)
-        operands = (image, ratio[0], zero, ONE, output_zero)
-        value = self.emit("QLinearGlobalAveragePool", *operands, domain=CONTRIB, channels_last=1)
-        return Placed(value, output.image)
-
     def _copy(self, layer: Copy) -> Placed | None:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
         keeps_channels = layer.order[-1] == len(layer.order) - 1 and source.channels == output.channels
@@ -148,28 +156,31 @@ class IntegerWriter(Writer):
         operands = (x, ratio_a[0], zero_a, y, ratio_b[0], zero_b, ONE, zero)
         return Placed(self.emit(f"QLinear{op}", *operands, domain=CONTRIB), output.shape)
 
-    def _table(self, layer: Layer, expression: Expression) -> Placed | None:
-        """Any function of one tensor, as a table of its 256 answers in each channel."""
-        output = self.tensors[layer.output]
-        by_position = any(isinstance(node, Constant) and node.value.ndim > 1 for node in walk(expression))
-        if by_position or [self.tensors[name].shape for name in layer.reads] != [output.shape]:
+    def _gated(self, first: str, second: str, output: Tensor) -> Placed | None:
+        """An int8 tensor times a small one. The scales go into the small one, which saves two passes."""
+        gate, name = sorted((first, second), key=lambda name: self.tensors[name].rows)
+        source = self.tensors[name]
+        zero, output_zero = self._single_zero(source), self._single_zero(output)
+        if source.shape != output.shape or zero is None or output_zero is None:
             return None
-        (name,) = layer.reads
-        every_value = np.arange(-128, 128).astype(np.int8)[:, None].repeat(output.channels, 1)
-        with np.errstate(all="ignore"):
-            real = {name: reference.decode(every_value, self.tensors[name])}
-            table = reference.encode(reference.evaluate(expression, None, real, batch=1), output)
-        if np.array_equal(table, every_value):
-            return self.stored[name]
-        rows = self.stored[name].reshaped((output.rows, output.channels), self.emit)
-        return replace(rows, value=self._look_up(_unsigned(table), rows.value))
-
-    def _look_up(self, table: reference.Array, rows: ir.Value) -> ir.Value:
-        return self.emit("GatherElements", table, self.emit.cast(rows, np.int32), axis=0)
+        small = self.real(gate)
+        ratio = self.emit(
+            "Mul", small.to(Layout.NHWC, self.emit), _encoding(source).scale / _encoding(output).scale
+        )
+        steps = Placed(self.stored[name].to(Layout.NHWC, self.emit), source.shape)
+        if _short_runs(steps):
+            ratio = self.emit("Expand", ratio, integers(*output.shape[2:]))
+        steps = steps.then(self.emit, "DequantizeLinear", ONE, zero).then(self.emit, "Mul", ratio)
+        return steps.then(self.emit, "QuantizeLinear", ONE, output_zero)
 
     def _single_zero(self, tensor: Tensor) -> np.generic | None:
-        parts = factors(_encoding(tensor))
-        return self.zero_point(parts.zero) if parts.shift is None else None
+        parts = tensor.encoding and factors(tensor.encoding)
+        return self.zero_point(parts.zero) if parts and parts.shift is None else None
+
+
+def _short_runs(placed: Placed) -> bool:
+    """ONNX Runtime broadcasts slowly over a short last axis, and quickly over a whole row of an image."""
+    return placed.layout is Layout.NHWC and len(placed.shape) == 4 and placed.shape[3] < 1024
 
 
 def _encoding(tensor: Tensor) -> Encoding:
@@ -184,5 +195,5 @@ def _same_encoding(first: Tensor, second: Tensor) -> bool:
     return all(np.array_equal(np.resize(x, channels), np.resize(y, channels)) for x, y in pairs)
 
 
-def _unsigned(stored: reference.Array) -> reference.Array:
+def _unsigned(stored: NDArray[np.int8]) -> NDArray[np.uint8]:
     return stored.view(np.uint8) ^ np.uint8(128)

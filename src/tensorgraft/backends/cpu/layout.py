@@ -1,7 +1,7 @@
 """Where the channels of an ONNX value lie. Layers keep them last; ONNX's own operators want them second."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cpu.nodes import Nodes
+from tensorgraft.backends.cpu.nodes import Nodes, Operand
 
 
 class Layout(Enum):
@@ -42,6 +42,10 @@ class Placed:
 
     def to(self, layout: Layout, emit: Nodes) -> ir.Value:
         return emit.transpose(self.value, self._axes(layout.order(len(self.shape))))
+
+    def then(self, emit: Nodes, op: str, *operands: Operand) -> "Placed":
+        """The result of an elementwise operator."""
+        return replace(self, value=emit(op, self.value, *operands))
 
     def reshaped(self, shape: tuple[int, ...], emit: Nodes) -> "Placed":
         if shape == self.shape:

@@ -56,6 +56,11 @@ class Products:
 
         return self._either_way(weight, write)
 
+    def column_sums(self, rows: ir.Value, count: int, zero: np.generic) -> ir.Value:
+        """The sum of `rows - zero` over the `count` rows of each matrix, in float32."""
+        ones = np.ones((1, count), np.uint8)
+        return self.emit("MatMulIntegerToFloat", ones, rows, ONE, ONE, np.uint8(0), zero, domain=CONTRIB)
+
     def _either_way(
         self, weight: NDArray[np.int8], write: Callable[[ir.Value, Operand], ir.Value]
     ) -> ir.Value:

@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cpu import windows
+from tensorgraft.backends.cpu import epilogue, windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import Nodes, Operand, integers
 from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias
-from tensorgraft.layers.expression import Apply, Constant, Expression, Load, fold, loads
+from tensorgraft.layers.expression import Constant, Expression, Load, Result, loads
 from tensorgraft.layers.layer import Conv, Copy, Layer, Pool
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT32, Tensor
@@ -36,9 +36,9 @@ class Writer:
         return {name: self.stored[name].to(Layout.NHWC, self.emit) for name in self.program.outputs}
 
     def layer(self, layer: Layer) -> Placed:
-        output, epilogue = self.tensors[layer.output], layer.epilogue
-        if output.encoding is not None and (bounded := clamped(epilogue, output)).saturates:
-            epilogue = bounded.expression
+        output, expression = self.tensors[layer.output], layer.epilogue
+        if output.encoding is not None and (bounded := clamped(expression, output)).saturates:
+            expression = bounded.expression
         result = None
         if isinstance(layer, Conv):
             result = self.conv(layer).reshaped(output.shape, self.emit)
@@ -46,7 +46,7 @@ class Writer:
             result = self.pool(layer).reshaped(output.shape, self.emit)
         elif isinstance(layer, Copy):
             result = self.real(layer.input).permuted(layer.order, self.emit).reshaped(output.shape, self.emit)
-        return self.store(self.evaluate(epilogue, result, output), output)
+        return self.store(self.evaluate(expression, result, output), output)
 
     def zero_point(self, zero: int) -> np.generic:
         """An int8 value, in the type that holds int8 tensors."""
@@ -55,45 +55,38 @@ class Writer:
     def real(self, name: str) -> Placed:
         """A tensor's real values, in float32."""
         tensor, stored = self.tensors[name], self.stored[name]
+        if tensor.dtype == FLOAT32:
+            return stored
         if tensor.encoding is None:
-            return (
-                stored
-                if tensor.dtype == FLOAT32
-                else replace(stored, value=self.emit.cast(stored.value, FLOAT32))
-            )
+            return replace(stored, value=self.emit.cast(stored.value, FLOAT32))
         parts = factors(tensor.encoding)
-        value = self.emit("DequantizeLinear", stored.value, parts.scale, self.zero_point(parts.zero))
-        shifted = self.by_channel("Sub", replace(stored, value=value), parts.shift)
-        return self.by_channel("Mul", shifted, parts.profile)
+        steps = stored.then(self.emit, "DequantizeLinear", parts.scale, self.zero_point(parts.zero))
+        return self.by_channel("Mul", self.by_channel("Sub", steps, parts.shift), parts.profile)
 
     def store(self, real: Placed, tensor: Tensor) -> Placed:
         """Real values, rounded to a tensor's type.
 
         Scales for each channel are applied apart: few runtimes take them in QuantizeLinear, and none quickly.
         """
+        if tensor.dtype == FLOAT32:
+            # ONNX Runtime quantizes the weights of a float layer that it finds between DQ and Q: hide the DQ.
+            return real.then(self.emit, "Max", np.float32(-np.inf)) if _just_dequantized(real.value) else real
         if tensor.encoding is None:
-            return (
-                real
-                if tensor.dtype == FLOAT32
-                else replace(real, value=self.emit.cast(real.value, tensor.dtype))
-            )
+            return replace(real, value=self.emit.cast(real.value, tensor.dtype))
         parts = factors(tensor.encoding)
-        steps = self.by_channel("Add", self.by_channel("Div", real, parts.profile), parts.shift)
-        return replace(
-            real, value=self.emit("QuantizeLinear", steps.value, parts.scale, self.zero_point(parts.zero))
-        )
+        reciprocal = None if parts.profile is None else 1 / parts.profile
+        steps = self.by_channel("Add", self.by_channel("Mul", real, reciprocal), parts.shift)
+        return steps.then(self.emit, "QuantizeLinear", parts.scale, self.zero_point(parts.zero))
 
     def by_channel(self, op: str, placed: Placed, vector: NDArray[Any] | None) -> Placed:
         if vector is None:
             return placed
-        return replace(
-            placed, value=self.emit(op, placed.value, placed.layout.constant(vector, len(placed.shape)))
-        )
+        return placed.then(self.emit, op, placed.layout.constant(vector, len(placed.shape)))
 
     def conv(self, layer: Conv) -> Placed:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
         weight, bias = layer.weight.transpose(0, 3, 1, 2), layer.bias
-        as_matrix = windows.is_product(layer) and len(source.shape) != 4
+        as_matrix = windows.is_product(layer) and (len(source.shape) != 4 or source.image[1:3] == (1, 1))
         if as_matrix:
             weight = weight[:, :, 0, 0]
         operand: Operand
@@ -136,24 +129,19 @@ class Writer:
     def image(self, placed: Placed, tensor: Tensor, layout: Layout = Layout.NCHW) -> ir.Value:
         return placed.reshaped(tensor.image, self.emit).to(layout, self.emit)
 
-    def evaluate(self, epilogue: Expression, result: Placed | None, output: Tensor) -> Placed:
-        loaded = {name: self.real(name) for name in loads(epilogue)}
+    def evaluate(self, expression: Expression, result: Placed | None, output: Tensor) -> Placed:
+        loaded = {name: self.real(name) for name in loads(expression)}
         whole = [placed for placed in (result, *loaded.values()) if placed and placed.shape == output.shape]
         layout = whole[0].layout if whole else Layout.NHWC
 
-        def visit(node: Expression, operands: list[ir.Value]) -> ir.Value:
-            if isinstance(node, Apply):
-                bound = node.operands[-1]
-                if node.operator == "Max" and isinstance(bound, Constant) and np.array_equal(bound.value, 0):
-                    return self.emit("Relu", operands[0])
-                return self.emit(node.operator, *operands)
+        def leaf(node: Result | Load | Constant) -> ir.Value:
             if isinstance(node, Constant):
                 return self._constant(layout.constant(node.value, len(output.shape)))
             placed = loaded[node.tensor] if isinstance(node, Load) else result
             assert placed is not None, "a Pointwise layer has no result"
             return placed.to(layout, self.emit)
 
-        value = fold(epilogue, visit)
+        value = epilogue.write(self.emit, expression, leaf)
         if not whole:
             value = self.emit("Expand", value, self._grown(layout.shape(output.shape)))
         return Placed(value, output.shape, layout)
@@ -175,3 +163,10 @@ class Writer:
         first = self.stored[self.program.inputs[0]]
         size = self.emit("Gather", self.emit("Shape", first.value), integers(0))
         return self.emit("Div", size, integers(first.shape[0]))
+
+
+def _just_dequantized(value: ir.Value | None) -> bool:
+    node = None if value is None else value.producer()
+    if node is not None and node.op_type in ("MaxPool", "Reshape", "Transpose"):
+        return _just_dequantized(node.inputs[0])
+    return node is not None and node.op_type == "DequantizeLinear"

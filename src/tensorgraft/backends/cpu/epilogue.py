@@ -1,0 +1,41 @@
+"""An epilogue as ONNX nodes. Each is a pass over memory, so activations get their own operators back."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.backends.cpu.nodes import Nodes
+from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Result, walk
+
+
+def write(
+    emit: Nodes, epilogue: Expression, leaf: Callable[[Result | Load | Constant], ir.Value]
+) -> ir.Value:
+    """The nodes that an activation replaces are written too, and are left for pruning."""
+    values: dict[Expression, ir.Value] = {}
+    for node in walk(epilogue):
+        if not isinstance(node, Apply):
+            values[node] = leaf(node)
+            continue
+        match _scalar_steps(node):
+            case [("Min", 1, _), ("Max", 0, _), ("Add", beta, _), ("Mul", alpha, x), *_]:
+                values[node] = emit("HardSigmoid", values[x], alpha=alpha, beta=beta)
+            case [("Min", high, _), ("Max", low, x), *_] if low <= high:
+                values[node] = emit("Clip", values[x], np.float32(low), np.float32(high))
+            case [("Max", 0, x), *_]:
+                values[node] = emit("Relu", values[x])
+            case _:
+                values[node] = emit(node.operator, *(values[operand] for operand in node.operands))
+    return values[epilogue]
+
+
+def _scalar_steps(node: Expression) -> list[tuple[str, float, Expression]]:
+    """The operations with a scalar that end an expression, last first: operator, scalar, other operand."""
+    steps = []
+    while (
+        isinstance(node, Apply) and isinstance(last := node.operands[-1], Constant) and last.value.ndim == 0
+    ):
+        steps.append((str(node.operator), float(last.value), node.operands[0]))
+        node = node.operands[0]
+    return steps
