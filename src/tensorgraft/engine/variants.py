@@ -137,7 +137,7 @@ class Variants:
                 if not self._find(shapes):  # an earlier build may serve every batch size
                     self._build(shapes)
             except TensorgraftError as error:
-                logger.warning("The host keeps answering: %s", error)
+                logger.warning("The host keeps answering: %s", str(error))
             finally:
                 with self._lock:
                     del self._queued[key]

@@ -3,10 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import onnxruntime as ort
+from numpy.typing import NDArray
 
 from tensorgraft.errors import InputError, ModelError
+from tensorgraft.runtime import dlpack
 
+_BFLOAT16 = 16  # ONNX's number for the type
 _FATAL_ONLY = 4  # its errors reach the user as ours, and need not be printed as well
 
 
@@ -27,6 +32,23 @@ def run(
     session: ort.InferenceSession, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None
 ) -> list[Any]:
     try:
+        if any(value.type == "tensor(bfloat16)" for value in (*session.get_inputs(), *session.get_outputs())):
+            # Its NumPy interface knows only NumPy's own types.
+            values = {name: _to_value(array) for name, array in feeds.items()}
+            return [_to_array(value) for value in session.run_with_ort_values(outputs, values)]
         return list(session.run(outputs, dict(feeds)))
     except Exception as error:
         raise InputError(f"ONNX Runtime cannot run the model on these inputs: {error}") from error
+
+
+def _to_value(array: NDArray[Any]) -> ort.OrtValue:
+    dense = np.asarray(array, order="C")
+    if dense.dtype == ml_dtypes.bfloat16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(dense.view(np.uint16), _BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(dense)
+
+
+def _to_array(value: ort.OrtValue) -> Any:
+    if value.element_type() == _BFLOAT16:
+        return dlpack.view(value.data_ptr(), tuple(value.shape()), np.dtype(ml_dtypes.bfloat16), value).copy()
+    return value.numpy().copy()
