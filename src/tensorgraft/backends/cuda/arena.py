@@ -12,7 +12,7 @@ class Lifetime:
 
 
 def place(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], int]:
-    """Each tensor's offset, and the arena's size. The largest go first, each into the lowest gap that fits."""
+    """Each tensor's offset, and the arena's size. The largest go first, into the lowest gap that fits."""
     offsets: dict[str, int] = {}
     for name, life in sorted(lifetimes.items(), key=lambda item: -item[1].nbytes):
         neighbours = [

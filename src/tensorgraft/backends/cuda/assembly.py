@@ -22,9 +22,8 @@ def kernel_key(description: str) -> str:
 def assemble(
     storage: Storage, routes: Mapping[int, Route], kernels: Mapping[str, Kernel], target: str
 ) -> Plan:
-    """`routes` holds the jobs for each batch size; `kernels` is by description."""
+    """`routes` holds the jobs for each batch size; `kernels` is by `kernel_key`."""
     program, weights = storage.program, _Weights()
-    descriptions = [job.description(tactic) for route in routes.values() for job, tactic in route]
     schedules = tuple(_schedule(storage, batch, route, weights) for batch, route in routes.items())
     largest = max(map(storage.elements, program.tensors))
 
@@ -39,7 +38,7 @@ def assemble(
         outputs=ports(program.outputs),
         batched=program.batched,
         max_batch=max(_MOST_ELEMENTS // largest // 16, 1) * 16,
-        kernels={kernel_key(text): kernels[text] for text in descriptions},
+        kernels={launch.kernel: kernels[launch.kernel] for each in schedules for launch in each.launches},
         weights=bytes(weights.data),
         schedules=schedules,
     )

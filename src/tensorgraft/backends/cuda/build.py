@@ -1,11 +1,11 @@
 """From programs to plans."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorgraft.backends.cuda import targets, tuner
-from tensorgraft.backends.cuda.assembly import Route, assemble
+from tensorgraft.backends.cuda.assembly import Route, assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
@@ -18,30 +18,36 @@ if TYPE_CHECKING:
 
 
 def build(
-    programs: Sequence[Program], *, target: str, gpu: "Gpu | None", batches: tuple[int, int, int]
+    programs: Sequence[Program],
+    *,
+    target: str,
+    gpu: "Gpu | None",
+    batches: tuple[int, int, int],
+    stock: Mapping[str, Kernel] | None = None,
 ) -> list[Plan]:
-    """One plan for each program, tuned for the smallest, usual and largest batch and for sizes between."""
-    card = targets.require(target)
+    """One plan for each program, tuned for the smallest, usual and largest batch and for sizes between.
+
+    Given a `stock`, even an empty one, kernels take image sizes at run time and nothing is timed. The
+    `Plan.kernels` of such plans are the stock from which other sizes are planned without compiling.
+    """
+    card = targets.find(target)
     if gpu:
         card = replace(card, processors=gpu.processors)
-    table = tuner.Table(card)
-    storages = [Storage(program, flexible=False) for program in programs]
-    work = [
-        (storage, options(storage), _ladder(*batches) if storage.program.batched else [1])
-        for storage in storages
-    ]
-    jobs = [(job, storage, sizes) for storage, starts, sizes in work for jobs in starts for job in jobs]
-    timed = tuner.measure(jobs, card, table, gpu) if gpu else {}
-
-    kernels: dict[str, Kernel] = {}
+    table, kernels = tuner.Table(card), dict(stock or {})
+    storages = [Storage(program, flexible=stock is not None) for program in programs]
+    work = [(each, options(each), _ladder(*batches) if each.program.batched else [1]) for each in storages]
+    jobs = [(job, storage, sizes) for storage, starts, sizes in work for start in starts for job in start]
+    timed = tuner.measure(jobs, card, table, gpu) if gpu and stock is None else {}
     too_large: set[str] = set()
 
     def choose(job: Job, batch: int) -> tuner.Choice | None:
-        choices = tuner.ranked(job, batch, card, table)
-        if (best := timed.get((job.shape, job.images * batch))) and any(
-            c.tactic == best.tactic for c in choices
-        ):
-            choices.insert(0, best)
+        choices = tuner.ranked(
+            job, batch, card, timed.get((job.shape, job.images * batch)) or table.lookup(job, batch)
+        )
+        if stock:
+            stocked = next((c for c in choices if kernel_key(job.description(c.tactic)) in stock), None)
+            if stocked or len(job.layers) > 1:  # fusing is not worth a compilation
+                return stocked
         return next((c for c in choices if job.description(c.tactic) not in too_large), None)
 
     # How much shared memory a kernel needs is only known for certain once it is compiled.
@@ -52,14 +58,12 @@ def build(
         needed = [
             job.description(tactic) for each in routes for route in each.values() for job, tactic in route
         ]
-        missing = [text for text in needed if text not in kernels]
+        missing = [text for text in needed if kernel_key(text) not in kernels]
         if not missing:
-            return [
-                assemble(storage, each, kernels, target)
-                for storage, each in zip(storages, routes, strict=True)
-            ]
-        kernels |= compile_all(missing, card)
-        too_large |= set(missing) - kernels.keys()
+            return [assemble(*pair, kernels, target) for pair in zip(storages, routes, strict=True)]
+        compiled = compile_all(missing, card)
+        kernels |= {kernel_key(text): kernel for text, kernel in compiled.items()}
+        too_large |= set(missing) - compiled.keys()
 
 
 def _ladder(smallest: int, usual: int, largest: int) -> list[int]:

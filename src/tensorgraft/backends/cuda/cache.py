@@ -7,8 +7,6 @@ import os
 from importlib.metadata import version
 from pathlib import Path
 
-import platformdirs
-
 from tensorgraft.errors import FileError
 from tensorgraft.files import replacing
 
@@ -23,7 +21,8 @@ def _compiler_version() -> bytes:
 
 
 def _path(key: str) -> Path:
-    folder = Path(os.environ.get("TENSORGRAFT_CACHE") or platformdirs.user_cache_dir("tensorgraft"))
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = Path(os.environ.get("TENSORGRAFT_CACHE") or f"{caches}/tensorgraft").expanduser()
     return folder / hashlib.sha256(_compiler_version() + key.encode()).hexdigest()
 
 

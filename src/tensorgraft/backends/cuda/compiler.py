@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from tensorgraft.backends.cuda import cache
-from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.backends.cuda.targets import Target, require
 from tensorgraft.backends.cuda.worker import Worker
 from tensorgraft.progress import track
 from tensorgraft.runtime.plan import INTERPRETER, Kernel
@@ -19,6 +19,7 @@ _MOST_WORKERS = 32  # each takes some 300 MB
 
 def compile_all(descriptions: Iterable[str], target: Target) -> dict[str, Kernel]:
     """The kernel for each description, leaving out those that need more shared memory than the target has."""
+    require(target.name)
     if target.name == INTERPRETER:
         return {text: Kernel("", text.encode(), threads=0, shared_bytes=0) for text in descriptions}
     entries = {text: cache.get(target.name + text) for text in dict.fromkeys(descriptions)}

@@ -66,16 +66,16 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None) -> Outp
     multiplied = any(
         isinstance(r, Conv) and r.input == name and not r.depthwise for r in program.readers[name]
     )
+    channels = storage.channel_size(name, tensor.channels)
+    padded = isinstance(channels, Number) or channels < storage.pitch(name)
     return Output(
         *storage.rows(name),
-        channels=storage.channel_size(name, tensor.channels),
+        channels=channels,
         side=storage.rows(writer.side) if writer.side else None,
         vectors=tuple(writer.vectors),
         operands=tuple(writer.operands),
         finish=Source("\n    ".join([*lines, f"return {value}\n"])),
-        zero_fill=tensor.dtype != INT8
-        and name not in storage.ports
-        and storage.pitch(name) > tensor.channels,
+        zero_fill=tensor.dtype != INT8 and name not in storage.ports and padded,
         tf32=program.tf32 and tensor.dtype == FLOAT32 and multiplied and name not in storage.ports,
     )
 
@@ -212,7 +212,8 @@ class _Writer:
         axes = [(shape[axis], strides[axis]) for axis in copy.order]
         for split in reversed(range(int(self.storage.program.batched), len(axes))):
             if math.prod(size for size, _ in axes[split:]) == self.shape[-1]:
-                return f"{self._offset('row', axes[:split], repeats)} + {self._offset('channel', axes[split:], False)}"
+                row = self._offset("row", axes[:split], repeats)
+                return f"{row} + {self._offset('channel', axes[split:], False)}"
         channels = self._operand(self.storage.size(self.shape[-1]))
         return self._offset(f"(row * {channels} + channel)", axes, repeats)
 

@@ -30,15 +30,19 @@ _TARGETS = {
 }
 
 
-def require(name: str) -> Target:
-    """The target of that name, if it can be built for here."""
-    if find_spec("triton") is None:
-        raise DeviceError(
-            "Building GPU kernels needs tensorgraft's 'cuda' extra. Install it, or use device='cpu'."
-        )
+def find(name: str) -> Target:
     if name == INTERPRETER:
         # The interpreter runs one block at a time, and is fastest with the tiles that suit such a GPU.
         return Target(INTERPRETER, _TARGETS["sm_90"].shared_bytes, 1)
     if name not in _TARGETS:
         raise DeviceError(f"Kernels cannot be built for '{name}'. The targets are {', '.join(_TARGETS)}.")
     return _TARGETS[name]
+
+
+def require(name: str) -> None:
+    """Raise unless kernels can be built for that target here."""
+    find(name)
+    if find_spec("triton") is None:
+        raise DeviceError(
+            "Building GPU kernels needs tensorgraft's 'cuda' extra. Install it, or use device='cpu'."
+        )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
 TABLES = Path(__file__).with_name("tactics")
-SHORT_LIST = 3
+SHORT_LIST = 4
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
 
@@ -49,11 +49,10 @@ class Table:
         return Choice(Tactic(*tactic), microseconds * images / int(nearest))
 
 
-def ranked(job: Job, batch: int, target: Target, table: Table) -> list[Choice]:
-    """Every tactic, the likeliest first."""
+def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> list[Choice]:
+    """Every tactic, the likeliest first. One that is `known` from a timing leads, if this job can use it."""
     choices = [Choice(tactic, job.estimate(tactic, batch, target)) for tactic in job.tactics(target)]
     choices.sort(key=lambda choice: choice.microseconds)
-    known = table.lookup(job, batch)
     return [known, *choices] if known and any(c.tactic == known.tactic for c in choices) else choices
 
 
@@ -89,7 +88,7 @@ def time_short_lists(
     # Compiling costs far more than timing, so a kernel listed for one batch size is timed at the others too.
     listed: dict[Job, dict[Tactic, str]] = {}
     for job, _, batch in trials.values():
-        for choice in _varied(ranked(job, batch, target, table))[:SHORT_LIST]:
+        for choice in _varied(ranked(job, batch, target, table.lookup(job, batch)))[:SHORT_LIST]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
     kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
 

@@ -1,4 +1,8 @@
-"""A model of a kernel's time. The rates are an H100's; only their ratios matter."""
+"""A model of a kernel's time, in cycles. The constants were fitted to timings on an H100.
+
+A kernel waits for the slowest of three things: the units of its busiest processor, the latency of the blocks
+that run there one after another, and device memory.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,60 +11,76 @@ from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.targets import Target
 
 CYCLES_A_MICROSECOND = 1750
-LAUNCH_CYCLES = 3000
-MEMORY_BYTES_A_CYCLE = 12  # for each processor
+LAUNCH = 1500
+MEMORY_BYTES_A_CYCLE = 12  # these rates are for one processor
+CACHE_BYTES_A_CYCLE = 60
+TENSOR_BYTES_A_CYCLE = 3800  # rows times columns times bytes of depth
+EXACT_BYTES_A_CYCLE = 300
+NARROWEST_AT_FULL_RATE = 64
+RESULTS_A_CYCLE = 11
+SIDE_FACTOR = 1.6
+UNPIPELINED_FACTOR = 1.3
+BLOCK = 75
+BLOCK_LATENCY = 1500
+STEP_LATENCY = 60
+LOAD_LATENCY = 630
+CYCLES_A_LOAD = 20
+CYCLES_A_WINDOW_LOAD = 24
+CYCLES_A_RESULT = 4
+CHAIN_FACTOR = 0.85
 
 
 @dataclass(frozen=True)
 class Block:
-    """What one block asks of its processor."""
-
-    busy: float  # cycles for which it holds the processor's scarcest unit
-    waiting: float  # cycles that other blocks on the processor can use
+    busy: float  # cycles for which it holds its processor's scarcest unit
+    latency: float  # cycles from its start to its end, with the processor to itself
     threads: int
-    registers: int  # for each thread
+    registers: float  # for each thread
     shared_bytes: int
 
 
 def product(
-    tactic: Tactic,
-    columns: int,
-    *,
-    step_bytes: int,
-    depth_bytes: int,
-    exact: bool,
-    windowed: bool,
-    side: bool,
+    tactic: Tactic, columns: int, itemsize: int, depth: int, *, exact: bool, windowed: bool, side: bool
 ) -> Block:
-    steps, threads = -(-depth_bytes // step_bytes), 32 * tactic.warps
-    multiply = tactic.rows * max(columns, 48) * step_bytes / (300 if exact else 3700)
-    load = (tactic.rows + columns) * step_bytes / 45
-    finish = tactic.rows * columns / (9 if side else 16)
+    """A block that multiplies a tile of so many columns, `depth` elements deep."""
+    rows, threads = tactic.rows, 32 * tactic.warps
+    steps, step_bytes = -(-depth // tactic.depth), tactic.depth * itemsize
+    rate = EXACT_BYTES_A_CYCLE if exact else TENSOR_BYTES_A_CYCLE
+    multiply = rows * max(columns, NARROWEST_AT_FULL_RATE) * step_bytes / rate
+    fetch = (rows + columns) * step_bytes / CACHE_BYTES_A_CYCLE
+    issue: float = rows * (CYCLES_A_WINDOW_LOAD if windowed else CYCLES_A_LOAD) + columns * CYCLES_A_LOAD
+    issue *= step_bytes / 16 / threads
+    # With two stages, a step's loads cannot start until the product before it has ended.
+    wait = LOAD_LATENCY / max(tactic.stages - 1, 1) + (multiply if tactic.stages == 2 else 0)
+    if steps == 1:  # no pipeline: the tiles pass through registers
+        issue, fetch = issue * UNPIPELINED_FACTOR, fetch * UNPIPELINED_FACTOR
+    results = rows * columns * (SIDE_FACTOR if side else 1)
     return Block(
-        busy=steps * (max(multiply, load) + 30) + finish,
-        waiting=1200 + steps * (80 + max(0, 700 / max(tactic.stages - 1.5, 0.6) - max(multiply, load))),
+        busy=BLOCK + steps * _slowest(multiply, fetch) + results / RESULTS_A_CYCLE,
+        latency=steps * (STEP_LATENCY + _slowest(multiply, issue, wait))
+        + results / threads * CYCLES_A_RESULT,
         threads=threads,
-        registers=int(tactic.rows * columns / threads * (1.5 if side else 1.2)) + 50,
-        shared_bytes=(tactic.rows + columns) * step_bytes * tactic.stages,
+        registers=36 + rows * columns / threads * (1.45 if side else 1.3),
+        shared_bytes=(rows + columns) * step_bytes * tactic.stages,
     )
 
 
-def in_turn(parts: Sequence[Block]) -> Block:
-    return Block(
-        busy=sum(part.busy for part in parts),
-        waiting=sum(part.waiting for part in parts) / 2,
-        threads=parts[0].threads,
-        registers=max(parts[0].registers, parts[1].registers + parts[-1].registers - 50),
-        shared_bytes=max(part.shared_bytes for part in parts),
-    )
+def in_turn(parts: Sequence[Block], registers: float, shared_bytes: int) -> Block:
+    busy, latency = sum(part.busy for part in parts), sum(part.latency for part in parts)
+    return Block(busy * CHAIN_FACTOR, latency, parts[0].threads, registers, shared_bytes)
 
 
 def microseconds(block: Block, blocks: int, traffic: int, target: Target) -> float:
     by_registers = 65536 // (block.threads * min(block.registers, 255))
-    resident = max(
-        1, min(by_registers, target.shared_bytes // (block.shared_bytes + 1024), 2048 // block.threads)
-    )
+    by_memory = (target.shared_bytes + 1024) // (block.shared_bytes + 1024)
+    resident = max(1, min(by_registers, by_memory, 2048 // block.threads))
     each = -(-blocks // target.processors)
-    compute = each * block.busy + -(-each // resident) * block.waiting
+    rounds = (-(-each // resident) + max(each / resident, 1)) / 2
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
-    return (LAUNCH_CYCLES + (compute**3 + memory**3) ** (1 / 3)) / CYCLES_A_MICROSECOND  # type: ignore[no-any-return]
+    cycles = _slowest(each * block.busy, rounds * (BLOCK_LATENCY + block.latency), memory)
+    return (LAUNCH + cycles) / CYCLES_A_MICROSECOND
+
+
+def _slowest(*times: float) -> float:
+    """A little more than the longest, since nothing overlaps perfectly."""
+    return float(sum(time**3 for time in times) ** (1 / 3))

@@ -33,7 +33,11 @@ class Streaming(Job):
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         elements, threads = tactic.rows * tactic.columns, 32 * tactic.warps
         block = cost.Block(
-            100 + elements * (3 + self.taps) / 50, 1000, threads, 32 + 2 * elements // threads, 0
+            cost.BLOCK + elements * (3 + self.taps) / 50,
+            20 * elements / threads,
+            threads,
+            32 + 2 * elements // threads,
+            0,
         )
         return cost.microseconds(block, self.blocks(tactic, batch), self.traffic * batch, target)
 

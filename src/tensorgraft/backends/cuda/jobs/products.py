@@ -4,10 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensorgraft.backends.cuda import epilogue
-from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Packed, Tactic
+from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Tactic
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
@@ -19,7 +17,7 @@ from tensorgraft.layers.tensor import FLOAT32
 # Rows, columns and warps. Eight warps need 128 rows, for a group of four computes 64.
 _TILES = [
     (64, 16, 4), (64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 16, 4), (128, 32, 4), (128, 64, 4),
-    (128, 128, 4), (128, 128, 8), (256, 64, 8), (128, 256, 8), (256, 128, 8),
+    (128, 128, 4), (128, 128, 8), (256, 64, 8), (128, 256, 8),
 ]  # fmt: skip
 _EXACT_TILES = [
     (32, 16, 4),
@@ -28,6 +26,7 @@ _EXACT_TILES = [
     (64, 64, 4),
     (128, 64, 8),
 ]  # float32 has no tensor cores
+_CHAIN_TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]  # columns in bytes
 _LINE_BYTES = 64
 
 
@@ -62,7 +61,7 @@ class Convolution(Job):
         stored_bytes = out.pointer.dtype.itemsize
         found = []
         for rows, columns, warps in _EXACT_TILES if self.exact else _TILES:
-            if columns > 16 and columns >= 2 * self.width:
+            if (columns > 16 and columns >= 2 * self.width) or (columns > 128 and self.depth_bytes < 1024):
                 continue
             dealt = (
                 not self.exact
@@ -75,11 +74,11 @@ class Convolution(Job):
 
     def pipelines(self, lines: int, target: Target) -> Iterator[tuple[int, int]]:
         """Depths of one step, and how many steps to keep in shared memory, for tiles of so many lines."""
-        for step_bytes in (64, 128) if self.exact else (32, 64, 128, 256, 512):
+        choices: tuple[int, ...] = (64, 128) if self.exact else (64, 128, 256, 512)
+        if self.depth_bytes <= 32 and self.itemsize < 4:
+            choices = (32,)
+        for step_bytes in [n for n in choices if n < 2 * self.depth_bytes] or choices[:1]:
             steps = -(-self.depth_bytes // step_bytes)
-            too_deep = step_bytes >= 2 * self.depth_bytes and step_bytes > (64 if self.exact else 32)
-            if too_deep or (step_bytes == 32 and steps > 5) or step_bytes // self.itemsize < 16:
-                continue
             for stages in sorted({min(steps, wanted) for wanted in (2, 3, 4, 6)}):
                 if lines * step_bytes * stages <= target.shared_bytes:
                     yield step_bytes // self.itemsize, stages
@@ -89,15 +88,10 @@ class Convolution(Job):
         return cost.microseconds(block, self.blocks(tactic, batch), self.traffic * batch, target)
 
     def block(self, tactic: Tactic, columns: int) -> cost.Block:
-        x, _, out = self.arguments
+        x, packed, out = self.arguments
+        windowed, side = x.down.overhangs or x.across.overhangs, out.side is not None
         return cost.product(
-            tactic,
-            columns,
-            step_bytes=tactic.depth * self.itemsize,
-            depth_bytes=self.depth_bytes,
-            exact=self.exact,
-            windowed=x.down.overhangs or x.across.overhangs,
-            side=out.side is not None,
+            tactic, columns, self.itemsize, packed.pitch, exact=self.exact, windowed=windowed, side=side
         )
 
 
@@ -130,29 +124,40 @@ class Chain(Job):
         return 1
 
     def tactics(self, target: Target) -> list[Tactic]:
-        first, second, *rest = self.links
+        first, second, *_ = self.links
         found = []
-        for (rows, warps), columns in itertools.product([(64, 4), (128, 8), (128, 4)], (32, 64, 128)):
-            registers = rows * max(first.width, columns + sum(link.width for link in rest)) // (32 * warps)
-            if registers > 192 or second.width % columns or columns * first.itemsize < _LINE_BYTES:
+        for rows, column_bytes, warps in _CHAIN_TILES:
+            columns = column_bytes // first.itemsize
+            if second.width % columns:
                 continue
             for depth, stages in first.pipelines(rows + first.width, target):
-                if depth * first.itemsize <= 128 and stages <= 4:
-                    found.append(Tactic(rows, columns, depth, warps, stages, dealt=True))
+                # Dealing floats would change the order of their sums, and fusing must not change an answer.
+                tactic = Tactic(rows, columns, depth, warps, stages, dealt=first.itemsize == 1)
+                if depth * first.itemsize <= 128 and stages <= 4 and self._accumulators(tactic) <= 192:
+                    found.append(tactic)
         return found
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         first, second, *rest = self.links
-        narrow = second.block(tactic._replace(depth=first.width), tactic.columns)
-        parts = [first.block(tactic, first.width), *[narrow] * (second.width // tactic.columns)]
-        parts += [link.block(tactic._replace(depth=tactic.columns), link.width) for link in rest]
-        return cost.microseconds(
-            cost.in_turn(parts), self.blocks(tactic, batch), self.traffic * batch, target
+        opening = first.block(tactic, first.width)
+        parts = [opening] + [second.block(tactic._replace(depth=first.width), tactic.columns)] * (
+            second.width // tactic.columns
         )
+        parts += [link.block(tactic._replace(depth=tactic.columns), link.width) for link in rest]
+        step_bytes = tactic.columns * (first.width + sum(link.width for link in rest)) * first.itemsize
+        shared_bytes = max(opening.shared_bytes, step_bytes * tactic.stages)
+        block = cost.in_turn(parts, 45 + 1.5 * self._accumulators(tactic), shared_bytes)
+        return cost.microseconds(block, self.blocks(tactic, batch), self.traffic * batch, target)
+
+    def _accumulators(self, tactic: Tactic) -> int:
+        """The most results that a thread holds at once."""
+        first, _, *rest = self.links
+        columns = max(first.width, tactic.columns + sum(link.width for link in rest))
+        return tactic.rows * columns // (32 * tactic.warps)
 
 
 def chain(storage: Storage, links: Sequence[Convolution]) -> Chain | None:
-    """Two or three convolutions in one kernel, if all but the first are 1x1 and the tiles fit in registers."""
+    """Two or three convolutions in one kernel, if all but the first are 1x1 and their tiles fit."""
     program, (first, second, *rest) = storage.program, links
     layers = tuple(link.layers[0] for link in links)
     (x, first_filter, hidden), (_, second_filter, out) = first.arguments, second.arguments
@@ -179,18 +184,16 @@ def chain(storage: Storage, links: Sequence[Convolution]) -> Chain | None:
     if any(link.arguments[2].side for link in (first, *rest)):
         return None
 
-    ending: tuple[Filter | None, Output | None] = None, None
-    for link in rest:
-        _, packed, last = link.arguments
-        order = weights.operand_order(second.width, first.itemsize)
-        ending = packed._replace(pointer=Packed(np.ascontiguousarray(packed.pointer.array[:, order]))), last
+    _, third_filter, last = rest[0].arguments if rest else (None, None, None)
+    if third_filter and first.itemsize == 1:
+        third_filter = weights.for_dealt_operand(third_filter)
     # The kernel takes the hidden tensor's type from a pointer that it never writes through.
     hidden = hidden._replace(pointer=x.pointer)
     skipped = 2 * storage.nbytes(layers[0].output) + len(rest) * storage.nbytes(layers[1].output)
     return Chain(
         kernel="products.chain",
         layers=layers,
-        arguments=(x, first_filter, hidden, second_filter, out, *ending),
+        arguments=(x, first_filter, hidden, second_filter, out, third_filter, last),
         rows=first.rows,
         images=first.images,
         shape=", then ".join(link.shape for link in links),

@@ -70,12 +70,8 @@ def _over_cells(weight: NDArray[Any], stride: tuple[int, int], cells: Cells) -> 
     return split.transpose(0, 1, 3, 2, 4, 5).reshape(outputs, down, across, -1)
 
 
-def deal_order(channels: int, itemsize: int) -> NDArray[np.intp]:
-    """The channel in each column of a dealt tile: the host's twin of `kernels.tiles.tile_channels`."""
-    return np.arange(channels).reshape(-1, 4, 8 // itemsize, 2).transpose(0, 2, 1, 3).ravel()
-
-
-def operand_order(channels: int, itemsize: int) -> NDArray[np.intp]:
-    """The channel in each column of a dealt tile after `kernels.products.to_operand`."""
-    order = deal_order(channels, itemsize)
-    return order.reshape(-1, 2, 4, 2).transpose(0, 2, 1, 3).ravel() if itemsize == 1 else order
+def for_dealt_operand(packed: Filter) -> Filter:
+    """Int8 weights for a left side whose columns went through the kernels' `deal` and `to_operand`."""
+    rows = packed.pointer.array
+    reordered = rows.reshape(len(rows), -1, 4, 4, 4).swapaxes(2, 3).reshape(rows.shape)
+    return packed._replace(pointer=Packed(reordered))

@@ -16,13 +16,37 @@ ROUND_AND_PACK = tl.constexpr("""{
     cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, high;
 }""")
 
+# Four products of bytes, each added to a total of its own. No byte has to be unpacked.
+MULTIPLY_BYTES = tl.constexpr("""{
+    .reg .b32 x, a, b, c, d, p, q, r, s;
+    mov.b32 x, $4; mov.b32 p, $6; mov.b32 q, $7; mov.b32 r, $8; mov.b32 s, $9;
+    and.b32 a, $5, 0xFF; and.b32 b, $5, 0xFF00; and.b32 c, $5, 0xFF0000; and.b32 d, $5, 0xFF000000;
+    dp4a.s32.s32 $0, x, a, p; dp4a.s32.s32 $1, x, b, q; dp4a.s32.s32 $2, x, c, r; dp4a.s32.s32 $3, x, d, s;
+}""")
+
+
+@triton.jit
+def multiply_each(x: tl.tensor, factor: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`x * factor + total`, in the type of `total`."""
+    if x.dtype != tl.int8:
+        total = fma(x.to(tl.float32), factor.to(tl.float32), total)
+    elif INTERPRETING:
+        total += x.to(tl.int32) * factor.to(tl.int32)
+    else:
+        operands: tl.constexpr = "=r,=r,=r,=r,r,r,r,r,r,r"
+        total = tl.inline_asm_elementwise(
+            MULTIPLY_BYTES, operands, [x, factor, total], tl.int32, True, pack=4
+        )
+    return total
+
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """A stored value as float32."""
-    if x.dtype.is_int():
-        # The conversion instruction for bytes has an eighth of the throughput of these two additions.
-        x = (x.to(tl.int32) + INTEGERS_BITS).to(tl.float32, bitcast=True) - INTEGERS
+    if x.dtype == tl.int8:
+        # The conversion instruction for bytes has a quarter of the throughput of these two.
+        bits = multiply_each(x, tl.full(x.shape, 1, tl.int8), tl.full(x.shape, INTEGERS_BITS, tl.int32))
+        x = bits.to(tl.float32, bitcast=True) - INTEGERS
     return x.to(tl.float32)
 
 

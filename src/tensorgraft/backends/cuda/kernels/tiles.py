@@ -8,7 +8,7 @@ rename registers.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from tensorgraft.backends.cuda.arguments import Output, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import narrow, widen
@@ -16,21 +16,22 @@ from tensorgraft.backends.cuda.kernels.numbers import narrow, widen
 
 @triton.jit
 def await_inputs(overlap: tl.constexpr) -> None:
-    """Let the next kernel start, and wait for the last one's end. No tensor may be touched before this."""
+    """Wait for the writes of the kernel before. No tensor may be touched until then.
+
+    A kernel starts as the last one's blocks end. Starting it any sooner crowds them, and is slower.
+    """
     if overlap:
-        gdc_launch_dependents()
         gdc_wait()
 
 
 @triton.jit
-def tile_channels(out: Output, width: tl.constexpr, dealt: tl.constexpr) -> tl.tensor:
-    """The channel that each column of a tile computes, counted from the tile's first."""
-    column = tl.arange(0, width)
-    if dealt:
-        run: tl.constexpr = 128 // out.pointer.dtype.element_ty.primitive_bitwidth
-        line_start = column // (4 * run) * (4 * run)
-        column = line_start + column // 2 % 4 * run + column // 8 % (run // 2) * 2 + column % 2
-    return column
+def deal(out: Output, values: tl.tensor, tactic: Tactic) -> tl.tensor:
+    """Values for consecutive channels, in the order of a tile's columns."""
+    if tactic.dealt:
+        pairs: tl.constexpr = 64 // out.pointer.dtype.element_ty.primitive_bitwidth
+        split = tl.reshape(values, (values.shape[0] // (8 * pairs), 4, pairs, 2))
+        values = tl.reshape(tl.permute(split, (0, 2, 1, 3)), values.shape)
+    return values
 
 
 @triton.jit
@@ -50,26 +51,31 @@ def places(out: Output, width: tl.constexpr, tactic: Tactic) -> tuple[tl.tensor,
 
 
 @triton.jit
-def to_lines(tile: tl.tensor, tactic: Tactic) -> tl.tensor:
-    length: tl.constexpr = 512 // tile.dtype.primitive_bitwidth
-    bands: tl.constexpr = tactic.rows // (16 * tactic.warps)
-    lines: tl.constexpr = tile.shape[1] // length
-    tile = tl.reshape(tile, (bands, tactic.warps, 2, 8, lines, length // 8, 4, 2))
-    return tl.reshape(tl.permute(tile, (0, 2, 4, 1, 3, 6, 5, 7)), (tactic.rows * lines, length))
+def to_lines(out: Output, tile: tl.tensor, tactic: Tactic) -> tl.tensor:
+    if tactic.dealt:
+        length: tl.constexpr = 512 // out.pointer.dtype.element_ty.primitive_bitwidth
+        bands: tl.constexpr = tactic.rows // (16 * tactic.warps)
+        lines: tl.constexpr = tile.shape[1] // length
+        tile = tl.reshape(tile, (bands, tactic.warps, 2, 8, lines, length // 8, 4, 2))
+        tile = tl.reshape(tl.permute(tile, (0, 2, 4, 1, 3, 6, 5, 7)), (tactic.rows * lines, length))
+    return tile
 
 
 @triton.jit
 def from_lines(tile: tl.tensor, tactic: Tactic) -> tl.tensor:
-    length: tl.constexpr = tile.shape[1]
-    bands: tl.constexpr = tactic.rows // (16 * tactic.warps)
-    lines: tl.constexpr = tile.shape[0] // tactic.rows
-    tile = tl.reshape(tile, (bands, 2, lines, tactic.warps, 8, 4, length // 8, 2))
-    return tl.reshape(tl.permute(tile, (0, 3, 1, 4, 2, 6, 5, 7)), (tactic.rows, lines * length))
+    if tactic.dealt:
+        length: tl.constexpr = tile.shape[1]
+        bands: tl.constexpr = tactic.rows // (16 * tactic.warps)
+        lines: tl.constexpr = tile.shape[0] // tactic.rows
+        tile = tl.reshape(tile, (bands, 2, lines, tactic.warps, 8, 4, length // 8, 2))
+        tile = tl.reshape(tl.permute(tile, (0, 3, 1, 4, 2, 6, 5, 7)), (tactic.rows, lines * length))
+    return tile
 
 
 @triton.jit
-def load_vectors(out: Output, channel: tl.tensor) -> tl.tuple:
-    return [tl.load(vector + channel)[None, :] for vector in out.vectors]
+def load_vectors(out: Output, channel: tl.tensor, tactic: Tactic) -> tl.tuple:
+    """The epilogue's vectors for consecutive channels."""
+    return [deal(out, tl.load(vector + channel), tactic)[None, :] for vector in out.vectors]
 
 
 @triton.jit
@@ -94,24 +100,24 @@ def finish(
     channel: tl.tensor,
     tactic: Tactic,
 ) -> tl.tensor:
-    """Apply the epilogue and round to the output's type. Every `row` must exist."""
+    """Apply the epilogue. Every `row` must exist."""
     if out.side is not None:
-        side = widen(from_lines(side, tactic) if tactic.dealt else side)
+        side = from_lines(widen(side), tactic)
     value = out.finish(result, side, vectors, out.operands, row, channel, channel < out.channels)
     value, _ = tl.broadcast(value, result)
     if out.zero_fill:
         value = tl.where(channel < out.channels, value, 0.0)
-    return narrow(value, out.pointer.dtype.element_ty, out.tf32)
+    return value
 
 
 @triton.jit
 def store(
     out: Output, tile: tl.tensor, row: tl.tensor, channel: tl.tensor, inside: tl.tensor, tactic: Tactic
-) -> None:
-    """Write a finished tile at the given `places`."""
-    if tactic.dealt:
-        tile = to_lines(tile, tactic)
-    tl.store(out.pointer + (row * out.pitch + channel), tile, inside)
+) -> tl.tensor:
+    """Round a finished tile, write it at the given `places`, and return it as it was written."""
+    stored = narrow(to_lines(out, tile, tactic), out.pointer.dtype.element_ty, out.tf32)
+    tl.store(out.pointer + (row * out.pitch + channel), stored, inside)
+    return from_lines(stored, tactic)
 
 
 @triton.jit
@@ -128,7 +134,7 @@ def write(
     out: Output, result: tl.tensor, row: tl.tensor, channel: tl.tensor, rows: tl.tensor, tactic: Tactic
 ) -> None:
     """Finish and store the result for `block_places`."""
-    vectors = load_vectors(out, channel)
+    vectors = load_vectors(out, channel, tactic)
     channel = channel[None, :]
     side = load_side(out, row, channel, rows, True)
     tile = finish(out, result, side, vectors, tl.minimum(row, rows - 1), channel, tactic)

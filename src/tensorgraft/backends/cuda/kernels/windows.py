@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Tactic
-from tensorgraft.backends.cuda.kernels.numbers import maximum, widen
+from tensorgraft.backends.cuda.kernels.numbers import maximum, multiply_each, widen
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_places, write
 
 
@@ -44,7 +44,14 @@ def count_taps(axis: Axis, start: tl.tensor, with_padding: tl.constexpr) -> tl.t
 
 @triton.jit
 def accumulate(total: tl.tensor, value: tl.tensor, kind: tl.constexpr) -> tl.tensor:
-    return maximum(total, value.to(total.dtype)) if kind == "max" else total + value.to(total.dtype)
+    one = tl.full(value.shape, 1, tl.int8)
+    if kind != "max":
+        total = multiply_each(value, one, total)
+    elif value.dtype == tl.int8:  # the product is the quickest way to unpack bytes
+        total = maximum(total, multiply_each(value, one, tl.zeros_like(total)))
+    else:
+        total = maximum(total, value.to(tl.float32))
+    return total
 
 
 @triton.jit
@@ -77,7 +84,7 @@ def window(
         value = tl.load(at, inside & (channel < x.pitch)[None, :], outside)
         if kind == "depthwise":
             weight = tl.load(weights.pointer + tap * weights.pitch + channel)[None, :]
-            total = weight.to(total.dtype) * value.to(total.dtype) + total
+            total = multiply_each(value, weight, total)
         else:
             total = accumulate(total, value, kind)
     result = total.to(tl.float32)

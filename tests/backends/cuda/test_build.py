@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+
+from tensorgraft.backends.cuda import build as building
+from tensorgraft.backends.cuda import compiler, targets, tuner
+from tensorgraft.backends.cuda.arguments import Tactic
+from tensorgraft.backends.cuda.build import build
+from tensorgraft.backends.cuda.worker import Worker, WorkerError
+from tensorgraft.errors import DeviceError
+from tensorgraft.layers import reference
+from tensorgraft.runtime.device import resolve
+from tests.backends.cuda import programs
+from tests.backends.cuda.running import run
+
+
+def network(height, width):
+    def case(b):
+        image = b.add(
+            programs.Copy,
+            (1, height, width, 3),
+            None,
+            False,
+            input=b.port(3, height, width),
+            order=(0, 2, 3, 1),
+        )
+        x = b.conv(image, 16, programs.window(3, stride=2, before=1), epilogue=programs.RELU)
+        x = b.pool(x, "max", programs.window(3, stride=2, before=1), zero_points=False)
+        x = b.conv(x, 24, programs.window(3, before=1))
+        _, rows, columns, channels = b.tensors[x].shape
+        return b.add(programs.Copy, (1, channels, rows, columns), input=x, order=(0, 3, 1, 2))
+
+    return programs.make(case, "float16")
+
+
+def forbid(monkeypatch, module, name):
+    monkeypatch.setattr(module, name, lambda *args, **kwargs: pytest.fail(f"{name} was called"))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "sm_120"])
+def test_kernels_compile_without_a_gpu_and_fit_its_shared_memory(target):
+    cases = programs.bottleneck, programs.stem, programs.depthwise_padding_with_zero_points
+    plans = build(
+        [programs.make(case, "int8") for case in cases], target=target, gpu=None, batches=(4096,) * 3
+    )
+    for kernel in (kernel for plan in plans for kernel in plan.kernels.values()):
+        assert kernel.code.startswith(b"\x7fELF")
+        assert kernel.shared_bytes <= targets.find(target).shared_bytes
+
+
+def test_second_build_comes_from_the_cache_and_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORGRAFT_CACHE", str(tmp_path))
+
+    def plan():
+        program = programs.make(programs.strided_product, "int8")
+        return build([program], target="sm_90", gpu=None, batches=(1, 1, 1))[0]
+
+    first = plan()
+    damaged = next(tmp_path.iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:-9] + b"123456789")
+    assert plan() == first
+    forbid(monkeypatch, compiler, "Worker")
+    assert plan() == first
+
+
+def test_other_image_sizes_are_planned_from_stock_without_compiling(monkeypatch):
+    options = {"target": "interpreter", "gpu": None, "batches": (1, 1, 4)}
+    stock = build([network(40, 40)], stock={}, **options)[0].kernels
+    forbid(monkeypatch, building, "compile_all")
+    for size in [(17, 29), (32, 9)]:
+        program = network(*size)
+        inputs = programs.inputs(program, 2)
+        [plan] = build([program], stock=stock, **options)
+        programs.assert_matches(program, run(plan, inputs, "interpreter"), reference.run(program, inputs))
+
+
+def test_arena_of_a_long_chain_holds_only_two_tensors():
+    b = programs.Builder("float32")
+    x = b.input(4, 4, 64)
+    for _ in range(6):
+        x = b.conv(x, 64)
+    [plan] = build([b.program(x)], target="interpreter", gpu=None, batches=(1, 1, 1))
+    assert plan.schedules[0].arena_bytes == 2 * (4 * 4 * 64 * 4)
+
+
+def test_unknown_target_is_refused_with_the_known_ones():
+    with pytest.raises(DeviceError, match=r"sm_61.*sm_80"):
+        targets.require("sm_61")
+
+
+def test_worker_reports_a_failure_and_goes_on():
+    worker = Worker(interpret=False)
+    try:
+        for _ in range(2):
+            with pytest.raises(WorkerError, match="missing"):
+                worker.call("compile", description='{"kernel": "products.missing"}', target="sm_90")
+    finally:
+        worker.close()
+
+
+def test_shipped_table_holds_tactics_that_jobs_offer():
+    b = programs.Builder("int8")
+    b.conv(b.input(14, 14, 256, zero_points=False), 256, programs.window(3, before=1))
+    [job] = building.options(building.Storage(b.program("t2"), flexible=False))[1]
+    target = targets.find("sm_90")
+    small, large = (tuner.Table(target).lookup(job, batch).tactic for batch in (1, 100))
+    assert {small, large} <= set(job.tactics(target))
+    assert isinstance(small, Tactic)
+    assert small.rows * small.columns < large.rows * large.columns
+
+
+@pytest.mark.gpu
+def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
+    device, program = resolve("cuda"), programs.make(programs.bottleneck, "int8")
+    options = {"target": device.target, "gpu": device.gpu, "batches": (1, 8, 8)}
+    [plan] = build([program], **options)
+    inputs = programs.inputs(program, 5)
+    programs.assert_matches(program, run(plan, inputs, "cuda"), reference.run(program, inputs))
+    forbid(monkeypatch, tuner, "compile_all")
+    assert build([program], **options) == [plan]
+    np.testing.assert_equal(run(plan, inputs, "cuda"), run(plan, inputs, "cuda"))
