@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+import tensorgraft as tg
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.quantize.fixed import Scale
@@ -127,3 +128,62 @@ def test_other_forms_stay_with_their_weights(scale, zero, attributes):
     assert scales is None
     assert sorted(operators(result)) == sorted(operators(original))
     assert_same_answers(original, result, 0)
+
+
+def quantized_by_onnxruntime(folder, **options):
+    from onnxruntime import quantization
+
+    source = models.resnet(width=16)
+    batches = iter([models.feeds(source, batch=16)])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(batches, None)
+
+    # With BatchNormalization folded, as ONNX Runtime asks of a model that it is to quantize.
+    quantization.quantize_static(ir.to_proto(clean(read(source))), folder / "qdq.onnx", Reader(), **options)
+    return onnx.load(folder / "qdq.onnx")
+
+
+def assert_engine_agrees(proto, **options):
+    inputs = models.feeds(proto, batch=4)
+    engine = tg.compile(proto, precision="int8", device="cpu", **options)
+    (expected,) = models.run(proto, inputs).values()
+    assert np.linalg.norm(engine(inputs["x"]) - expected) < 0.02 * np.linalg.norm(expected)
+    return engine.summary()
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize(
+    "extra",
+    [{}, {"AddQDQPairToWeight": True, "DedicatedQDQPair": True, "ActivationSymmetric": True}],
+    ids=["plain", "QAT style"],
+)
+def test_a_model_quantized_by_onnxruntime_compiles_with_its_own_scales(tmp_path, per_channel, extra):
+    summary = assert_engine_agrees(
+        quantized_by_onnxruntime(tmp_path, per_channel=per_channel, extra_options=extra)
+    )
+    assert not summary.fallbacks
+    assert summary.mac_fraction["int8"] > 0.99
+
+
+def test_nodes_left_to_the_host_keep_the_relus_that_were_folded_away(tmp_path):
+    proto = quantized_by_onnxruntime(tmp_path)
+    assert "Relu" not in operators(proto)
+    assert assert_engine_agrees(proto, exclude_ops=["Add", "MaxPool"]).fallbacks
+
+
+def test_weights_trained_before_a_batchnorm_keep_their_grid():
+    b = models.Builder()
+    x = pair(b, b.input("x", ("batch", 16, 8, 8)), 0.03, np.int8(0))
+    w = pair(b, b.weight(32, 16, 3, 3, scale=0.1), np.full(32, 0.001), np.zeros(32, np.int8), axis=0)
+    y = b.op("Relu", b.batchnorm(b.op("Conv", x, w, pads=[1] * 4), 32))
+    assert assert_engine_agrees(b.model(pair(b, y, 0.02, np.uint8(0)))).mac_fraction == {"int8": 1}
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_an_exported_model_reads_back(tmp_path, symmetric):
+    source = models.resnet(width=16)
+    data = [models.feeds(source, batch=32)]
+    tg.export(source, tmp_path / "qdq.onnx", symmetric=symmetric, calibration=data, check=False)
+    assert assert_engine_agrees(onnx.load(tmp_path / "qdq.onnx")).mac_fraction["int8"] > 0.99
