@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorgraft.backends.cuda import cache
 from tensorgraft.backends.cuda.arguments import Tactic
@@ -22,7 +22,6 @@ from tensorgraft.progress import track
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
-TABLES = Path(__file__).with_name("tactics")
 SHORT_LIST = 4
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
@@ -32,21 +31,36 @@ class Choice:
     tactic: Tactic
     microseconds: float
 
+    def to_json(self) -> list[float]:
+        return [*map(int, self.tactic), round(self.microseconds, 2)]
+
+    @classmethod
+    def from_json(cls, numbers: list[Any]) -> Self:
+        *sizes, dealt, early, microseconds = numbers
+        return cls(Tactic(*sizes)._replace(dealt=bool(dealt), early=bool(early)), microseconds)
+
 
 class Table:
     """Tactics timed on one card of an architecture: by `Job.shape`, then by number of images."""
 
     def __init__(self, target: Target) -> None:
-        path = TABLES / f"{target.name}.json"
-        self._entries = json.loads(path.read_text()) if path.exists() else {}
+        self._path = Path(__file__).with_name("tactics") / f"{target.name}.json"
+        self._entries = json.loads(self._path.read_text()) if self._path.exists() else {}
 
     def lookup(self, job: Job, batch: int) -> Choice | None:
         images, timed = job.images * batch, self._entries.get(job.shape)
         if not timed:
             return None
         nearest = min(timed, key=lambda count: abs(math.log(int(count) / images)))
-        *tactic, microseconds = timed[nearest]
-        return Choice(Tactic(*tactic), microseconds * images / int(nearest))
+        choice = Choice.from_json(timed[nearest])
+        return Choice(choice.tactic, choice.microseconds * images / int(nearest))
+
+    def update(self, timed: Mapping[tuple[str, int], Choice]) -> None:
+        """Write these timings into the shipped file, a shape on each line."""
+        for (shape, images), choice in sorted(timed.items()):
+            self._entries.setdefault(shape, {})[str(images)] = choice.to_json()
+        lines = (json.dumps({k: v}, separators=(",", ":"))[1:-1] for k, v in sorted(self._entries.items()))
+        self._path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> list[Choice]:
@@ -66,19 +80,18 @@ def measure(
         for batch in batches:
             key = job.shape, job.images * batch
             if entry := cache.get(f"{gpu.name} {key}"):
-                *tactic, microseconds = json.loads(entry)
-                best[key] = Choice(Tactic(*tactic), microseconds)
+                best[key] = Choice.from_json(json.loads(entry))
             else:
                 trials.setdefault(key, (job, storage, batch))
-    for key, times in time_short_lists(trials, target, table, gpu).items():
+    for key, times in _time_short_lists(trials, target, table, gpu).items():
         if times:
             tactic = min(times, key=times.__getitem__)
-            best[key] = Choice(tactic, times[tactic])
-            cache.put(f"{gpu.name} {key}", json.dumps([*tactic, times[tactic]]).encode())
+            best[key] = Choice(tactic, round(times[tactic], 2))
+            cache.put(f"{gpu.name} {key}", json.dumps(best[key].to_json()).encode())
     return best
 
 
-def time_short_lists(
+def _time_short_lists(
     trials: Mapping[tuple[str, int], tuple[Job, Storage, int]], target: Target, table: Table, gpu: "Gpu"
 ) -> dict[tuple[str, int], dict[Tactic, float]]:
     if not trials:

@@ -1,0 +1,51 @@
+"""Time the layers of some models on this GPU, and add the winners to the table that `target=` builds use.
+
+    python benchmarks/tactic_table.py resnet50.onnx mobilenetv2.onnx
+
+Each model has a free batch and no other free dimension.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import tensorgraft as tg
+from tensorgraft.backends.cuda import targets, tuner
+from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.builder.outline import outline
+from tensorgraft.quantize.precision import Precisions
+from tensorgraft.quantize.scheme import GPU
+from tensorgraft.runtime.cuda.driver import open_gpu
+
+BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
+
+
+def storages(model: Path, precisions: list[str]) -> list[Storage]:
+    host = tg.compile(model, device="cpu")
+    random = np.random.default_rng(0)
+    noise = {spec.name: random.normal(size=(32, *spec.shape[1:])).astype(spec.dtype) for spec in host.inputs}
+    recipe = replace(host.recipe, scales=tg.calibrate(model, [noise]))
+    cut = outline(recipe.model, recipe.options, GPU, {name: array.shape for name, array in noise.items()})
+    segments = [replace(recipe, precisions=Precisions(name)).quantize(cut) for name in precisions]
+    return [Storage(program, flexible=False) for each in segments for _, program in each]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--precisions", nargs="+", default=["int8", "fp16"])
+    arguments = parser.parse_args()
+
+    gpu = open_gpu(0)
+    target = replace(targets.find(gpu.target), processors=gpu.processors)
+    table = tuner.Table(target)
+    every = [storage for model in arguments.models for storage in storages(model, arguments.precisions)]
+    jobs = [(job, storage, BATCHES) for storage in every for start in options(storage) for job in start]
+    table.update(tuner.measure(jobs, target, table, gpu))
+
+
+if __name__ == "__main__":
+    main()
