@@ -13,9 +13,12 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 
 # Each is named for the ONNX operator of the same meaning. Max and Min take two operands and pass NaN on.
+# Truth is 1 and falsehood 0: comparisons give those, and Where takes any condition but 0 as true.
 Operator = Literal[
     "Add", "Sub", "Mul", "Div", "Max", "Min",
-    "Neg", "Abs", "Exp", "Log", "Sqrt", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil",
+    "Neg", "Abs", "Exp", "Log", "Sqrt", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil", "Round", "Pow",
+    "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
+    "Less", "LessOrEqual", "Equal", "Where",
 ]  # fmt: skip
 
 

@@ -21,6 +21,9 @@ class Window:
     dilation: tuple[int, int] = (1, 1)
     before: tuple[int, int] = (0, 0)  # padding at the top and the left
     after: tuple[int, int] = (0, 0)  # at the bottom and the right; a pool's last window may overhang it
+    # A transposed convolution first moves its input's pixels this far apart, with zeros between. Its stride
+    # is 1, and its padding may be negative.
+    spread: tuple[int, int] = (1, 1)
 
     @property
     def taps(self) -> int:
@@ -28,7 +31,8 @@ class Window:
 
     @property
     def padded(self) -> bool:
-        return any(self.before + self.after)
+        """Whether any tap reads a zero that is not in the input."""
+        return any(self.before + self.after) or self.spread != (1, 1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -76,7 +80,8 @@ class Conv(InputLayer):
     @property
     def depthwise(self) -> bool:
         """Whether each output channel reads only the input channel of the same number."""
-        return self.groups > 1 and self.weight.shape[0] == self.groups and self.weight.shape[3] == 1
+        one_each = self.weight.shape[0] == self.groups and self.weight.shape[3] == 1
+        return self.groups > 1 and one_each and self.window.spread == (1, 1)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,3 +101,69 @@ class Copy(InputLayer):
     """
 
     order: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Taps:
+    """How one axis is resampled: `output[i]` is the sum over t of `weight[i, t] * input[index[i, t]]`."""
+
+    index: NDArray[np.int32]
+    weight: NDArray[np.float32] | None = None  # None copies the one tap; then an index of -1 is the fill
+
+    @property
+    def start(self) -> int | None:
+        """The first index, if the axis is merely cut to consecutive elements."""
+        index = self.index[:, 0]
+        consecutive = self.weight is None and index[0] >= 0 and (np.diff(index) == 1).all()
+        return int(index[0]) if consecutive else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Resample(InputLayer):
+    """Slicing, padding, repeating or resizing, each axis on its own. A free batch is left as it is."""
+
+    axes: tuple[Taps | None, ...]  # None leaves an axis as it is; the taps multiply to at most 64
+    fill: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concat(Layer):
+    """Tensors joined along an axis other than a free batch. It has no epilogue."""
+
+    inputs: tuple[str, ...]
+    axis: int
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.inputs))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduce(Layer):
+    """An expression's float32 values over `shape`, reduced along the channels or along other adjacent axes.
+
+    The output holds what remains, in the same order; it keeps the channels unless they are reduced, and then
+    has one. A free batch is never reduced. The arg kinds give the first place of the extreme value.
+    """
+
+    operand: Expression  # with no `Result` in it; its loads and constants broadcast to `shape`
+    shape: tuple[int, ...]
+    axes: range
+    kind: Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*loads(self.operand), *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatMul(Layer):
+    """A product of two float tensors of one type, whose axes before the last two are the output's."""
+
+    left: str
+    right: str
+    transposed: bool = False  # whether `right` has the summed axis last, as `left` has
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.left, self.right, *super().reads)))
