@@ -1,7 +1,7 @@
 """What the CUDA backend builds for one segment: all that is needed to run it, with no compiler."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,25 +27,46 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Pointer:
-    """A kernel argument: a byte of the weights, a byte of the arena at batch 1, or a port by its number."""
+    """A kernel argument: a byte of the weights, a buffer in the arena at batch 1, or a port by its number."""
 
     space: Literal["weights", "arena", "port"]
     offset: int
+    within: int = 0  # bytes from the start of an arena buffer, at any batch size
 
 
 @dataclass(frozen=True)
-class Launch:
-    """One kernel call. The batch size is passed after its other arguments."""
+class Grid:
+    """How many blocks a kernel is launched with."""
 
-    label: str
-    kernel: str  # a key of `Plan.kernels`
-    arguments: tuple[Pointer | int, ...]  # an int is a size, or the bits of a float32
     rows: int  # at batch 1
     tile_rows: int
     tiles_across: int
 
     def blocks(self, batch: int) -> int:
         return -(-self.rows * batch // self.tile_rows) * self.tiles_across
+
+
+@dataclass(frozen=True)
+class Launch:
+    label: str
+    kernel: str  # a key of `Plan.kernels`
+    arguments: tuple[Pointer | int, ...]  # an int is a size, or the bits of a float32
+    grid: Grid
+
+    def values(self, weights: int, arena: int, ports: Sequence[int], batch: int) -> list[int]:
+        """What the kernel is called with, given where things are. The batch size comes last."""
+
+        def value(argument: Pointer | int) -> int:
+            match argument:
+                case Pointer("weights", offset):
+                    return weights + offset
+                case Pointer("arena", offset, within):
+                    return arena + offset * batch + within
+                case Pointer(_, number):
+                    return ports[number]
+            return argument
+
+        return [*map(value, self.arguments), batch]
 
 
 @dataclass(frozen=True)

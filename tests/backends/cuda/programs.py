@@ -3,7 +3,18 @@
 import numpy as np
 
 from tensorgraft.layers.expression import RESULT, Load, apply, constant
-from tensorgraft.layers.layer import Conv, Copy, Pointwise, Pool, Window
+from tensorgraft.layers.layer import (
+    Concat,
+    Conv,
+    Copy,
+    MatMul,
+    Pointwise,
+    Pool,
+    Reduce,
+    Resample,
+    Taps,
+    Window,
+)
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT32, INT8, Encoding, Origin, Tensor
 
@@ -21,12 +32,15 @@ class Builder:
     def __init__(self, dtype):
         self.dtype, self.random = np.dtype(dtype), np.random.default_rng(0)
         self.tensors, self.layers, self.inputs = {}, [], []
+        self.uniform = False  # whether all int8 tensors get one encoding
 
     def tensor(self, shape, dtype=None, zero_points=True):
         name, dtype, encoding = f"t{len(self.tensors)}", dtype or self.dtype, None
         if dtype == INT8:
             scale = self.random.uniform(0.02, 0.04, shape[-1]).astype(np.float32)
             encoding = Encoding(scale, self.random.integers(-40, 40, shape[-1], np.int32) * zero_points)
+            if self.uniform:
+                encoding = Encoding(np.full_like(scale, 0.03), encoding.zero * 0)
         self.tensors[name] = Tensor(shape, dtype, Origin(name, len(shape) - 1), encoding)
         return name
 
@@ -59,7 +73,9 @@ class Builder:
         return self.add(Pool, shape, input=x, kind=kind, window=window, **fields)
 
     def slid(self, x, w, channels, overhang=0):
-        _, *extents, _ = self.tensors[x].image
+        extents = [
+            (size - 1) * spread + 1 for size, spread in zip(self.tensors[x].image[1:3], w.spread, strict=True)
+        ]
         reach = [(w.size[i] - 1) * w.dilation[i] + 1 - w.before[i] - w.after[i] - overhang for i in (0, 1)]
         return 1, *((extents[i] - reach[i]) // w.stride[i] + 1 for i in (0, 1)), channels
 
@@ -180,6 +196,15 @@ def every_operator(b):
         apply("Div", x, positive),
         apply("Min", x, 0.3),
     ]
+    unit = apply("Div", x, positive)
+    terms += [
+        apply(operator, unit)
+        for operator in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh")
+    ]
+    terms += [apply("Acosh", apply("Add", positive, 1)), apply("Round", x), apply("Pow", positive, unit)]
+    terms += [
+        apply("Where", apply(test, apply("Floor", x), 0), x, 2) for test in ("Less", "LessOrEqual", "Equal")
+    ]
     return [b.add(Pointwise, (1, 40, 7), epilogue=term) for term in terms]
 
 
@@ -189,6 +214,114 @@ def copies_that_move_the_channels(b):
         b.add(Copy, (1, 10, 4, 6), input=x, order=(0, 3, 1, 2)),
         b.add(Copy, (1, 240), input=x, order=(0, 3, 1, 2)),
         b.add(Copy, (2, 15, 8), input=x, order=(0, 2, 1, 3)),
+    ]
+
+
+def transposed_convolution_with_a_residual(b):
+    shape = Window((4, 3), before=(2, 1), after=(2, 2), spread=(2, 2))
+    return b.conv(
+        b.input(3, 4, 20, zero_points=False),
+        72,
+        shape,
+        epilogue=apply("Add", RESULT, Load(b.input(6, 8, 72))),
+    )
+
+
+def transposed_convolution_that_crops_and_leaves_gaps(b):
+    shape = Window((2, 3), dilation=(1, 2), before=(-1, 4), after=(1, 0), spread=(3, 2))
+    return b.conv(b.input(4, 5, 32, zero_points=False), 32, shape, groups=2)
+
+
+def transposed_convolution_of_whole_cells(b):
+    return b.conv(
+        b.input(3, 5, 32, zero_points=False), 16, Window((2, 2), before=(1, 1), after=(1, 1), spread=(2, 2))
+    )
+
+
+def window_too_large_to_unroll(b):
+    return b.pool(b.input(9, 9, 6), "average", window(8, before=1))
+
+
+def taps(index, weight=None):
+    index = np.array(index, np.int32).reshape(len(index), -1)
+    return Taps(index, weight if weight is None else np.array(weight, np.float32))
+
+
+def slices_pads_and_resizes(b):
+    x = b.input(3, 4, 10)
+    halves = taps([[0, 0], [0, 1], [1, 2], [2, 2]], [[1, 0], [0.5, 0.5], [0.25, 0.75], [0.5, 0.5]])
+    return [
+        b.add(
+            Resample,
+            (1, 2, 8, 7),
+            input=x,
+            axes=(None, taps([1, 2]), taps(np.arange(8) // 2), taps(range(3, 10))),
+        ),
+        b.add(
+            Resample,
+            (1, 5, 4, 4),
+            input=x,
+            axes=(None, taps([-1, 0, 1, 2, -1]), None, taps([9, 5, -1, 0])),
+            fill=0.5,
+        ),
+        b.add(Resample, (1, 4, 2, 4), input=x, axes=(None, halves, taps([3, 0]), halves)),
+    ]
+
+
+def join(b, *names, axis=3):
+    shape = list(b.tensors[names[0]].shape)
+    shape[axis] = sum(b.tensors[name].shape[axis] for name in names)
+    return b.add(Concat, tuple(shape), inputs=names, axis=axis)
+
+
+def concatenations_that_have_to_copy(b):
+    x, y = b.input(3, 4, 5), b.port(3, 4, 18)
+    return [join(b, x, y, x), join(b, x, b.input(2, 4, 5), axis=1)]
+
+
+def channels_shared_in_place(b):
+    """Halves of one tensor and growing concatenations, which need no kernel."""
+    b.uniform = True
+    x = b.conv(b.input(4, 5, 16), 32)
+    first, second = (
+        b.add(Resample, (1, 4, 5, 16), input=x, axes=(None, None, None, taps(range(n, n + 16))))
+        for n in (0, 16)
+    )
+    grown = b.conv(second, 16, window(3, before=1), epilogue=apply("Add", RESULT, Load(second)))
+    last = b.conv(join(b, first, second, grown), 7, window((1, 2), after=(0, 1)))
+    return [b.conv(join(b, x, grown, last), 9), b.pool(grown, "max", window(2))]
+
+
+def reductions(b):
+    x, results = b.port(5, 70, 6), []
+    scaled = apply("Mul", Load(x), constant(np.linspace(0.1, 0.3, 6)))
+    for kind, axes in [
+        ("sum", range(1, 3)),
+        ("min", range(2, 3)),
+        ("max", range(3, 4)),
+        ("prod", range(1, 2)),
+        ("sum", range(3, 4)),
+    ]:
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate((1, 5, 70, 6)))
+        operand = Load(x) if kind == "prod" else scaled
+        results.append(b.add(Reduce, shape, operand=operand, shape=(1, 5, 70, 6), axes=axes, kind=kind))
+    return results
+
+
+def first_of_equal_extremes(b):
+    steps, shape = apply("Floor", Load(b.port(40, 300))), {"shape": (1, 40, 300)}
+    return [
+        b.add(Reduce, (1, 40, 1), FLOAT32, operand=steps, axes=range(2, 3), kind="argmax", **shape),
+        b.add(Reduce, (1, 1, 300), FLOAT32, operand=steps, axes=range(1, 2), kind="argmin", **shape),
+    ]
+
+
+def products_of_activations(b):
+    b.dtype = FLOAT32 if b.dtype == INT8 else b.dtype
+    left, scaled = b.input(2, 70, 37), apply("Mul", RESULT, 0.1)
+    return [
+        b.add(MatMul, (1, 2, 70, 9), left=left, right=b.input(2, 37, 9), epilogue=scaled),
+        b.add(MatMul, (1, 2, 70, 70), left=left, right=left, transposed=True, epilogue=scaled),
     ]
 
 
@@ -206,7 +339,10 @@ CASES = [
     groups_that_never_align, stem, patches_with_zero_points, depthwise_padding_with_zero_points,
     large_depthwise_window, max_pool_of_negative_values, average_that_counts_padding_but_not_overhang,
     dilated_average_without_padding, global_average_into_a_classifier, global_maximum, broadcast_operands,
-    every_operator, copies_that_move_the_channels, bottleneck,
+    every_operator, copies_that_move_the_channels, bottleneck, transposed_convolution_with_a_residual,
+    transposed_convolution_that_crops_and_leaves_gaps, transposed_convolution_of_whole_cells,
+    window_too_large_to_unroll, slices_pads_and_resizes, concatenations_that_have_to_copy,
+    channels_shared_in_place, reductions, first_of_equal_extremes, products_of_activations,
 ]  # fmt: skip
 
 

@@ -11,15 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_TRITON_TYPES = {"int8": "i8", "uint8": "u8", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_TRITON_TYPES = {
+    "bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64",
+    "float16": "fp16", "bfloat16": "bf16", "float32": "fp32",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Stored:
     """The address of a tensor."""
 
-    name: str
+    buffer: str  # named after one of the tensors in it
     dtype: np.dtype[Any]
+    within: int = 0  # bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +42,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Source:
-    """The text of a Triton function named `finish`."""
+    """The text of a Triton function named `formula`."""
 
     text: str
 
@@ -51,6 +55,7 @@ class Rows(NamedTuple):
 
     pointer: Any
     pitch: Any  # elements from one row to the next
+    width: Any  # elements that may be read in a row, with their padding
 
 
 class Axis(NamedTuple):
@@ -70,7 +75,8 @@ class Image(NamedTuple):
     """A tensor that a window slides over."""
 
     pointer: Any
-    pitch: int
+    pitch: Any
+    width: Any
     down: Axis
     across: Axis
     direct: bool  # whether each output row reads just the input row of the same number
@@ -87,17 +93,42 @@ class Filter(NamedTuple):
     tf32: bool
 
 
+class Formula(NamedTuple):
+    """A generated function, and what it reads."""
+
+    function: Any
+    vectors: tuple[Any, ...]  # a float32 for each channel; the kernel loads these for it
+    operands: tuple[Any, ...]
+
+
+class Reduction(NamedTuple):
+    operand: Formula
+    length: Any  # values for each result
+    inner: Any  # rows from one value to the next
+    unroll: int
+
+
+class Factors(NamedTuple):
+    """Stacks of matrices to multiply."""
+
+    left: Rows
+    right: Rows
+    height: Any
+    depth: Any
+    transposed: bool
+    tf32: bool
+
+
 class Output(NamedTuple):
     """Where a layer's result goes, and the epilogue on its way there."""
 
     pointer: Any
     pitch: Any
+    width: Any
     channels: Any
     side: Rows | None  # a tensor of the output's shape, which kernels fetch early
-    vectors: tuple[Any, ...]  # a float32 for each channel
-    operands: tuple[Any, ...]  # whatever else `finish` reads
-    finish: Any
-    zero_fill: bool  # whether to clear the channels between `channels` and `pitch`
+    epilogue: Formula
+    zero_fill: bool  # whether to clear the channels between `channels` and `width`
     tf32: bool  # whether to round for a TF32 product, which would truncate
 
 
@@ -111,6 +142,10 @@ class Tactic(NamedTuple):
     stages: int = 1
     dealt: bool = False  # see `kernels.tiles`
     early: bool = False  # whether per-channel vectors load before the main loop
+
+
+def value_of(size: int | Number) -> int:
+    return int(size.value) if isinstance(size, Number) else size
 
 
 def describe(argument: Any) -> Any:
@@ -138,4 +173,4 @@ def passed(argument: Any) -> Iterator[Stored | Packed | int]:
         case Stored() | Packed():
             yield argument
         case Number(value=value):
-            yield int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value
+            yield int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value % 2**32

@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Mapping, Sequence
 
 from tensorgraft.backends.cuda import arena
+from tensorgraft.backends.cuda.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, passed
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.backends.cuda.storage import Storage, round_up
+from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule
 
 Route = Sequence[tuple[Job, Tactic]]
@@ -25,7 +26,7 @@ def assemble(
     """`routes` holds the jobs for each batch size; `kernels` is by `kernel_key`."""
     program, weights = storage.program, _Weights()
     schedules = tuple(_schedule(storage, batch, route, weights) for batch, route in routes.items())
-    largest = max(map(storage.elements, program.tensors))
+    largest = max(map(storage.buffer_elements, program.tensors))
 
     def ports(names: Sequence[str]) -> tuple[Port, ...]:
         return tuple(
@@ -67,18 +68,18 @@ def _schedule(storage: Storage, batch: int, route: Route, weights: _Weights) -> 
     lifetimes: dict[str, arena.Lifetime] = {}
     for step, leaves in enumerate(calls):
         for name in (
-            leaf.name for leaf in leaves if isinstance(leaf, Stored) and leaf.name not in storage.ports
+            leaf.buffer for leaf in leaves if isinstance(leaf, Stored) and leaf.buffer not in storage.ports
         ):
             first = lifetimes[name].first if name in lifetimes else step
-            lifetimes[name] = arena.Lifetime(first, step, round_up(storage.nbytes(name), _ALIGNMENT))
+            lifetimes[name] = arena.Lifetime(first, step, round_up(storage.buffer_bytes(name), _ALIGNMENT))
     offsets, arena_bytes = arena.place(lifetimes)
 
     def argument(leaf: Stored | Packed | int) -> Pointer | int:
         match leaf:
             case Packed():
                 return Pointer("weights", weights.offset(leaf))
-            case Stored(name) if name in offsets:
-                return Pointer("arena", offsets[name])
+            case Stored(name, _, within) if name in offsets:
+                return Pointer("arena", offsets[name], within)
             case Stored(name):
                 return Pointer("port", storage.ports.index(name))
         assert isinstance(leaf, int)
@@ -89,9 +90,7 @@ def _schedule(storage: Storage, batch: int, route: Route, weights: _Weights) -> 
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=kernel_key(job.description(tactic)),
             arguments=tuple(map(argument, leaves)),
-            rows=job.row_count,
-            tile_rows=tactic.rows,
-            tiles_across=job.tiles_across(tactic),
+            grid=job.grid(tactic),
         )
         for (job, tactic), leaves in zip(route, calls, strict=True)
     )

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda.storage import round_up
+from tensorgraft.backends.cuda.aliases import round_up
 from tensorgraft.backends.cuda.worker import Worker
-from tensorgraft.runtime.plan import Plan, Pointer
+from tensorgraft.runtime.plan import Plan
 
 _turn = threading.Lock()
 
@@ -35,23 +35,13 @@ class InterpretedPlan:
         sizes = [len(plan.weights), schedule.arena_bytes * batch, *(a.nbytes for a in (*inputs, *outputs))]
         weights, arena, *ports, end = itertools.accumulate((round_up(n, 256) for n in sizes), initial=0)
 
-        def value(argument: Pointer | int) -> int:
-            match argument:
-                case Pointer("weights", offset):
-                    return weights + offset
-                case Pointer("arena", offset):
-                    return arena + offset * batch
-                case Pointer(_, number):
-                    return ports[number]
-            return argument
-
         launches = [
             (
-                plan.kernels[launch.kernel].code.decode(),
-                launch.blocks(batch),
-                [*map(value, launch.arguments), batch],
+                plan.kernels[each.kernel].code.decode(),
+                each.grid.blocks(batch),
+                each.values(weights, arena, ports, batch),
             )
-            for launch in schedule.launches
+            for each in schedule.launches
         ]
         with NamedTemporaryFile(prefix="tensorgraft-") as file:
             memory = np.memmap(file, mode="w+", shape=end)

@@ -4,23 +4,15 @@ Ports are dense. The rows of every other tensor are padded to 16 bytes, so that 
 meets weights of zero, so in a float tensor it has to be finite: its writer clears it.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tensorgraft.backends.cuda import aliases
+from tensorgraft.backends.cuda.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
-from tensorgraft.layers.expression import Result, loads
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pointwise, Pool
+from tensorgraft.layers.expression import loads
+from tensorgraft.layers.layer import Conv, Copy, Pointwise, Pool
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Tensor
-
-ALIGNMENT = 16
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def aligned(elements: int, tensor: Tensor) -> int:
-    return round_up(elements, ALIGNMENT // tensor.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ class Cells:
     window: tuple[int, int]  # the reader's, in cells
     height: int
     width: int
-    pitch: int
+    channels: int
 
 
 class Storage:
@@ -42,11 +34,8 @@ class Storage:
         self.program = program
         self.flexible = flexible
         self.ports = program.inputs + program.outputs
-        self.views: dict[str, str] = {}  # tensors that need no kernel, and the one whose memory they are
         self.cells = {name: cells for name in program.writer if (cells := self._as_cells(name))}
-        for layer in program.layers:
-            if isinstance(layer, Copy) and self._is_view(layer):
-                self.views[layer.output] = self.views.get(layer.input, layer.input)
+        self.aliases = aliases.find(program, apart={*self.ports, *self.cells})
 
     def size(self, value: int) -> int | Number:
         """A size that follows from the input's shape. Compiled in, it gives a faster, less general kernel."""
@@ -57,44 +46,41 @@ class Storage:
         neighbours = [self.program.writer.get(name), *self.program.readers[name]]
         return value if any(isinstance(layer, Conv | Pool) for layer in neighbours) else self.size(value)
 
+    def width(self, name: str) -> int:
+        """The elements in a row of the tensor, with its padding."""
+        tensor, cells = self.program.tensors[name], self.cells.get(name)
+        return tensor.channels if name in self.ports else aligned((cells or tensor).channels, tensor)
+
     def pitch(self, name: str) -> int:
-        tensor = self.program.tensors[name]
-        if name in self.cells:
-            return self.cells[name].pitch
-        return tensor.channels if name in self.ports else aligned(tensor.channels, tensor)
+        """The elements in a row of the buffer that holds the tensor."""
+        return max(start + self.width(member) for member, start in self.aliases.buffers[name].items())
 
     def row_count(self, name: str) -> int:
         tensor, cells = self.program.tensors[name], self.cells.get(name)
         return tensor.image[0] * cells.height * cells.width if cells else tensor.rows
 
-    def elements(self, name: str) -> int:
+    def buffer_elements(self, name: str) -> int:
         return self.row_count(name) * self.pitch(name)
 
-    def nbytes(self, name: str) -> int:
-        return self.elements(name) * self.program.tensors[name].dtype.itemsize
+    def buffer_bytes(self, name: str) -> int:
+        return self.buffer_elements(name) * self.program.tensors[name].dtype.itemsize
+
+    def traffic(self, names: Iterable[str]) -> int:
+        """The bytes moved by reading or writing these tensors once."""
+        return sum(self.row_count(n) * self.width(n) * self.program.tensors[n].dtype.itemsize for n in names)
 
     def pointer(self, name: str) -> Stored:
-        return Stored(self.views.get(name, name), self.program.tensors[name].dtype)
+        buffer, dtype = self.aliases.buffers[name], self.program.tensors[name].dtype
+        return Stored(next(iter(buffer)), dtype, buffer[name] * dtype.itemsize)
 
     def rows(self, name: str) -> Rows:
-        return Rows(self.pointer(name), self.channel_size(name, self.pitch(name)))
-
-    def _is_view(self, copy: Copy) -> bool:
-        source, result = self.program.tensors[copy.input], self.program.tensors[copy.output]
-        return (
-            isinstance(copy.epilogue, Result)
-            and copy.order == tuple(sorted(copy.order))
-            and copy.output not in self.ports
-            and copy.output not in self.cells
-            and (source.channels, source.dtype) == (result.channels, result.dtype)
-            and self.pitch(copy.input) == self.pitch(copy.output)
-            and _same_encoding(source, result)
-        )
+        pitch, width = (self.channel_size(name, size) for size in (self.pitch(name), self.width(name)))
+        return Rows(self.pointer(name), pitch, width)
 
     def _as_cells(self, name: str) -> Cells | None:
         tensor, readers = self.program.tensors[name], self.program.readers[name]
-        writer: Layer = self.program.writer[name]
-        if name in self.ports or len(readers) != 1 or not isinstance(writer, Copy | Pointwise):
+        computed = isinstance(self.program.writer[name], Copy | Pointwise)
+        if name in self.ports or len(readers) != 1 or not computed:
             return None
         conv = readers[0]
         if not isinstance(conv, Conv) or conv.groups > 1 or name in loads(conv.epilogue):
@@ -106,11 +92,5 @@ class Storage:
             return None
         down, across = -(-size[0] // stride[0]), -(-size[1] // stride[1])
         _, height, width, _ = self.program.tensors[conv.output].image
-        pitch = aligned(stride[0] * stride[1] * tensor.channels, tensor)
-        return Cells(conv, (down, across), height + down - 1, width + across - 1, pitch)
-
-
-def _same_encoding(a: Tensor, b: Tensor) -> bool:
-    if a.encoding is None or b.encoding is None:
-        return a.encoding is b.encoding
-    return bool((a.encoding.scale == b.encoding.scale).all() and (a.encoding.zero == b.encoding.zero).all())
+        channels = stride[0] * stride[1] * tensor.channels
+        return Cells(conv, (down, across), height + down - 1, width + across - 1, channels)

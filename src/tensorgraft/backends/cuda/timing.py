@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from tensorgraft.backends.cuda.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, passed
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.backends.cuda.storage import Storage, round_up
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu
 from tensorgraft.runtime.cuda.graph import Call, Function, Graph
 from tensorgraft.runtime.plan import Kernel
@@ -17,11 +17,12 @@ _NOISE = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8) & 0xBF
 _ROUNDS = 3
 
 
-def footprint(job: Job, storage: Storage, batch: int) -> dict[Stored | Packed, int]:
+def footprint(job: Job, batch: int) -> dict[Stored | Packed, int]:
     """The bytes behind each pointer that a job passes."""
     return {
         leaf: round_up(
-            leaf.array.nbytes if isinstance(leaf, Packed) else storage.nbytes(leaf.name) * batch, 1024
+            leaf.array.nbytes if isinstance(leaf, Packed) else job.storage.buffer_bytes(leaf.buffer) * batch,
+            1024,
         )
         for leaf in passed(job.arguments)
         if not isinstance(leaf, int)
@@ -43,11 +44,9 @@ class Stopwatch:
         cleanup.callback(cu.cuMemFree, self._memory)
         check(cu.cuMemcpyHtoDAsync(self._memory, _NOISE.ctypes.data, len(_NOISE), self._stream))
 
-    def microseconds(
-        self, job: Job, storage: Storage, batch: int, kernels: dict[Tactic, Kernel]
-    ) -> dict[Tactic, float]:
+    def microseconds(self, job: Job, batch: int, kernels: dict[Tactic, Kernel]) -> dict[Tactic, float]:
         addresses, end = {}, self._memory + len(_NOISE)
-        for leaf, nbytes in footprint(job, storage, batch).items():
+        for leaf, nbytes in footprint(job, batch).items():
             addresses[leaf], end = end, end + nbytes
         filled, total = len(_NOISE), end - self._memory
         while filled < total:  # the last job wrote here
@@ -57,13 +56,16 @@ class Stopwatch:
                 )
             )
             filled *= 2
+        for leaf, address in addresses.items():  # tables of indices cannot be noise
+            if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:
+                check(cu.cuMemcpyHtoDAsync(address, leaf.array.ctypes.data, leaf.array.nbytes, self._stream))
         arguments = [
             leaf if isinstance(leaf, int) else addresses[leaf] for leaf in passed((job.arguments, job.rows))
         ]
         repeats = 4 if total > 1 << 25 else 12
         return {
             tactic: self._time(
-                [Call(self._function(kernel), job.blocks(tactic, batch), arguments, batch)] * repeats
+                [Call(self._function(kernel), job.grid(tactic).blocks(batch), [*arguments, batch])] * repeats
             )
             for tactic, kernel in kernels.items()
         }

@@ -15,7 +15,6 @@ from tensorgraft.backends.cuda import cache
 from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.progress import track
 
@@ -71,18 +70,18 @@ def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> list[C
 
 
 def measure(
-    jobs: Sequence[tuple[Job, Storage, Sequence[int]]], target: Target, table: Table, gpu: "Gpu"
+    jobs: Sequence[tuple[Job, Sequence[int]]], target: Target, table: Table, gpu: "Gpu"
 ) -> Mapping[tuple[str, int], Choice]:
     """The fastest tactic by shape and number of images, for each job at each of its batch sizes."""
     best: dict[tuple[str, int], Choice] = {}
-    trials: dict[tuple[str, int], tuple[Job, Storage, int]] = {}
-    for job, storage, batches in jobs:
+    trials: dict[tuple[str, int], tuple[Job, int]] = {}
+    for job, batches in jobs:
         for batch in batches:
             key = job.shape, job.images * batch
             if entry := cache.get(f"{gpu.name} {key}"):
                 best[key] = Choice.from_json(json.loads(entry))
             else:
-                trials.setdefault(key, (job, storage, batch))
+                trials.setdefault(key, (job, batch))
     for key, times in _time_short_lists(trials, target, table, gpu).items():
         if times:
             tactic = min(times, key=times.__getitem__)
@@ -92,7 +91,7 @@ def measure(
 
 
 def _time_short_lists(
-    trials: Mapping[tuple[str, int], tuple[Job, Storage, int]], target: Target, table: Table, gpu: "Gpu"
+    trials: Mapping[tuple[str, int], tuple[Job, int]], target: Target, table: Table, gpu: "Gpu"
 ) -> dict[tuple[str, int], dict[Tactic, float]]:
     if not trials:
         return {}
@@ -100,26 +99,21 @@ def _time_short_lists(
 
     # Compiling costs far more than timing, so a kernel listed for one batch size is timed at the others too.
     listed: dict[Job, dict[Tactic, str]] = {}
-    for job, _, batch in trials.values():
+    for job, batch in trials.values():
         for choice in _varied(ranked(job, batch, target, table.lookup(job, batch)))[:SHORT_LIST]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
     kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
 
-    def trial_batch(job: Job, storage: Storage, batch: int) -> int:
-        return max(
-            1, min(batch, _LARGEST_TRIAL_BYTES * batch // sum(footprint(job, storage, batch).values()))
-        )
+    def trial_batch(job: Job, batch: int) -> int:
+        return max(1, min(batch, _LARGEST_TRIAL_BYTES * batch // sum(footprint(job, batch).values())))
 
-    largest = max(
-        sum(footprint(job, storage, trial_batch(job, storage, batch)).values())
-        for job, storage, batch in trials.values()
-    )
+    largest = max(sum(footprint(job, trial_batch(job, batch)).values()) for job, batch in trials.values())
     timings = {}
     with stopwatch(gpu, largest) as watch:
-        for key, (job, storage, batch) in track(trials.items(), "Timing tactics"):
+        for key, (job, batch) in track(trials.items(), "Timing tactics"):
             fitting = {tactic: kernels[text] for tactic, text in listed[job].items() if text in kernels}
-            timed = trial_batch(job, storage, batch)
-            times = watch.microseconds(job, storage, timed, fitting)
+            timed = trial_batch(job, batch)
+            times = watch.microseconds(job, timed, fitting)
             timings[key] = {tactic: time * batch / timed for tactic, time in times.items()}
     return timings
 

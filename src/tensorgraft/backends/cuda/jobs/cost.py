@@ -65,6 +65,13 @@ def product(
     )
 
 
+def stream(tactic: Tactic, results: int, loads: int, taps: int) -> Block:
+    """A block that computes so many results from `taps` values each, and loads so many elements in all."""
+    threads = 32 * tactic.warps
+    busy = BLOCK + (results * (3 + taps) + loads / 2) / 60
+    return Block(busy, 3 * busy, threads, 32 + 1.5 * results / threads, 0)
+
+
 def in_turn(parts: Sequence[Block], registers: float, shared_bytes: int) -> Block:
     busy, latency = sum(part.busy for part in parts), sum(part.latency for part in parts)
     return Block(busy * CHAIN_FACTOR, latency, parts[0].threads, registers, shared_bytes)

@@ -9,10 +9,13 @@ _STILL = Axis(extent=1, steps=1, before=0, after=0, size=1, stride=1, dilation=1
 
 def axes(storage: Storage, window: Window, extents: tuple[int, ...], steps: tuple[int, ...]) -> list[Axis]:
     result = []
-    for i, (size, stride, dilation) in enumerate(
-        zip(window.size, window.stride, window.dilation, strict=True)
-    ):
-        before, after = window.before[i], window.after[i]
+    for i, size in enumerate(window.size):
+        stride, dilation, before, after = (
+            window.stride[i],
+            window.dilation[i],
+            window.before[i],
+            window.after[i],
+        )
         last = (steps[i] - 1) * stride + (size - 1) * dilation - before
         # Padding can depend on the input's size, which a flexible kernel does not know.
         overhangs = before > 0 or last >= extents[i] or (storage.flexible and size > 1)
@@ -21,21 +24,20 @@ def axes(storage: Storage, window: Window, extents: tuple[int, ...], steps: tupl
     return result
 
 
-def image(storage: Storage, layer: Conv | Pool) -> Image:
-    tensors, pointer, pitch = (
-        storage.program.tensors,
-        storage.pointer(layer.input),
-        storage.pitch(layer.input),
-    )
-    steps = tensors[layer.output].image[1:3]
-    if cells := storage.cells.get(layer.input):
-        down, across = axes(storage, Window(cells.window), (cells.height, cells.width), steps)
-        return Image(pointer, pitch, down._replace(overhangs=False), across._replace(overhangs=False), False)
-    window = layer.window
-    if window.size == window.stride == (1, 1) and not window.padded:
-        return Image(pointer, pitch, _STILL, _STILL, direct=True)
-    down, across = axes(storage, window, tensors[layer.input].image[1:3], steps)
-    return Image(pointer, pitch, down, across, direct=False)
+def image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -> Image:
+    if cells := storage.cells.get(name):
+        plain = axes(storage, Window(cells.window), (cells.height, cells.width), steps)
+        down, across = (axis._replace(overhangs=False) for axis in plain)
+    else:
+        down, across = axes(storage, window, storage.program.tensors[name].image[1:3], steps)
+    return Image(*storage.rows(name), down, across, direct=False)
+
+
+def product_image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -> Image:
+    """As `image`. A plain matrix product is told no sizes, so that its kernel serves them all."""
+    if window == Window() and steps == storage.program.tensors[name].image[1:3]:
+        return Image(*storage.rows(name), _STILL, _STILL, direct=True)
+    return image(storage, name, window, steps)
 
 
 def outline(storage: Storage, layer: Conv | Pool) -> str:

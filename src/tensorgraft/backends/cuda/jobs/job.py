@@ -7,17 +7,25 @@ from functools import cached_property
 from typing import Any
 
 from tensorgraft.backends.cuda.arguments import Number, Tactic, describe
+from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Layer
+from tensorgraft.runtime.plan import Grid
+
+__all__ = ["Grid", "Job", "power_above"]
+
+
+def power_above(size: int) -> int:
+    return 1 << (size - 1).bit_length()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Job(ABC):
     kernel: str  # a module in `kernels`, a dot, and a function
+    storage: Storage
     layers: tuple[Layer, ...]
     arguments: tuple[Any, ...]
-    rows: int | Number  # of the output, at batch 1
-    images: int  # at batch 1
+    rows: int | Number  # what the kernel multiplies by the batch size
     shape: str  # the work for one image; jobs that agree in it are equally fast, and share their timings
 
     @abstractmethod
@@ -25,18 +33,23 @@ class Job(ABC):
         """Every tactic that gives the right answer and may fit the target."""
 
     @abstractmethod
-    def tiles_across(self, tactic: Tactic) -> int: ...
+    def grid(self, tactic: Tactic) -> Grid: ...
 
     @abstractmethod
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         """Microseconds, good enough to rank tactics and to choose between fusing and not."""
 
     @property
-    def row_count(self) -> int:
-        return int(self.rows.value) if isinstance(self.rows, Number) else self.rows
+    def images(self) -> int:
+        """At batch 1."""
+        return self.storage.program.tensors[self.layers[0].output].image[0]
 
-    def blocks(self, tactic: Tactic, batch: int) -> int:
-        return -(-self.row_count * batch // tactic.rows) * self.tiles_across(tactic)
+    @cached_property
+    def traffic(self) -> int:
+        """The bytes that it reads from memory and writes there, at batch 1."""
+        written = {layer.output for layer in self.layers}
+        read = {name for layer in self.layers for name in layer.reads} - written
+        return self.storage.traffic(read | {layer.output for layer in self.layers[1:] or self.layers})
 
     def description(self, tactic: Tactic) -> str:
         """The kernel to compile. Jobs that differ only in what is passed at run time get the same one."""

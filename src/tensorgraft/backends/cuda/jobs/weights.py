@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.backends.cuda.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Filter, Packed
-from tensorgraft.backends.cuda.epilogue import Affine
-from tensorgraft.backends.cuda.storage import Cells, Storage, aligned
+from tensorgraft.backends.cuda.codegen.function import Affine
+from tensorgraft.backends.cuda.storage import Cells, Storage
 from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.tensor import FLOAT32
 
@@ -25,18 +26,20 @@ def to_real(storage: Storage, conv: Conv) -> Affine:
     return Affine(conv.scale, conv.bias - shift * conv.scale.astype(np.float64))
 
 
-def pack(storage: Storage, conv: Conv) -> Filter:
+def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
+    """`phases` stacks the weights of the plain convolutions that the layer comes to."""
     source = storage.program.tensors[conv.input]
-    weight, groups = _merge_groups(conv.weight, conv.groups)
+    merged = [_merge_groups(phase, conv.groups) for phase in phases]
+    weight, groups = np.concatenate([phase for phase, _ in merged]), merged[0][1]
     if cells := storage.cells.get(conv.input):
         weight = _over_cells(weight, conv.window.stride, cells)
-    span = storage.pitch(conv.input) if groups == 1 else weight.shape[-1]
+    span = storage.width(conv.input) if groups == 1 else weight.shape[-1]
     rows = _pad_last(weight, span).reshape(len(weight), -1)
     rows = _pad_last(rows, aligned(rows.shape[1], source))
     tf32 = source.dtype == FLOAT32 and storage.program.tf32
     if tf32:
         rows = ((rows.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
-    return Filter(Packed(rows), rows.shape[1], span, len(weight) // groups, groups, tf32)
+    return Filter(Packed(rows), rows.shape[1], span, len(conv.weight) // groups, groups, tf32)
 
 
 def _pad_last(array: NDArray[Any], size: int) -> NDArray[Any]:

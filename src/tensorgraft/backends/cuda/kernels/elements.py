@@ -5,14 +5,23 @@ import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Output, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import narrow
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_places, write
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_places, evaluate, load_vectors, write
 
 
 @triton.jit
 def pointwise(out: Output, rows: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor) -> None:
-    row, channel = block_places(out, tactic)
+    row, channel, exists = block_places(out, rows * batch, tactic)
+    vectors = load_vectors(out, channel, tactic)
     await_inputs(overlap)
-    write(out, tl.zeros((tactic.rows, tactic.columns), tl.float32), row, channel, rows * batch, tactic)
+    write(
+        out,
+        tl.zeros((tactic.rows, tactic.columns), tl.float32),
+        vectors,
+        row,
+        channel[None, :],
+        exists,
+        tactic,
+    )
 
 
 @triton.jit
@@ -26,18 +35,17 @@ def space_to_depth(
     batch: tl.tensor,
 ) -> None:
     """Compute an image, pad it, and store each cell of `stride` by `stride` pixels as one row."""
-    cell, lane = block_places(out, tactic)
+    cell, lane, exists = block_places(out, rows * batch, tactic)
     # Cells run along the last axis, so that neighbouring threads read neighbouring pixels.
-    cell, lane = tl.trans(cell), lane[:, None]
+    cell, lane, exists = tl.trans(cell), lane[:, None], tl.trans(exists)
     channel, pixel = lane % out.channels, lane // out.channels
     y = cell // across.steps % down.steps * down.stride - down.before + pixel // across.stride
     x = cell % across.steps * across.stride - across.before + pixel % across.stride
     row = (cell // (down.steps * across.steps) * down.extent + y) * across.extent + x
-    exists = cell < rows * batch
     inside = exists & (pixel < down.stride * across.stride)
     inside = inside & (y.to(tl.uint32) < down.extent) & (x.to(tl.uint32) < across.extent)
-    vectors = [tl.load(vector + channel) for vector in out.vectors]
+    vectors = [tl.load(vector + channel) for vector in out.epilogue.vectors]
     await_inputs(overlap)
-    value = tl.where(inside, out.finish(0.0, 0.0, vectors, out.operands, row, channel, inside), 0.0)
+    value = tl.where(inside, evaluate(out.epilogue, 0.0, 0.0, vectors, row, channel, inside), 0.0)
     tile = narrow(value, out.pointer.dtype.element_ty, out.tf32)
-    tl.store(out.pointer + (cell * out.pitch + lane), tile, exists & (lane < out.pitch))
+    tl.store(out.pointer + (cell * out.pitch + lane), tile, exists & (lane < out.width))

@@ -53,7 +53,9 @@ def widen(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr) -> tl.tensor:
     """Round a float32 to nearest, ties to even. Integers saturate."""
-    if INTERPRETING:
+    if dtype == tl.uint8:  # how bool is stored
+        x = x != 0
+    elif INTERPRETING:
         if dtype == tl.int8:
             x = (tl.clamp(x, -128.0, 127.0) + INTEGERS).to(tl.int32, bitcast=True)
         elif dtype == tl.bfloat16:
@@ -98,8 +100,13 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    # Near zero the closed form cancels, so the series takes over.
-    square = x * x
-    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.0625, x * series, 1 - 2 / (1 + tl.exp(2 * x)))
+def rough_sigmoid(x: tl.tensor) -> tl.tensor:
+    """Right to 3e-4, in half the time."""
+    if INTERPRETING:
+        value = tl.sigmoid(x)
+    else:
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x * 0.5], tl.float32, True, pack=1
+        )
+        value = fma(tanh, tl.full((), 0.5, tl.float32), tl.full((), 0.5, tl.float32))
+    return value

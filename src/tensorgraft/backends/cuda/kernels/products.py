@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Tactic
+from tensorgraft.backends.cuda.arguments import Factors, Filter, Image, Output, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
@@ -13,6 +13,7 @@ from tensorgraft.backends.cuda.kernels.tiles import (
     load_vectors,
     places,
     store,
+    write,
 )
 from tensorgraft.backends.cuda.kernels.windows import corner, reach
 
@@ -41,7 +42,11 @@ def correlate(
 ) -> tl.tensor:
     """Multiply the windows of some output rows by the weights of some channels."""
     row = first_row + tl.arange(0, tactic.rows)[:, None]
-    top, left, start = corner(x, row)
+    if x.direct:
+        top, left, start = row, row, row * x.pitch
+    else:
+        line = row // x.across.steps
+        top, left, start = corner(x, line // x.down.steps, line % x.down.steps, row % x.across.steps)
     start += group * weights.span
     depth: tl.constexpr = x.down.size * x.across.size * weights.span
     total = zeros(weights, tactic.rows, channel.shape[0])
@@ -53,7 +58,9 @@ def correlate(
         else:
             tap = (step * tactic.depth + k) // weights.span
             within = (step * tactic.depth + k) % weights.span
-        offset, inside = reach(x, top, left, tap)
+        offset, inside = reach(
+            x, top, left, tap // x.across.size * x.down.dilation, tap % x.across.size * x.across.dilation
+        )
         inside &= row < rows
         if depth % tactic.depth != 0:
             inside = inside & (step * tactic.depth + k < depth)
@@ -64,44 +71,82 @@ def correlate(
 
 
 @triton.jit
+def output_rows(cells: tl.tuple, phase: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Where rows of the product go, and which exist. In a transposed convolution each is a cell of pixels."""
+    exists = row < rows
+    if len(cells) > 0:
+        down, across = cells
+        y = row // across.steps % down.steps * down.stride - down.before + phase // across.stride
+        x = row % across.steps * across.stride - across.before + phase % across.stride
+        exists &= (y.to(tl.uint32) < down.extent) & (x.to(tl.uint32) < across.extent)
+        row = tl.where(exists, (row // (down.steps * across.steps) * down.extent + y) * across.extent + x, 0)
+    return row, exists
+
+
+@triton.jit
 def convolution(
-    x: Image,
-    weights: Filter,
-    out: Output,
-    rows: tl.tensor,
-    tactic: Tactic,
-    overlap: tl.constexpr,
-    batch: tl.tensor,
-) -> None:
+    x: Image, weights: Filter, out: Output, cells: tl.tuple, rows: tl.tensor, tactic: Tactic,
+    overlap: tl.constexpr, batch: tl.tensor,
+) -> None:  # fmt: skip
     rows = rows * batch
-    width: tl.constexpr = out.pitch if weights.groups == 1 else weights.channels
+    phases: tl.constexpr = cells[0].stride * cells[1].stride if len(cells) > 0 else 1
+    width: tl.constexpr = out.width if weights.groups == 1 else weights.channels
+    channels: tl.constexpr = weights.groups * weights.channels
     ragged: tl.constexpr = width % tactic.columns != 0
     across: tl.constexpr = (width + tactic.columns - 1) // tactic.columns
     block = tl.program_id(0)
     group = block // across % weights.groups
-    first_row = block // (across * weights.groups) * tactic.rows
+    phase = block // (across * weights.groups) % phases
+    first_row = block // (across * weights.groups * phases) * tactic.rows
     first_channel = group * width + block % across * tactic.columns
-    row = tl.minimum(first_row + tl.arange(0, tactic.rows), rows - 1)
     consecutive = first_channel + tl.arange(0, tactic.columns)
     channel = deal(out, consecutive, tactic)
     at_row, at_channel = places(out, tactic.columns, tactic)
-    at_row += first_row
+    at_row, inside = output_rows(cells, phase, first_row + at_row, rows)
     at_channel += first_channel
 
     if tactic.early:
         vectors = load_vectors(out, consecutive, tactic)
     await_inputs(overlap)
-    side = load_side(out, at_row, at_channel, rows, ragged or weights.channels < width)
-    last: tl.constexpr = weights.groups * weights.channels - 1
-    real = channel if weights.channels % tactic.columns == 0 else tl.minimum(channel, last)
-    result = correlate(x, weights, group, first_row, rows, real, tactic)
+    side = load_side(out, at_row, at_channel, inside, ragged or weights.channels < width)
+    real = channel if weights.channels % tactic.columns == 0 else tl.minimum(channel, channels - 1)
+    result = correlate(x, weights, group, first_row, rows, phase * channels + real, tactic)
     if not tactic.early:
         vectors = load_vectors(out, consecutive, tactic)
-    tile = finish(out, result, side, vectors, row[:, None], channel[None, :], tactic)
-    inside = at_row < rows
+    row, exists = output_rows(cells, phase, first_row + tl.arange(0, tactic.rows)[:, None], rows)
+    tile = finish(out, result, side, vectors, row, channel[None, :], exists, tactic)
     if ragged:
         inside = inside & (at_channel < (group + 1) * width)
     store(out, tile, at_row, at_channel, inside, tactic)
+
+
+@triton.jit
+def matmul(
+    x: Factors, out: Output, stack: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor
+) -> None:
+    across = (out.width + tactic.columns - 1) // tactic.columns
+    down = (x.height + tactic.rows - 1) // tactic.rows
+    block = tl.program_id(0)
+    matrix = block // (across * down)
+    line = block // across % down * tactic.rows + tl.arange(0, tactic.rows)[:, None]
+    row, exists = matrix * x.height + line, line < x.height
+    consecutive = block % across * tactic.columns + tl.arange(0, tactic.columns)
+    channel = consecutive[None, :]
+    total = tl.zeros((tactic.rows, tactic.columns), tl.float32)
+    await_inputs(overlap)
+    for first in range(0, x.depth, tactic.depth):
+        k = first + tl.arange(0, tactic.depth)
+        left = tl.load(
+            x.left.pointer + (row * x.left.pitch + k[None, :]), exists & (k < x.left.width)[None, :], 0.0
+        )
+        if x.transposed:
+            at = (matrix * out.channels + channel) * x.right.pitch + k[:, None]
+            inside = (channel < out.channels) & (k < x.right.width)[:, None]
+        else:
+            at = (matrix * x.depth + k[:, None]) * x.right.pitch + channel
+            inside = (channel < x.right.width) & (k < x.depth)[:, None]
+        total = multiply_add(left, tl.load(x.right.pointer + at, inside, 0.0), total, x.tf32)
+    write(out, total, load_vectors(out, consecutive, tactic), row, channel, exists, tactic)
 
 
 @triton.jit
@@ -131,13 +176,15 @@ def chain(
     dtype: tl.constexpr = x.pointer.dtype.element_ty
     rows = rows * batch
     first_row = tl.program_id(0) * tactic.rows
-    row = tl.minimum(first_row + tl.arange(0, tactic.rows), rows - 1)
+    row = first_row + tl.arange(0, tactic.rows)[:, None]
     consecutive = tl.arange(0, first.channels)
     channel = before_operand(consecutive, dtype)
     await_inputs(overlap)
     result = correlate(x, first, 0, first_row, rows, channel, tactic)
-    vectors = [before_operand(tl.load(vector + consecutive), dtype)[None, :] for vector in hidden.vectors]
-    result = finish(hidden, result, 0.0, vectors, row[:, None], channel[None, :], tactic)
+    vectors = [
+        before_operand(tl.load(vector + consecutive), dtype)[None, :] for vector in hidden.epilogue.vectors
+    ]
+    result = finish(hidden, result, 0.0, vectors, row, channel[None, :], row < rows, tactic)
     operand = narrow(to_operand(result, dtype), dtype, False)
 
     if third is not None:
@@ -148,11 +195,11 @@ def chain(
     at_row += first_row
     for start in range(0, second.channels, tactic.columns):
         column = start + deal(out, tl.arange(0, tactic.columns), tactic)
-        side = load_side(out, at_row, start + at_channel, rows, False)
+        side = load_side(out, at_row, start + at_channel, at_row < rows, False)
         filters = load_weights(second, column, 0, first.channels)
         wide = multiply_add(operand, filters, zeros(second, tactic.rows, tactic.columns), False)
         scales = load_vectors(out, start + tl.arange(0, tactic.columns), tactic)
-        tile = finish(out, wide.to(tl.float32), side, scales, row[:, None], column[None, :], tactic)
+        tile = finish(out, wide.to(tl.float32), side, scales, row, column[None, :], row < rows, tactic)
         stored = store(out, tile, at_row, start + at_channel, at_row < rows, tactic)
         if third is not None:
             next_filters = load_weights(third, last_channel, start, tactic.columns)
@@ -160,6 +207,8 @@ def chain(
 
     if third is not None:
         vectors = load_vectors(last, last_consecutive, tactic)
-        ending = finish(last, total.to(tl.float32), 0.0, vectors, row[:, None], last_channel[None, :], tactic)
+        ending = finish(
+            last, total.to(tl.float32), 0.0, vectors, row, last_channel[None, :], row < rows, tactic
+        )
         at_row, at_channel = places(last, third.channels, tactic)
         store(last, ending, first_row + at_row, at_channel, first_row + at_row < rows, tactic)

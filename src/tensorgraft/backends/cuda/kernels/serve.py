@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import TensorHandle
 
 from tensorgraft.backends.cuda.kernels import numbers
@@ -70,9 +71,20 @@ def _scalar(base: int, take: Callable[[], int], path: Path, kind: str) -> Any:
     if kind.startswith("*"):
         data = np.array([base + take()], np.uint64)
     else:
-        data = np.array([take()], np.uint32).view(np.float32 if kind == "fp32" else np.int32)
+        data = np.array(take(), np.uint32).view(np.float32 if kind == "fp32" else np.int32)
     dtype = tl.str_to_ty(kind, None)
     return tl.tensor(TensorHandle(data, dtype), dtype)
+
+
+class _NumpyDevice:
+    """CUDA's maths library, which the interpreter lacks. NumPy has the same names."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*operands: Any) -> Any:
+            data = getattr(np, name)(*(operand.handle.data for operand in operands))
+            return tl.tensor(TensorHandle(np.asarray(data), tl.float32), operands[0].type)
+
+        return call
 
 
 def _opaque(argument: Any) -> Any:
@@ -111,10 +123,10 @@ def _record(*fields: str) -> Any:
 @functools.cache
 def _function(text: str) -> Any:
     # Triton tells functions apart by name, and reads their source back through `linecache`.
-    name = f"finish_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-    text = text.replace("finish", name, 1)
+    name = f"formula_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    text = text.replace("formula", name, 1)
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
-    scope = dict(vars(numbers))
+    scope = vars(numbers) | {"libdevice": _NumpyDevice() if numbers.INTERPRETING else libdevice}
     exec(compile(text, name, "exec"), scope)
     return triton.jit(scope[name])
 

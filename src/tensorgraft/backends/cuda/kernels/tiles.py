@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from tensorgraft.backends.cuda.arguments import Output, Tactic
+from tensorgraft.backends.cuda.arguments import Formula, Output, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import narrow, widen
 
 
@@ -75,19 +75,27 @@ def from_lines(tile: tl.tensor, tactic: Tactic) -> tl.tensor:
 @triton.jit
 def load_vectors(out: Output, channel: tl.tensor, tactic: Tactic) -> tl.tuple:
     """The epilogue's vectors for consecutive channels."""
-    return [deal(out, tl.load(vector + channel), tactic)[None, :] for vector in out.vectors]
+    return [deal(out, tl.load(vector + channel), tactic)[None, :] for vector in out.epilogue.vectors]
 
 
 @triton.jit
 def load_side(
-    out: Output, row: tl.tensor, channel: tl.tensor, rows: tl.tensor, ragged: tl.constexpr
+    out: Output, row: tl.tensor, channel: tl.tensor, exists: tl.tensor, ragged: tl.constexpr
 ) -> tl.tensor:
     """The side input at the given `places`. A ragged tile may reach past the last channel."""
     side = 0.0
     if out.side is not None:
-        at = out.side.pointer + (tl.minimum(row, rows - 1) * out.side.pitch + channel)
-        side = tl.load(at, channel < out.side.pitch, 0.0) if ragged else tl.load(at)
+        at = out.side.pointer + (row * out.side.pitch + channel)
+        side = tl.load(at, exists & (channel < out.side.width) if ragged else exists, 0.0)
     return side
+
+
+@triton.jit
+def evaluate(
+    formula: Formula, result: tl.tensor, side: tl.tensor, vectors: tl.tuple, row: tl.tensor,
+    channel: tl.tensor, mask: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    return formula.function(result, side, vectors, formula.operands, row, channel, mask)
 
 
 @triton.jit
@@ -98,12 +106,13 @@ def finish(
     vectors: tl.tuple,
     row: tl.tensor,
     channel: tl.tensor,
+    exists: tl.tensor,
     tactic: Tactic,
 ) -> tl.tensor:
-    """Apply the epilogue. Every `row` must exist."""
+    """Apply the epilogue."""
     if out.side is not None:
         side = from_lines(widen(side), tactic)
-    value = out.finish(result, side, vectors, out.operands, row, channel, channel < out.channels)
+    value = evaluate(out.epilogue, result, side, vectors, row, channel, exists & (channel < out.channels))
     value, _ = tl.broadcast(value, result)
     if out.zero_fill:
         value = tl.where(channel < out.channels, value, 0.0)
@@ -121,21 +130,25 @@ def store(
 
 
 @triton.jit
-def block_places(out: Output, tactic: Tactic) -> tuple[tl.tensor, tl.tensor]:
-    """This block's rows and channels, where blocks simply tile the output."""
-    across = (out.pitch + tactic.columns - 1) // tactic.columns
-    block = tl.program_id(0)
-    row = block // across * tactic.rows + tl.arange(0, tactic.rows)
-    return row[:, None], block % across * tactic.columns + tl.arange(0, tactic.columns)
+def first_row(out: Output, tactic: Tactic) -> tl.tensor:
+    return tl.program_id(0) // ((out.width + tactic.columns - 1) // tactic.columns) * tactic.rows
+
+
+@triton.jit
+def block_places(out: Output, rows: tl.tensor, tactic: Tactic) -> tuple[tl.tensor, ...]:
+    """This block's rows, its channels and which rows exist, where blocks simply tile the output."""
+    row = first_row(out, tactic) + tl.arange(0, tactic.rows)[:, None]
+    first_channel = tl.program_id(0) % ((out.width + tactic.columns - 1) // tactic.columns) * tactic.columns
+    return row, first_channel + tl.arange(0, tactic.columns), row < rows
 
 
 @triton.jit
 def write(
-    out: Output, result: tl.tensor, row: tl.tensor, channel: tl.tensor, rows: tl.tensor, tactic: Tactic
-) -> None:
-    """Finish and store the result for `block_places`."""
-    vectors = load_vectors(out, channel, tactic)
-    channel = channel[None, :]
-    side = load_side(out, row, channel, rows, True)
-    tile = finish(out, result, side, vectors, tl.minimum(row, rows - 1), channel, tactic)
-    store(out, tile, row, channel, (row < rows) & (channel < out.pitch), tactic)
+    out: Output, result: tl.tensor, vectors: tl.tuple, row: tl.tensor, channel: tl.tensor, exists: tl.tensor,
+    tactic: Tactic,
+) -> None:  # fmt: skip
+    """Finish and store a result that is not dealt."""
+    tile = finish(
+        out, result, load_side(out, row, channel, exists, True), vectors, row, channel, exists, tactic
+    )
+    store(out, tile, row, channel, exists & (channel < out.width), tactic)

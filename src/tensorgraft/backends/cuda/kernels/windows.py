@@ -1,30 +1,26 @@
-"""Kernels that work on each channel apart: pooling and depthwise convolution."""
+"""Sliding windows, and the kernel for those that work on each channel apart."""
 
 import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import maximum, multiply_each, widen
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_places, write
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, write
 
 
 @triton.jit
-def corner(x: Image, row: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where the window of each output row starts: its top, its left, and that pixel's offset."""
-    top = row // x.across.steps % x.down.steps * x.down.stride - x.down.before
-    left = row % x.across.steps * x.across.stride - x.across.before
-    if x.direct:
-        pixel = row
-    else:
-        pixel = (row // (x.down.steps * x.across.steps) * x.down.extent + top) * x.across.extent + left
-    return top, left, pixel * x.pitch
+def corner(x: Image, image: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Where the window of an output pixel starts: its top, its left, and that pixel's offset."""
+    top = down * x.down.stride - x.down.before
+    left = across * x.across.stride - x.across.before
+    return top, left, ((image * x.down.extent + top) * x.across.extent + left) * x.pitch
 
 
 @triton.jit
-def reach(x: Image, top: tl.tensor, left: tl.tensor, tap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A tap's offset from the corner, and whether it lies inside the image."""
-    down = tap // x.across.size * x.down.dilation
-    across = tap % x.across.size * x.across.dilation
+def reach(
+    x: Image, top: tl.tensor, left: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The offset of a pixel so far from the corner, and whether it lies inside the image."""
     inside = tl.full(top.shape, True, tl.int1)
     if x.down.overhangs:
         inside &= (top + down).to(tl.uint32) < x.down.extent
@@ -43,9 +39,18 @@ def count_taps(axis: Axis, start: tl.tensor, with_padding: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def accumulate(total: tl.tensor, value: tl.tensor, kind: tl.constexpr) -> tl.tensor:
+def add_tap(
+    x: Image, weights: Rows, kind: tl.constexpr, place: tl.tuple, total: tl.tensor, line: tl.constexpr, tap: tl.tensor
+) -> tl.tensor:  # fmt: skip
+    """Take one more tap into the total of the output so many lines down."""
+    top, left, start, channel, readable, outside = place
+    down = line * x.down.stride + tap // x.across.size * x.down.dilation
+    offset, inside = reach(x, top, left, down, tap % x.across.size * x.across.dilation)
+    value = tl.load(x.pointer + (start + channel) + offset, inside & readable, outside)
     one = tl.full(value.shape, 1, tl.int8)
-    if kind != "max":
+    if kind == "depthwise":
+        total = multiply_each(value, tl.load(weights.pointer + channel + tap * weights.pitch), total)
+    elif kind == "average":
         total = multiply_each(value, one, total)
     elif value.dtype == tl.int8:  # the product is the quickest way to unpack bytes
         total = maximum(total, multiply_each(value, one, tl.zeros_like(total)))
@@ -55,64 +60,56 @@ def accumulate(total: tl.tensor, value: tl.tensor, kind: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def start_total(
-    dtype: tl.constexpr, rows: tl.constexpr, columns: tl.constexpr, kind: tl.constexpr
-) -> tl.tensor:  # fmt: skip
-    if dtype == tl.int8:
-        total = tl.full((rows, columns), -128 if kind == "max" else 0, tl.int32)
-    else:
-        total = tl.full((rows, columns), float("-inf") if kind == "max" else 0.0, tl.float32)
-    return total
-
-
-@triton.jit
 def window(
     x: Image, padding: tl.tensor, weights: Rows, kind: tl.constexpr, count_padding: tl.constexpr, out: Output,
-    rows: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor,
+    images: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor,
 ) -> None:  # fmt: skip
-    """`kind` is max, average or depthwise. `padding` holds each channel's stored value outside the image."""
-    rows = rows * batch
-    row, channel = block_places(out, tactic)
-    top, left, start = corner(x, tl.minimum(row, rows - 1))
-    outside = tl.load(padding + channel)[None, :]
-    total = start_total(outside.dtype, tactic.rows, tactic.columns, kind)
+    """`kind` is max, average or depthwise. `padding` holds each channel's stored value outside the image.
+
+    Each row of a tile is a run of channels in `tactic.depth` pixels, one below the other. Their windows
+    overlap, and the compiler loads what they share once.
+    """
+    runs: tl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
     taps: tl.constexpr = x.down.size * x.across.size
+    bands = (x.down.steps + tactic.depth - 1) // tactic.depth
+    index = tl.program_id(0) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
+    channel = index % runs * tactic.columns + tl.arange(0, tactic.columns)[None, :]
+    band, across = index // runs // x.across.steps, index // runs % x.across.steps
+    image, down = band // bands, band % bands * tactic.depth
+    exists = image < images * batch
+    image = tl.minimum(image, images * batch - 1)
+    top, left, start = corner(x, image, down, across)
+    outside = tl.load(padding + channel)
+    place = (
+        top,
+        left,
+        start,
+        channel,
+        (channel < x.width) if runs * tactic.columns > x.width else True,
+        outside,
+    )
     await_inputs(overlap)
-    for tap in tl.range(taps, loop_unroll_factor=tactic.depth):
-        offset, inside = reach(x, top, left, tap)
-        at = x.pointer + (start + offset + channel[None, :])
-        value = tl.load(at, inside & (channel < x.pitch)[None, :], outside)
-        if kind == "depthwise":
-            weight = tl.load(weights.pointer + tap * weights.pitch + channel)[None, :]
-            total = multiply_each(value, weight, total)
+
+    totals = ()
+    for line in tl.static_range(tactic.depth):
+        if outside.dtype == tl.int8:
+            total = tl.full(channel.shape, -128 if kind == "max" else 0, tl.int32)
         else:
-            total = accumulate(total, value, kind)
-    result = total.to(tl.float32)
-    if kind == "average":
-        count = count_taps(x.down, top, count_padding) * count_taps(x.across, left, count_padding)
-        result = (result - taps * widen(outside)) / count.to(tl.float32)
-    write(out, result, row, channel, rows, tactic)
+            total = tl.full(channel.shape, float("-inf") if kind == "max" else 0.0, tl.float32)
+        if taps <= 49:
+            for tap in tl.static_range(taps):
+                total = add_tap(x, weights, kind, place, total, line, tap)
+        else:
+            for tap in range(taps):
+                total = add_tap(x, weights, kind, place, total, line, tap)
+        totals += (total.to(tl.float32),)
 
-
-@triton.jit
-def global_pool(
-    x: Rows, pixels: tl.tensor, kind: tl.constexpr, out: Output,
-    rows: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor,
-) -> None:  # fmt: skip
-    """Each block reduces some channels of one image."""
-    image, channel = block_places(out, tactic)
-    total = start_total(x.pointer.dtype.element_ty, tactic.depth, tactic.columns, kind)
-    await_inputs(overlap)
-    first = 0
-    while first < pixels:
-        pixel = first + tl.arange(0, tactic.depth)[:, None]
-        if kind == "max":
-            pixel = tl.minimum(pixel, pixels - 1)
-        at = x.pointer + ((image * pixels + pixel) * x.pitch + channel[None, :])
-        total = accumulate(total, tl.load(at, (pixel < pixels) & (channel < x.pitch)[None, :], 0.0), kind)
-        first += tactic.depth
-    if kind == "max":
-        result = tl.reduce(total, 0, maximum).to(tl.float32)
-    else:
-        result = tl.sum(total, 0).to(tl.float32) / pixels
-    write(out, result[None, :], image, channel, rows * batch, tactic)
+    vectors = [tl.load(vector + channel) for vector in out.epilogue.vectors]
+    for line in tl.static_range(tactic.depth):
+        result = totals[line]
+        if kind == "average":
+            count = count_taps(x.down, top + line * x.down.stride, count_padding)
+            count *= count_taps(x.across, left, count_padding)
+            result = (result - taps * widen(outside)) / count.to(tl.float32)
+        row = (image * x.down.steps + down + line) * x.across.steps + across
+        write(out, result, vectors, row, channel, exists & (down + line < x.down.steps), tactic)

@@ -1,0 +1,1 @@
+"""Writing the Triton functions that kernels call for each element."""

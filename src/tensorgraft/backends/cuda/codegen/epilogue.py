@@ -1,0 +1,141 @@
+"""Generating a kernel's epilogue from a layer's expression.
+
+The generated function takes stored values and gives the value to store. Scales and zero points fold into
+a few multiply-adds, and are passed at run time, so that layers of one shape share a kernel.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorgraft.backends.cuda.arguments import Formula, Number, Output
+from tensorgraft.backends.cuda.codegen import movement
+from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Result, loads
+from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Resample
+from tensorgraft.layers.tensor import FLOAT32, INT8
+
+_LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
+_TEMPLATES = {
+    "Add": "{} + {}", "Sub": "{} - {}", "Mul": "{} * {}", "Div": "{} / {}",
+    "Max": "maximum({}, {})", "Min": "minimum({}, {})", "Neg": "{} * -1.0", "Abs": "tl.abs({})",
+    "Exp": "tl.exp({})", "Log": "tl.log({})", "Sqrt": "tl.sqrt({})", "Sigmoid": "tl.sigmoid({})",
+    "Erf": "tl.erf({})", "Floor": "tl.floor({})", "Ceil": "tl.ceil({})", "Round": "libdevice.rint({})",
+    "Pow": "libdevice.pow(*tl.broadcast({}, {}))", "Where": "tl.where({} != 0, {}, {})",
+    "Less": "({} < {}).to(tl.float32)", "LessOrEqual": "({} <= {}).to(tl.float32)",
+    "Equal": "({} == {}).to(tl.float32)",
+} | {name: f"libdevice.{name.lower()}({{}})" for name in _LIBRARY}  # fmt: skip
+# Quotients that are rounded or compared have to be exact, and those that end in 8 bits can be rough.
+_EXACT = _TEMPLATES | {"Div": "tl.div_rn(*tl.broadcast({}, {}))"}
+_ROUGH = _TEMPLATES | {"Sigmoid": "rough_sigmoid({})"}
+
+
+def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes: int = 1) -> Output:
+    """The layer's output and epilogue. `result` takes what its kernel computes to real numbers.
+
+    The kernel may treat the last few `axes` of a dense output as its channels.
+    """
+    name, tensors = layer.output, storage.program.tensors
+    tensor = tensors[name]
+    f = Function(storage, tensor.shape, len(tensor.shape) - axes, exact=tensor.encoding is None)
+    whole = [other for other in loads(layer.epilogue) if tensors[other].shape == tensor.shape]
+    side = whole[0] if whole and axes == 1 and name not in storage.cells else None
+    translator = _Translator(f, lambda: _result(f, layer, result or Affine()), side)
+    if tensor.encoding is None:
+        value = translator.real(layer.epilogue)
+    else:
+        encode = Affine(1 / tensor.encoding.scale.astype(np.float64), tensor.encoding.zero)
+        value = translator.encoded(layer.epilogue, encode)
+
+    repeats = math.prod(tensor.shape[f.split : -1])
+    sizes = storage.pitch(name), storage.width(name), tensor.channels
+    pitch, width, channels = (storage.channel_size(name, size * repeats) for size in sizes)
+    inner = name not in storage.ports
+    return Output(
+        pointer=storage.pointer(name),
+        pitch=pitch,
+        width=width,
+        channels=channels,
+        side=storage.rows(side) if side else None,
+        epilogue=f.returning(value),
+        zero_fill=inner and tensor.dtype != INT8 and (isinstance(channels, Number) or channels != width),
+        tf32=inner and tensor.dtype == FLOAT32 and storage.program.tf32 and _is_multiplied(storage, name),
+    )
+
+
+def formula(storage: Storage, expression: Expression, shape: tuple[int, ...]) -> Formula:
+    """An expression of loads and constants, evaluated over that shape."""
+    f = Function(storage, shape, len(shape) - 1, exact=True)
+    return f.returning(_Translator(f, lambda: ("result", Affine()), None).real(expression))
+
+
+def _result(f: Function, layer: Layer, computed: Affine) -> tuple[str, Affine]:
+    match layer:
+        case Copy():
+            return movement.copied(f, layer)
+        case Resample():
+            return movement.resampled(f, layer)
+        case Concat():
+            return movement.joined(f, layer)
+    return "result", computed
+
+
+def _is_multiplied(storage: Storage, name: str) -> bool:
+    return any(
+        isinstance(reader, Conv) and reader.input == member and not reader.depthwise
+        for member in storage.aliases.buffers[name]
+        for reader in storage.program.readers[member]
+    )
+
+
+class _Translator:
+    def __init__(self, f: Function, result: Callable[[], tuple[str, Affine]], side: str | None) -> None:
+        self._f, self._result, self._side = f, result, side
+        self._templates = _EXACT if f.exact else _ROUGH
+        self._values: dict[Expression | str, str] = {}
+
+    def real(self, node: Expression) -> str:
+        """Code for the node's real value."""
+        key = node.tensor if isinstance(node, Load) else node
+        if key not in self._values:
+            if isinstance(node, Apply):
+                value = self._f.assign(self._templates[node.operator].format(*map(self.real, node.operands)))
+            elif isinstance(node, Constant):
+                value = self._f.constant(node.value)
+            else:
+                value = self._f.mapped(*self._stored(node))
+            self._values[key] = value
+        return self._values[key]
+
+    def encoded(self, node: Expression, encode: Affine) -> str:
+        """Code for the node's value in steps of the int8 output."""
+        match node:
+            case Apply("Max" | "Min" as operator, (inner, Constant(bound)) | (Constant(bound), inner)):
+                if bound.ndim < 2:
+                    value, limit = self.encoded(inner, encode), bound * encode.scale + encode.offset
+                    if np.all(limit < -127.5) if operator == "Max" else np.all(limit > 126.5):
+                        return value  # storing it saturates the same way
+                    return self._f.assign(_TEMPLATES[operator].format(value, self._f.constant(limit)))
+        # Only the outermost sum is taken apart: reordering deeper ones could cancel.
+        addends = node.operands if isinstance(node, Apply) and node.operator == "Add" else (node,)
+        terms, offset = [], encode.offset
+        for term in addends:
+            value, decode = (
+                self._stored(term) if isinstance(term, Result | Load) else (self.real(term), Affine())
+            )
+            terms.append((value, decode.scale * encode.scale))
+            offset = offset + decode.offset * encode.scale
+        return self._f.linear(terms, offset)
+
+    def _stored(self, leaf: Result | Load) -> tuple[str, Affine]:
+        """Code for a leaf as it is stored, and the way from there to its real value."""
+        if isinstance(leaf, Result):
+            return self._result()
+        storage = self._f.storage
+        tensor = storage.program.tensors[leaf.tensor]
+        if leaf.tensor == self._side:
+            return "side", decoding(tensor)
+        address = self._f.broadcast(tensor.shape, storage.pitch(leaf.tensor), repeats=False)
+        return self._f.load(storage.pointer(leaf.tensor), address), decoding(tensor)

@@ -1,0 +1,114 @@
+"""Dense, grouped and transposed convolutions."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Tactic, value_of
+from tensorgraft.backends.cuda.codegen import epilogue
+from tensorgraft.backends.cuda.jobs import cost, geometry, phases, weights
+from tensorgraft.backends.cuda.jobs.job import Grid, Job
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.layer import Conv, Window
+
+# Rows, columns and warps. Eight warps need 128 rows, for a group of four computes 64.
+_TILES = [
+    (64, 16, 4), (64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 16, 4), (128, 32, 4), (128, 64, 4),
+    (128, 128, 4), (128, 128, 8), (256, 64, 8), (128, 256, 8),
+]  # fmt: skip
+# Exact float32 has no tensor cores.
+_EXACT_TILES = [(32, 16, 4), (32, 32, 4), (64, 32, 4), (64, 64, 4), (128, 64, 8)]
+_LINE_BYTES = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Convolution(Job):
+    arguments: tuple[Image, Filter, Output, tuple[Axis, ...]]
+    phases: int
+
+    @property
+    def width(self) -> int:
+        """Output channels in one group, with their padding."""
+        _, packed, out, _ = self.arguments
+        return int(out.width) if packed.groups == 1 else packed.channels
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.arguments[0].pointer.dtype.itemsize)
+
+    @property
+    def depth_bytes(self) -> int:
+        return self.arguments[1].pitch * self.itemsize
+
+    @property
+    def exact(self) -> bool:
+        return self.itemsize == 4 and not self.arguments[1].tf32
+
+    def grid(self, tactic: Tactic) -> Grid:
+        across = -(-self.width // tactic.columns) * self.arguments[1].groups * self.phases
+        return Grid(value_of(self.rows), tactic.rows, across)
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        out = self.arguments[2]
+        stored_bytes = out.pointer.dtype.itemsize
+        found = []
+        for rows, columns, warps in _EXACT_TILES if self.exact else _TILES:
+            if (columns > 16 and columns >= 2 * self.width) or (columns > 128 and self.depth_bytes < 1024):
+                continue
+            dealt = (
+                not self.exact
+                and columns * stored_bytes >= _LINE_BYTES
+                and out.pitch * stored_bytes % 16 == 0
+            )
+            for depth, stages in self.pipelines(rows + columns, target):
+                found.append(Tactic(rows, columns, depth, warps, stages, dealt, early=rows * columns <= 4096))
+        return found
+
+    def pipelines(self, lines: int, target: Target) -> Iterator[tuple[int, int]]:
+        """Depths of one step, and how many steps to keep in shared memory, for tiles of so many lines."""
+        choices: tuple[int, ...] = (64, 128) if self.exact else (64, 128, 256, 512)
+        if self.depth_bytes <= 32 and self.itemsize < 4:
+            choices = (32,)
+        for step_bytes in [n for n in choices if n < 2 * self.depth_bytes] or choices[:1]:
+            steps = -(-self.depth_bytes // step_bytes)
+            for stages in sorted({min(steps, wanted) for wanted in (2, 3, 4, 6)}):
+                if lines * step_bytes * stages <= target.shared_bytes:
+                    yield step_bytes // self.itemsize, stages
+
+    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+        block = self.block(tactic, tactic.columns)
+        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+
+    def block(self, tactic: Tactic, columns: int) -> cost.Block:
+        x, packed, out, _ = self.arguments
+        windowed, side = x.down.overhangs or x.across.overhangs, out.side is not None
+        return cost.product(
+            tactic, columns, self.itemsize, packed.pitch, exact=self.exact, windowed=windowed, side=side
+        )
+
+
+def convolution(storage: Storage, conv: Conv) -> Convolution:
+    images, *steps, _ = storage.program.tensors[conv.output].image
+    window, weight, spread, cells = conv.window, conv.weight[None], conv.window.spread, []
+    kind = "conv" if conv.groups == 1 else f"conv in {conv.groups} groups"
+    if spread != (1, 1):
+        split, extents = phases.split(conv), tuple(steps)
+        steps = [-(-(extents[i] + split.shift[i]) // spread[i]) for i in (0, 1)]
+        cells = geometry.axes(storage, Window(spread, spread, before=split.shift), extents, tuple(steps))
+        window, weight, kind = split.window, split.weight, f"transposed {kind}"
+    x = geometry.product_image(storage, conv.input, window, tuple(steps))
+    packed = weights.pack(storage, conv, weight)
+    if packed.span == x.pitch and not x.across.overhangs and x.across.dilation == 1:
+        # The taps in one row of the window lie side by side, and can be read as one.
+        packed = packed._replace(span=packed.span * x.across.size)
+        x = x._replace(across=x.across._replace(size=1))
+    return Convolution(
+        kernel="products.convolution",
+        storage=storage,
+        layers=(conv,),
+        arguments=(x, packed, epilogue.output(storage, conv, weights.to_real(storage, conv)), tuple(cells)),
+        rows=storage.size(images * math.prod(steps)),
+        shape=f"{kind} {geometry.outline(storage, conv)}{' tf32' if packed.tf32 else ''}",
+        phases=len(weight),
+    )

@@ -1,0 +1,76 @@
+"""Jobs whose time goes on moving their tensors: pointwise layers and data movement."""
+
+import math
+from dataclasses import dataclass
+
+from tensorgraft.backends.cuda.arguments import Tactic, value_of
+from tensorgraft.backends.cuda.codegen import epilogue
+from tensorgraft.backends.cuda.jobs import cost, geometry
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.layer import Copy, Layer, Window
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Streaming(Job):
+    """Its blocks tile the output."""
+
+    choices: tuple[Tactic, ...]
+    width: int
+    work: int = 1  # values read for each one written
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        return list(self.choices)
+
+    def grid(self, tactic: Tactic) -> Grid:
+        return Grid(value_of(self.rows), tactic.rows, -(-self.width // tactic.columns))
+
+    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+        elements = tactic.rows * tactic.columns
+        block = cost.stream(tactic, results=elements, loads=elements * self.work, taps=self.work)
+        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+
+
+def pointwise(storage: Storage, layer: Layer) -> Streaming:
+    name, tensors = layer.output, storage.program.tensors
+    tensor, axes = tensors[name], _axes_as_channels(storage, layer)
+    out, repeats = epilogue.output(storage, layer, axes=axes), math.prod(tensor.shape[-axes:-1])
+    width = storage.width(name) * repeats
+    sources = ", ".join(f"{tensors[source].dtype} {tensors[source].shape[1:]}" for source in layer.reads)
+    order = f" by {layer.order}" if isinstance(layer, Copy) else ""
+    shape = f"{sources} > {tensor.dtype} {tensor.shape[1:]}{order}"
+    common = {
+        "layers": (layer,),
+        "storage": storage,
+        "rows": storage.size(storage.row_count(name) // repeats),
+    }
+
+    if cells := storage.cells.get(name):
+        reader = cells.reader.window
+        window = Window(reader.stride, reader.stride, before=reader.before)
+        down, across = geometry.axes(storage, window, tensor.image[1:3], (cells.height, cells.width))
+        kernel, arguments, shape = "elements.space_to_depth", (down, across, out), f"cells {shape}"
+        choices = [Tactic(rows, 16) for rows in (128, 256)]
+    else:
+        kernel, arguments, shape = "elements.pointwise", (out,), f"{type(layer).__name__.lower()} {shape}"
+        # As wide as a row, or as a divisor of it. A transposition reads along the rows, and needs many.
+        widths = {min(power_above(width), 128), min(max(width & -width, 32), power_above(width), 128)}
+        if not isinstance(out.width, int) or (
+            isinstance(layer, Copy) and layer.order[-1] < len(layer.order) - 1
+        ):
+            widths = {min(power_above(width), 32) if isinstance(out.width, int) else 32}
+        choices = [Tactic(count // n, n) for n in sorted(widths) for count in (1024, 2048, 4096)]
+    return Streaming(
+        kernel=kernel, arguments=arguments, shape=shape, choices=tuple(choices), width=width, **common
+    )
+
+
+def _axes_as_channels(storage: Storage, layer: Layer) -> int:
+    """Where a copy moves the channels forward, all the axes after them, so that a tile spans both."""
+    tensors = storage.program.tensors
+    if isinstance(layer, Copy) and layer.output in storage.ports:
+        shape = tensors[layer.input].shape
+        if tensors[layer.output].shape == tuple(shape[axis] for axis in layer.order):
+            return max(len(shape) - 1 - layer.order.index(len(shape) - 1), 1)
+    return 1

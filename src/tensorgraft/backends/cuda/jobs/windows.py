@@ -1,0 +1,74 @@
+"""Pools and depthwise convolutions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorgraft.backends.cuda.arguments import Image, Rows, Tactic, value_of
+from tensorgraft.backends.cuda.codegen import epilogue
+from tensorgraft.backends.cuda.codegen.function import Affine, decoding, per_channel
+from tensorgraft.backends.cuda.jobs import cost, geometry, weights
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.layer import Conv, Pool
+from tensorgraft.layers.tensor import INT8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Windows(Job):
+    arguments: tuple[Image, *tuple[Any, ...]]
+    width: int
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        x = self.arguments[0]
+        itemsize, taps = x.pointer.dtype.itemsize, x.down.size * x.across.size
+        runs = {min(run_bytes // itemsize, power_above(self.width)) for run_bytes in (8, 16)}
+        lines = (1, 2, 4) if taps <= 25 else (1, 2) if taps <= 49 else (1,)
+        return [Tactic(128, columns, depth) for columns in sorted(runs) for depth in lines]
+
+    def grid(self, tactic: Tactic) -> Grid:
+        x = self.arguments[0]
+        pixels = -(-value_of(x.down.steps) // tactic.depth) * value_of(x.across.steps)
+        return Grid(self.images * pixels * -(-self.width // tactic.columns), tactic.rows, 1)
+
+    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+        x, elements = self.arguments[0], tactic.rows * tactic.columns
+        lines = min(tactic.depth * x.down.size, (tactic.depth - 1) * x.down.stride + x.down.size)
+        taps = x.down.size * x.across.size
+        block = cost.stream(tactic, elements * tactic.depth, elements * (lines * x.across.size + taps), taps)
+        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+
+
+def depthwise(storage: Storage, conv: Conv) -> Windows:
+    packed = per_channel(conv.weight.reshape(len(conv.weight), -1).T)
+    pitch = packed.array.shape[1]
+    return _windows(storage, conv, "depthwise", Rows(packed, pitch, pitch), weights.to_real(storage, conv))
+
+
+def pool(storage: Storage, layer: Pool) -> Windows:
+    decode = decoding(storage.program.tensors[layer.input])
+    # The kernel takes the zero point off a mean itself, as padding counts in some means and not others.
+    return _windows(storage, layer, layer.kind, None, decode if layer.kind == "max" else Affine(decode.scale))
+
+
+def _windows(storage: Storage, layer: Conv | Pool, kind: str, packed: Rows | None, result: Affine) -> Windows:
+    source, output = (storage.program.tensors[name] for name in (layer.input, layer.output))
+    padding = source.encoding.zero if source.encoding else np.zeros(source.channels)
+    if kind == "max":
+        padding = np.full(source.channels, -128 if source.dtype == INT8 else -np.inf)
+    x = geometry.image(storage, layer.input, layer.window, output.image[1:3])
+    # The last few lines of a tile may lie below the output, and their windows below the input.
+    x = x._replace(down=x.down._replace(overhangs=True))
+    count_padding = isinstance(layer, Pool) and layer.count_padding
+    out = epilogue.output(storage, layer, result)
+    return Windows(
+        kernel="windows.window",
+        storage=storage,
+        layers=(layer,),
+        arguments=(x, per_channel(padding.astype(source.dtype)), packed, kind, count_padding, out),
+        rows=storage.size(output.image[0]),
+        shape=f"{kind} {geometry.outline(storage, layer)}",
+        width=storage.width(layer.output),
+    )
