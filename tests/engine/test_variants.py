@@ -87,6 +87,12 @@ def test_the_host_never_answers_inside_a_declared_range(device, build_at_runtime
         answerer(engine, 13)
 
 
+@pytest.mark.parametrize("shape", [5, (-1, 5), (1.5, 5), (5,)])
+def test_prepare_refuses_what_is_not_a_shape_of_the_input(toy_interpreter, shape):
+    with pytest.raises(InputError, match="shape"):
+        toy.engine(toy_interpreter).prepare({"x": shape})
+
+
 def test_an_empty_batch_of_a_new_shape_is_built_at_batch_one(device):
     engine = toy.engine(device)
     engine.prepare({"x": (0, 9)})

@@ -13,9 +13,11 @@ from tensorgraft.engine.contents import Built, Policy, Recipe
 from tensorgraft.engine.resources import Resources
 from tensorgraft.engine.runner import Runner
 from tensorgraft.engine.variants import Variants
+from tensorgraft.errors import DeviceError
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.inputs import UNNAMED, Shape, named
 from tensorgraft.runtime.platform import on_collection
+from tensorgraft.runtime.streams import StreamPool
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.transfer.future import Future, start
 
@@ -39,7 +41,8 @@ class Dispatcher:
         self._inputs, self._outputs = inputs, outputs
         self._names = [spec.name for spec in outputs]
         self._resources = Resources(device)
-        self._copier = self._resources.transfers.copier
+        self._copy_streams = self._resources.transfers.copier.streams
+        self._call_streams = StreamPool(device.platform)  # apart, as each comes to have an arena
         self._replays: dict[object, pytorch.Replay] = {}
         self.variants = Variants(recipe, self._resources, inputs, outputs, built, policy, self._replays.clear)
         on_collection(self, partial(self.variants.stop, wait=False))
@@ -55,7 +58,7 @@ class Dispatcher:
         arrays = named(inputs, self._inputs)
         torch = pytorch.torch_for(inputs + out, self._resources)
         if not torch:
-            with self._copier.stream() as stream:
+            with self._call_streams.borrow() as stream:
                 call = Call(self._resources, stream)
                 return self._finish(call, self._begin(call, arrays), out)
         call = pytorch.TorchCall(self._resources, torch)
@@ -69,17 +72,20 @@ class Dispatcher:
         return results
 
     def submit(self, arrays: Mapping[str, Any], pack: Callable[[Sequence[Any]], Any]) -> Future[Any]:
-        with self._copier.stream() as stream:
+        with self._copy_streams.borrow() as stream:
             call = Call(self._resources, stream)
             runner = self._begin(call, arrays)
             call.snapshot(runner.read_only_on_device if runner else ())
 
         def finish() -> Any:
-            with self._copier.stream() as call.stream:
+            with self._copy_streams.borrow() as call.stream:
                 call.compute_stream = self._submissions.handle
                 return pack(self._finish(call, runner, ()))
 
-        return start(self._workers, finish)
+        try:
+            return start(self._workers, finish)
+        except RuntimeError as error:
+            raise DeviceError("The engine was closed during the call.") from error
 
     def close(self) -> None:
         self._workers.shutdown()

@@ -9,7 +9,7 @@ from tensorgraft.engine.contents import Built, Contents, Policy, Recipe
 from tensorgraft.engine.dispatch import Dispatcher
 from tensorgraft.errors import DeviceError, InputError, ModelError
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.inputs import Shape, check_shapes, named
+from tensorgraft.runtime.inputs import Shape, as_shape, check_shapes, named
 from tensorgraft.runtime.variant import Spec, Variant
 from tensorgraft.summary import Summary
 from tensorgraft.transfer.future import Future, in_order
@@ -80,7 +80,7 @@ class Engine:
 
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Build for these input shapes now, unless that is done, so that no call waits or falls back."""
-        checked = {name: tuple(shape) for name, shape in named(shapes, self.inputs).items()}
+        checked = {name: as_shape(shape) for name, shape in named(shapes, self.inputs).items()}
         check_shapes(checked, self.inputs)
         self._open().variants.prepare(checked)
 

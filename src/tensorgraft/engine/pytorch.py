@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,13 @@ class TorchCall(Call):
         return _wrap(array.contiguous(), self._resources)
 
     def _empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
-        torch, device = self._torch, self._resources.device
-        tensor = _allocate(torch, shape, getattr(torch, np.dtype(dtype).name), str(device))
+        torch, device = self._torch, str(self._resources.device)
+        try:
+            tensor = torch.empty(shape, dtype=getattr(torch, np.dtype(dtype).name), device=device)
+        except torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(
+                f"The GPU is out of memory for shape {shape}. Free some, or use a smaller batch."
+            ) from error
         return _wrap(tensor, self._resources)
 
     def _settle(self) -> None:
@@ -51,15 +57,6 @@ class TorchCall(Call):
 def _wrap(tensor: Any, resources: Resources) -> DeviceArray:
     dtype = foreign.dtype_of(tensor)
     return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), dtype, resources.device, tensor)
-
-
-def _allocate(torch: Any, shape: Sequence[int], dtype: Any, device: Any) -> Any:
-    try:
-        return torch.empty(shape, dtype=dtype, device=device)
-    except torch.OutOfMemoryError as error:
-        raise OutOfMemoryError(
-            f"The GPU is out of memory for shape {tuple(shape)}. Free some, or use a smaller batch."
-        ) from error
 
 
 def signature(inputs: tuple[Any, ...], out: tuple[Any, ...]) -> object:
@@ -91,7 +88,10 @@ class Replay:
         plan, names = executor.plan, [*inputs, *outputs]
         self._ports = [names.index(port.name) for port in plan.inputs + plan.outputs]
         self._batch = executor.batch([_wrap(inputs[port.name], resources) for port in plan.inputs])
-        self._outputs = [(tuple(tensor.shape), tensor.dtype, tensor.device) for tensor in outputs.values()]
+        self._allocators = [  # the quickest of its public ways to allocate
+            partial(torch.empty_strided, tuple(t.shape), t.stride(), dtype=t.dtype, device=t.device)
+            for t in outputs.values()
+        ]
 
     @classmethod
     def of(
@@ -108,7 +108,10 @@ class Replay:
         """The outputs, or None if the tensors need more than a launch."""
         if out and _overlap(inputs, out):
             return None
-        outputs = out or [_allocate(self._torch, *output) for output in self._outputs]
+        try:
+            outputs = out or [allocate() for allocate in self._allocators]
+        except self._torch.OutOfMemoryError:
+            return None
         tensors = (*inputs, *outputs)
         addresses = []
         for port in self._ports:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from tensorgraft.engine.contents import Built, Policy, Recipe
 from tensorgraft.engine.resources import Resources
@@ -58,6 +59,8 @@ class Variants:
         self._loading = threading.Lock()
         self._building = threading.Lock()  # by a caller, who must not wait behind the background
         self._background = ThreadPoolExecutor(1, "tensorgraft-build")
+        # Drops the builds that have not begun. Not a method, so that a finalizer holding it holds no variant.
+        self.stop = partial(self._background.shutdown, cancel_futures=True)
 
     @property
     def built(self) -> tuple[Built, ...]:
@@ -85,10 +88,6 @@ class Variants:
             queued.result()
         with self._building:
             return self._find(shapes) or self._build(shapes)
-
-    def stop(self, *, wait: bool) -> None:
-        """Drop the builds that have not begun."""
-        self._background.shutdown(wait, cancel_futures=True)
 
     def _find(self, shapes: Shapes) -> Runner | None:
         for entry in self._entries:

@@ -73,6 +73,12 @@ def check_type(array: DeviceArray, spec: Spec) -> None:
         raise _wrong_type(array.dtype, spec)
 
 
+def as_shape(sizes: Any) -> Shape:
+    if not isinstance(sizes, Sequence) or not all(isinstance(n, int | np.integer) and n >= 0 for n in sizes):
+        raise InputError(f"{sizes!r} is not a shape. Give a tuple of whole numbers, each zero or more.")
+    return tuple(map(int, sizes))
+
+
 def shapes_of(values: Mapping[str, Any]) -> dict[str, Shape]:
     return {name: getattr(value, "shape", ()) for name, value in values.items()}
 

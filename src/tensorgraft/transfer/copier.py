@@ -3,9 +3,8 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from numpy.typing import NDArray
 
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.memory import Pool
-from tensorgraft.runtime.platform import Platform, on_collection
+from tensorgraft.runtime.platform import Platform
+from tensorgraft.runtime.streams import StreamPool
 
 Array = NDArray[Any] | DeviceArray
 
@@ -31,21 +31,7 @@ class Copier:
     def __init__(self, platform: Platform, staging: Pool) -> None:
         self._platform = platform
         self._staging = staging
-        self._idle_streams: list[int] = []
-
-    @contextmanager
-    def stream(self) -> Iterator[int]:
-        """A stream that no one else is using. Its work has ended when the block has."""
-        try:
-            stream = self._idle_streams.pop()
-        except IndexError:
-            stream = self._platform.create_stream()
-            on_collection(self, self._platform.destroy_stream, stream)
-        try:
-            yield stream
-        finally:
-            self._platform.wait(stream)
-            self._idle_streams.append(stream)
+        self.streams = StreamPool(platform)
 
     def copy(self, destination: Array, source: Array, stream: int) -> None:
         """Copy between arrays of one shape and type, after the work now on `stream`."""
@@ -107,7 +93,7 @@ class Copier:
                 chunk(offset, min(CHUNK_BYTES, total - offset), staging.memory.address, stream)
 
         def help_out() -> None:
-            with self.stream() as own:
+            with self.streams.borrow() as own:
                 work(own)
 
         if len(offsets) == 1:

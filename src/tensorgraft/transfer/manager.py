@@ -12,6 +12,7 @@ from tensorgraft.errors import DeviceError, InputError
 from tensorgraft.runtime import dlpack, foreign
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.device import Device, resolve
+from tensorgraft.runtime.inputs import as_shape
 from tensorgraft.runtime.memory import Pool
 from tensorgraft.runtime.platform import on_collection
 from tensorgraft.transfer import tree
@@ -157,7 +158,7 @@ class TransferManager:
 
     def _now(self, source: Any, out: Any, allocate: Allocator, stream: Stream | None) -> Any:
         self._choose(stream).synchronize()
-        with self.copier.stream() as handle:
+        with self.copier.streams.borrow() as handle:
             return self._pair(source, out, allocate, handle)()
 
     def _later(
@@ -214,9 +215,7 @@ def _layout(shape: Sequence[int], dtype: DTypeLike) -> tuple[tuple[int, ...], np
     found = np.dtype(dtype)
     if found not in dlpack.DTYPES:
         raise InputError(f"A device cannot hold type {found}. Use numbers in this machine's byte order.")
-    if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
-        raise InputError(f"{shape} is not a shape: each size must be a whole number, zero or more.")
-    sizes = tuple(map(int, shape))
+    sizes = as_shape(shape)
     return sizes, found, math.prod(sizes) * found.itemsize
 
 
