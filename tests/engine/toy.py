@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import ModelError
-from tensorgraft.runtime.plan import INTERPRETER, Kernel, Launch, Plan, Pointer, Port, Schedule
+from tensorgraft.runtime.plan import INTERPRETER, Grid, Kernel, Launch, Plan, Pointer, Port, Schedule
 from tensorgraft.runtime.variant import BATCH, HostModel, Spec, Variant
 from tensorgraft.summary import Check, Summary
 from tests import models
@@ -67,7 +67,7 @@ class Interpreter:
 
 def plan(target, width, source="x", result="y", max_batch=1024):
     def scale(to, start, factor):
-        return Launch("scale", "scale", (to, start, Pointer("weights", factor), width), width, THREADS, 1)
+        return Launch("scale", "scale", (to, start, Pointer("weights", factor), width), Grid(width, THREADS, 1))
 
     middle = Pointer("arena", 256)
     launches = scale(middle, Pointer("port", 0), 0), scale(Pointer("port", 1), middle, 4)

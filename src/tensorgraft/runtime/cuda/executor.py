@@ -64,19 +64,9 @@ class GraphExecutor(Executor):
         schedule = self.plan.schedule(batch)
         arena_bytes = schedule.arena_bytes * batch
         arena = workspace.arena(arena_bytes)
-
-        def value(argument: Pointer | int) -> int:
-            match argument:
-                case Pointer("weights", offset):
-                    return self._weights.address + offset
-                case Pointer("arena", offset):
-                    return arena + offset * batch
-                case Pointer():
-                    return 0  # a port, which is set before each launch
-            return argument
-
+        bases = self._weights.address, arena, [0] * len(self._ports)  # ports are set before each launch
         calls = [
-            Call(self._function(launch.kernel), launch.blocks(batch), [*map(value, launch.arguments)], batch)
+            Call(self._function(launch.kernel), launch.grid.blocks(batch), launch.values(*bases, batch))
             for launch in schedule.launches
         ]
         ports = tuple(

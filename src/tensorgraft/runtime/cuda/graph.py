@@ -29,7 +29,6 @@ class Call:
     function: Function
     blocks: int
     arguments: Sequence[int]
-    batch: int
 
 
 class _Node:
@@ -37,7 +36,7 @@ class _Node:
 
     def __init__(self, graph: Any, call: Call) -> None:
         # Triton appends two scratch pointers. A 32-bit argument is the low half of its slot.
-        values = (*call.arguments, call.batch, 0, 0)
+        values = (*call.arguments, 0, 0)
         self.values = (ctypes.c_uint64 * len(values))(*values)
         start = ctypes.addressof(self.values)
         self._slots = (ctypes.c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
