@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Operator, fold, loads
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pool, Window
+from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Operator, fold
+from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, MatMul, Pool, Reduce, Resample, Window
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import Tensor
 
@@ -35,6 +35,23 @@ OPERATORS: Mapping[Operator, Callable[..., Array]] = {
     "Erf": np.vectorize(math.erf, otypes=[np.float32]),
     "Floor": np.floor,
     "Ceil": np.ceil,
+    "Round": np.rint,
+    "Pow": np.power,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Tan": np.tan,
+    "Asin": np.arcsin,
+    "Acos": np.arccos,
+    "Atan": np.arctan,
+    "Sinh": np.sinh,
+    "Cosh": np.cosh,
+    "Asinh": np.arcsinh,
+    "Acosh": np.arccosh,
+    "Atanh": np.arctanh,
+    "Less": lambda a, b: np.less(a, b).astype(np.float32),
+    "LessOrEqual": lambda a, b: np.less_equal(a, b).astype(np.float32),
+    "Equal": lambda a, b: np.equal(a, b).astype(np.float32),
+    "Where": np.where,
 }
 
 
@@ -58,15 +75,26 @@ def run_layer(layer: Layer, tensors: Mapping[str, Tensor], stored: Mapping[str, 
     """The tensor that one layer stores, given the stored tensors that it reads."""
     output = tensors[layer.output]
     shape = (output.shape[0] * batch, *output.shape[1:])
-    result = None
-    if isinstance(layer, Conv):
-        result = conv(layer, stored[layer.input], tensors[layer.input], output).reshape(shape)
-    elif isinstance(layer, Pool):
-        result = pool(layer, stored[layer.input], tensors[layer.input], output).reshape(shape)
-    elif isinstance(layer, Copy):
-        result = copy(layer, stored[layer.input], tensors[layer.input]).reshape(shape)
-    loaded = {name: decode(stored[name], tensors[name]) for name in loads(layer.epilogue)}
-    return encode(np.broadcast_to(evaluate(layer.epilogue, result, loaded, batch), shape), output)
+    real = {name: decode(stored[name], tensors[name]) for name in layer.reads}
+    result: Array | None = None
+    match layer:
+        case Conv():
+            result = conv(layer, stored[layer.input], tensors[layer.input], output)
+        case Pool():
+            result = pool(layer, real[layer.input], tensors[layer.input], output)
+        case Copy():
+            result = real[layer.input].transpose(layer.order)
+        case Resample():
+            result = resample(layer, real[layer.input])
+        case Concat():
+            result = np.concatenate([real[name] for name in layer.inputs], layer.axis)
+        case Reduce():
+            result = reduce(layer, evaluate(layer.operand, None, real, batch), batch)
+        case MatMul():
+            left, right = (real[name].astype(np.float64) for name in (layer.left, layer.right))
+            result = (left @ (right.mT if layer.transposed else right)).astype(np.float32)
+    result = None if result is None else result.reshape(shape)
+    return encode(np.broadcast_to(evaluate(layer.epilogue, result, real, batch), shape), output)
 
 
 def decode(stored: Array, tensor: Tensor) -> NDArray[np.float32]:
@@ -102,6 +130,7 @@ def evaluate(epilogue: Expression, result: Array | None, loaded: Mapping[str, Ar
 
 def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
     image = _centred(stored, source).astype(np.float64).reshape(-1, *source.image[1:])
+    image = _spread(image, layer.window)
     depth = layer.weight.shape[3]
     weights = layer.weight.astype(np.float64).reshape(layer.groups, -1, layer.window.taps, depth)
     total = np.zeros((layer.groups, len(image) * math.prod(output.image[1:3]), weights.shape[1]))
@@ -111,8 +140,8 @@ def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[
     return (result if layer.scale is None else result * layer.scale) + layer.bias
 
 
-def pool(layer: Pool, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
-    image = decode(stored, source).reshape(-1, *source.image[1:])
+def pool(layer: Pool, real: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
+    image = real.reshape(-1, *source.image[1:])
     if layer.kind == "max":
         return functools.reduce(np.maximum, _taps(image, layer.window, output, fill=-np.inf))
     total = sum(_taps(image.astype(np.float64), layer.window, output, fill=0))
@@ -121,12 +150,34 @@ def pool(layer: Pool, stored: Array, source: Tensor, output: Tensor) -> NDArray[
     return np.asarray(total / count, np.float32)
 
 
-def copy(layer: Copy, stored: Array, source: Tensor) -> NDArray[np.float32]:
-    return decode(stored, source).transpose(layer.order)
+def resample(layer: Resample, real: Array) -> NDArray[np.float32]:
+    for axis, taps in enumerate(layer.axes):
+        if taps is not None:
+            last = np.moveaxis(real, axis, -1)
+            found = last[..., taps.index]
+            if taps.weight is None:
+                last = np.where(taps.index < 0, layer.fill, found)[..., 0]
+            else:
+                last = (found * taps.weight.astype(np.float64)).sum(-1)
+            real = np.moveaxis(last, -1, axis)
+    return real.astype(np.float32)
+
+
+def reduce(layer: Reduce, operand: Array, batch: int) -> NDArray[np.float32]:
+    shape = (layer.shape[0] * batch, *layer.shape[1:])
+    runs = np.broadcast_to(operand, shape).reshape(*shape[: layer.axes.start], -1, *shape[layer.axes.stop :])
+    return np.asarray(getattr(runs.astype(np.float64), layer.kind)(layer.axes.start), np.float32)
 
 
 def _centred(stored: Array, tensor: Tensor) -> Array:
     return stored if tensor.encoding is None else stored.astype(np.int32) - tensor.encoding.zero
+
+
+def _spread(image: Array, window: Window) -> Array:
+    (images, height, width, channels), (down, across) = image.shape, window.spread
+    spread = np.zeros((images, (height - 1) * down + 1, (width - 1) * across + 1, channels))
+    spread[:, ::down, ::across] = image
+    return spread
 
 
 def _taps(
@@ -136,12 +187,12 @@ def _taps(
 
     Beyond the image it finds `fill`, or `padding` in the padding if that is given.
     """
-    border = ((0, 0), *zip(window.before, window.after, strict=True), (0, 0))
+    border = np.maximum(0, ((0, 0), *zip(window.before, window.after, strict=True), (0, 0)))
     image = np.pad(image, border, constant_values=fill if padding is None else padding)
     rows, columns = (
-        np.arange(size)[:, None] * dilation + np.arange(steps) * stride
-        for size, dilation, steps, stride in zip(
-            window.size, window.dilation, output.image[1:3], window.stride, strict=True
+        np.arange(size)[:, None] * dilation + np.arange(steps) * stride + max(0, -before)
+        for size, dilation, steps, stride, before in zip(
+            window.size, window.dilation, output.image[1:3], window.stride, window.before, strict=True
         )
     )
     below, right = max(0, rows.max() + 1 - image.shape[1]), max(0, columns.max() + 1 - image.shape[2])
