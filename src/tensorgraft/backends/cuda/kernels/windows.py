@@ -40,23 +40,27 @@ def count_taps(axis: Axis, start: tl.tensor, with_padding: tl.constexpr) -> tl.t
 
 @triton.jit
 def add_tap(
-    x: Image, weights: Rows, kind: tl.constexpr, place: tl.tuple, total: tl.tensor, line: tl.constexpr, tap: tl.tensor
-) -> tl.tensor:  # fmt: skip
-    """Take one more tap into the total of the output so many lines down."""
+    x: Image, weights: Rows, kind: tl.constexpr, place: tl.tuple, totals: tl.tuple, tap: tl.tensor
+) -> tl.tuple:
+    """Take one more tap into the totals of outputs that lie one below the other."""
     top, left, start, channel, readable, outside = place
-    down = line * x.down.stride + tap // x.across.size * x.down.dilation
-    offset, inside = reach(x, top, left, down, tap % x.across.size * x.across.dilation)
-    value = tl.load(x.pointer + (start + channel) + offset, inside & readable, outside)
-    one = tl.full(value.shape, 1, tl.int8)
+    weight = tl.full(channel.shape, 1, tl.int8)
     if kind == "depthwise":
-        total = multiply_each(value, tl.load(weights.pointer + channel + tap * weights.pitch), total)
-    elif kind == "average":
-        total = multiply_each(value, one, total)
-    elif value.dtype == tl.int8:  # the product is the quickest way to unpack bytes
-        total = maximum(total, multiply_each(value, one, tl.zeros_like(total)))
-    else:
-        total = maximum(total, value.to(tl.float32))
-    return total
+        weight = tl.load(weights.pointer + channel + tap * weights.pitch)
+    updated = ()
+    for line in tl.static_range(len(totals)):
+        down = line * x.down.stride + tap // x.across.size * x.down.dilation
+        offset, inside = reach(x, top, left, down, tap % x.across.size * x.across.dilation)
+        value = tl.load(x.pointer + (start + channel) + offset, inside & readable, outside)
+        total = totals[line]
+        if kind != "max":
+            total = multiply_each(value, weight, total)
+        elif value.dtype == tl.int8:  # the product is the quickest way to unpack bytes
+            total = maximum(total, multiply_each(value, weight, tl.zeros_like(total)))
+        else:
+            total = maximum(total, value.to(tl.float32))
+        updated += (total,)
+    return updated
 
 
 @triton.jit
@@ -90,23 +94,23 @@ def window(
     )
     await_inputs(overlap)
 
+    if outside.dtype == tl.int8:
+        empty = tl.full(channel.shape, -128 if kind == "max" else 0, tl.int32)
+    else:
+        empty = tl.full(channel.shape, float("-inf") if kind == "max" else 0.0, tl.float32)
     totals = ()
-    for line in tl.static_range(tactic.depth):
-        if outside.dtype == tl.int8:
-            total = tl.full(channel.shape, -128 if kind == "max" else 0, tl.int32)
-        else:
-            total = tl.full(channel.shape, float("-inf") if kind == "max" else 0.0, tl.float32)
-        if taps <= 49:
-            for tap in tl.static_range(taps):
-                total = add_tap(x, weights, kind, place, total, line, tap)
-        else:
-            for tap in range(taps):
-                total = add_tap(x, weights, kind, place, total, line, tap)
-        totals += (total.to(tl.float32),)
+    for _ in tl.static_range(tactic.depth):
+        totals += (empty,)
+    if taps <= 49:
+        for tap in tl.static_range(taps):
+            totals = add_tap(x, weights, kind, place, totals, tap)
+    else:
+        for tap in range(taps):
+            totals = add_tap(x, weights, kind, place, totals, tap)
 
     vectors = [tl.load(vector + channel) for vector in out.epilogue.vectors]
     for line in tl.static_range(tactic.depth):
-        result = totals[line]
+        result = totals[line].to(tl.float32)
         if kind == "average":
             count = count_taps(x.down, top + line * x.down.stride, count_padding)
             count *= count_taps(x.across, left, count_padding)
