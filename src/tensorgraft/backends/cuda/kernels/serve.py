@@ -89,7 +89,9 @@ class _NumpyDevice:
 
 def _opaque(argument: Any) -> Any:
     # The interpreter would turn the constants inside a tuple into tensors.
-    return types.SimpleNamespace(**argument._asdict()) if hasattr(argument, "_asdict") else argument
+    if hasattr(argument, "_asdict"):
+        return types.SimpleNamespace(**argument._asdict())
+    return list(map(_opaque, argument)) if isinstance(argument, tuple) else argument
 
 
 def _parse(description: str, overlap: bool) -> tuple[Any, list[Any]]:
