@@ -10,9 +10,14 @@ from tensorgraft.graph.shapes import batch_dim
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import Constant, Load, Result, walk
 from tensorgraft.layers.fusion import fuse
-from tensorgraft.layers.layer import Copy, Pointwise
+from tensorgraft.layers.layer import Concat, Copy, MatMul, Pointwise, Reduce, Resample
 from tensorgraft.layers.lowering import lower, refusal
 from tests import models
+
+
+def started(shape, opset=22, dtype=np.float32):
+    b = models.Builder(opset=opset)
+    return b, b.input("x", shape, dtype)
 
 
 def every_value(model, feeds):
@@ -44,13 +49,15 @@ def checked(model, *, side_inputs=True, tolerance=2e-5):
     feeds = models.feeds(model, batch=3)
     expected = every_value(model, feeds)
     program = lowered(model)
-    fused = fuse(program, side_inputs=side_inputs)
+    fused = fuse(program, side_inputs=side_inputs, composites=not side_inputs)
     for candidate in (program, fused):
         assert_well_formed(candidate)
         stored = reference.trace(candidate, list(feeds.values()))
         for output in model.graph.output:
             assert_close(stored[output.name], expected[output.name], tolerance)
         for name, tensor in candidate.tensors.items():
+            if tensor.origin is None:
+                continue
             origin = np.moveaxis(expected[tensor.origin.value], tensor.origin.axis, -1)
             assert tensor.origin.axis >= 0
             assert_close(channel_contents(stored[name]), channel_contents(origin), tolerance)
@@ -63,7 +70,8 @@ def channel_contents(array):
 
 def assert_close(actual, expected, tolerance):
     size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * size, strict=True)
+    assert actual.dtype == expected.dtype
+    np.testing.assert_allclose(actual * 1, expected * 1, rtol=0, atol=tolerance * size, strict=True)
 
 
 def assert_well_formed(program):
@@ -76,19 +84,39 @@ def assert_well_formed(program):
         written.add(layer.output)
         shape = program.tensors[layer.output].shape
         assert len(shape) >= 1 + program.batched
-        for node in walk(layer.epilogue):
-            assert not (isinstance(node, Result) and isinstance(layer, Pointwise))
-            if isinstance(node, Load):
-                loaded = program.tensors[node.tensor].shape
-                assert broadcasts(loaded, shape)
-                assert loaded[0] == shape[0] or not program.batched
-            if isinstance(node, Constant):
-                assert node.value.dtype == np.float32
-                assert node.value.shape in ((), shape[-1:]) or broadcasts(node.value.shape, shape)
-        if isinstance(layer, Copy):
-            assert math.prod(program.tensors[layer.input].shape) == math.prod(shape)
-            assert layer.order[0] == 0 or not program.batched
+        assert_fits(program, layer.epilogue, shape, has_result=not isinstance(layer, Pointwise))
+        match layer:
+            case Copy():
+                assert math.prod(program.tensors[layer.input].shape) == math.prod(shape)
+                assert layer.order[0] == 0 or not program.batched
+            case Resample():
+                assert len(layer.axes) == len(shape) == len(program.tensors[layer.input].shape)
+                assert layer.axes[0] is None or not program.batched
+            case Concat():
+                assert isinstance(layer.epilogue, Result)
+                assert layer.axis >= program.batched
+            case Reduce():
+                assert_fits(program, layer.operand, layer.shape, has_result=False)
+                over_channels = layer.axes.stop == len(layer.shape)
+                assert layer.axes.start >= (len(layer.shape) - 1 if over_channels else program.batched)
+                assert shape[-1] == (1 if over_channels else layer.shape[-1])
+            case MatMul():
+                assert {program.tensors[name].shape[:-2] for name in (layer.left, layer.right)} == {
+                    shape[:-2]
+                }
     assert written == set(program.tensors) >= set(program.outputs)
+
+
+def assert_fits(program, expression, shape, has_result):
+    for node in walk(expression):
+        assert has_result or not isinstance(node, Result)
+        if isinstance(node, Load):
+            loaded = program.tensors[node.tensor].shape
+            assert broadcasts(loaded, shape)
+            assert loaded[0] == shape[0] or not program.batched
+        if isinstance(node, Constant):
+            assert node.value.dtype == np.float32
+            assert node.value.shape in ((), shape[-1:]) or broadcasts(node.value.shape, shape)
 
 
 def broadcasts(small, large):

@@ -5,12 +5,7 @@ from onnx import TensorProto
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import Constant, walk
 from tests import models
-from tests.layers.checks import checked, lowered
-
-
-def started(shape, opset=22, dtype=np.float32):
-    b = models.Builder(opset=opset)
-    return b, b.input("x", shape, dtype)
+from tests.layers.checks import checked, lowered, started
 
 
 @pytest.mark.parametrize(
@@ -170,3 +165,77 @@ def test_a_float16_model_keeps_its_types():
     y = b.op("Relu", b.op("Conv", x, b.weight(4, 3, 3, 3, dtype=np.float16), b.weight(4, dtype=np.float16)))
     program = checked(b.model(b.op("Cast", y, to=TensorProto.FLOAT)), tolerance=2e-3)
     assert program.layers[1].weight.dtype == np.float16
+
+
+@pytest.mark.parametrize(
+    ("space", "weight", "attributes"),
+    [
+        ((4, 5), (4, 3, 2, 2), {"strides": [2, 2]}),
+        ((4, 5), (4, 3, 3, 4), {"strides": [2, 3], "pads": [1, 0, 2, 1], "output_padding": [1, 2]}),
+        ((4, 5), (4, 3, 3, 2), {"strides": [2, 1], "dilations": [2, 3], "group": 2}),
+        ((4, 5), (4, 1, 4, 4), {"strides": [2, 2], "pads": [1] * 4, "group": 4}),
+        ((4, 5), (4, 3, 2, 2), {"strides": [3, 3], "pads": [2, 3, 3, 2]}),  # crops beyond the window's reach
+        ((4, 5), (4, 3, 3, 3), {"strides": [2, 2], "output_shape": [8, 10]}),
+        ((4, 5), (4, 3, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+        ((4, 5), (4, 3, 3, 3), {"strides": [2, 2], "auto_pad": "SAME_LOWER"}),
+        ((4, 5), (4, 3, 3, 3), {}),
+        ((6,), (4, 3, 5), {"strides": [3], "pads": [1, 2]}),
+    ],
+)
+def test_transposed_convolutions(space, weight, attributes):
+    b, x = started(("batch", 4, *space))
+    bias = b.weight(weight[1] * attributes.get("group", 1))
+    checked(b.model(b.op("ConvTranspose", x, b.weight(*weight), bias, **attributes)))
+
+
+@pytest.mark.parametrize("constant", [None, 0, 1])
+@pytest.mark.parametrize(
+    "shapes",
+    [((3, 4), (4, 5)), ((2, 1, 3, 4), (5, 4, 2)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((3, 4), (2, 4, 5))],
+)
+def test_matrix_products_broadcast(shapes, constant):
+    b = models.Builder()
+    factors = [b.weight(*s) if i == constant else b.input(f"x{i}", s) for i, s in enumerate(shapes)]
+    checked(b.model(b.op("MatMul", *factors)))
+
+
+@pytest.mark.parametrize("flags", [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize("constant_left", [False, True])
+def test_gemm_of_activations(flags, constant_left):
+    b, x = started((4, 4))
+    left, addend = b.weight(4, 4) if constant_left else b.input("a", (4, 4)), b.input("c", (4,))
+    checked(b.model(b.op("Gemm", left, x, addend, alpha=0.5, beta=2.0, transA=flags[0], transB=flags[1])))
+
+
+def test_comparisons_and_logic():
+    b, x = started(("batch", 3, 8))
+    x, y = b.op("Round", x), b.op("Round", b.input("y", ("batch", 1, 8)))
+    truths = [b.op(op, x, y) for op in ("Less", "LessOrEqual", "Equal", "Greater", "GreaterOrEqual")]
+    truths += [b.op(op, truths[1], truths[4]) for op in ("And", "Or", "Xor")]
+    truths += [b.op("Not", truths[0]), b.op("Cast", x, to=TensorProto.BOOL)]
+    quotient = b.op("Div", x, y)
+    truths += [b.op("IsNaN", quotient), b.op("IsInf", quotient), b.op("IsInf", quotient, detect_positive=0)]
+    numbers = [b.op("Where", truths[0], x, 7.0), b.op("Cast", truths[2], to=TensorProto.FLOAT)]
+    checked(b.model(*truths, *numbers))
+
+
+def test_more_functions():
+    b, x = started(("batch", 3, 8))
+    ops = (
+        "Sin",
+        "Cos",
+        "Tan",
+        "Asin",
+        "Acos",
+        "Atan",
+        "Sinh",
+        "Cosh",
+        "Asinh",
+        "Acosh",
+        "Atanh",
+        "Sign",
+        "Round",
+    )
+    results = [b.op(op, x) for op in ops] + [b.op(op, x, alpha=0.5) for op in ("Celu", "ThresholdedRelu")]
+    results += [b.op("Pow", x, 2.5), b.op("Pow", 2.0, x), b.op("Mod", b.op("Mul", x, 9.0), -4.0, fmod=1)]
+    checked(b.model(*results))

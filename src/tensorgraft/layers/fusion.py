@@ -23,10 +23,11 @@ from tensorgraft.layers.expression import (
     walk,
 )
 from tensorgraft.layers.folding import fold_affine
-from tensorgraft.layers.layer import Conv, Copy, InputLayer, Layer, Pointwise, Window
+from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample, Window
 from tensorgraft.layers.program import Program
+from tensorgraft.layers.rewriting import composed, inlined, redirected, with_load_replaced
 from tensorgraft.layers.schedule import schedule
-from tensorgraft.layers.tensor import FLOAT32
+from tensorgraft.layers.tensor import BFLOAT16, FLOAT16
 
 L = TypeVar("L", bound=Layer)
 
@@ -35,12 +36,14 @@ MAX_EPILOGUE_NODES = 96
 MAX_LOADS = 4
 
 
-def fuse(program: Program, *, side_inputs: bool = True) -> Program:
+def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False) -> Program:
     """A floating-point program with its layers merged and put in order, and without dead layers.
 
     Without `side_inputs` it forms only what integer libraries run as one operator: any function of one
     tensor, of a copy or of a matrix product; or a clamp of a convolution, a pool or one binary operation.
+    Composite layers give way to their steps, unless the backend takes `composites`.
     """
+    program = program if composites else inlined(program)
     fusion = _Fusion(program, side_inputs)
     for name in list(fusion.writer):
         while name in fusion.writer and fusion.merge_with_a_writer(fusion.writer[name]):
@@ -60,7 +63,9 @@ class _Fusion:
         self.depth: defaultdict[str, int] = defaultdict(int)  # convolutions on the longest path to a tensor
         for layer in schedule(program.writer, program.outputs):
             self._add(fold_affine(layer))
-            self.depth[layer.output] = isinstance(layer, Conv) + max(self.depth[n] for n in layer.reads)
+            self.depth[layer.output] = isinstance(layer, Conv) + max(
+                (self.depth[n] for n in layer.reads), default=0
+            )
 
     def merge_with_a_writer(self, layer: Layer) -> bool:
         writers = [self.writer[n] for n in layer.reads if n in self.writer and n not in self.outputs]
@@ -72,7 +77,7 @@ class _Fusion:
                 self._add(replace(merged, output=layer.output))
                 for reader in list(self.readers[first.output]):
                     self._remove(reader)
-                    self._add(_redirected(reader, first.output, layer.output))
+                    self._add(redirected(reader, first.output, layer.output))
                 return True
         return False
 
@@ -88,21 +93,32 @@ class _Fusion:
             return _standing_for(first, second)  # whatever else reads the tensor can read it by its new name
         if self.readers[first.output] != {second}:
             return None
-        if isinstance(second, Pointwise) and middle.shape == output.shape:
-            epilogue = _with_load_replaced(second.epilogue, first.output, first.epilogue)
+        if isinstance(second, Pointwise) and middle.shape == output.shape and not isinstance(first, Concat):
+            epilogue = with_load_replaced(second.epilogue, first.output, first.epilogue)
             return fold_affine(replace(_standing_for(first, second), epilogue=epilogue))
-        if isinstance(second, Copy) and first.output not in loads(second.epilogue):
-            return self._reshaped(first, second) or self._moved_after(first, second)
+        if first.output in loads(second.epilogue):
+            return None
+        match first, second:
+            case _, Copy():
+                return self._reshaped(first, second) or self._moved_after(first, second)
+            case Pointwise(), Reduce() if middle.shape == second.shape and first.reads and self.side_inputs:
+                operand = with_load_replaced(second.operand, first.output, first.epilogue)
+                return replace(_standing_for(second, first), operand=operand)
+            case Resample(), Resample() if both := composed(first, second):
+                return _standing_for(both, first)
         return None
 
     def _reshaped(self, first: Layer, copy: Copy) -> Layer | None:
         """`first` writing in the shape that the copy would give."""
-        if not (_only_reshapes(copy) and isinstance(first, InputLayer) and not loads(first.epilogue)):
-            return None
-        if (
-            not isinstance(first, Copy)
-            and self.tensors[first.output].image != self.tensors[copy.output].image
-        ):
+        old, new = self.tensors[first.output], self.tensors[copy.output]
+        match first:
+            case Conv() | Pool():
+                fits = old.image == new.image
+            case Reduce():
+                fits = old.channels == new.channels
+            case _:
+                fits = isinstance(first, Copy)
+        if not fits or not _only_reshapes(copy) or (loads(first.epilogue) and old.shape != new.shape):
             return None
         return replace(_standing_for(first, copy), epilogue=self._carried(first.epilogue, copy))
 
@@ -113,7 +129,7 @@ class _Fusion:
         (source,) = first.reads
         if self.tensors[source].shape != self.tensors[first.output].shape:
             return None
-        before = self._carried(_with_load_replaced(first.epilogue, source, RESULT), copy)
+        before = self._carried(with_load_replaced(first.epilogue, source, RESULT), copy)
         epilogue = substitute(copy.epilogue, lambda leaf: before if isinstance(leaf, Result) else leaf)
         return replace(_standing_for(copy, first), input=source, epilogue=epilogue)
 
@@ -129,14 +145,18 @@ class _Fusion:
         return substitute(epilogue, carry)
 
     def _allowed(self, layer: Layer) -> bool:
-        size = sum(1 for _ in walk(layer.epilogue))
-        small = len(loads(layer.epilogue)) <= MAX_LOADS and size <= MAX_EPILOGUE_NODES
+        formulas = [layer.epilogue, layer.operand] if isinstance(layer, Reduce) else [layer.epilogue]
+        small = all(
+            len(loads(f)) <= MAX_LOADS and sum(1 for _ in walk(f)) <= MAX_EPILOGUE_NODES for f in formulas
+        )
         return small and (self.side_inputs or _is_one_operator(layer))
 
     def _loses_a_cast(self, first: Layer, second: Layer) -> bool:
         """Whether the model narrows a type on purpose, and nothing would round to it after the merge."""
         middle = self.tensors[first.output].dtype
-        narrows = middle != FLOAT32 and any(self.tensors[name].dtype != middle for name in first.reads)
+        narrows = middle in (FLOAT16, BFLOAT16) and any(
+            self.tensors[name].dtype != middle for name in first.reads
+        )
         return narrows and self.tensors[second.output].dtype != middle
 
     def _add(self, layer: Layer) -> None:
@@ -153,7 +173,7 @@ class _Fusion:
 def _is_one_operator(layer: Layer) -> bool:
     core = _unclamped(layer.epilogue)
     if isinstance(layer, Pointwise):
-        return len(layer.reads) == 1 or (
+        return len(layer.reads) <= 1 or (
             isinstance(core, Apply) and all(isinstance(o, Load) for o in core.operands)
         )
     is_product = isinstance(layer, Conv) and layer.window == Window() and layer.groups == 1
@@ -172,17 +192,4 @@ def _only_reshapes(copy: Copy) -> bool:
 
 
 def _standing_for(layer: L, other: Layer) -> L:
-    return replace(layer, nodes=layer.nodes + other.nodes)
-
-
-def _redirected(layer: Layer, old: str, new: str) -> Layer:
-    if isinstance(layer, InputLayer) and layer.input == old:
-        layer = replace(layer, input=new)
-    return replace(layer, epilogue=_with_load_replaced(layer.epilogue, old, Load(new)))
-
-
-def _with_load_replaced(epilogue: Expression, tensor: str, value: Expression) -> Expression:
-    """The expression with `value` in place of a tensor, and one Load for each tensor still read."""
-    shared: dict[str, Expression] = {n.tensor: n for n in walk(value) if isinstance(n, Load)}
-    shared[tensor] = value
-    return substitute(epilogue, lambda n: shared.setdefault(n.tensor, n) if isinstance(n, Load) else n)
+    return replace(layer, nodes=tuple(dict.fromkeys(layer.nodes + other.nodes)))

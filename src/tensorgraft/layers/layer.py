@@ -4,12 +4,15 @@ Storing rounds to the output's type; for int8 that is `round_half_even(real / sc
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.layers.expression import RESULT, Expression, loads
+
+if TYPE_CHECKING:
+    from tensorgraft.layers.program import Program
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Conv(InputLayer):
     scale: NDArray[np.float32] | None = None  # for each output channel, with int8 weights alone
     window: Window = Window()
     groups: int = 1
+    supplied: str | None = None  # the parameter that stands in for `weight` at each run, already packed
 
     @property
     def depthwise(self) -> bool:
@@ -117,6 +121,10 @@ class Taps:
         consecutive = self.weight is None and index[0] >= 0 and (np.diff(index) == 1).all()
         return int(index[0]) if consecutive else None
 
+    @property
+    def fills(self) -> bool:
+        return bool(self.index.min() < 0)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Resample(InputLayer):
@@ -124,6 +132,15 @@ class Resample(InputLayer):
 
     axes: tuple[Taps | None, ...]  # None leaves an axis as it is; the taps multiply to at most 64
     fill: float = 0.0
+
+    @property
+    def selects(self) -> bool:
+        """Whether each element of the result is one of the input, or the fill."""
+        return all(taps is None or taps.weight is None for taps in self.axes)
+
+    @property
+    def fills(self) -> bool:
+        return any(taps.fills for taps in self.axes if taps)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -167,3 +184,12 @@ class MatMul(Layer):
     @property
     def reads(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((self.left, self.right, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Composite(InputLayer):
+    """A node such as Softmax, for a backend that runs it whole. For the others, fusion puts in its steps."""
+
+    steps: "Program"  # from the input to the result
+    value: str  # the node's output
+    order: tuple[int, ...]  # in which both tensors hold the axes of the node's input and output

@@ -1,10 +1,11 @@
 """A segment as the backends see it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorgraft.layers.layer import Conv, Layer
+from tensorgraft.layers.layer import Conv, Layer, MatMul
 from tensorgraft.layers.tensor import Tensor
 
 
@@ -37,4 +38,9 @@ class Program:
 
     def macs(self, layer: Layer) -> int:
         """The layer's multiply-accumulates at batch 1."""
-        return self.tensors[layer.output].rows * layer.weight.size if isinstance(layer, Conv) else 0
+        output = self.tensors[layer.output]
+        if isinstance(layer, MatMul):
+            return math.prod(output.shape) * self.tensors[layer.left].channels
+        if isinstance(layer, Conv):
+            return output.rows * layer.weight.size // math.prod(layer.window.spread)
+        return 0

@@ -12,11 +12,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Operator, fold
-from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, MatMul, Pool, Reduce, Resample, Window
+from tensorgraft.layers.layer import (
+    Composite,
+    Concat,
+    Conv,
+    Copy,
+    Layer,
+    MatMul,
+    Pool,
+    Reduce,
+    Resample,
+    Window,
+)
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Tensor
+from tensorgraft.layers.tensor import INT8, Tensor
 
 Array = NDArray[Any]
+
+
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    """The product is exact in float64. An inexact sum is made odd, so that rounding it again is right."""
+    product = np.multiply(a, b, dtype=np.float64)
+    total = product + c
+    added = total - product
+    lost = (product - (total - added)) + (c - added)
+    wrong = (np.abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(wrong, np.nextafter(total, lost * np.inf), total).astype(np.float32)
+
 
 OPERATORS: Mapping[Operator, Callable[..., Array]] = {
     "Add": np.add,
@@ -52,6 +74,7 @@ OPERATORS: Mapping[Operator, Callable[..., Array]] = {
     "LessOrEqual": lambda a, b: np.less_equal(a, b).astype(np.float32),
     "Equal": lambda a, b: np.equal(a, b).astype(np.float32),
     "Where": np.where,
+    "Fma": _fma,
 }
 
 
@@ -93,6 +116,9 @@ def run_layer(layer: Layer, tensors: Mapping[str, Tensor], stored: Mapping[str, 
         case MatMul():
             left, right = (real[name].astype(np.float64) for name in (layer.left, layer.right))
             result = (left @ (right.mT if layer.transposed else right)).astype(np.float32)
+        case Composite(steps=steps):
+            inner = trace(steps, [encode(real[layer.input], steps.tensors[steps.inputs[0]])])
+            result = inner[steps.outputs[0]].astype(np.float32)
     result = None if result is None else result.reshape(shape)
     return encode(np.broadcast_to(evaluate(layer.epilogue, result, real, batch), shape), output)
 
@@ -106,8 +132,9 @@ def decode(stored: Array, tensor: Tensor) -> NDArray[np.float32]:
 def encode(real: Array, tensor: Tensor) -> Array:
     """Real values, rounded to the tensor's type."""
     if tensor.encoding is not None:
-        steps = real.astype(np.float32) / tensor.encoding.scale + tensor.encoding.zero.astype(np.float32)
-        real = np.clip(np.rint(steps), -128, 127)
+        real = real.astype(np.float32) / tensor.encoding.scale + tensor.encoding.zero.astype(np.float32)
+    if tensor.dtype == INT8:
+        real = np.nan_to_num(np.clip(np.rint(real), -128, 127))
     return real.astype(tensor.dtype, order="C")
 
 

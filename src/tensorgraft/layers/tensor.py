@@ -35,12 +35,12 @@ class Tensor:
     """A row-major array of rank 1 or more whose last axis counts as channels.
 
     In a batched program `shape` is the shape at batch 1, its rank is at least 2, and the first axis grows
-    in proportion to the batch. An int8 tensor has an encoding, and no other has.
+    in proportion to the batch. Only an int8 tensor has an encoding; without one it holds plain integers.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    origin: Origin
+    origin: Origin | None  # None for a step within a node, which no ONNX value holds
     encoding: Encoding | None = None
 
     @property

@@ -4,18 +4,21 @@ An order lists the value's axes as the tensor has them: `tensor = value.transpos
 the order it was made in, so a Transpose is free and a Copy appears only when a reader needs another order.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.layers.expression import Constant, compact
-from tensorgraft.layers.layer import Copy, Layer
-from tensorgraft.layers.operators.table import Unsupported, dims, dtype, is_batched, is_constant
+from tensorgraft.graph.shapes import batch_dim
+from tensorgraft.layers.expression import Constant, Expression, Load, compact
+from tensorgraft.layers.layer import Composite, Copy, Layer, Pointwise
+from tensorgraft.layers.operators.table import Unsupported, constant_array, dims, is_batched, is_constant
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Origin, Tensor
+from tensorgraft.layers.tensor import FLOAT32, Origin, Tensor
 
 T = TypeVar("T")
 Order = tuple[int, ...]
@@ -46,6 +49,8 @@ class View:
 class Draft:
     def __init__(self, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value]) -> None:
         self.batched = any(map(is_batched, inputs))
+        self.reshaped_from: dict[ir.Value, ir.Value] = {}  # the same elements, in an earlier shape
+        self._steps: set[ir.Value] = set()
         self._layers: list[Layer] = []
         self._tensors: dict[str, Tensor] = {}
         self._views: dict[ir.Value, View] = {}
@@ -55,6 +60,45 @@ class Draft:
 
     def add(self, layer: Layer) -> None:
         self._layers.append(layer)
+
+    def pointwise(self, node: ir.Node, output: ir.Value, order: Order, epilogue: Expression) -> None:
+        self.add(Pointwise(nodes=(str(node.name),), output=self.write(output, order), epilogue=epilogue))
+
+    def step(self, like: ir.Value, shape: Sequence[int]) -> ir.Value:
+        """A value of the same type that the model lacks, for a node that takes several steps."""
+        first = batch_dim(shape[0]) if self.batched else shape[0]
+        value = ir.Value(
+            name=self._fresh(str(like.name)), type=like.type, shape=ir.Shape([first, *shape[1:]])
+        )
+        self._steps.add(value)
+        return value
+
+    def scratch(self, node: ir.Node, shape: Sequence[int]) -> str:
+        """A float32 tensor for numbers that a node needs on the way to its output."""
+        name = self._fresh(str(node.outputs[0].name))
+        self._tensors[name] = Tensor(tuple(shape), FLOAT32, None)
+        return name
+
+    @contextmanager
+    def composite(self, node: ir.Node, source: str, order: Order) -> Iterator[None]:
+        """Wrap the layers added within, which lead from `source` to the node's output."""
+        start = len(self._layers)
+        yield
+        layers, output = tuple(self._layers[start:]), self._layers[-1].output
+        tensors = {layer.output: self._tensors.pop(layer.output) for layer in layers}
+        self._tensors[output] = tensors[output]
+        steps = Program(
+            {source: self._tensors[source], **tensors}, layers, (source,), (output,), self.batched
+        )
+        value = str(node.outputs[0].name)
+        self._layers[start:] = [
+            Composite(
+                nodes=(str(node.name),), input=source, output=output, steps=steps, value=value, order=order
+            )
+        ]
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        return self._tensors[tensor].shape
 
     def view(self, value: ir.Value) -> View:
         """Where the value was made."""
@@ -99,6 +143,26 @@ class Draft:
         copies = [(moves, shape) for source, moves, shape in self._copies if source == view.tensor]
         return [view.order, *(permute(view.order, m) for m, shape in copies if len(shape) == len(m))]
 
+    def cheapest_order(self, values: Sequence[ir.Value], rank: int) -> Order:
+        """The order that copies the fewest elements. On a tie, one that an earlier layer asked for wins."""
+        held = {value: self.orders(value) for value in values if not is_constant(value)}
+        if not held:
+            raise Unsupported("every input is a constant")
+
+        def cost(order: Order) -> tuple[int, bool]:
+            return sum(math.prod(dims(v)) for v in held if order not in held[v]), order == natural(rank)
+
+        # Channels must run along an axis that every operand has, or its tensor would have no origin.
+        added = rank - min(len(dims(value)) for value in held)
+        usable = [order for orders in held.values() for order in orders if len(order) == rank]
+        return min([*(order for order in usable if order[-1] >= added), natural(rank)], key=cost)
+
+    def leaf(self, value: ir.Value, order: Order) -> Expression:
+        """An operand of a value that is held in this order."""
+        if is_constant(value):
+            return self.broadcast(constant_array(value, "an operand"), order)
+        return Load(self.read(value, order))
+
     def copy(self, nodes: tuple[str, ...], source: str, moves: Order, output: str) -> None:
         shape = self._tensors[source].shape
         moved = [axis for axis in moves if shape[axis] > 1]
@@ -121,6 +185,11 @@ class Draft:
         names = tuple(str(value.name) for value in outputs)
         return Program(self._tensors, tuple(self._layers), self._inputs, names, self.batched)
 
+    def keep_batch(self, axes: Sequence[int]) -> None:
+        """Refuse to work along these axes of a value if the free batch is one of them."""
+        if self.batched and 0 in axes:
+            raise Unsupported("it mixes values along the free batch")
+
     def _check(self, value: ir.Value, order: Order) -> None:
         dims(value)
         if is_batched(value) != self.batched:
@@ -130,13 +199,18 @@ class Draft:
 
     def _declare(self, value: ir.Value, order: Order) -> str:
         name, rank = str(value.name), len(dims(value))
-        origin = Origin(name, order[-1] - (len(order) - rank))
+        axis = order[-1] - (len(order) - rank)
+        origin = None if value in self._steps or axis < 0 else Origin(name, axis)
         if order != natural(rank):
-            name += "@" + "".join(map(str, order))
-            while name in self._names:
-                name += "'"
-            self._names.add(name)
-        self._tensors[name] = Tensor(_shape(value, order), dtype(value), origin)
+            name = self._fresh(f"{name}@{''.join(map(str, order))}")
+        assert value.dtype is not None
+        self._tensors[name] = Tensor(_shape(value, order), value.dtype.numpy(), origin)
+        return name
+
+    def _fresh(self, name: str) -> str:
+        while name in self._names:
+            name += "'"
+        self._names.add(name)
         return name
 
 

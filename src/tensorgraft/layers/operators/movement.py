@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tensorgraft.layers.operators.draft import Draft, Order, natural
+from tensorgraft.layers.layer import Concat
+from tensorgraft.layers.operators.draft import Draft, Order, channels_last, natural, permute
 from tensorgraft.layers.operators.table import (
     Unsupported,
     constant_array,
     dims,
+    is_constant,
     lowers,
     operand,
     optional_operand,
@@ -24,6 +26,7 @@ def identity(draft: Draft, node: ir.Node) -> None:
 
 @lowers("Dropout")
 def dropout(draft: Draft, node: ir.Node) -> None:
+    """Not in training mode."""
     training = optional_operand(node, 2)
     if training is not None and constant_array(training, "training mode").any():
         raise Unsupported("training mode")
@@ -32,6 +35,7 @@ def dropout(draft: Draft, node: ir.Node) -> None:
 
 @lowers("Transpose")
 def transpose(draft: Draft, node: ir.Node) -> None:
+    """A free batch must stay first."""
     source = operand(node, 0)
     permutation = node.attributes.get_ints("perm") or natural(len(dims(source)))[::-1]
     draft.alias(node.outputs[0], source, tuple(permutation))
@@ -39,9 +43,61 @@ def transpose(draft: Draft, node: ir.Node) -> None:
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(draft: Draft, node: ir.Node) -> None:
+    """A constant shape, apart from the free batch."""
     source, output = operand(node, 0), node.outputs[0]
     if math.prod(dims(source)) != math.prod(dims(output)):
         raise Unsupported("shapes that differ in size")
+    earlier = draft.reshaped_from.get(source)
+    if earlier is not None and dims(earlier) == dims(output):
+        source = earlier
+    draft.reshaped_from[output] = source
+    write_reshaped(draft, node, source, output)
+
+
+@lowers("DepthToSpace", "SpaceToDepth")
+def blocks(draft: Draft, node: ir.Node) -> None:
+    source, output = operand(node, 0), node.outputs[0]
+    size = node.attributes.get_int("blocksize", 1)
+    by_channel = node.attributes.get_string("mode", "DCR") == "CRD"
+    if node.op_type == "DepthToSpace":
+        (images, _, height, width), channels = dims(source), dims(output)[1]
+        depth = (channels, size, size) if by_channel else (size, size, channels)
+        shape, moves = (
+            (images, *depth, height, width),
+            (0, 1, 4, 2, 5, 3) if by_channel else (0, 3, 4, 1, 5, 2),
+        )
+    else:
+        (images, _, height, width), channels = dims(output), dims(source)[1]
+        shape = (images, channels, height, size, width, size)
+        moves = (0, 1, 3, 5, 2, 4) if by_channel else (0, 3, 5, 1, 2, 4)
+    split, moved = draft.step(source, shape), draft.step(source, permute(shape, moves))
+    write_reshaped(draft, node, source, split)
+    draft.alias(moved, split, moves)
+    # The moved axes come in runs, one for each axis of the output.
+    runs = [(0,), (2, 3), (4, 5), (1,)] if node.op_type == "DepthToSpace" else [(0,), (4,), (5,), (1, 2, 3)]
+    view = draft.view(moved)
+    order = view.moves(tuple(axis for run in runs for axis in run))
+    draft.copy((str(node.name),), view.tensor, order, draft.write(output, channels_last(4)))
+
+
+@lowers("Concat")
+def concat(draft: Draft, node: ir.Node) -> None:
+    """Not along a free batch."""
+    values, output = [value for value in node.inputs if value is not None], node.outputs[0]
+    rank = len(dims(output))
+    axis, order = node.attributes.get_int("axis", 0) % rank, draft.cheapest_order(values, rank)
+    draft.keep_batch([axis])
+    inputs = []
+    for value in values:
+        if is_constant(value):
+            filled = draft.step(value, constant_array(value, "an operand").shape)
+            draft.pointwise(node, filled, order, draft.leaf(value, order))
+        inputs.append(draft.read(filled if is_constant(value) else value, order))
+    joined = draft.write(output, order)
+    draft.add(Concat(nodes=(str(node.name),), inputs=tuple(inputs), output=joined, axis=order.index(axis)))
+
+
+def write_reshaped(draft: Draft, node: ir.Node, source: ir.Value, output: ir.Value) -> None:
     view = draft.view(source)
     before, after = _reshape_orders(dims(source), dims(output), view.order)
     draft.copy((str(node.name),), view.tensor, view.moves(before), draft.write(output, after))

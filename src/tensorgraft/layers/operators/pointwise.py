@@ -2,19 +2,18 @@
 
 import functools
 import math
+import typing
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.layers.expression import Constant, Expression, Load, Operator, apply
-from tensorgraft.layers.layer import Pointwise
-from tensorgraft.layers.operators.draft import Draft, Order, natural
+from tensorgraft.layers.expression import Constant, Expression, Operator, apply
+from tensorgraft.layers.operators.draft import Draft
 from tensorgraft.layers.operators.table import (
     Unsupported,
     constant_array,
     dims,
-    is_constant,
     lowers,
     operand,
     optional_operand,
@@ -26,9 +25,10 @@ Formula = Callable[..., Expression]
 FOLDED: dict[str, Operator] = {
     "Add": "Add", "Sub": "Sub", "Mul": "Mul", "Div": "Div", "Max": "Max", "Min": "Min", "Sum": "Add",
 }  # fmt: skip
-UNARY: dict[str, Operator] = {
-    name: name for name in ("Neg", "Abs", "Exp", "Log", "Sqrt", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil")
-}
+UNARY: tuple[Operator, ...] = (
+    "Neg", "Abs", "Exp", "Log", "Sqrt", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil", "Round",
+    "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
+)  # fmt: skip
 MAX_EXPONENT = 8
 
 
@@ -37,45 +37,21 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
 
     def register(build: Formula) -> Formula:
         @lowers(*op_types)
+        @functools.wraps(build)
         def lowering(draft: Draft, node: ir.Node) -> None:
             values = [value for value in node.inputs if value is not None]
-            order = _cheapest_order(draft, values, len(dims(node.outputs[0])))
-            leaves = {value: _leaf(draft, value, order) for value in values}
-            _add_layer(draft, node, order, build(node, *(leaves[value] for value in values)))
+            order = draft.cheapest_order(values, len(dims(node.outputs[0])))
+            leaves = {value: draft.leaf(value, order) for value in values}
+            draft.pointwise(node, node.outputs[0], order, build(node, *(leaves[value] for value in values)))
 
         return build
 
     return register
 
 
-def _cheapest_order(draft: Draft, values: Sequence[ir.Value], rank: int) -> Order:
-    """The order that copies the fewest elements. On a tie, one that an earlier layer asked for wins."""
-    held = {value: draft.orders(value) for value in values if not is_constant(value)}
-    if not held:
-        raise Unsupported("every input is a constant")
-
-    def cost(order: Order) -> tuple[int, bool]:
-        return sum(math.prod(dims(v)) for v in held if order not in held[v]), order == natural(rank)
-
-    # Channels must run along an axis that every operand has, or its tensor would have no origin.
-    added = rank - min(len(dims(value)) for value in held)
-    usable = [order for orders in held.values() for order in orders if len(order) == rank]
-    return min([*(order for order in usable if order[-1] >= added), natural(rank)], key=cost)
-
-
-def _leaf(draft: Draft, value: ir.Value, order: Order) -> Expression:
-    if is_constant(value):
-        return draft.broadcast(constant_array(value, "an operand"), order)
-    return Load(draft.read(value, order))
-
-
-def _add_layer(draft: Draft, node: ir.Node, order: Order, epilogue: Expression) -> None:
-    output = draft.write(node.outputs[0], order)
-    draft.add(Pointwise(nodes=(str(node.name),), output=output, epilogue=epilogue))
-
-
 @lowers("BatchNormalization")
 def batch_normalization(draft: Draft, node: ir.Node) -> None:
+    """Constant statistics; not in training mode."""
     if node.attributes.get_int("training_mode", 0):
         raise Unsupported("training mode")
     source = operand(node, 0)
@@ -87,9 +63,11 @@ def batch_normalization(draft: Draft, node: ir.Node) -> None:
         for index in range(1, 5)
     )
     scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-    order = _cheapest_order(draft, [source], rank)
-    scaled = apply("Mul", _leaf(draft, source, order), draft.broadcast(scale, order))
-    _add_layer(draft, node, order, apply("Add", scaled, draft.broadcast(offset - mean * scale, order)))
+    order = draft.cheapest_order([source], rank)
+    scaled = apply("Mul", draft.leaf(source, order), draft.broadcast(scale, order))
+    draft.pointwise(
+        node, node.outputs[0], order, apply("Add", scaled, draft.broadcast(offset - mean * scale, order))
+    )
 
 
 @formula(*FOLDED)
@@ -99,7 +77,7 @@ def folded(node: ir.Node, *operands: Expression) -> Expression:
 
 @formula(*UNARY)
 def unary(node: ir.Node, x: Expression) -> Expression:
-    return apply(UNARY[node.op_type], x)
+    return apply(typing.cast("Operator", node.op_type), x)
 
 
 @formula("Mean")
@@ -109,7 +87,8 @@ def mean(node: ir.Node, *operands: Expression) -> Expression:
 
 @formula("Cast")
 def cast(node: ir.Node, x: Expression) -> Expression:
-    return x
+    """Between floats and bool, and from uint8."""
+    return apply("Where", x, 1, 0) if node.outputs[0].dtype == ir.DataType.BOOL else x
 
 
 @formula("Reciprocal")
@@ -119,13 +98,22 @@ def reciprocal(node: ir.Node, x: Expression) -> Expression:
 
 @formula("Pow")
 def power(node: ir.Node, x: Expression, exponent: Expression) -> Expression:
-    if not isinstance(exponent, Constant) or exponent.value.ndim:
-        raise Unsupported("an exponent that is not one constant")
-    size = abs(float(exponent.value))
-    if size != 0.5 and size not in range(1, MAX_EXPONENT + 1):
-        raise Unsupported(f"the exponent {float(exponent.value):g}")
-    raised = apply("Sqrt", x) if size == 0.5 else _fold("Mul", [x] * int(size))
-    return raised if exponent.value > 0 else apply("Div", 1, raised)
+    number = _scalar(exponent)
+    if number is None or abs(number) not in (0.5, *range(1, MAX_EXPONENT + 1)):
+        return apply("Pow", x, exponent)
+    raised = apply("Sqrt", x) if abs(number) == 0.5 else _fold("Mul", [x] * int(abs(number)))
+    return raised if number > 0 else apply("Div", 1, raised)
+
+
+@formula("Mod")
+def remainder(node: ir.Node, x: Expression, divisor: Expression) -> Expression:
+    """`fmod` by a constant 1, 2, 4 and so on, which float32 does exactly."""
+    size = abs(_scalar(divisor) or 0)
+    if not node.attributes.get_int("fmod", 0) or size < 1 or math.frexp(size)[0] != 0.5:
+        raise Unsupported("a remainder that would not be exact")
+    quotient = apply("Mul", x, 1 / size)
+    whole = apply("Where", apply("Less", x, 0), apply("Ceil", quotient), apply("Floor", quotient))
+    return apply("Sub", x, apply("Mul", whole, size))
 
 
 @formula("Relu")
@@ -155,6 +143,13 @@ def leaky_relu(node: ir.Node, x: Expression) -> Expression:
 @formula("Elu")
 def elu(node: ir.Node, x: Expression) -> Expression:
     return _elu(x, node.attributes.get_float("alpha", 1.0))
+
+
+@formula("Celu")
+def celu(node: ir.Node, x: Expression) -> Expression:
+    alpha = node.attributes.get_float("alpha", 1.0)
+    curve = apply("Mul", apply("Sub", apply("Exp", apply("Div", x, alpha)), 1), alpha)
+    return apply("Add", apply("Max", x, 0), apply("Min", curve, 0))
 
 
 @formula("Selu")
@@ -206,6 +201,10 @@ def gelu(node: ir.Node, x: Expression) -> Expression:
     else:
         sign = apply("Erf", apply("Mul", x, math.sqrt(0.5)))
     return apply("Mul", apply("Mul", x, 0.5), apply("Add", sign, 1))
+
+
+def _scalar(expression: Expression) -> float | None:
+    return float(expression.value) if isinstance(expression, Constant) and not expression.value.ndim else None
 
 
 def _fold(operator: Operator, operands: Sequence[Expression]) -> Expression:

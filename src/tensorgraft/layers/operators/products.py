@@ -1,5 +1,6 @@
-"""Matrix products by a constant, which are convolutions with a window of one pixel."""
+"""Matrix products. One by a constant is a convolution with a window of one pixel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,62 +8,135 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.layers.expression import RESULT, Expression, apply
-from tensorgraft.layers.layer import Conv
-from tensorgraft.layers.operators.draft import Draft, natural
+from tensorgraft.layers.layer import Conv, MatMul
+from tensorgraft.layers.operators.draft import Draft, Order, channels_last, natural
+from tensorgraft.layers.operators.movement import write_reshaped
+from tensorgraft.layers.operators.selection import repeat
 from tensorgraft.layers.operators.table import (
     Unsupported,
     constant_array,
     dims,
+    is_constant,
     lowers,
     operand,
     optional_operand,
 )
 
+Epilogue = Callable[[Order], Expression]  # for an output held in that order
+
 
 @lowers("MatMul")
 def matmul(draft: Draft, node: ir.Node) -> None:
-    matrix = _matrix(node)
-    held = draft.view(operand(node, 0)).order
-    # Rows may come in any order, so long as the summed axis is last.
-    order = held if held[-1] == len(held) - 1 else natural(len(held))
-    source, output = draft.read(operand(node, 0), order), draft.write(node.outputs[0], order)
-    draft.add(_product(node, source, output, matrix.T))
+    """In int8 only by a constant matrix."""
+    left, right, output = operand(node, 0), operand(node, 1), node.outputs[0]
+    shape = dims(output)
+    if len(_shape(right)) == 1:
+        right, shape = _reshaped(draft, node, right, (-1, 1)), (*shape, 1)
+    if len(_shape(left)) == 1:
+        left, shape = _reshaped(draft, node, left, (1, -1)), (*shape[:-1], 1, shape[-1])
+    matrices = output if shape == dims(output) else draft.step(output, shape)
+    _multiply(draft, node, left, right, matrices, lambda order: RESULT)
+    if matrices is not output:
+        write_reshaped(draft, node, matrices, output)
 
 
 @lowers("Gemm")
 def gemm(draft: Draft, node: ir.Node) -> None:
-    matrix = _matrix(node)
-    weight = matrix if node.attributes.get_int("transB", 0) else matrix.T
-    order = (1, 0) if node.attributes.get_int("transA", 0) else (0, 1)
-    source = draft.read(operand(node, 0), order)
-    if dims(operand(node, 0))[order[1]] != weight.shape[1]:
-        raise Unsupported("weights and input whose shapes do not match")
-    output = draft.write(node.outputs[0], (0, 1))
+    """In int8 only by a constant matrix."""
+    left, right = (
+        _transposed(draft, operand(node, index)) if node.attributes.get_int(flag, 0) else operand(node, index)
+        for index, flag in enumerate(("transA", "transB"))
+    )
     alpha, beta = node.attributes.get_float("alpha", 1.0), node.attributes.get_float("beta", 1.0)
-    epilogue = RESULT if alpha == 1 else apply("Mul", RESULT, alpha)
-    if (addend := optional_operand(node, 2)) is not None and beta != 0:
-        shift = beta * constant_array(addend, "bias").astype(np.float32)
-        if any(n not in (1, m) for n, m in zip(shift.shape[::-1], dims(node.outputs[0])[::-1], strict=False)):
+
+    def epilogue(order: Order) -> Expression:
+        product = RESULT if alpha == 1 else apply("Mul", RESULT, alpha)
+        if (addend := optional_operand(node, 2)) is None or beta == 0:
+            return product
+        if any(
+            n not in (1, m) for n, m in zip(_shape(addend)[::-1], dims(node.outputs[0])[::-1], strict=False)
+        ):
             raise Unsupported("a bias that does not broadcast to the output")
-        epilogue = apply("Add", epilogue, draft.broadcast(shift, (0, 1)))
-    draft.add(_product(node, source, output, weight, epilogue))
+        if is_constant(addend):
+            return apply("Add", product, draft.broadcast(beta * _array(addend).astype(np.float32), order))
+        return apply("Add", product, apply("Mul", draft.leaf(addend, order), beta))
+
+    _multiply(draft, node, left, right, node.outputs[0], epilogue)
 
 
-def _matrix(node: ir.Node) -> NDArray[Any]:
-    matrix = constant_array(operand(node, 1), "weights")
-    if matrix.ndim != 2:
-        raise Unsupported(f"weights of rank {matrix.ndim}")
+def _multiply(
+    draft: Draft, node: ir.Node, left: ir.Value, right: ir.Value, output: ir.Value, epilogue: Epilogue
+) -> None:
+    """Both factors have two axes at least."""
+    nodes, shape = (str(node.name),), dims(output)
+    rank = len(shape)
+    if _shape(left)[-1] != _shape(right)[-2]:
+        raise Unsupported("factors whose shapes do not match")
+    for weights, source, summed in ((right, left, rank - 1), (left, right, rank - 2)):
+        if is_constant(weights) and len(_shape(weights)) == 2:
+            # Rows may come in any order, so long as the summed axis is last.
+            held = draft.view(source).order
+            order = held if held[-1] == summed else channels_last(rank, summed)
+            weight = _array(weights).T if weights is right else _array(weights)
+            layer = Conv(
+                nodes=nodes,
+                input=draft.read(source, order),
+                output=draft.write(output, order),
+                weight=weight[:, None, None, :],
+                bias=np.zeros(len(weight), np.float32),
+                epilogue=epilogue(order),
+            )
+            draft.add(layer)
+            return
+    left, right = (_stacked(draft, node, value, shape[:-2]) for value in (left, right))
+    order, transposed = natural(rank), draft.view(right).order[-1] == rank - 2
+    product = MatMul(
+        nodes=nodes,
+        left=draft.read(left, order),
+        right=draft.read(right, channels_last(rank, rank - 2) if transposed else order),
+        transposed=transposed,
+        output=draft.write(output, order),
+        epilogue=epilogue(order),
+    )
+    draft.add(product)
+
+
+def _stacked(draft: Draft, node: ir.Node, value: ir.Value, leading: tuple[int, ...]) -> ir.Value:
+    """An activation with a matrix for each one of the output."""
+    shape = (*leading, *_shape(value)[-2:])
+    if not is_constant(value) and dims(value) == shape:
+        return value
+    stack, order = draft.step(value, shape), natural(len(shape))
+    if is_constant(value):
+        draft.pointwise(node, stack, order, draft.leaf(value, order))
+    else:
+        repeat(draft, node, value, stack)
+    return stack
+
+
+def _reshaped(draft: Draft, node: ir.Node, vector: ir.Value, shape: tuple[int, int]) -> ir.Value:
+    if is_constant(vector):
+        return _constant(vector, _array(vector).reshape(shape))
+    matrix = draft.step(vector, [dims(vector)[0] if size == -1 else size for size in shape])
+    write_reshaped(draft, node, vector, matrix)
     return matrix
 
 
-def _product(
-    node: ir.Node, source: str, output: str, weight: NDArray[Any], epilogue: Expression = RESULT
-) -> Conv:
-    return Conv(
-        nodes=(str(node.name),),
-        input=source,
-        output=output,
-        weight=weight[:, None, None, :],
-        bias=np.zeros(len(weight), np.float32),
-        epilogue=epilogue,
-    )
+def _transposed(draft: Draft, matrix: ir.Value) -> ir.Value:
+    if is_constant(matrix):
+        return _constant(matrix, _array(matrix).T)
+    transposed = draft.step(matrix, dims(matrix)[::-1])
+    draft.alias(transposed, matrix, (1, 0))
+    return transposed
+
+
+def _constant(like: ir.Value, array: NDArray[Any]) -> ir.Value:
+    return ir.Value(name=like.name, type=like.type, const_value=ir.Tensor(array))
+
+
+def _array(value: ir.Value) -> NDArray[Any]:
+    return constant_array(value, "weights")
+
+
+def _shape(value: ir.Value) -> tuple[int, ...]:
+    return _array(value).shape if is_constant(value) else dims(value)

@@ -4,24 +4,16 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32
 
 if TYPE_CHECKING:
     from tensorgraft.layers.operators.draft import Draft
 
 Lowering = Callable[["Draft", ir.Node], None]
 LOWERINGS: dict[str, Lowering] = {}
-
-FLOATS: dict[ir.DataType, np.dtype[Any]] = {
-    ir.DataType.FLOAT: FLOAT32,
-    ir.DataType.FLOAT16: FLOAT16,
-    ir.DataType.BFLOAT16: BFLOAT16,
-}
 
 # Kernels index with int32, a tile may overhang its tensor, and a launch should fit a batch of 32.
 MAX_ELEMENTS = 2**31 - 2**24
@@ -34,7 +26,10 @@ class Unsupported(Exception):
 
 
 def lowers(*op_types: str) -> Callable[[Lowering], Lowering]:
-    """Enter a function in the table. Whether it refuses must not depend on the nodes lowered before."""
+    """Enter a function in the table. Whether it refuses must not depend on the nodes lowered before.
+
+    Its docstring is its entry on the operator support page.
+    """
 
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(op_types, lowering))
@@ -67,6 +62,21 @@ def constant_array(value: ir.Value, role: str) -> NDArray[Any]:
     return tensor.numpy()
 
 
+def integers(node: ir.Node, index: int, role: str) -> list[int]:
+    """An optional input of constant integers. Before some opset it was the attribute named `role`."""
+    value = optional_operand(node, index)
+    if value is None:
+        return list(node.attributes.get_ints(role, ()))
+    if value.const_value is None:
+        raise Unsupported(f"non-constant {role}")
+    return [int(number) for number in value.const_value.numpy().flat]
+
+
+def axis_of(node: ir.Node, default: int) -> int:
+    """The node's `axis` in its first input, counted from the start."""
+    return node.attributes.get_int("axis", default) % len(dims(operand(node, 0)))
+
+
 def dims(value: ir.Value) -> tuple[int, ...]:
     """An activation's shape at batch 1. It is refused unless a tensor can hold it in any axis order."""
     shape = known_shape(value)
@@ -88,11 +98,3 @@ def dims(value: ir.Value) -> tuple[int, ...]:
 def is_batched(value: ir.Value) -> bool:
     shape = known_shape(value)
     return shape is not None and shape.batched
-
-
-def dtype(value: ir.Value) -> np.dtype[Any]:
-    if value.dtype is None:
-        raise Unsupported(f"the type of '{value.name}' is not known")
-    if value.dtype not in FLOATS:
-        raise Unsupported(f"'{value.name}' has type {value.dtype.name.lower()}")
-    return FLOATS[value.dtype]

@@ -1,11 +1,12 @@
-"""Operators that slide a window: convolutions, pools, and reductions that are global pools."""
+"""Operators that slide a window: convolutions and pools."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensorgraft.layers.layer import Conv, Pool, Window
 from tensorgraft.layers.operators.draft import Draft, channels_last, natural, permute
@@ -21,10 +22,41 @@ from tensorgraft.layers.operators.table import (
 
 @lowers("Conv")
 def conv(draft: Draft, node: ir.Node) -> None:
+    """1-D and 2-D, with constant weights."""
     weight = constant_array(operand(node, 1), "weights")
+    _add_conv(draft, node, weight, _window(node, weight.shape[2:]))
+
+
+@lowers("ConvTranspose")
+def transposed_conv(draft: Draft, node: ir.Node) -> None:
+    """1-D and 2-D, with constant weights."""
+    weight, groups = constant_array(operand(node, 1), "weights"), node.attributes.get_int("group", 1)
+    size = _size(weight.shape[2:])
+    if len(weight) % groups:
+        raise Unsupported("weights that do not divide into the groups")
+    spread, dilation = (_pair(node.attributes.get_ints(name, ()), 1) for name in ("strides", "dilations"))
+    image, steps = (np.array(_pair(dims(value)[2:], 1)) for value in (operand(node, 0), node.outputs[0]))
+    reach = np.subtract(size, 1) * dilation
+    cropped = (image - 1) * spread + 1 + reach - steps  # from both ends of all that the taps reach
+    mode = node.attributes.get_string("auto_pad", "NOTSET")
+    if "output_shape" in node.attributes or mode.startswith("SAME"):
+        total = np.maximum(cropped + _pair(node.attributes.get_ints("output_padding", ()), 0), 0)
+        first = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        if "output_shape" not in node.attributes and "output_padding" in node.attributes:
+            raise Unsupported("automatic padding together with output padding")
+    else:
+        first = np.array(_pair(node.attributes.get_ints("pads", ())[: weight.ndim - 2], 0))
+    before, after = _pair((reach - first).tolist(), 0), _pair((reach - cropped + first).tolist(), 0)
+    if spread == (1, 1) and min(before + after) < 0:
+        raise Unsupported("more padding than the window reaches")
+    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    flipped = np.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, weight.ndim)))
+    _add_conv(draft, node, flipped, Window(size, (1, 1), dilation, before, after, spread))
+
+
+def _add_conv(draft: Draft, node: ir.Node, weight: NDArray[Any], window: Window) -> None:
     given = optional_operand(node, 2)
     bias = np.zeros(len(weight)) if given is None else constant_array(given, "bias")
-    window = _window(node, weight.shape[2:])
     groups = node.attributes.get_int("group", 1)
     shape = dims(operand(node, 0))
     fits = len(shape) == weight.ndim and shape[1] == weight.shape[1] * groups and len(weight) % groups == 0
@@ -45,6 +77,7 @@ def conv(draft: Draft, node: ir.Node) -> None:
 
 @lowers("MaxPool", "AveragePool")
 def pool(draft: Draft, node: ir.Node) -> None:
+    """1-D and 2-D, without indices."""
     source, output = operand(node, 0), node.outputs[0]
     window = _window(node, node.attributes.get_ints("kernel_shape", ()))
     if _misses_image(window, _pair(dims(source)[2:], 1), _pair(dims(output)[2:], 1)):
@@ -63,23 +96,16 @@ def pool(draft: Draft, node: ir.Node) -> None:
 
 @lowers("GlobalMaxPool", "GlobalAveragePool")
 def global_pool(draft: Draft, node: ir.Node) -> None:
-    _reduce(draft, node, range(2, len(dims(operand(node, 0)))))
+    if len(dims(operand(node, 0))) < 3:
+        raise Unsupported("an input with no pixels")
+    add_global_pool(draft, node, channel_axis=1)
 
 
-@lowers("ReduceMax", "ReduceMean")
-def reduce(draft: Draft, node: ir.Node) -> None:
-    given = optional_operand(node, 1)
-    axes = node.attributes.get_ints("axes", ()) if given is None else constant_array(given, "axes").tolist()
-    _reduce(draft, node, axes)
-
-
-def _reduce(draft: Draft, node: ir.Node, axes: Sequence[int]) -> None:
+def add_global_pool(draft: Draft, node: ir.Node, channel_axis: int) -> None:
+    """The largest or the mean value over every axis but the first and this one."""
     source, output = operand(node, 0), node.outputs[0]
     rank = len(dims(source))
-    kept = sorted(set(range(rank)) - {axis % rank for axis in axes})
-    if not axes or len(kept) != 2 or kept[0] != 0:
-        raise Unsupported("a reduction that does not leave exactly the first axis and one other")
-    order = channels_last(rank, kept[1])
+    order = channels_last(rank, channel_axis)
     space = permute(dims(source), order)[1:-1]
     layer = Pool(
         nodes=(str(node.name),),
@@ -96,20 +122,24 @@ def _kind(node: ir.Node) -> Literal["max", "average"]:
 
 
 def _window(node: ir.Node, size: Sequence[int]) -> Window:
-    if len(size) not in (1, 2):
-        raise Unsupported(f"a {len(size)}-D window")
     if node.attributes.get_string("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise Unsupported("automatic padding")
     pads = node.attributes.get_ints("pads", ())
     if any(pad < 0 for pad in pads):
         raise Unsupported("negative padding")
     return Window(
-        size=_pair(size, 1),
+        size=_size(size),
         stride=_pair(node.attributes.get_ints("strides", ()), 1),
         dilation=_pair(node.attributes.get_ints("dilations", ()), 1),
         before=_pair(pads[: len(size)], 0),
         after=_pair(pads[len(size) :], 0),
     )
+
+
+def _size(kernel: Sequence[int]) -> tuple[int, int]:
+    if len(kernel) not in (1, 2):
+        raise Unsupported(f"a {len(kernel)}-D window")
+    return _pair(kernel, 1)
 
 
 def _pair(values: Sequence[int], default: int) -> tuple[int, int]:

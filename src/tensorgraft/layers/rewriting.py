@@ -1,0 +1,58 @@
+"""Changes to single layers that leave what they compute as it is."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tensorgraft.layers.expression import Expression, Load, Result, substitute, walk
+from tensorgraft.layers.layer import Composite, Concat, InputLayer, Layer, MatMul, Reduce, Resample, Taps
+from tensorgraft.layers.program import Program
+
+
+def inlined(program: Program) -> Program:
+    """An unfused program with the steps of each composite layer in its place."""
+    layers: list[Layer] = []
+    tensors = dict(program.tensors)
+    for layer in program.layers:
+        if isinstance(layer, Composite):
+            tensors |= layer.steps.tensors
+        layers += layer.steps.layers if isinstance(layer, Composite) else [layer]
+    return replace(program, layers=tuple(layers), tensors=tensors)
+
+
+def redirected(layer: Layer, old: str, new: str) -> Layer:
+    """The layer, reading another tensor in place of one."""
+
+    def renamed(name: str) -> str:
+        return new if name == old else name
+
+    match layer:
+        case InputLayer():
+            layer = replace(layer, input=renamed(layer.input))
+        case Concat():
+            layer = replace(layer, inputs=tuple(map(renamed, layer.inputs)))
+        case MatMul():
+            layer = replace(layer, left=renamed(layer.left), right=renamed(layer.right))
+        case Reduce():
+            layer = replace(layer, operand=with_load_replaced(layer.operand, old, Load(new)))
+    return replace(layer, epilogue=with_load_replaced(layer.epilogue, old, Load(new)))
+
+
+def with_load_replaced(expression: Expression, tensor: str, value: Expression) -> Expression:
+    """The expression with `value` in place of a tensor, and one Load for each tensor still read."""
+    shared: dict[str, Expression] = {n.tensor: n for n in walk(value) if isinstance(n, Load)}
+    shared[tensor] = value
+    return substitute(expression, lambda n: shared.setdefault(n.tensor, n) if isinstance(n, Load) else n)
+
+
+def composed(first: Resample, second: Resample) -> Resample | None:
+    """One layer for both, if they only select and need no more than one fill."""
+    if not (first.selects and second.selects and isinstance(first.epilogue, Result)):
+        return None
+    if first.fills and second.fills and first.fill != second.fill:
+        return None
+    axes = tuple(
+        Taps(np.where(b.index < 0, b.index, a.index[b.index, 0])) if a and b else a or b
+        for a, b in zip(first.axes, second.axes, strict=True)
+    )
+    return replace(second, input=first.input, axes=axes, fill=first.fill if first.fills else second.fill)

@@ -1,0 +1,179 @@
+"""Graphs that nobody would write: any mix of operators, axis orders and odd sizes."""
+
+import math
+
+import numpy as np
+
+from tests import models
+
+_MOST_ELEMENTS = 4000
+_REDUCTIONS = ["Mean", "Mean", "Max", "Min", "Sum", "L1", "L2", "SumSquare", "LogSumExp"]
+_COORDINATES = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+
+
+def random_model(seed, steps=12, unsupported=False):
+    """A model of about that many nodes, with some inner values as outputs. Odd seeds have a free batch."""
+    graph = _Graph(seed, unsupported)
+    for _ in range(steps):
+        graph.grow()
+    *inner, last = [*graph.shapes][1:]
+    return graph.b.model(*(name for name in inner if graph.random.random() < 0.2), last)
+
+
+class _Graph:
+    """Each step takes a value and its shape at batch 1, and returns a new value. All are continuous."""
+
+    def __init__(self, seed, unsupported):
+        self.b = models.Builder(seed, opset=22)
+        self.random, self.unsupported = self.b.random, unsupported
+        self.batched = seed % 2  # also the number of leading axes that must stay as they are
+        shape = (
+            self.pick([1, 2]),
+            self.pick([1, 3, 4, 16]),
+            *self.random.choice([1, 2, 4, 5, 6], 2).tolist(),
+        )
+        self.b.input("x", ("batch", *shape[1:]) if self.batched else shape)
+        self.shapes = {"x": (1, *shape[1:]) if self.batched else shape}
+        self.weights = {}
+
+    def pick(self, items):
+        return items[self.random.integers(len(items))]
+
+    def axis(self, shape):
+        return self.pick(range(self.batched, len(shape)))
+
+    def weight(self, *shape):
+        """Nodes that need the same shape share one."""
+        if shape not in self.weights:
+            self.weights[shape] = self.b.weight(*shape, scale=max(math.prod(shape[1:]), 4) ** -0.5)
+        return self.weights[shape]
+
+    def grow(self):
+        x = self.pick([*self.shapes][-3:])
+        shape = self.shapes[x]
+        steps = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.product]
+        steps += [self.slice, self.split, self.reduce, self.normalize]
+        steps += [self.host] if self.unsupported else []
+        steps += [self.conv, self.conv, self.conv, self.pool] if len(shape) in (3, 4) else []
+        if math.prod(shape) < _MOST_ELEMENTS / 4:
+            steps += [self.concat, self.concat, self.pad, self.gather]
+            steps += [self.attend] if len(shape) > 1 + self.batched and shape[-2] < 30 else []
+            steps += [self.transposed_conv, self.resize] if len(shape) == 4 else []
+        y = self.pick(steps)(x, shape)
+        model = self.b.model(y)
+        self.shapes[y] = models.run(model, models.feeds(model, batch=1))[y].shape
+
+    def host(self, x, shape):
+        return self.b.op("CumSum", x, self.axis(shape))
+
+    def unary(self, x, shape):
+        op = self.pick(["Relu", "Relu", "Tanh", "Sigmoid", "HardSwish", "Neg", "Identity", "Atan", "Where"])
+        if op == "Where":
+            return self.b.op(op, self.b.op("Greater", x, 0.0), x, self.b.op("Tanh", x))
+        return self.b.op(op, x)
+
+    def binary(self, x, shape):
+        if self.random.random() < 0.4:
+            sizes = [self.pick([1, size]) for size in shape[self.batched :]]
+            other = self.weight(*sizes[self.random.integers(len(sizes) + 1) :])
+        else:
+            other = self.pick([name for name, its in self.shapes.items() if self.compatible(shape, its)])
+        return self.b.op(
+            self.pick(["Add", "Sub", "Mul", "Max"]), *self.random.permutation([x, other]).tolist()
+        )
+
+    def compatible(self, left, right):
+        if self.batched and (len(left), left[0]) != (len(right), right[0]):
+            return False
+        fits = all(a == b or 1 in (a, b) for a, b in zip(left[::-1], right[::-1], strict=False))
+        return left == right or (fits and math.prod(np.broadcast_shapes(left, right)) < _MOST_ELEMENTS)
+
+    def transpose(self, x, shape):
+        rest = self.random.permutation(range(self.batched, len(shape))).tolist()
+        return self.b.op("Transpose", x, perm=[0] * self.batched + rest)
+
+    def reshape(self, x, shape):
+        sizes, left = [], math.prod(shape)
+        for _ in range(self.random.integers(self.batched, 5)):
+            sizes.insert(0, self.pick([size for size in (*shape, 1, 2, left) if left % size == 0]))
+            left //= sizes[0]
+        return self.b.op("Reshape", x, [-1, *sizes])
+
+    def product(self, x, shape):
+        if len(shape) > 1 + self.batched and self.random.random() < 0.3:
+            return self.b.op("MatMul", self.weight(3, shape[-2]), x)
+        return self.b.op("MatMul", x, self.weight(shape[-1], self.pick([1, 3, min(shape[-1], 16)])))
+
+    def attend(self, x, shape):
+        x, last = self.b.op("Tanh", x), len(shape) - 1
+        keys = self.b.op("Transpose", x, perm=[*range(last - 1), last, last - 1])
+        return self.b.op("MatMul", self.b.op("Softmax", self.b.op("MatMul", x, keys)), x)
+
+    def conv(self, x, shape):
+        kernel = [self.pick([1, 3]) for _ in shape[2:]]
+        group, filters = self.pick([(1, 3), (1, 16), (1, min(shape[1], 32)), (shape[1], shape[1])])
+        weights = self.weight(filters, shape[1] // group, *kernel), self.weight(filters)
+        strides, pads = [self.pick([1, 1, 2])] * len(kernel), [size // 2 for size in kernel] * 2
+        return self.b.op("Conv", x, *weights, group=group, strides=strides, pads=pads)
+
+    def transposed_conv(self, x, shape):
+        size, pad = self.pick([(2, 0), (3, 1), (4, 1)])
+        weight = self.weight(shape[1], self.pick([3, 16]), size, size)
+        return self.b.op("ConvTranspose", x, weight, strides=[2, self.pick([1, 2])], pads=[pad] * 4)
+
+    def pool(self, x, shape):
+        rank, op = len(shape) - 2, self.pick(["MaxPool", "AveragePool", "GlobalAveragePool"])
+        window = {} if "Global" in op else {"kernel_shape": [3] * rank, "pads": [1, 1] * rank}
+        return self.b.op(op, x, **window)
+
+    def reduce(self, x, shape):
+        axes = sorted({self.axis(shape), self.axis(shape)})
+        keep = self.pick([0, 1]) if len(shape) - len(axes) > self.batched else 1
+        return self.b.op(f"Reduce{self.pick(_REDUCTIONS)}", x, axes, keepdims=keep)
+
+    def normalize(self, x, shape):
+        # The large epsilon keeps equal values from becoming amplified rounding errors.
+        op, axis = self.pick(["Softmax", "LogSoftmax", "Layer", "Instance"]), self.axis(shape)
+        if op == "Instance" and len(shape) > 2:
+            return self.b.op("InstanceNormalization", x, *[self.weight(shape[1])] * 2, epsilon=0.1)
+        if op == "Layer":
+            return self.b.op(
+                "LayerNormalization", x, *[self.weight(*shape[axis:])] * 2, axis=axis, epsilon=0.1
+            )
+        return self.b.op("Softmax" if op == "Instance" else op, x, axis=axis)
+
+    def concat(self, x, shape):
+        axis = self.pick([min(1, len(shape) - 1), self.axis(shape)])
+
+        def rest(its):
+            return len(its), its[:axis], its[axis + 1 :]
+
+        others = [name for name, its in self.shapes.items() if rest(its) == rest(shape)]
+        others += [] if self.batched else [self.weight(*shape)]
+        return self.b.op("Concat", self.pick(others), x, *[self.pick(others)] * self.pick([0, 1]), axis=axis)
+
+    def split(self, x, shape):
+        axis = self.pick([min(1, len(shape) - 1), self.axis(shape)])
+        if shape[axis] == 1:
+            return self.unary(x, shape)
+        half = shape[axis] // 2
+        return self.pick(self.b.op("Split", x, [half, shape[axis] - half], axis=axis, outputs=2))
+
+    def slice(self, x, shape):
+        axis, step = self.axis(shape), self.pick([1, 2, -1, -2])
+        return self.b.op("Slice", x, [self.pick(range(shape[axis]))], [step * 10**6], [axis], [step])
+
+    def pad(self, x, shape):
+        axis = self.axis(shape)
+        mode = self.pick(["constant", "edge", "reflect"] if shape[axis] > 2 else ["constant", "edge"])
+        return self.b.op("Pad", x, [self.pick([0, 1]), 2], self.pick([0.0, 0.5]), [axis], mode=mode)
+
+    def gather(self, x, shape):
+        axis = self.axis(shape)
+        sizes = self.pick([(3,), (2, 2) if len(shape) < 5 else (2,), () if len(shape) > 2 else (1,)])
+        return self.b.op("Gather", x, self.random.integers(-shape[axis], shape[axis], sizes), axis=axis)
+
+    def resize(self, x, shape):
+        mode, coordinates = self.pick(["nearest", "linear", "cubic"]), self.pick(_COORDINATES)
+        scales = [1.0, 1.0, 2.0, self.pick([1.0, 1.5, 2.0])]
+        return self.b.op("Resize", x, "", scales, mode=mode, coordinate_transformation_mode=coordinates)
