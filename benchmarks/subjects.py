@@ -44,7 +44,7 @@ def open_session(model: Path) -> ort.InferenceSession:
 
 
 def load(name: str, folder: Path, *, size: int, pretrained: bool) -> Subject:
-    """An ONNX file as it is, or the timm model of that name, exported into the folder."""
+    """An ONNX file as it is, or the network or timm model of that name, exported into the folder."""
     if name.endswith(".onnx"):
         if not Path(name).is_file():
             raise SystemExit(f"There is no file '{name}'.")
@@ -52,11 +52,14 @@ def load(name: str, folder: Path, *, size: int, pretrained: bool) -> Subject:
 
     import timm
     import torch
+    from networks import NETWORKS
 
-    if not timm.is_model(name):
-        raise SystemExit(f"'{name}' is neither a timm model nor the path of a .onnx file.")
+    if name not in NETWORKS and not timm.is_model(name):
+        raise SystemExit(f"'{name}' is not a timm model, one of {', '.join(NETWORKS)}, or a .onnx file.")
+    if name in NETWORKS and pretrained:
+        raise SystemExit(f"There are no pretrained weights for '{name}'.")
     torch.manual_seed(0)
-    model = timm.create_model(name, pretrained=pretrained)
+    model = NETWORKS[name]() if name in NETWORKS else timm.create_model(name, pretrained=pretrained)
     images = torch.randn(8, 3, size, size)
     if not pretrained:
         _enliven(model, images)
