@@ -51,7 +51,8 @@ def has_openvino() -> bool:
 
 def openvino_int8(subject: Subject, calibration: Sequence[Batch]) -> Runner:
     """OpenVINO with NNCF's default quantization."""
-    os.environ.update(CI="true", NNCF_CI="1")  # either package sends telemetry without these
+    # Both packages send telemetry otherwise.
+    os.environ.update(CI="true", NNCF_CI="1", OPENVINO_TELEMETRY_OPTOUT="1")
     with redirect_stdout(sys.stderr):
         import nncf
         import openvino

@@ -1,0 +1,31 @@
+# Every target sets up what it needs in $(VENV). Choose the interpreter with `make PYTHON=python3.12`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The demo needs the GPU packages, a large download, only where there is a GPU.
+DEMO_EXTRAS := demo $(if $(shell command -v nvidia-smi),cuda)
+
+.PHONY: demo test lint
+
+demo: $(DEMO_EXTRAS:%=$(VENV)/has-%)
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-dev $(VENV)/has-cuda
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/has-dev $(VENV)/has-cuda
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/deptry src
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+.NOTPARALLEL:
