@@ -1,185 +1,106 @@
-"""Chooses the scales and zero points of int8 tensors from statistics."""
+"""Chooses the scales and zero points of int8 tensors from statistics.
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+A tensor's scales are one number times a profile over its channels. Each tensor has a profile that suits it
+best; tensors that are added to each other take a common one, which lets a backend add them as integers.
+"""
+
+import functools
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import Apply, Constant, Load, walk
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pointwise, Pool
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import INT8, Encoding, Origin
-from tensorgraft.quantize.precision import passes_values
+from tensorgraft.layers.tensor import Encoding, Origin
+from tensorgraft.quantize import extents
+from tensorgraft.quantize.balance import Readers
+from tensorgraft.quantize.extents import Extent
+from tensorgraft.quantize.links import Group, convolving, families
 from tensorgraft.quantize.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme
-from tensorgraft.quantize.statistics import Statistics
-from tensorgraft.quantize.weights import Floats, grouped
+from tensorgraft.quantize.statistics import Reals, Statistics
 
-K = dict(
-    margin=1.0, balance="opt", lam=1.0, rownorm=True, tie=True, tiemul=False, trim=True, rare=64, cap=True
-)
-
-
-def choose_encodings(program, statistics, scheme, method):
-    names = [n for n, t in program.tensors.items() if t.dtype == INT8]
-    same = [(l.input, l.output) for l in program.layers if shares(program, l)]
-    tied = [p for l in program.layers for p in ties(program, l, scheme)]
-    groups = components(names, same)
-    out = {}
-    for family in components(names, same + tied):
-        members = [Group(program, g, statistics, scheme) for g in groups if g[0] in family]
-        wishes = [m.wish() for m in members]
-        profile = np.max([w / np.sqrt(np.mean(w**2)) for w in wishes], axis=0)
-        for m, w in zip(members, wishes):
-            out |= dict.fromkeys(m.names, m.cover(profile, method))
-    return out
+_COMMON_PROFILE_COST = 2.0  # how many times the noise may grow before a tensor keeps its own profile
+_FINEST_SHARE = 1e-6  # of the tensor's coarsest step
+_EMPTY_STEP = 1 / 128  # for a tensor that was 0 throughout
 
 
-def product(program, l):
-    match l.epilogue:
-        case Apply("Mul", (Load(a), Load(b))) if a != b:
-            return sorted((a, b), key=lambda n: -program.tensors[n].rows)
-
-
-def components(names, pairs):
-    group = {n: [n] for n in names}
-    for a, b in pairs:
-        if a in group and b in group and group[a] is not group[b]:
-            merged = group[a] + group[b]
-            group |= dict.fromkeys(merged, merged)
-    return list({id(g): g for g in group.values()}.values())
-
-
-def shares(program, l):
-    if not passes_values(l):
-        return False
-    keeps = not isinstance(l, Copy) or l.order[-1] == len(l.order) - 1
-    return keeps and program.tensors[l.input].channels == program.tensors[l.output].channels
-
-
-def ties(program, l, scheme):
-    if not (K["tie"] or scheme.integer_operators):
-        return
-    if isinstance(l, Pool):
-        yield l.input, l.output
-    if K["tiemul"] and scheme.integer_operators and (p := product(program, l)):
-        yield p[0], l.output
-    for n in walk(l.epilogue):
-        if isinstance(n, Apply) and n.operator in ("Add", "Sub"):
-            for o in n.operands:
-                if (
-                    isinstance(o, Load)
-                    and program.tensors[o.tensor].channels == program.tensors[l.output].channels
-                ):
-                    yield o.tensor, l.output
-
-
-class Group:
-    def __init__(self, program, names, statistics, scheme):
-        self.names, self.scheme = names, scheme
-        self.stats = [statistics[program.tensors[n].origin] for n in names]
-        self.dense = [
-            l
-            for n in names
-            for l in program.readers[n]
-            if isinstance(l, Conv) and l.input == n and not l.depthwise
-        ]
-        self.zero_points = scheme.zero_points
-        if not scheme.pads_with_zero_point and any(l.window.padded for l in self.dense):
-            self.zero_points = "none"
-        low = np.min([s.low for s in self.stats], axis=0)
-        high = np.max([s.high for s in self.stats], axis=0)
-        if not (high - low).any():
-            high = high + 1
-        live = (high - low) > 0
-        fired = np.max([s.histogram[:, :-1].sum(1) for s in self.stats], axis=0)
-        trust = 1 / np.sqrt(1 + fired / K["rare"]) * (fired < self.stats[0].count / 8)
-        low = np.maximum(np.minimum(low * K["margin"], np.median(low[live]) * trust), low.min()).astype(
-            np.float32
-        )
-        high = np.minimum(np.maximum(high * K["margin"], np.median(high[live]) * trust), high.max()).astype(
-            np.float32
-        )
-        readers = [l for n in names for l in program.readers[n]]
-        if (
-            K["trim"]
-            and len(readers) == 1
-            and isinstance(readers[0], Pointwise)
-            and len(readers[0].reads) == 1
-        ):
-            l = readers[0]
-            if all(n.value.ndim <= 1 for n in walk(l.epilogue) if isinstance(n, Constant)):
-                x = np.linspace(low, high, 65, dtype=np.float32)
-                with np.errstate(all="ignore"):
-                    y = reference.evaluate(l.epilogue, None, {l.reads[0]: x}, 1)
-                tol = np.ptp(y, axis=0) / 1024
-                first = np.maximum(np.argmin(np.abs(y - y[0]) <= tol, axis=0) - 1, 0)
-                last = 64 - np.maximum(np.argmin(np.abs(y - y[-1])[::-1] <= tol, axis=0) - 1, 0)
-                c = np.arange(len(low))
-                low, high = np.minimum(x[first, c], 0), np.maximum(x[last, c], 0)
-        self.low, self.high = low, high
-
-    def fit(self, low, high, profile=None):
-        if self.zero_points == "none":
-            zero = np.zeros(len(low))
-        elif self.zero_points == "channel":
-            zero = np.rint(-128 - 255 * low / np.maximum(high - low, 1e-30))
-        elif profile is not None:
-            a, b = (low / profile).min(), (high / profile).max()
-            zero = np.full(len(low), np.rint(-128 - 255 * a / max(b - a, 1e-30)))
-        else:
-            z = np.arange(-128, 128, 5)[:, None]
-            need = np.maximum(high / np.maximum(127 - z, 1e-3), -low / np.maximum(z + 128, 1e-3))
-            zero = np.full(len(low), z[np.argmin(((need / np.maximum(high - low, 1e-30)) ** 2).sum(1))])
-        need = np.maximum(high / np.maximum(127 - zero, 0.5), -low / np.maximum(zero + 128, 0.5))
-        return np.maximum(need, max(need.max() * 1e-5, 1e-20)), zero.astype(np.int32)
-
-    def wish(self):
-        need, _ = self.fit(self.low, self.high)
-        if not self.scheme.channel_scales or not self.stats[0].count:
-            return np.ones_like(need)
-        if not self.dense:
-            return need
-        ws = [grouped(l) for l in self.dense]
-        if K["balance"] == "probe":
-            col = np.max(
-                [
-                    (lambda a: (a / np.maximum(a.max(2, keepdims=True), 1e-12)).max(1).ravel())(
-                        np.abs(w).max(2)
-                    )
-                    for w in ws
-                ],
-                axis=0,
+def choose_encodings(
+    program: Program, statistics: Mapping[Origin, Statistics], scheme: Scheme, method: Method
+) -> dict[str, Encoding]:
+    """An encoding for each int8 tensor."""
+    encodings: dict[str, Encoding] = {}
+    for family in families(program):
+        choices = {group: _Choice(program, group, statistics, scheme) for group in family}
+        common = np.max([choice.profile / np.median(choice.profile) for choice in choices.values()], axis=0)
+        for group, choice in choices.items():
+            growth = common / choice.profile
+            affordable = np.sqrt(np.mean(growth**2)) <= _COMMON_PROFILE_COST * growth.min()
+            encodings |= dict.fromkeys(
+                group, choice.encoding(common if affordable else choice.profile, method)
             )
-            return np.sqrt(np.maximum(need, need.max() * 1e-3) / np.maximum(col, 1e-3))
-        var = np.max([s.variance for s in self.stats], axis=0)
-        norm, rough = 0, 0
-        for w in ws:
-            G = len(w)
-            energy = np.einsum("gotc,gotc->goc", w, w)
-            peak = (np.abs(w).max(2) * need.reshape(G, 1, -1).astype(np.float32)).max(2) / 127
-            row = (energy @ var.reshape(G, -1, 1))[..., 0].astype(np.float64)
-            imp = (
-                1 / (row + row.mean() * K.get("rowfloor", 0.1) + 1e-30)
-                if K["rownorm"]
-                else np.full(row.shape, 1 / row.mean())
-            )
-            norm = norm + (imp[:, None, :] @ energy).ravel() / imp.size
-            rough = rough + np.repeat((imp * peak**2).sum(1) * w.shape[2], w.shape[3]) / imp.size
-        s = K["lam"] * (rough * var / np.maximum(norm, 1e-30)) ** 0.25
-        s = np.maximum(need, s)
-        return np.minimum(s, need.max()) if K["cap"] else s
+    return encodings
 
-    def cover(self, profile, method):
-        low, high = self.low, self.high
-        need, zero = self.fit(low, high, profile)
-        scale = profile * (need / profile).max()
-        levels = np.where(high >= -low, 127 - zero, zero + 128).clip(1)
+
+class _Choice:
+    """The encoding of a group of tensors, for all of their readers."""
+
+    def __init__(
+        self, program: Program, group: Group, statistics: Mapping[Origin, Statistics], scheme: Scheme
+    ) -> None:
+        origins = dict.fromkeys(program.tensors[name].origin for name in group)
+        self._statistics = functools.reduce(Statistics.merge, (statistics[origin] for origin in origins))
+        convs = convolving(program, *group)
+        self._zero_points = scheme.zero_points_for(convs)
+        readers = Readers(convs, self._statistics.channels)
+        self._extent = extents.expected(self._statistics, readers.gain)
+        match [layer for name in group for layer in program.readers[name]]:
+            case [only]:
+                self._extent = extents.noticed(self._extent, only)
+        self.profile: Reals = np.ones(self._statistics.channels)
+        if scheme.channel_scales:
+            finest = _finest_steps(self._extent, self._zeros(self._extent))
+            self.profile = readers.balanced(finest, self._statistics.variance)
+
+    def encoding(self, profile: Reals, method: Method) -> Encoding:
+        scale, zero = self._cover(self._extent, profile)
+        levels = np.maximum(np.where(self._extent.high >= -self._extent.low, 127 - zero, zero + 128), 1)
         reach = scale * levels
-        t = max(kept_fraction(s, reach, int(np.median(levels)), method) for s in self.stats)
-        if t < 1:
-            need, zero = self.fit(np.maximum(low, -t * reach), np.minimum(high, t * reach), profile)
-            scale = profile * (need / profile).max()
-        return Encoding(scale.astype(np.float32), zero)
+        kept = kept_fraction(self._statistics, reach, int(np.median(levels)), method)
+        scale, zero = self._cover(self._extent.within(kept * reach), profile)
+        return Encoding(np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32), zero)
+
+    def _cover(self, extent: Extent, profile: Reals) -> tuple[Reals, NDArray[np.int32]]:
+        """The least multiple of the profile that holds the extent, and its zero points."""
+        if self._zero_points == "tensor":
+            low, high = (extent.low / profile).min(), (extent.high / profile).max()
+            zero = np.full(len(profile), _spanning_zeros(low, high))
+        else:
+            zero = self._zeros(extent)
+        return profile * (_finest_steps(extent, zero) / profile).max(), zero
+
+    def _zeros(self, extent: Extent) -> NDArray[np.int32]:
+        """The best zero points if each channel may have any scale."""
+        if self._zero_points == "none":
+            return np.zeros(len(extent.low), np.int32)
+        zeros = _spanning_zeros(extent.low, extent.high)
+        if self._zero_points == "channel":
+            return zeros
+        candidates = np.unique(zeros)[:, None]
+        waste = _finest_steps(extent, candidates) / _finest_steps(extent, zeros)
+        return np.full_like(zeros, candidates[np.argmin((waste**2).sum(axis=1))])
+
+
+def _spanning_zeros(low: Reals, high: Reals) -> NDArray[np.int32]:
+    """Zero points that share the levels between the two signs in proportion, with one at least for each."""
+    below = np.rint(255 * -low / np.where(high > low, high - low, 1))
+    return (np.clip(below, low < 0, 255 - (high > 0)) - 128).astype(np.int32)
+
+
+def _finest_steps(extent: Extent, zero: NDArray[np.int32]) -> Reals:
+    steps: Reals = np.maximum(
+        extent.high / np.maximum(127 - zero, 0.5), -extent.low / np.maximum(zero + 128, 0.5)
+    )
+    return np.maximum(
+        steps, _FINEST_SHARE * steps.max(axis=-1, keepdims=True) if steps.any() else _EMPTY_STEP
+    )

@@ -1,7 +1,7 @@
 """Gives each tensor of a program a type, and converts where a convolution needs another.
 
 A layer's precision is the least precision of what it reads, so a tensor is as precise as its most demanding
-reader. Inputs, outputs and values that only pass between pointwise layers keep the model's type.
+reader. Inputs, outputs and values that no convolution writes or reads keep the model's type.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -11,10 +11,11 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from tensorgraft.layers.expression import Load, Result
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pointwise, Pool
+from tensorgraft.layers.expression import Load
+from tensorgraft.layers.layer import Conv, Layer, Pointwise
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32, INT8, Tensor
+from tensorgraft.quantize.links import convolving, passes_values
 from tensorgraft.quantize.scheme import Scheme
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
@@ -43,37 +44,30 @@ def assign_types(
     """The program with new types, but with no encodings yet and its weights as they were."""
     spare = DTYPES[scheme.float_precision]
     computing = _layer_types(program, precisions, spare, encodable)
-    beside_window = _beside_windows(program)
+    convolved = _leading_to_convs(program)
+    beside_conv = convolved | {layer.output for layer in program.layers if isinstance(layer, Conv)}
     tensors = dict(program.tensors)
     wanted: dict[str, DType] = {}
-
-    def demand(reader: Layer, name: str) -> DType:
-        hands_on = passes_values(reader) or name not in beside_window
-        return _widest([computing[reader], wanted[reader.output]] if hands_on else [computing[reader]])
-
     for layer in reversed(program.layers):
-        name, readers = layer.output, program.readers[layer.output]
-        demands = [demand(reader, name) for reader in readers]
+        name, tensor = layer.output, tensors[layer.output]
+        demands = []
+        for reader in program.readers[name]:
+            demands.append(computing[reader])
+            if passes_values(reader) or (isinstance(reader, Pointwise) and name not in beside_conv):
+                demands.append(wanted[reader.output])
         # Unless a convolution rounds it anyway, a result is kept as precise as it was computed.
-        if not _feeds_conv(program, name):
-            demands += [
-                computing[layer],
-                spare if computing[layer] == INT8 and _one_pixel(tensors[name]) else INT8,
-            ]
+        if name not in convolved:
+            demands.append(computing[layer])
         dtype = _widest(demands)
-        if dtype == INT8 and (name in program.outputs or not encodable(tensors[name])):
+        needless = name in program.outputs or (name not in convolved and _one_pixel(tensor))
+        if dtype == INT8 and (needless or not encodable(tensor)):
             dtype = spare
         wanted[name] = dtype
-        narrows = name in beside_window or (dtype == INT8 and scheme.integer_operators)
-        if narrows and name not in program.outputs:
-            tensors[name] = replace(tensors[name], dtype=dtype)
+        if name not in program.outputs and (
+            name in beside_conv or (dtype == INT8 and scheme.integer_operators)
+        ):
+            tensors[name] = replace(tensor, dtype=dtype)
     return _with_conversions(replace(program, tensors=tensors), computing)
-
-
-def passes_values(layer: Layer) -> bool:
-    """Whether each element that the layer stores is one that it read."""
-    selects = isinstance(layer, Copy) or (isinstance(layer, Pool) and layer.kind == "max")
-    return selects and isinstance(layer.epilogue, Result)
 
 
 def _layer_types(
@@ -115,23 +109,12 @@ def _one_pixel(tensor: Tensor) -> bool:
     return tensor.image[1:3] == (1, 1)
 
 
-def _feeds_conv(program: Program, name: str) -> bool:
-    return any(
-        reader.input == name
-        if isinstance(reader, Conv)
-        else passes_values(reader) and _feeds_conv(program, reader.output)
-        for reader in program.readers[name]
-    )
-
-
-def _beside_windows(program: Program) -> set[str]:
-    """The tensors that a convolution or a pool takes in or writes, and the plain copies that lead to one."""
-    names = set()
+def _leading_to_convs(program: Program) -> set[str]:
+    """The inputs of convolutions, and the tensors whose values are passed on to one."""
+    names = {name for name in program.tensors if convolving(program, name)}
     for layer in reversed(program.layers):
-        if isinstance(layer, Conv | Pool):
-            names |= {layer.input, layer.output}
-        elif isinstance(layer, Copy) and passes_values(layer) and layer.output in names:
-            names.add(layer.input)
+        if passes_values(layer) and layer.output in names:
+            names.update(layer.reads)
     return names
 
 

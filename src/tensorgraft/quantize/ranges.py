@@ -4,69 +4,55 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorgraft.quantize.statistics import BINS, BINS_AN_OCTAVE, Statistics
+from tensorgraft.quantize.statistics import BINS, BINS_AN_OCTAVE, Reals, Statistics
 
 Method = Literal["auto", "minmax", "percentile", "entropy", "mse"]
-Counts = NDArray[np.float64]  # of magnitudes, in equal bins from 0 to the whole range
 
 PERCENTILE = 99.99
+_FENCE = 8  # times that percentile, beyond which a value is an outlier
 _EVEN_BINS = 2048
 
 
-def kept_fraction(statistics: Statistics, reach: NDArray[np.float32], levels: int, method: Method) -> float:
+def kept_fraction(statistics: Statistics, reach: Reals, levels: int, method: Method) -> float:
     """The share of `reach` to keep: one number for the tensor, though each channel has its own reach.
 
     `reach` is the largest magnitude that a channel can store, and `levels` the steps from 0 to there.
     """
     if method == "minmax" or not statistics.histogram[:, :-1].any():
         return 1.0
-    return _METHODS[method](_pooled(statistics, reach), levels) / _EVEN_BINS
+    return min(_METHODS[method](_pooled(statistics, reach), levels) / _EVEN_BINS, 1.0)
 
 
-def _pooled(statistics: Statistics, reach: NDArray[np.float32]) -> Counts:
-    """The magnitudes of all channels as shares of their reach. Zeros are left out: every range holds them."""
-    # Bins are close to even in the logarithm, so dividing a channel by its reach slides its counts along.
-    octaves = np.log2(reach.max() / reach)
-    bins = np.maximum(np.arange(BINS - 1) - np.rint(BINS_AN_OCTAVE * octaves).astype(int)[:, None], 0)
-    counts = np.bincount(bins.ravel(), statistics.histogram[:, :-1].ravel(), BINS - 1)
-    edges = np.minimum(statistics.edges[BINS - 1 :: -1] / reach.max(), 1)
-    below = np.interp(np.arange(_EVEN_BINS) / _EVEN_BINS, edges, np.cumsum([0, *counts[::-1]]))
-    return np.diff(below, append=counts.sum())
+def _pooled(statistics: Statistics, reach: Reals) -> Reals:
+    """Counts of all channels' magnitudes, in equal bins from 0 to their reach. Zeros fit any range."""
+    centres = np.maximum(statistics.centres[:-1], np.finfo(np.float32).tiny)
+    octaves = np.log2(reach)[:, None] - np.log2(centres)
+    bins = np.clip(BINS_AN_OCTAVE * octaves, 0, BINS - 1).astype(np.intp)
+    counts = np.bincount(bins.ravel(), statistics.histogram[:, :-1].ravel(), BINS)
+    edges = 2 ** (np.arange(-BINS, 1) / BINS_AN_OCTAVE)
+    return np.diff(np.interp(np.linspace(0, 1, _EVEN_BINS + 1), edges, np.cumsum([0, *counts[::-1]])))
 
 
-def _percentile(counts: Counts, levels: int) -> int:
+def _percentile(counts: Reals, levels: int) -> int:
     return int(np.searchsorted(np.cumsum(counts), counts.sum() * PERCENTILE / 100)) + 1
 
 
-def _squared_errors(counts: Counts, levels: int) -> tuple[Counts, Counts]:
-    """The error of rounding and that of clipping, when the first 1, 2, ... bins are kept."""
+def _fenced(counts: Reals, levels: int) -> int:
+    """All of the range, unless outliers stretch it far. Large values carry more than their share."""
+    return _FENCE * _percentile(counts, levels)
+
+
+def _least_error(counts: Reals, levels: int) -> int:
+    """The range with the least squared error from rounding and clipping together."""
     limits = np.arange(1.0, len(counts) + 1)
-    centres = limits - 0.5
-    beyond, first, second = (
-        np.cumsum((counts * centres**p)[::-1])[::-1] - counts * centres**p for p in range(3)
-    )
-    rounding = (counts.sum() - beyond) * (limits / levels) ** 2 / 12
-    return rounding, second - 2 * limits * first + limits**2 * beyond
+    moments = (counts * (limits - 0.5) ** power for power in range(3))
+    clipped, first, second = (moment.sum() - np.cumsum(moment) for moment in moments)
+    rounding = (counts.sum() - clipped) * (limits / levels) ** 2 / 12
+    return int(np.argmin(rounding + second - 2 * limits * first + limits**2 * clipped)) + 1
 
 
-def _least_error(counts: Counts, levels: int) -> int:
-    return int(np.argmin(sum(_squared_errors(counts, levels)))) + 1
-
-
-_CLIPPING_WEIGHT = 16
-_WORTHWHILE = 0.5
-
-
-def _automatic(counts: Counts, levels: int) -> int:
-    """Clip only far outliers. Large values carry more than their share, and new data brings larger ones."""
-    rounding, clipping = _squared_errors(counts, levels)
-    errors = rounding + _CLIPPING_WEIGHT * clipping
-    return int(np.argmin(errors)) + 1 if errors.min() < _WORTHWHILE * errors[-1] else len(counts)
-
-
-def _entropy(counts: Counts, levels: int) -> int:
+def _entropy(counts: Reals, levels: int) -> int:
     """The range whose levels lose the least information (Kullback-Leibler divergence), as in TensorRT."""
 
     def divergence(kept: int) -> float:
@@ -84,8 +70,9 @@ def _entropy(counts: Counts, levels: int) -> int:
     return min(range(len(counts), levels - 1, -16), key=divergence)
 
 
-_METHODS: Mapping[Method, Callable[[Counts, int], int]] = {
-    "auto": _automatic,
+# Each takes counts in equal bins and the number of levels, and says how many bins to keep.
+_METHODS: Mapping[Method, Callable[[Reals, int], int]] = {
+    "auto": _fenced,
     "percentile": _percentile,
     "entropy": _entropy,
     "mse": _least_error,

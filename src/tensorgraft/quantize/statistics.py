@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Reals = NDArray[np.float64]
+
 BINS = 128
 BINS_AN_OCTAVE = 8
 _BIN_SHIFT = 20  # leaves the exponent and three bits of the fraction
@@ -67,11 +69,15 @@ class Statistics:
         return (keys << _BIN_SHIFT).view(np.float32)
 
     @property
-    def variance(self) -> NDArray[np.float32]:
-        """An estimate from the histogram, good to a few percent of the mean square."""
-        centres = (self.edges[:-1].astype(np.float64) + self.edges[1:]) / 2
-        squares = self.histogram[:, :-1] @ centres[:-1] ** 2 / max(self.count, 1)
-        return np.maximum(squares - self.mean**2, squares / 16).astype(np.float32)
+    def centres(self) -> Reals:
+        edges = self.edges.astype(np.float64)
+        return (edges[:-1] + edges[1:]) / 2
+
+    @property
+    def variance(self) -> Reals:
+        """An estimate from the histogram, which cannot resolve less than a few percent of the mean square."""
+        squares: Reals = self.histogram[:, :-1] @ self.centres[:-1] ** 2 / max(self.count, 1)
+        return np.maximum(squares - self.mean.astype(np.float64) ** 2, squares / 16)
 
     def merge(self, other: "Statistics") -> "Statistics":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)

@@ -56,6 +56,6 @@ def _symmetric_scales(calibration: Calibration, method: Method) -> dict[str, Sca
     scales = {}
     for origin, statistics in calibration.statistics.items():
         if reach := float(max(-statistics.low.min(), statistics.high.max())):
-            kept = kept_fraction(statistics, np.full(statistics.channels, reach, np.float32), 127, method)
+            kept = kept_fraction(statistics, np.full(statistics.channels, reach), 127, method)
             scales[origin.value] = Scale(kept * reach / 127)
     return scales
