@@ -67,3 +67,10 @@ def test_only_zero_padding_of_the_image_folds_into_a_conv(operands, mode, folded
     b = models.Builder()
     y = b.conv(b.op("Pad", b.input("x", ("N", 2, 5, 5)), *operands, mode=mode), 2, 2, kernel=3, stride=2)
     assert ops(prepared(b.model(y))) == (["Conv"] if folded else ["Pad", "Conv"])
+
+
+def test_no_shape_is_claimed_where_onnx_and_onnx_runtime_disagree():
+    b = models.Builder()
+    window = {"auto_pad": "SAME_UPPER", "strides": [3, 3], "output_padding": [2, 0]}
+    y = b.op("ConvTranspose", b.input("x", ("N", 2, "H", "W")), b.weight(2, 2, 3, 3), **window)
+    assert output_shape(prepared(b.model(y))) is None

@@ -122,3 +122,20 @@ def test_shapes_that_the_model_cannot_take_name_the_node():
     model = clean(read(b.model(b.op("MatMul", b.input("x", ("N", "K")), b.weight(4, 2), name="head"))))
     with pytest.raises(InputError, match=r"cannot take input shapes .* MatMul node 'head'"):
         specialise(model, {"x": (BATCH, 5)})
+
+
+def test_a_range_whose_bound_turns_out_to_be_a_vector_of_one_still_runs():
+    b = models.Builder()
+    x = b.input("x", ("N", "length"))
+    bound = b.op("Slice", b.op("Shape", x), b.op("Abs", [1]), [2])
+    proto = b.model(b.op("Add", x, b.op("Cast", b.op("Range", 0, bound, 1), to=TensorProto.FLOAT)))
+    twin = models.Builder()
+    like = twin.model(
+        twin.op(
+            "Add",
+            twin.input("x", ("N", 8)),
+            np.arange(8, dtype=np.float32),
+            outputs=proto.graph.node[-1].output,
+        )
+    )
+    assert ops(prepared(proto, like=like)) == ["Add"]

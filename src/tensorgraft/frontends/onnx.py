@@ -12,8 +12,6 @@ from google.protobuf.message import DecodeError
 from tensorgraft.errors import ModelError
 from tensorgraft.frontends.weights import load_weights
 
-_OLDEST_OPSET = 7  # ONNX Runtime runs nothing older
-
 
 def read(model: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
     """The model in topological order with its weights in memory. It shares nothing with `model`."""
@@ -55,10 +53,11 @@ def _parse(path: Path) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"'{path}' is a Git LFS pointer, not an ONNX model. Fetch it with `git lfs pull`.")
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except DecodeError:
         raise ModelError(
-            f"'{path}' is not an ONNX model, or is truncated ({len(data):,} bytes). Export or download it again."
+            f"'{path}' is not an ONNX model, or is truncated ({len(data):,} bytes). "
+            "Export or download it again."
         ) from None
 
 
@@ -72,8 +71,6 @@ def _check_header(proto: onnx.ModelProto) -> None:
     for opset in proto.opset_import:
         if opset.domain == "ai.onnx":
             opset.domain = ""
-        if not opset.domain and opset.version < _OLDEST_OPSET and any(not n.domain for n in proto.graph.node):
-            raise ValueError(f"its opset is {opset.version}, and the oldest that runs is {_OLDEST_OPSET}")
     domains = {opset.domain for opset in proto.opset_import}
     if "" not in domains and any(not node.domain for node in proto.graph.node):
         raise ValueError("it names no version of the standard opset")

@@ -14,7 +14,7 @@ from tensorgraft.graph.shapes import batch_dim, batch_multiple
 from tensorgraft.runtime.variant import BATCH
 
 Term = Any  # a SymPy expression
-Terms = NDArray[np.object_]
+Terms = NDArray[Any]  # of dtype object
 
 _BATCH = sympy.Symbol(BATCH, integer=True, nonnegative=True)
 _LONGEST = 64  # anything longer is data, not a shape
@@ -142,7 +142,7 @@ _MOVES: dict[str | None, Callable[..., Any]] = {
     "Squeeze": lambda node, data, axes=None: np.squeeze(data, None if axes is None else tuple(axes.flat)),
     "Unsqueeze": lambda node, data, axes: np.expand_dims(data, tuple(axes.flat)),
 }
-_OPERATORS = _MOVES | {
+_OPERATORS: dict[str | None, Callable[..., Any]] = _MOVES | {
     "Add": lambda node, a, b: a + b,
     "Div": lambda node, a, b: _each(_divide, a, b),
     "Equal": lambda node, a, b: _each(_equal, a, b),

@@ -51,7 +51,7 @@ def _sole_source(value: ir.Value | None) -> ir.Node | None:
 
 
 def _linear(last: ir.Node) -> tuple[ir.Node, Array, int, int] | None:
-    """The node with the weight, the weight, its axis of output channels, and which input of `last` is the bias."""
+    """The node with the weight, the weight, its output axis, and which input of `last` is the bias."""
     op = standard_op(last)
     if op in ("Conv", "Gemm") and (weight := constant(last.inputs[1])) is not None:
         return last, weight, int(op == "Gemm" and not last.attributes.get_int("transB")), 2

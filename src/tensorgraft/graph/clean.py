@@ -65,7 +65,10 @@ def _trust_only_inputs(graph: ir.Graph) -> None:
             value.shape = ir.Shape([None if _is_unnamed(dim) else dim for dim in value.shape])
     for value in graph.initializers.values():
         assert value.const_value is not None
-        value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape)
+        value.type, value.shape = (
+            ir.TensorType(value.const_value.dtype),
+            ir.Shape(value.const_value.shape.numpy()),
+        )
     for node in graph:
         for value in node.outputs:
             value.shape = None

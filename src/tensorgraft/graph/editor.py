@@ -32,18 +32,17 @@ class Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self.added: list[ir.Node] = []
-        self.names = Names(
-            item.name
-            for scope in (graph, *graph.subgraphs())
-            for group in (scope.inputs, scope.initializers.values(), scope, *(node.outputs for node in scope))
-            for item in group
-        )
+        nodes = list(graph.all_nodes())
+        values = [value for node in nodes for value in node.outputs]
+        for scope in (graph, *graph.subgraphs()):
+            values += [*scope.inputs, *scope.initializers.values()]
+        self.names = Names([node.name for node in nodes] + [value.name for value in values])
 
     def constant(self, stem: str, data: ArrayLike) -> ir.Value:
         name = self.names.fresh(stem)
         tensor = ir.tensor(np.asarray(data), name=name)
         value = ir.Value(
-            name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor
+            name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(data)), const_value=tensor
         )
         self.graph.register_initializer(value)
         return value

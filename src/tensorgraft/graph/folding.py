@@ -12,6 +12,7 @@ from tensorgraft.graph.arithmetic import to_terms
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import bodies, constant, is_needed, operand, reads, standard_op, writes
 from tensorgraft.graph.serialise import extract
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.runtime import host
 
 _RANDOM = {
@@ -67,6 +68,8 @@ def changes_nothing(node: ir.Node) -> bool:
         return training is None or ((flag := constant(training)) is not None and not flag.any())
     if op in ("Cast", "CastLike"):
         return data.dtype == node.outputs[0].dtype
+    if op in ("Expand", "Flatten", "Reshape"):
+        return known_shape(data) is not None and known_shape(data) == known_shape(node.outputs[0])
     return op == "Identity"
 
 
@@ -83,6 +86,13 @@ def fix_reshape_target(editor: Editor, node: ir.Node) -> None:
         and math.prod(to_terms(shape)) == math.prod(to_terms(data.shape))
     ):
         editor.set_input(node, 1, np.array(sizes, np.int64))
+
+
+def squeeze_range_bounds(editor: Editor, node: ir.Node) -> None:
+    """ONNX Runtime takes a vector of one for a scalar, but only until it can see that shape at load time."""
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.shape == (1,):
+            node.replace_input_with(index, editor.insert(node, "Squeeze", value))
 
 
 def inline_taken_branch(editor: Editor, node: ir.Node) -> None:

@@ -21,12 +21,7 @@ def infer(model: ir.Model, node: ir.Node) -> None:
         value.type = value.shape = None
     try:
         types = _ask_onnx(model, node)
-    except (onnx.defs.SchemaError, onnx.checker.ValidationError):
-        types = {}
-    except InferenceError as error:
-        # A branch that is never taken need not fit the shapes.
-        if not bodies(node):
-            raise _invalid(node, error) from error
+    except (onnx.defs.SchemaError, onnx.checker.ValidationError, InferenceError):
         types = {}
     if any(value.name not in types for value in writes(node)):
         types = _ask_host(model, node)
@@ -36,6 +31,14 @@ def infer(model: ir.Model, node: ir.Node) -> None:
             value.shape = ir.serde.deserialize_type_proto_for_shape(types[value.name])
         if value.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in value.shape):
             raise _invalid(node, f"its output would have shape {value.shape}")
+        if value.shape is not None and _is_disputed(node):
+            value.shape = ir.Shape([dim if axis < 2 else None for axis, dim in enumerate(value.shape)])
+
+
+def _is_disputed(node: ir.Node) -> bool:
+    """Whether ONNX and ONNX Runtime may disagree on the size of the node's output image."""
+    same = standard_op(node) and node.attributes.get_string("auto_pad", "").startswith("SAME")
+    return bool(same) and (node.op_type in POOLS or any(node.attributes.get_ints("output_padding", ())))
 
 
 def _ask_onnx(model: ir.Model, node: ir.Node) -> dict[str | None, onnx.TypeProto]:
@@ -81,9 +84,9 @@ def _forget_shapes(node: onnx.NodeProto) -> None:
 
 
 def _ask_host(model: ir.Model, node: ir.Node) -> dict[str | None, onnx.TypeProto]:
-    """ONNX Runtime knows the operators of its own domains, and has the last word on whether a node can run."""
+    """ONNX Runtime knows its own domains, and has the last word on whether a node can run."""
     inputs = [value for value in reads(node) if not value.is_initializer()]
-    if bodies(node):
+    if bodies(node):  # a branch that is never taken need not fit the shapes
         inputs = [ir.Value(name=value.name, type=value.type) for value in inputs]
     try:
         outputs = host.session(extract(model, [node], inputs, writes(node)), optimise=False).get_outputs()
@@ -105,7 +108,9 @@ def _parse_type(text: str, shape: list[int | str | None] | None) -> onnx.TypePro
     return onnx.TypeProto()
 
 
-def _invalid(node: ir.Node, cause: Exception | str) -> ModelError:
+def _invalid(node: ir.Node, cause: BaseException | str) -> ModelError:
     shapes = ", ".join(f"{value.type}{value.shape or ''}" for value in node.inputs if value is not None)
-    problem = re.sub(r"^\[\w+\] (: \d+ : \w+ : )?", "", " ".join(str(cause).split())).rstrip(".")
+    problem = re.sub(r"^\[\w+\] : \d+ : \w+ : (Node .*Error\] )?", "", " ".join(str(cause).split())).rstrip(
+        "."
+    )
     return ModelError(f"{node.op_type} node '{node.name}' cannot run on inputs ({shapes}): {problem}.")

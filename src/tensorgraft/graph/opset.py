@@ -4,16 +4,21 @@ A model inside that range keeps its opset. Outside it, only operators whose mean
 moved: ONNX's own converter is not exact (Hardmax, Resize) and renames values.
 """
 
+import functools
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from tensorgraft.errors import ModelError
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import standard_op
+from tensorgraft.runtime import host
 
 OLDEST = 13  # the first with per-axis quantization
-_NEWEST = 26  # the last that the oldest supported ONNX Runtime opens
+_UPGRADABLE = 7  # before it, broadcasting had other rules
+_ALWAYS_OPENS = 26  # the newest that every supported ONNX Runtime accepts
 
 # The opset at which attributes became inputs, and those attributes in input order.
 _BECAME_INPUTS = {
@@ -34,18 +39,33 @@ _FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
 def settle_opset(model: ir.Model) -> None:
     opset = model.opset_imports.setdefault("", OLDEST)
     nodes = [node for node in model.graph.all_nodes() if standard_op(node)]
-    if opset > _NEWEST and all(map(_fits_newest, nodes)):
-        model.opset_imports[""] = _NEWEST
-    elif opset < OLDEST and not any(_is_stuck(node, opset) for node in nodes):
+    if opset > _ALWAYS_OPENS:
+        newest = next(
+            (version for version in range(opset, _ALWAYS_OPENS, -1) if _host_opens(version)), _ALWAYS_OPENS
+        )
+        if all(_fits(node, newest) for node in nodes):
+            model.opset_imports[""] = newest
+    elif _UPGRADABLE <= opset < OLDEST and not any(_is_stuck(node, opset) for node in nodes):
         _upgrade(model, nodes, opset)
         model.opset_imports[""] = OLDEST
 
 
-def _fits_newest(node: ir.Node) -> bool:
-    """Later opsets add types, inputs and attributes; a node that uses none of them means the same."""
-    if not onnx.defs.has(node.op_type, _NEWEST):
+@functools.cache
+def _host_opens(opset: int) -> bool:
+    """The onnx package writes a new opset some releases before ONNX Runtime accepts it."""
+    text = f'<ir_version: 10, opset_import: ["": {opset}]> probe (float x) => (float y) {{y = Neg(x)}}'
+    try:
+        host.session(onnx.parser.parse_model(text).SerializeToString())
+    except ModelError:
         return False
-    schema = onnx.defs.get_schema(node.op_type, _NEWEST)
+    return True
+
+
+def _fits(node: ir.Node, opset: int) -> bool:
+    """Later opsets add types, inputs and attributes; a node that uses none of them means the same."""
+    if not onnx.defs.has(node.op_type, opset):
+        return False
+    schema = onnx.defs.get_schema(node.op_type, opset)
     return len(node.inputs) <= schema.max_input and all(name in schema.attributes for name in node.attributes)
 
 

@@ -26,13 +26,16 @@ def extract(
     view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=list(constants), name="part")
     opsets = [onnx.helper.make_opsetid(*opset) for opset in model.opset_imports.items()]
     proto = onnx.ModelProto(ir_version=model.ir_version, opset_import=opsets)
-    ir.serde.serialize_graph_into(proto.graph, view)
+    ir.serde.serialize_graph_into(proto.graph, view)  # type: ignore[arg-type]
     del proto.graph.value_info[:]
     return _encode(proto)
 
 
 def _encode(proto: onnx.ModelProto) -> bytes:
-    too_large = "The model's weights exceed 2 GiB, the most that one ONNX graph holds. Compile it in pieces, with inputs= and outputs=."
+    too_large = (
+        "The model's weights exceed 2 GiB, the most that one ONNX graph holds. "
+        "Compile it in pieces, with inputs= and outputs=."
+    )
     try:
         data: bytes = proto.SerializeToString(deterministic=True)
     except EncodeError:

@@ -17,7 +17,7 @@ class KnownShape:
 
 
 def known_shape(value: ir.Value) -> KnownShape | None:
-    """The shape of a value of a specialised model, if it is fixed apart from a first axis of whole batches."""
+    """A specialised value's shape, if it is fixed apart from a first axis of whole batches."""
     if value.shape is None:
         return None
     fixed = tuple(dim for dim in value.shape if isinstance(dim, int))

@@ -22,19 +22,28 @@ def simplify(model: ir.Model) -> None:
     pending = list(reversed(model.graph))
     while pending:
         node = pending.pop()
-        if rewritable and standard_op(node) == "If":
-            folding.inline_taken_branch(editor, node)
-        elif rewritable and standard_op(node) in padding.WINDOWED:
-            padding.resolve_auto_pad(editor, node)
+        if rewritable:
+            _prepare(editor, node)
         if node.graph is not None and not editor.added:
             infer(model, node)
             if rewritable:
                 batch_shapes.refine(node, arithmetic)
                 _fold(model, editor, arithmetic, node)
-        else:  # visit the nodes that those rewrites added first
+        else:  # visit the new nodes first
             pending += [new for new in (node, *reversed(editor.added)) if new.graph is not None]
         editor.added.clear()
     editor.prune()
+
+
+def _prepare(editor: Editor, node: ir.Node) -> None:
+    """The rewrites that a node needs before its shapes can be inferred."""
+    op = standard_op(node)
+    if op == "If":
+        folding.inline_taken_branch(editor, node)
+    elif op == "Range":
+        folding.squeeze_range_bounds(editor, node)
+    elif op in padding.WINDOWED:
+        padding.resolve_auto_pad(editor, node)
 
 
 def _fold(model: ir.Model, editor: Editor, arithmetic: Arithmetic, node: ir.Node) -> None:

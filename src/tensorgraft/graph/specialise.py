@@ -10,11 +10,11 @@ from tensorgraft.graph.simplify import simplify
 
 
 def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> ir.Model:
-    """A copy for inputs of these shapes, whose first dimensions may be BATCH. It shares the model's weights."""
+    """A copy, sharing the weights, for inputs of these shapes, whose first dimensions may be BATCH."""
     model = model.clone()
     require_known(shapes, [value.name or "" for value in model.graph.inputs], "input")
     for value in model.graph.inputs:
-        if value.name in shapes and isinstance(value.type, ir.TensorType):
+        if value.name and value.name in shapes and isinstance(value.type, ir.TensorType):
             value.shape = ir.Shape(shapes[value.name])
         elif value.shape is not None:  # the file's name for a dimension must not pass for the batch
             value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])

@@ -43,7 +43,7 @@ def partition(
     exclude_nodes: Collection[str] = (),
 ) -> Partition:
     nodes = list(model.graph)
-    reasons = _exclusions(model, exclude_ops, exclude_nodes)
+    reasons = exclusions(model, exclude_ops, exclude_nodes)
     operands = [[value for value in reads(node) if not value.is_initializer()] for node in nodes]
     writer = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     dag = []
@@ -74,7 +74,8 @@ def host_model(model: ir.Model, part: Part) -> HostModel:
     )
 
 
-def _exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) -> dict[ir.Node, str]:
+def exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) -> dict[ir.Node, str]:
+    """The nodes that the user keeps in the host, with the reason. A name that means nothing is an error."""
     if ops:
         standard = {schema.name for schema in onnx.defs.get_all_schemas()}
         require_known(ops, standard | {node.op_type for node in model.graph}, "operator")

@@ -72,12 +72,12 @@ def _has_detour(start: _Group, end: _Group) -> bool:
     """Whether a path through another group leads from `start` to `end`."""
     seen, stack = {start}, [start]
     while stack:
-        for group in stack.pop().readers:
-            if group.height > end.height and group not in seen:
-                if group in end.sources:
-                    return True
-                seen.add(group)
-                stack.append(group)
+        readers = stack.pop().readers
+        if not readers.keys().isdisjoint(end.sources.keys()):
+            return True
+        unseen = [group for group in readers if group.height > end.height and group not in seen]
+        seen.update(unseen)
+        stack += unseen
     return False
 
 
