@@ -12,6 +12,7 @@ from tensorgraft.errors import (
     FileError,
     InputError,
     ModelError,
+    OutOfMemoryError,
     TensorgraftError,
 )
 
@@ -41,6 +42,7 @@ __all__ = [
     "InputError",
     "LiveCalibration",
     "ModelError",
+    "OutOfMemoryError",
     "Preprocessing",
     "Summary",
     "TensorgraftError",

@@ -14,12 +14,14 @@ from tensorgraft.builder.outline import Outline, Shapes, outline
 from tensorgraft.graph import serialise
 from tensorgraft.graph.signature import signature
 from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import FLOAT32
 from tensorgraft.partition.onnx import Part, host_model
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT, Scheme
+from tensorgraft.runtime.plan import Kernel
 from tensorgraft.runtime.variant import HostModel, Variant
 from tensorgraft.summary import Check, Fallback, Summary
 
@@ -47,15 +49,17 @@ class Recipe:
     scales: Scales | None = None
     precisions: Precisions = field(default_factory=lambda: Precisions(None))
     host_only: bool = False  # whether the host alone was found to be faster than the segmented model
-    target: str = "cpu"  # what `check` and `notes` are about
+    target: str = "cpu"  # what `check`, `notes` and `stock` are for
     check: Check = NO_DATA
     notes: tuple[str, ...] = ()
+    stock: Mapping[str, Kernel] | None = None  # kernels for any size, so that a new shape compiles nothing
 
     def build(self, target: str, gpu: "Gpu | None", shapes: Shapes) -> tuple[Variant, Summary]:
         """The model for inputs of these shapes, at any batch size if the model leaves that free."""
         cut = outline(self.model, self.options, scheme_for(target), shapes)
         segments = self.quantize(cut)
-        return self.assemble(cut, segments, target, gpu), self.summarise(cut, segments, target)
+        stock = self.stock if target == self.target else None
+        return self.assemble(cut, segments, target, gpu, stock), self.summarise(cut, segments, target)
 
     def host(self) -> Variant:
         """The float model, wholly in ONNX Runtime."""
@@ -72,14 +76,21 @@ class Recipe:
             for part, program in cut.segments
         ]
 
-    def assemble(self, cut: Outline, segments: Segments, target: str, gpu: "Gpu | None") -> Variant:
+    def assemble(
+        self,
+        cut: Outline,
+        segments: Segments,
+        target: str,
+        gpu: "Gpu | None",
+        stock: Mapping[str, Kernel] | None = None,
+    ) -> Variant:
         if target == "cpu" or not segments:
             return Variant(cut.inputs, (graft(cut.model, segments),))
 
         from tensorgraft.backends.cuda.build import build  # needs the 'cuda' extra
 
         programs = [self._with_tf32(program, target) for _, program in segments]
-        plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches))
+        plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches, stock=stock))
         steps = (
             next(plans) if part.compiled else host_model(cut.model, part) for part in cut.partition.parts
         )
@@ -91,9 +102,8 @@ class Recipe:
         host_nodes = [node for node in cut.model.graph if node not in compiled]
         fallbacks = cut.partition.fallbacks
         if self.host_only:
-            fallbacks = tuple(
-                Fallback(n.name or "", n.op_type, "the host alone is faster") for n in host_nodes
-            )
+            reason = "the host alone is faster"
+            fallbacks = tuple(Fallback(str(node.name), node.op_type, reason) for node in host_nodes)
         shares = describe.mac_fraction(described, host_nodes)
 
         used = [*shares, *(layer.precision for segment in described for layer in segment.layers)]
@@ -113,6 +123,7 @@ class Recipe:
         )
 
     def to_files(self) -> dict[str, bytes]:
+        stock = self.stock or {}
         decisions = {
             "options": asdict(self.options),
             "default": self.precisions.default,
@@ -121,8 +132,10 @@ class Recipe:
             "target": self.target,
             "check": asdict(self.check),
             "notes": self.notes,
+            "stock": {key: [k.entry, k.threads, k.shared_bytes] for key, k in stock.items()},
         }
         files = {"recipe.json": json.dumps(decisions).encode(), "model.onnx": serialise.to_bytes(self.model)}
+        files |= {f"kernels/{key}": kernel.code for key, kernel in stock.items()}
         for name, kind in _SCALE_FILES.items():
             if isinstance(self.scales, kind):
                 files[name] = self.scales.to_bytes()
@@ -135,6 +148,10 @@ class Recipe:
             key: tuple(v) if isinstance(v, list) else v for key, v in decisions["options"].items()
         }
         scales = (kind.from_bytes(files[name]) for name, kind in _SCALE_FILES.items() if name in files)
+        stock = {
+            key: Kernel(entry, files[f"kernels/{key}"], *sizes)
+            for key, (entry, *sizes) in decisions["stock"].items()
+        }
         return cls(
             model=serialise.from_bytes(files["model.onnx"]),
             options=Options(**options),
@@ -144,10 +161,11 @@ class Recipe:
             target=decisions["target"],
             check=Check.from_json(decisions["check"]),
             notes=tuple(decisions["notes"]),
+            stock=stock or None,
         )
 
     def _with_tf32(self, program: Program, target: str) -> Program:
-        own_types = self.precisions.default is None and not self.precisions.overrides
+        own_types = self.precisions.default is None and "fp32" not in self.precisions.overrides.values()
         return replace(program, tf32=own_types and target.startswith("sm_"))
 
     def _claim(self, target: str, lossy: bool) -> Check:
@@ -163,12 +181,9 @@ class Recipe:
 
 def reduced(cut: Outline, segments: Segments) -> bool:
     """Whether any tensor has a type that could hold less than the model's own."""
-    own = {tensor.dtype for _, program in cut.segments for tensor in program.tensors.values()}
-    return any(
-        tensor.dtype.itemsize < 4 and tensor.dtype not in own
-        for _, program in segments
-        for tensor in program.tensors.values()
-    )
+    own = {(t.origin.value, t.dtype) for _, program in cut.segments for t in program.tensors.values()}
+    tensors = (tensor for _, program in segments for tensor in program.tensors.values())
+    return any(t.dtype != FLOAT32 and (t.origin.value, t.dtype) not in own for t in tensors)
 
 
 def _without_16_bits(precisions: Precisions) -> Precisions:

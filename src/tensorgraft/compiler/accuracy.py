@@ -1,7 +1,6 @@
 """The accuracy check: a recipe goes in, and one that passed comes out."""
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,6 +28,8 @@ Nodes = tuple[str, ...]  # those of one fused layer
 _MARGINS = (0.9, 0.5)
 _RANKING_BATCHES = 2
 _FP16_MAX = 65504
+# On random inputs only a gross error counts. An overflow need not stay infinite: a division makes it 0.
+_NO_OVERFLOW = Standard("relative", 0.25)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +80,7 @@ class Examiner:
             if self.evidence.real:
                 raise
             return None  # random numbers need not be valid inputs
-        return Judge(
-            self.base.model, expected, self.standard if self.evidence.real else Standard(tolerance=math.inf)
-        )
+        return Judge(self.base.model, expected, self.standard if self.evidence.real else _NO_OVERFLOW)
 
     def _beyond_fp16(self, recipe: Recipe) -> list[Nodes]:
         """The readers of tensors that calibration saw overflow, in samples that the judge may not have."""

@@ -89,13 +89,14 @@ def compile(
         runs_here = place.target == wanted and place.kind != "interpreter"
         workshop = Workshop(wanted, project.shapes, place if runs_here else None, tune=target is None)
         recipe = project.decide(workshop)  # partition, layers, quantize, accuracy check
-        built = [(wanted, workshop.variant(recipe), workshop.summary(recipe))]  # backends
+        built = [workshop.built(recipe)]  # backends
+        recipe = workshop.stocked(recipe, project.ranges)
     return Engine(
         recipe,
         place,
         *signature(recipe.model),
         built,
-        ranges={name: (declared.smallest, declared.largest) for name, declared in project.ranges.items()},
+        ranges=project.ranges,
         cache_size=cache_size,
         build_at_runtime=build_at_runtime,
         fallback=fallback,

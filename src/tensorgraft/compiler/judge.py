@@ -21,7 +21,7 @@ Metric = MetricName | Callable[[Any, Any], float]
 
 # By the number of bits in the engine's narrowest type.
 _RELATIVE_ERROR = {8: 0.05, 16: 0.01}
-_TOP1_LOSS = {8: 0.02, 16: 0.005}
+_TOP1_LOSS = {8: 0.015, 16: 0.005}
 
 
 @dataclass(frozen=True)
@@ -93,20 +93,19 @@ class Judge:
         return metrics.comparable(expected, found)
 
     def _score(self, name: str, actual: Arrays, bits: int) -> Score:
-        expected, usual = _column(self.expected, name), _RELATIVE_ERROR[bits]
+        expected = _column(self.expected, name)
         if reading := self._outputs[name]:
-            metric, usual = "top-1 loss", _TOP1_LOSS[bits]
-            error = metrics.top1_loss(reading.logits(expected), reading.logits(actual))
+            logits = reading.logits(expected)
+            metric, error = "top-1 loss", metrics.top1_loss(logits, reading.logits(actual))
+            tolerance = _allowing_for_chance(_TOP1_LOSS[bits], len(logits))
         elif metrics.is_real(expected[0]):
             metric, error = "relative error", metrics.relative_error(expected, actual)
+            tolerance = _RELATIVE_ERROR[bits]
         else:
             metric, error = "changed labels", metrics.mismatch(expected, actual)
-            usual += math.sqrt(
-                usual / max(1, sum(e.size for e in expected))
-            )  # one standard error of the count
-        return Score(
-            name, metric, error, usual if self.standard.tolerance is None else self.standard.tolerance
-        )
+            tolerance = _allowing_for_chance(_RELATIVE_ERROR[bits], sum(e.size for e in expected))
+        given = self.standard.tolerance
+        return Score(name, metric, error, tolerance if given is None else given)
 
     def _custom(self, metric: Callable[[Any, Any], float], actual: Sequence[Batch]) -> Score:
         try:
@@ -123,6 +122,11 @@ class Judge:
 
 def uses_int8(precisions: Precisions) -> bool:
     return "int8" in (precisions.default, *precisions.overrides.values())
+
+
+def _allowing_for_chance(share: float, decisions: int) -> float:
+    """The share, plus the standard error of counting it among so many decisions."""
+    return share + math.sqrt(share / max(1, decisions))
 
 
 def _column(batches: Sequence[Batch], name: str) -> Arrays:

@@ -17,16 +17,17 @@ from tensorgraft.compiler.evidence import Evidence, gather, with_stand_ins
 from tensorgraft.compiler.judge import Standard
 from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Request, as_names
-from tensorgraft.compiler.shapes import Range, batches_to_tune, declared_ranges, usual_shapes
+from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
 from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.names import select
 from tensorgraft.graph.signature import signature
+from tensorgraft.partition.onnx import exclusions
 from tensorgraft.quantize import qdq
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.quantize.precision import Precision, Precisions
-from tensorgraft.runtime.inputs import host_inputs, shapes_of
+from tensorgraft.runtime.inputs import Shape, host_inputs, shapes_of
 from tensorgraft.summary import Check
 
 Model = str | os.PathLike[str] | onnx.ModelProto
@@ -36,7 +37,7 @@ Model = str | os.PathLike[str] | onnx.ModelProto
 class Project:
     recipe: Recipe  # with the first choice of precision, not yet checked
     alternatives: tuple[Precision | None, ...]  # what "auto" may choose from, the least exact first
-    ranges: Mapping[str, Range]
+    ranges: Mapping[str, tuple[Shape, Shape]]  # the smallest and largest shapes, if any were declared
     shapes: Shapes | None  # None if they are not known before the first call
     evidence: Evidence
     standard: Standard
@@ -76,9 +77,9 @@ def prepare(model: Model, request: Request, target: str) -> Project:
 
     # Whatever can be wrong with an argument comes out before the data is read.
     example = None if request.example_inputs is None else host_inputs(request.example_inputs, inputs)
-    ranges = declared_ranges(request.shapes, inputs)
+    declared = declared_ranges(request.shapes, inputs)
     excluded = as_names(request.exclude_ops), as_names(request.exclude_nodes)
-    select(graph, excluded[1])
+    exclusions(graph, *excluded)
     pins = {
         str(node.name): precision
         for name, precision in request.layer_precisions.items()
@@ -86,25 +87,26 @@ def prepare(model: Model, request: Request, target: str) -> Project:
     }
 
     evidence = gather(graph, request, own_scales)
-    shapes = usual_shapes(inputs, ranges, shapes_of(example) if example else None, evidence.shapes)
+    shapes, ranges = None, {}
+    if found := corners(inputs, declared, shapes_of(example) if example else None, evidence.shapes):
+        smallest, shapes, largest = found
+        ranges = {name: (smallest[name], largest[name]) for name in shapes if declared}
     only_16_bits = request.may_use_16_bits and not (request.may_use_scales and evidence.scales)
     if request.check is True and only_16_bits and not evidence.samples and shapes is not None:
         evidence = with_stand_ins(evidence, inputs, example, shapes)
 
     alternatives = _alternatives(request, evidence, own_scales, target) if request.precision == "auto" else ()
+    batches = batches_to_tune(inputs, declared, shapes)
     recipe = Recipe(
         graph,
-        Options(
-            int(request.min_segment_size), *excluded, request.method, batches_to_tune(inputs, ranges, shapes)
-        ),
+        Options(int(request.min_segment_size), *excluded, request.method, batches),
         evidence.scales,
         Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),
         target=target,
         check=Check("unchecked", evidence.source),
     )
-    return Project(
-        recipe, alternatives, ranges, shapes, evidence, Standard(request.metric, request.tolerance)
-    )
+    standard = Standard(request.metric, request.tolerance)
+    return Project(recipe, alternatives, ranges, shapes, evidence, standard)
 
 
 def _alternatives(

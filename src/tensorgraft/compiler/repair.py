@@ -35,7 +35,7 @@ def fewest(ranked: Iterator[T], passes: Callable[[Sequence[T]], bool]) -> list[T
     chosen: list[T] = []
     too_few = 0
     ranked = iter(track(ranked, "Finding sensitive layers"))
-    while more := list(itertools.islice(ranked, max(1, len(chosen)))):
+    while more := list(itertools.islice(ranked, max(1, len(chosen) // 3))):
         too_few = len(chosen)
         chosen += more
         if passes(chosen):

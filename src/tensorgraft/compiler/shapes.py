@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 from tensorgraft.builder.outline import Shapes, batched_inputs
 from tensorgraft.errors import InputError
 from tensorgraft.graph.names import require_known
-from tensorgraft.runtime.inputs import check_shapes
+from tensorgraft.runtime.inputs import UNNAMED, Shape, check_shapes
 from tensorgraft.runtime.variant import Spec
-
-Shape = tuple[int, ...]
 
 _LARGEST_BATCH = 128
 
@@ -38,38 +36,45 @@ def declared_ranges(shapes: Any, inputs: Sequence[Spec]) -> dict[str, Range]:
     return ranges
 
 
-def usual_shapes(
+def corners(
     inputs: Sequence[Spec], declared: Mapping[str, Range], example: Shapes | None, data: Shapes | None
-) -> dict[str, Shape] | None:
-    """What was declared, else the example's, else the data's, else the model's. None if any stays free."""
-    named = {
+) -> tuple[Shapes, Shapes, Shapes] | None:
+    """The smallest, usual and largest shapes of all inputs, or None if a size is not known.
+
+    A size is what was declared, else the example's, else the data's, else the model's.
+    """
+    seen = dict(example or data or {})
+    # How the data happens to be batched says nothing of how the engine will be called.
+    for name in batched_inputs(inputs, seen) if seen else ():
+        seen[name] = (max(1, seen[name][0]) if example else 1, *seen[name][1:])
+    found = [
+        _completed(inputs, {name: r[corner] for name, r in declared.items()}, seen) for corner in range(3)
+    ]
+    smallest, usual, largest = found
+    return None if smallest is None or usual is None or largest is None else (smallest, usual, largest)
+
+
+def _completed(inputs: Sequence[Spec], declared: Shapes, seen: Shapes) -> Shapes | None:
+    by_name = {
         dim: size
         for spec in inputs
-        if spec.name in declared and spec.shape
-        for dim, size in zip(spec.shape, declared[spec.name].usual, strict=True)
-        if isinstance(dim, str) and dim != "?"
+        for dim, size in zip(spec.shape or (), declared.get(spec.name, ()), strict=False)
+        if dim != UNNAMED
     }
-    shapes = {}
-    for spec in inputs:
-        seen = (example or data or {}).get(spec.name)
-        if spec.name in declared:
-            shapes[spec.name] = declared[spec.name].usual
-        elif spec.shape is None and seen is None:
-            return None
-        else:
-            dims = list(seen if spec.shape is None and seen is not None else spec.shape or ())
-            for axis, dim in enumerate(dims):
-                if dim in named:
-                    dims[axis] = named[dim]
-                elif isinstance(dim, str) and axis == 0:
-                    # How the data happens to be batched says nothing of how the engine will be called.
-                    dims[axis] = max(1, seen[0]) if example and seen else 1
-                elif isinstance(dim, str):
-                    if seen is None:
-                        return None
-                    dims[axis] = seen[axis]
-            shapes[spec.name] = tuple(map(int, dims))
-    return shapes
+
+    def completed(spec: Spec) -> Shape | None:
+        if spec.name in declared or spec.shape is None:
+            return declared.get(spec.name, seen.get(spec.name))
+        guess = seen.get(spec.name, (1, *spec.shape[1:]))
+        dims = [
+            by_name.get(d, size) if isinstance(d, str) else d
+            for d, size in zip(spec.shape, guess, strict=False)
+        ]
+        sizes = tuple(dim for dim in dims if isinstance(dim, int))
+        return sizes if len(sizes) == len(dims) else None
+
+    shapes = {spec.name: shape for spec in inputs if (shape := completed(spec)) is not None}
+    return shapes if len(shapes) == len(inputs) else None
 
 
 def batches_to_tune(

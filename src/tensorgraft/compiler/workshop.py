@@ -1,19 +1,19 @@
 """Trial builds of one model for one target, which share the work that they have in common."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tensorgraft.backends.cpu.graft import simulate
 from tensorgraft.builder.outline import Outline, Shapes, fixed_inputs, outline
 from tensorgraft.builder.recipe import Recipe, Segments, scheme_for
-from tensorgraft.engine.contents import StoredRecipe
+from tensorgraft.engine.contents import Built, StoredRecipe
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data import Batch
 from tensorgraft.runtime import host
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.inputs import shapes_of
+from tensorgraft.runtime.inputs import Shape, shapes_of
+from tensorgraft.runtime.plan import Kernel, Plan
 from tensorgraft.runtime.variant import HostModel, Spec, Variant
 from tensorgraft.summary import Summary
 
@@ -54,29 +54,39 @@ class Workshop:
         key = recipe.precisions.overrides, self.target == "cpu" or recipe.options.batches
         if slot not in self._variants or self._variants[slot][0] != key:
             cut = self.outline(recipe)
-            self._variants[slot] = (
-                key,
-                recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu),
-            )
+            variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu)
+            self._variants[slot] = key, variant
         return self._variants[slot][1]
 
     def summary(self, recipe: Recipe) -> Summary:
         cut = self.outline(recipe)
         return recipe.summarise(cut, self.segments(recipe, cut), self.target)
 
+    def built(self, recipe: Recipe) -> Built:
+        return Built(self.target, self.variant(recipe), self.summary(recipe))
+
+    def stocked(self, recipe: Recipe, ranges: Mapping[str, tuple[Shape, Shape]]) -> Recipe:
+        """The recipe with kernels for every shape in the ranges, if they vary more than the batch."""
+        ends = [dict(zip(ranges, end, strict=True)) for end in zip(*ranges.values(), strict=True)]
+        if self.target == "cpu" or len({fixed_inputs(signature(recipe.model)[0], end) for end in ends}) < 2:
+            return recipe
+        stock: dict[str, Kernel] = {}
+        for shapes in (ends[1], self.shapes, ends[0]):
+            cut = self.outline(recipe, shapes)
+            variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu, stock)
+            for step in variant.steps:
+                stock |= step.kernels if isinstance(step, Plan) else {}
+        return replace(recipe, stock=stock)
+
     def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool:
         built = self.outline(recipe)
         return self.device is not None and all(self.outline(recipe, shapes_of(s)) is built for s in samples)
 
-    @contextmanager
-    def engine(self, recipe: Recipe) -> Iterator[Engine]:
+    def engine(self, recipe: Recipe) -> Engine:
         assert self.device is not None
-        built = [(self.target, self.variant(recipe), self.summary(recipe))]
         inputs, outputs = signature(recipe.model)
-        with Engine(
-            recipe, self.device, inputs, outputs, built, build_at_runtime=False, fallback=False
-        ) as trial:
-            yield trial
+        built = [self.built(recipe)]
+        return Engine(recipe, self.device, inputs, outputs, built, build_at_runtime=False, fallback=False)
 
     def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
         """What the engine would answer, worked out on the CPU with no kernel built."""

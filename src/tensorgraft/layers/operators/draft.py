@@ -15,7 +15,7 @@ from tensorgraft.layers.expression import Constant, compact
 from tensorgraft.layers.layer import Copy, Layer
 from tensorgraft.layers.operators.table import Unsupported, dims, dtype, is_batched, is_constant
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Origin, Tensor
+from tensorgraft.layers.tensor import UINT8, Origin, Tensor
 
 T = TypeVar("T")
 Order = tuple[int, ...]
@@ -51,6 +51,7 @@ class Draft:
         self._views: dict[ir.Value, View] = {}
         self._copies: dict[tuple[str, Order, tuple[int, ...]], str] = {}
         self._names = {value.name for node in nodes for value in (*node.inputs, *node.outputs) if value}
+        self._pixels = {value for value in inputs if value.dtype == ir.DataType.UINT8}
         self._inputs = tuple(self.write(value, natural(len(dims(value)))) for value in inputs)
 
     def add(self, layer: Layer) -> None:
@@ -136,7 +137,9 @@ class Draft:
             while name in self._names:
                 name += "'"
             self._names.add(name)
-        self._tensors[name] = Tensor(_shape(value, order), dtype(value), origin)
+        # uint8 can come in, for a Cast to read. No layer writes it, so other readers are refused.
+        held = UINT8 if value in self._pixels and name == value.name else dtype(value)
+        self._tensors[name] = Tensor(_shape(value, order), held, origin)
         return name
 
 

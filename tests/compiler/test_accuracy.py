@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+import tensorgraft as tg
+from tests import models, networks
+
+HOSTILE = networks.hostile()
+DATA, UNSEEN = networks.data(HOSTILE), networks.data(HOSTILE, 4, seed=2)
+OVERFLOWING = networks.chain(gains={2: 4e4})
+
+
+def int8(model=HOSTILE, **options):
+    return tg.compile(model, **{"calibration": DATA, "precision": "int8", "device": "cpu"} | options)
+
+
+def precisions(engine):
+    return {layer.name: layer.precision for layer in engine.summary().layers if layer.kind == "Conv"}
+
+
+def test_without_the_check_a_hostile_layer_ruins_the_answers_and_the_summary_says_unchecked():
+    engine = int8(check=False)
+    assert networks.error(engine, HOSTILE, UNSEEN) > 0.2
+    assert engine.summary().check.status == "unchecked"
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+def test_a_hostile_layer_is_raised_and_named(device):
+    engine = int8(device=device, calibration=(batch for batch in np.split(DATA, 4)))
+    assert networks.error(engine, HOSTILE, UNSEEN) < 0.05
+    assert "layer3" in engine.summary().check.raised
+    assert {name for name, precision in precisions(engine).items() if precision != "int8"} == {
+        "spread3",
+        "layer3",
+    }
+
+
+def test_a_sound_model_is_left_alone():
+    check = int8(networks.chain(depth=3)).summary().check
+    assert (check.status, check.raised) == ("passed", ())
+    assert "16 samples held out" in check.detail
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [({"calibration": DATA}, "passed"), ({"example_inputs": DATA[:4]}, "passed"), ({}, "unchecked")],
+)
+def test_an_overflow_of_fp16_is_repaired_with_whatever_inputs_there_are(options, status):
+    engine = tg.compile(OVERFLOWING, precision="fp16", device="interpreter", **options)
+    assert networks.error(engine, OVERFLOWING, UNSEEN) < 0.01
+    assert engine.summary().check.status == status
+    assert [name for name, precision in precisions(engine).items() if precision != "fp16"] == ["layer3"]
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_one_overflowing_sample_among_more_than_can_be_kept_is_noticed(position):
+    model = networks.chain(depth=3, gains={1: 1e3})
+    data = networks.data(model, 400)
+    data[position] *= 100
+    engine = tg.compile(model, calibration=data, precision="fp16", device="interpreter")
+    assert networks.error(engine, model, data[:3]) < 0.01
+
+
+def test_pins_are_obeyed():
+    engine = int8(layer_precisions={"layer0": "fp32", "layer3": "fp32", "spread3": "fp32"})
+    assert [name for name, precision in precisions(engine).items() if precision == "fp32"] == [
+        "layer0",
+        "spread3",
+        "layer3",
+    ]
+    assert not engine.summary().check.raised
+
+
+def test_pins_that_cannot_pass_give_an_error_and_no_engine():
+    with pytest.raises(tg.AccuracyError, match=r"'y': relative error.*layer_precisions"):
+        int8(layer_precisions={"layer3": "int8"})
+
+
+def test_raising_most_of_the_model_is_said_loudly():
+    with pytest.warns(UserWarning, match="Only 0% of the multiply-accumulates run in int8"):
+        engine = int8(networks.chain(depth=2), tolerance=1e-4)
+    assert (engine.summary().precision, engine.summary().check.status) == ("fp32", "passed")
+
+
+def test_a_loose_tolerance_accepts_what_the_default_would_repair():
+    assert not int8(tolerance=5).summary().check.raised
+
+
+def test_a_metric_gets_all_samples_as_the_engine_returns_them():
+    def worst(expected, actual):
+        assert expected.shape == actual.shape == (16, 16, 6, 6)
+        return np.abs(expected - actual).max()
+
+    check = int8(metric=worst, tolerance=0.15).summary().check
+    assert "layer3" in check.raised
+    assert [(score.metric, score.tolerance) for score in check.scores] == [("worst", 0.15)]
+
+
+def test_a_metric_must_return_a_number():
+    with pytest.raises(tg.InputError, match="less is better"):
+        int8(metric=np.allclose, tolerance=0)
+
+
+def test_scales_from_a_file_are_unchecked_unless_there_is_data_to_check_on():
+    scales = tg.calibrate(HOSTILE, DATA)
+    assert int8(calibration=scales, example_inputs=UNSEEN).summary().check.status == "unchecked"
+    assert "layer3" in int8(calibration=scales, check=DATA).summary().check.raised
+
+
+def test_samples_of_many_shapes_are_judged():
+    model = networks.chain(depth=2, shape=("batch", 16, "height", "width"))
+    data = [models.feeds(model, 4, seed, free=3 + seed % 6)["x"] for seed in range(24)]
+    assert int8(model, calibration=data).summary().check.status == "passed"
+
+
+def test_labels_are_judged_by_how_many_change():
+    b = models.Builder()
+    b.nodes, b.initializers, b.inputs = map(
+        list, (HOSTILE.graph.node, HOSTILE.graph.initializer, HOSTILE.graph.input)
+    )
+    check = int8(b.model(b.op("ArgMax", "y", axis=1))).summary().check
+    assert "layer3" in check.raised
+    assert check.scores[0].metric == "changed labels"
+
+
+def test_no_held_out_sample_reaches_the_engine_file(tmp_path):
+    int8().save(tmp_path / "e")
+    stored = (tmp_path / "e").read_bytes()
+    assert not any(sample.tobytes()[:32] in stored for sample in DATA)
