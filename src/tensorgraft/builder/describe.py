@@ -3,12 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.layers.layer import Conv, InputLayer, Layer
+from tensorgraft.layers.layer import Conv, InputLayer, Layer, MatMul
 from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import FLOAT32
 from tensorgraft.partition.onnx import Part
 from tensorgraft.summary import FusedLayer, Segment
 
@@ -39,13 +42,18 @@ def segment(part: Part, program: Program) -> Segment:
 def layer_precision(program: Program, layer: Layer) -> str:
     """The narrowest type of the numbers that the layer works on."""
     operands = (layer.input,) if isinstance(layer, InputLayer) else layer.reads
-    # Pixels and other integers that a model takes are exact, and so no precision of ours.
-    tensors = [t for name in operands if (t := program.tensors[name]).encoding or t.dtype.kind not in "iu"]
-    dtypes = [tensor.dtype for tensor in tensors or [program.tensors[layer.output]]]
+    dtypes = _rounded(program, operands) or _rounded(program, [layer.output]) or [FLOAT32]
     name = min(dtypes, key=lambda dtype: dtype.itemsize).name
-    if name == "float32" and program.tf32 and isinstance(layer, Conv) and not layer.depthwise:
+    multiplies = isinstance(layer, MatMul) or (isinstance(layer, Conv) and not layer.depthwise)
+    if name == "float32" and program.tf32 and multiplies:
         return "tf32"
     return _PRECISIONS.get(name, name)
+
+
+def _rounded(program: Program, names: Iterable[str]) -> list[np.dtype[Any]]:
+    """Pixels, truth values and indices are exact, and so no precision of ours."""
+    tensors = (program.tensors[name] for name in names)
+    return [tensor.dtype for tensor in tensors if tensor.encoding or tensor.dtype.kind not in "iub"]
 
 
 def mac_fraction(segments: Sequence[Segment], host_nodes: Iterable[ir.Node]) -> dict[str, float]:

@@ -36,12 +36,13 @@ def outline(model: ir.Model, options: Options, scheme: Scheme, shapes: Shapes) -
         exclude_ops=options.exclude_ops,
         exclude_nodes=options.exclude_nodes,
     )
-    segments = tuple(
-        (part, fuse(lower(part.nodes, part.inputs, part.outputs), side_inputs=not scheme.integer_operators))
-        for part in cut.parts
-        if part.compiled
-    )
+    segments = tuple((part, _program(part, scheme)) for part in cut.parts if part.compiled)
     return Outline(model, inputs, scheme, cut, segments)
+
+
+def _program(part: Part, scheme: Scheme) -> Program:
+    program = lower(part.nodes, part.inputs, part.outputs)
+    return fuse(program, side_inputs=not scheme.integer_operators, composites=scheme.composites)
 
 
 def fixed_inputs(inputs: Sequence[Spec], shapes: Shapes) -> tuple[Spec, ...]:

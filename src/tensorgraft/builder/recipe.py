@@ -14,7 +14,7 @@ from tensorgraft.builder.outline import Outline, Shapes, outline
 from tensorgraft.graph import serialise
 from tensorgraft.graph.signature import signature
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT32
+from tensorgraft.layers.tensor import FLOAT32, Tensor
 from tensorgraft.partition.onnx import Part, host_model
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.convert import quantize
@@ -181,9 +181,13 @@ class Recipe:
 
 def reduced(cut: Outline, segments: Segments) -> bool:
     """Whether any tensor has a type that could hold less than the model's own."""
-    own = {(t.origin.value, t.dtype) for _, program in cut.segments for t in program.tensors.values()}
+
+    def held(tensor: Tensor) -> tuple[object, object]:
+        return tensor.origin and tensor.origin.value, tensor.dtype
+
+    own = {held(t) for _, program in cut.segments for t in program.tensors.values()}
     tensors = (tensor for _, program in segments for tensor in program.tensors.values())
-    return any(t.dtype != FLOAT32 and (t.origin.value, t.dtype) not in own for t in tensors)
+    return any(t.dtype != FLOAT32 and held(t) not in own for t in tensors)
 
 
 def _without_16_bits(precisions: Precisions) -> Precisions:

@@ -124,7 +124,7 @@ class _Search:
     def layers(self) -> list[Nodes]:
         cut = self.workshop.outline(self.recipe, shapes_of(self.samples[0]))
         fused = (layer.nodes for _, program in cut.segments for layer in program.layers)
-        return [nodes for nodes in fused if _free(self.recipe, nodes)]
+        return [nodes for nodes in dict.fromkeys(fused) if _free(self.recipe, nodes)]
 
     def sufficient_precision(self, failed: Sequence[Score]) -> Precision:
         """The cheapest precision that passes when every layer is raised to it."""

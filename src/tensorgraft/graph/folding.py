@@ -95,6 +95,40 @@ def squeeze_range_bounds(editor: Editor, node: ir.Node) -> None:
             node.replace_input_with(index, editor.insert(node, "Squeeze", value))
 
 
+def fix_expand_target(editor: Editor, node: ir.Node) -> None:
+    """Makes the target a constant, if what varies in it only repeats the input's sizes."""
+    if constant(operand(node, 1)) is None and (sizes := _changed_sizes(node)) is not None:
+        editor.set_input(node, 1, np.array([new for _, new in sizes], np.int64))
+
+
+def fix_resize_target(editor: Editor, node: ir.Node) -> None:
+    """Puts constant scales in the place of sizes that hold the batch."""
+    target, sizes = operand(node, 3), _changed_sizes(node)
+    policy = node.attributes.get_string("keep_aspect_ratio_policy", "stretch")
+    if target is None or target.const_value is not None or sizes is None or policy != "stretch":
+        return
+    old, new = np.transpose(sizes)
+    scales = (new / old).astype(np.float32)
+    short = scales * old < new  # the size would round down
+    if short.any() and node.attributes.get_string("mode", "nearest") == "nearest":
+        return  # the least change in a scale can pick another pixel
+    scales = np.where(short, np.nextafter(scales, np.float32(np.inf)), scales)
+    editor.set_input(node, 2, scales[list(node.attributes.get_ints("axes", range(len(sizes))))])
+    node.resize_inputs(3)
+
+
+def _changed_sizes(node: ir.Node) -> list[tuple[int, int]] | None:
+    """Each axis's size in the first input and in the output; (1, 1) where it is the same in both."""
+    data, shape = operand(node, 0), node.outputs[0].shape
+    if data is None or data.shape is None or shape is None or len(shape) != len(data.shape):
+        return None
+    pairs = zip(to_terms(data.shape), to_terms(shape), strict=True)
+    sizes: list[Any] = [(1, 1) if old == new else (old, new) for old, new in pairs]
+    if not all(size == 1 or (size.is_Integer and size > 0) for pair in sizes for size in pair):
+        return None
+    return [(int(old), int(new)) for old, new in sizes]
+
+
 def inline_taken_branch(editor: Editor, node: ir.Node) -> None:
     """Replaces an If on a constant by the branch it takes: the other one need not even fit the shapes."""
     condition = constant(operand(node, 0))

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from tensorgraft.errors import ModelError
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.nodes import standard_op
+from tensorgraft.graph.nodes import operand, standard_op
 from tensorgraft.runtime import host
 
 OLDEST = 13  # the first with per-axis quantization
@@ -32,7 +32,7 @@ _BECAME_INPUTS = {
     "Unsqueeze": (13, ("axes",)),
 }
 # The opset before which an operator meant something that is not rewritten here.
-_STUCK_BEFORE = {"Resize": 11, "Scan": 9, "Scatter": OLDEST, "TopK": 10, "Upsample": OLDEST}
+_STUCK_BEFORE = {"Resize": 11, "Scan": 9, "Scatter": OLDEST, "TopK": 10}
 _FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
 
 
@@ -80,6 +80,8 @@ def _upgrade(model: ir.Model, nodes: list[ir.Node], opset: int) -> None:
         since, attributes = _BECAME_INPUTS.get(node.op_type, (0, ()))
         if opset < since:
             _move_to_inputs(editor, node, attributes)
+        elif node.op_type == "Upsample":
+            _upsample_to_resize(editor, node)
         elif node.op_type in _FLATTENING:
             _flatten_around(editor, node)
         elif node.op_type == "BatchNormalization":
@@ -94,6 +96,18 @@ def _move_to_inputs(editor: Editor, node: ir.Node, attributes: tuple[str, ...]) 
             dtype = real if attribute.type == ir.AttributeType.FLOAT else np.dtype(np.int64)
             with np.errstate(over="ignore"):  # Clip's bounds default to the limits of float32
                 editor.set_input(node, index, np.array(attribute.value, dtype))
+
+
+def _upsample_to_resize(editor: Editor, node: ir.Node) -> None:
+    scales = operand(node, 1) or editor.constant(
+        f"{node.name}/scales", np.array(node.attributes.pop("scales").value, np.float32)
+    )
+    node.op_type = "Resize"
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+    node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+    node.resize_inputs(3)
+    node.replace_input_with(1, None)
+    node.replace_input_with(2, scales)
 
 
 def _flatten_around(editor: Editor, node: ir.Node) -> None:

@@ -19,6 +19,8 @@ from tensorgraft.layers.operators.draft import Draft
 from tensorgraft.layers.operators.table import LOWERINGS, Unsupported, is_constant
 from tensorgraft.layers.program import Program
 
+__all__ = ["LOWERINGS", "lower", "refusal"]
+
 _TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.BOOL
 # Kernels compute in float32, so integers get no further than these ways in and out.
 _READS = {"Cast": ir.DataType.UINT8}

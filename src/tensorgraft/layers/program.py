@@ -14,7 +14,8 @@ class Program:
     """Layers in running order, each writing a tensor of its own.
 
     Inputs and outputs are ONNX values: they have that value's name, shape, axis order and type. Layers may
-    read an output. No tensor is both an input and an output, and none is empty.
+    read an output. No tensor is both an input and an output, and none is empty. Tensors may also be
+    bool; uint8 pixels may come in, and int64 indices go out.
     """
 
     tensors: Mapping[str, Tensor]

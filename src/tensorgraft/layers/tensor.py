@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 INT8 = np.dtype(np.int8)
-UINT8 = np.dtype(np.uint8)  # pixels, as a program's input alone: the stored number is the real one
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)

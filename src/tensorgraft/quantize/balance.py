@@ -7,6 +7,7 @@ makes its weights larger beside the others of their row, which rounds those bett
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorgraft.layers.layer import Conv
 from tensorgraft.quantize.statistics import Reals
@@ -18,15 +19,16 @@ _TINY = 1e-60
 class Readers:
     """The weights that multiply a tensor, by group, output channel and input channel."""
 
-    def __init__(self, convs: Sequence[Conv], channels: int) -> None:
+    def __init__(self, convs: Sequence[tuple[Conv, NDArray[np.int32]]], channels: int) -> None:
+        """Each convolution comes with the channels that it reads."""
         self._dense = []
         energy = np.zeros(channels)
-        for conv in convs:
+        for conv, places in convs:
             weight = grouped(conv)
             squares = np.einsum("gotc,gotc->goc", weight, weight)
-            energy += squares.sum(axis=1).ravel()
+            np.add.at(energy, places, squares.sum(axis=1).ravel())
             if weight.shape[3] > 1:
-                self._dense.append((squares, np.abs(weight).max(axis=2), conv.window.taps))
+                self._dense.append((squares, np.abs(weight).max(axis=2), conv.window.taps, places))
         self.gain: Reals = np.sqrt(energy + _TINY)  # how strongly each channel is weighed
 
     def balanced(self, finest: Reals, variance: Reals) -> Reals:
@@ -36,12 +38,16 @@ class Readers:
         weights, which is least at `step**4 = variance * b[c] / a[c]`.
         """
         a, b = np.full(len(finest), _TINY), np.zeros(len(finest))
-        for squares, peaks, taps in self._dense:
+        for squares, peaks, taps, places in self._dense:
             groups, _, depth = squares.shape
-            signal = np.einsum("goc,gc->go", squares, variance.reshape(groups, depth))
+            signal = np.einsum("goc,gc->go", squares, variance[places].reshape(groups, depth))
             # Noise counts against each row's own signal, but rows that carry next to none do not decide.
             importance = 1 / (signal + signal.mean() / 10 + _TINY) / signal.size
-            weight_step = (peaks * finest.astype(np.float32).reshape(groups, 1, depth)).max(axis=2) / 127
-            a += np.einsum("go,goc->gc", importance, squares).ravel()
-            b += np.repeat(taps * (importance * weight_step * weight_step).sum(axis=1), depth)
+            weight_step = (peaks * finest[places].astype(np.float32).reshape(groups, 1, depth)).max(
+                axis=2
+            ) / 127
+            np.add.at(a, places, np.einsum("go,goc->gc", importance, squares).ravel())
+            np.add.at(
+                b, places, np.repeat(taps * (importance * weight_step * weight_step).sum(axis=1), depth)
+            )
         return np.clip((variance * b / a) ** 0.25, finest, finest.max())

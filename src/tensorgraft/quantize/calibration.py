@@ -39,8 +39,11 @@ class Calibration:
         return f"<Calibration of model {self.model}: {len(self.statistics)} tensors, {self.samples} samples>"
 
     def covers(self, tensor: Tensor) -> bool:
-        statistics = self.statistics.get(tensor.origin)
-        return statistics is not None and statistics.channels == tensor.channels
+        return tensor.origin in self.statistics and self.of(tensor).channels == tensor.channels
+
+    def of(self, tensor: Tensor) -> Statistics:
+        assert tensor.origin is not None
+        return self.statistics[tensor.origin]
 
     def require_model(self, model: ir.Model) -> None:
         if self.model != (found := fingerprint(model)):

@@ -25,7 +25,7 @@ def quantize(
     source = calibration or FixedScales({})
     program = assign_types(program, precisions, scheme, source.covers)
     if isinstance(source, Calibration):
-        encodings = choose_encodings(program, source.statistics, scheme, method)
+        encodings = choose_encodings(program, source, scheme, method)
     else:
         encodings = source.encodings(program, scheme)
     tensors = {
@@ -42,5 +42,5 @@ def _with_weights_for(layer: Conv, tensor: Tensor, source: Calibration | FixedSc
     if tensor.encoding is None:
         return replace(layer, weight=layer.weight.astype(tensor.dtype, copy=False))
     if isinstance(source, Calibration):
-        return round_weights(layer, tensor.encoding.scale, mean=source.statistics[tensor.origin].mean)
+        return round_weights(layer, tensor.encoding.scale, mean=source.of(tensor).mean)
     return round_weights(layer, tensor.encoding.scale, given=source.weights.get(layer.nodes[0]))

@@ -5,17 +5,17 @@ best; tensors that are added to each other take a common one, which lets a backe
 """
 
 import functools
-from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Encoding, Origin
+from tensorgraft.layers.tensor import Encoding
 from tensorgraft.quantize import extents
 from tensorgraft.quantize.balance import Readers
+from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.extents import Extent
-from tensorgraft.quantize.links import Group, convolving, families
+from tensorgraft.quantize.links import Bundle, bundles, convolving, families
 from tensorgraft.quantize.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Reals, Statistics
@@ -26,53 +26,62 @@ _EMPTY_STEP = 1 / 128  # for a tensor that was 0 throughout
 
 
 def choose_encodings(
-    program: Program, statistics: Mapping[Origin, Statistics], scheme: Scheme, method: Method
+    program: Program, calibration: Calibration, scheme: Scheme, method: Method
 ) -> dict[str, Encoding]:
     """An encoding for each int8 tensor."""
-    encodings: dict[str, Encoding] = {}
+    choices = [_Choice(program, bundle, calibration, scheme) for bundle in bundles(program)]
+    choice_of = {group: choice for choice in choices for group in choice.places}
     for family in families(program):
-        choices = {group: _Choice(program, group, statistics, scheme) for group in family}
-        common = np.max([choice.profile / np.median(choice.profile) for choice in choices.values()], axis=0)
-        for group, choice in choices.items():
-            growth = common / choice.profile
-            affordable = np.sqrt(np.mean(growth**2)) <= _COMMON_PROFILE_COST * growth.min()
-            encodings |= dict.fromkeys(
-                group, choice.encoding(common if affordable else choice.profile, method)
-            )
-    return encodings
+        profiles = {group: choice_of[group].profile[choice_of[group].places[group]] for group in family}
+        common = np.max([profile / np.median(profile) for profile in profiles.values()], axis=0)
+        for group, profile in profiles.items():
+            growth = common / profile
+            if np.sqrt(np.mean(growth**2)) <= _COMMON_PROFILE_COST * growth.min():
+                choice_of[group].profile[choice_of[group].places[group]] = common / growth.min()
+    return {name: encoding for choice in choices for name, encoding in choice.encodings(method).items()}
 
 
 class _Choice:
-    """The encoding of a group of tensors, for all of their readers."""
+    """The encoding of a bundle's channels, for all of their readers."""
 
-    def __init__(
-        self, program: Program, group: Group, statistics: Mapping[Origin, Statistics], scheme: Scheme
-    ) -> None:
-        origins = dict.fromkeys(program.tensors[name].origin for name in group)
-        self._statistics = functools.reduce(Statistics.merge, (statistics[origin] for origin in origins))
-        convs = convolving(program, *group)
-        self._zero_points = scheme.zero_points_for(convs)
-        readers = Readers(convs, self._statistics.channels)
-        self._extent = extents.expected(self._statistics, readers.gain)
-        match [layer for name in group for layer in program.readers[name]]:
-            case [only]:
-                self._extent = extents.noticed(self._extent, only)
-        self.profile: Reals = np.ones(self._statistics.channels)
+    def __init__(self, program: Program, bundle: Bundle, calibration: Calibration, scheme: Scheme) -> None:
+        self.places = bundle.places
+        convs = [(conv, at) for group, at in self.places.items() for conv in convolving(program, *group)]
+        self._zero_points = scheme.zero_points
+        self._symmetric = np.full(bundle.channels, scheme.zero_points == "none")
+        for conv, at in convs:
+            self._symmetric[at] |= scheme.zero_points_for([conv]) == "none"
+        readers = Readers(convs, bundle.channels)
+        self._sources: list[tuple[Statistics, NDArray[np.int32]]] = []
+        self._extent = Extent(np.zeros(bundle.channels), np.zeros(bundle.channels))
+        for group in bundle.sources:
+            recorded = dict.fromkeys(calibration.of(program.tensors[name]) for name in group)
+            statistics, at = functools.reduce(Statistics.merge, recorded), self.places[group]
+            extent = extents.expected(statistics, readers.gain[at])
+            match [layer for name in group for layer in program.readers[name]]:
+                case [only]:
+                    extent = extents.noticed(extent, only)
+            self._extent.low[at], self._extent.high[at] = extent.low, extent.high
+            self._sources.append((statistics, at))
+        self.profile: Reals = np.ones(bundle.channels)
         if scheme.channel_scales:
-            finest = _finest_steps(self._extent, self._zeros(self._extent))
-            self.profile = readers.balanced(finest, self._statistics.variance)
+            variance = np.concatenate([statistics.variance for statistics, _ in self._sources])
+            self.profile = readers.balanced(_finest_steps(self._extent, self._zeros(self._extent)), variance)
 
-    def encoding(self, profile: Reals, method: Method) -> Encoding:
-        scale, zero = self._cover(self._extent, profile)
+    def encodings(self, method: Method) -> dict[str, Encoding]:
+        scale, zero = self._cover(self._extent, self.profile)
         levels = np.maximum(np.where(self._extent.high >= -self._extent.low, 127 - zero, zero + 128), 1)
         reach = scale * levels
-        kept = kept_fraction(self._statistics, reach, int(np.median(levels)), method)
-        scale, zero = self._cover(self._extent.within(kept * reach), profile)
-        return Encoding(np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32), zero)
+        for statistics, at in self._sources:
+            reach[at] *= kept_fraction(statistics, reach[at], int(np.median(levels[at])), method)
+        scale, zero = self._cover(self._extent.within(reach), self.profile)
+        steps = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
+        encodings = {group: Encoding(steps[at], zero[at]) for group, at in self.places.items()}
+        return {name: encoding for group, encoding in encodings.items() for name in group}
 
     def _cover(self, extent: Extent, profile: Reals) -> tuple[Reals, NDArray[np.int32]]:
         """The least multiple of the profile that holds the extent, and its zero points."""
-        if self._zero_points == "tensor":
+        if self._zero_points == "tensor" and not self._symmetric.any():
             low, high = (extent.low / profile).min(), (extent.high / profile).max()
             zero = np.full(len(profile), _spanning_zeros(low, high))
         else:
@@ -81,11 +90,11 @@ class _Choice:
 
     def _zeros(self, extent: Extent) -> NDArray[np.int32]:
         """The best zero points if each channel may have any scale."""
-        if self._zero_points == "none":
-            return np.zeros(len(extent.low), np.int32)
         zeros = _spanning_zeros(extent.low, extent.high)
         if self._zero_points == "channel":
-            return zeros
+            return np.where(self._symmetric, 0, zeros).astype(np.int32)
+        if self._symmetric.any():
+            return np.zeros_like(zeros)
         candidates = np.unique(zeros)[:, None]
         waste = _finest_steps(extent, candidates) / _finest_steps(extent, zeros)
         return np.full_like(zeros, candidates[np.argmin((waste**2).sum(axis=1))])

@@ -33,13 +33,13 @@ class FixedScales:
     weights: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
 
     def covers(self, tensor: Tensor) -> bool:
-        return tensor.origin.value in self.activations
+        return tensor.origin is not None and tensor.origin.value in self.activations
 
     def encodings(self, program: Program, scheme: Scheme) -> dict[str, Encoding]:
         """For each int8 tensor its scale, or a symmetric one of the same range where the backend needs that."""
         encodings = {}
         for name, tensor in program.tensors.items():
-            if tensor.dtype == INT8:
+            if tensor.dtype == INT8 and tensor.origin:
                 given = self.activations[tensor.origin.value]
                 if scheme.zero_points_for(convolving(program, name)) == "none":
                     given = given.symmetric()

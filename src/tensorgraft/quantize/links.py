@@ -1,9 +1,13 @@
-"""How the layers of a program bind the encodings of its tensors to each other."""
+"""How the layers of a program bind the types and encodings of its tensors to each other."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tensorgraft.layers.expression import Apply, Load, Result, walk
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pool
+from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pool, Resample, Taps
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import INT8
 
@@ -17,22 +21,98 @@ def convolving(program: Program, *names: str) -> list[Conv]:
 
 
 def passes_values(layer: Layer) -> bool:
-    """Whether each element that the layer stores is one that it read."""
-    selects = isinstance(layer, Copy) or (isinstance(layer, Pool) and layer.kind == "max")
-    return selects and isinstance(layer.epilogue, Result)
+    """Whether each element that the layer stores is one that it read, or a constant."""
+    match layer:
+        case Copy() | Concat() | Pool(kind="max") | Resample(selects=True):
+            return isinstance(layer.epilogue, Result)
+    return False
+
+
+def picked_channels(program: Program, layer: Layer) -> NDArray[np.int32] | None:
+    """If a layer only joins or picks channels, the place of each among all the channels that it reads."""
+    channels = program.tensors[layer.output].channels
+    match layer:
+        case Concat(axis=axis) if axis == len(program.tensors[layer.output].shape) - 1:
+            return np.arange(channels, dtype=np.int32)
+        case Resample(axes=(*_, Taps() as last), fills=False) if passes_values(layer):
+            return last.index[:, 0]
+    return None
+
+
+def sharing_memory(program: Program) -> list[Group]:
+    """The inner tensors that a backend can hold as runs of channels in one buffer, if they have one type."""
+    names = [name for name in program.writer if name not in program.outputs]
+    picking = (layer for layer in program.layers if picked_channels(program, layer) is not None)
+    return _components(names, ((name, layer.output) for layer in picking for name in layer.reads))
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """Int8 tensors that have channels in common, and give each channel one scale and zero point.
+
+    The tensors of a group have the same channels. A group is a source, or has its channels from others.
+    """
+
+    places: Mapping[Group, NDArray[np.int32]]  # which of the bundle's channels each group has
+    sources: Sequence[Group]
+    channels: int
+
+
+def bundles(program: Program) -> list[Bundle]:
+    groups = _groups(program)
+    group_of = {name: group for group in groups for name in group}
+    pickers = {group: _picker(program, group) for group in groups}
+    links = [(name, layer.output) for layer in pickers.values() if layer for name in layer.reads]
+    found = []
+    for names in _components(group_of, [*links, *((group[0], name) for group in groups for name in group)]):
+        members = dict.fromkeys(group_of[name] for name in names)
+        sources = [group for group in members if pickers[group] is None]
+        places, channels = {}, 0
+        for group in sources:
+            places[group] = channels + np.arange(program.tensors[group[0]].channels, dtype=np.int32)
+            channels += len(places[group])
+        for layer in sorted(filter(None, map(pickers.get, members)), key=program.layers.index):
+            inputs = layer.inputs if isinstance(layer, Concat) else layer.reads
+            read = np.concatenate([places[group_of[name]] for name in inputs])
+            places[group_of[layer.output]] = read[picked_channels(program, layer)]
+        found.append(Bundle(places, sources, channels))
+    return found
 
 
 def families(program: Program) -> list[list[Group]]:
-    """The int8 tensors, in groups that have one encoding, in families that are added to each other."""
-    names = [name for name, tensor in program.tensors.items() if tensor.dtype == INT8]
-    same = [(layer.reads[0], layer.output) for layer in program.layers if _keeps_encoding(program, layer)]
+    """The groups of int8 tensors, in families that are added to each other."""
+    groups = _groups(program)
+    same = [(group[0], name) for group in groups for name in group]
     added = [(name, layer.output) for layer in program.layers for name in _addends(program, layer)]
-    return [_components(family, same) for family in _components(names, same + added)]
+    joined = _components((name for _, name in same), same + added)
+    return [[group for group in groups if group[0] in family] for family in joined]
 
 
-def _keeps_encoding(program: Program, layer: Layer) -> bool:
-    moves_channels = isinstance(layer, Copy) and layer.order[-1] != len(layer.order) - 1
-    return passes_values(layer) and not moves_channels and _has_channels_of(program, layer, layer.reads[0])
+def _groups(program: Program) -> list[Group]:
+    """The int8 tensors, in groups that have one encoding."""
+    names = [name for name, tensor in program.tensors.items() if tensor.dtype == INT8]
+    keeping = (layer for layer in program.layers if _keeps_channels(program, layer))
+    return _components(names, ((name, layer.output) for layer in keeping for name in layer.reads))
+
+
+def _picker(program: Program, group: Group) -> Layer | None:
+    """The layer that takes all of the group's values from the channels of other int8 tensors."""
+    writers = [program.writer[name] for name in group]
+    from_int8 = all(program.tensors[name].dtype == INT8 for layer in writers for name in layer.reads)
+    adds_a_fill = any(isinstance(layer, Resample) and layer.fills and layer.fill != 0 for layer in writers)
+    match [layer for layer in writers if not _keeps_channels(program, layer)]:
+        case [first] if from_int8 and not adds_a_fill and picked_channels(program, first) is not None:
+            return first
+    return None
+
+
+def _keeps_channels(program: Program, layer: Layer) -> bool:
+    match layer:
+        case Copy(order=order) if order[-1] != len(order) - 1:
+            return False
+        case Resample(axes=(*_, Taps())):
+            return False
+    return passes_values(layer) and all(_has_channels_of(program, layer, name) for name in layer.reads)
 
 
 def _addends(program: Program, layer: Layer) -> Iterator[str]:

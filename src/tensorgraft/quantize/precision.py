@@ -1,10 +1,11 @@
-"""Gives each tensor of a program a type, and converts where a convolution needs another.
+"""Gives each tensor of a program a type, and converts where a product needs another.
 
 A layer's precision is the least precision of what it reads, so a tensor is as precise as its most demanding
-reader. Inputs, outputs and values that no convolution writes or reads keep the model's type.
+reader; tensors that can share a buffer are as precise as the most precise of them. Inputs, outputs and values
+that no convolution writes and no product reads keep the model's type.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,10 +13,10 @@ import ml_dtypes
 import numpy as np
 
 from tensorgraft.layers.expression import Load
-from tensorgraft.layers.layer import Conv, Layer, Pointwise
+from tensorgraft.layers.layer import Composite, Concat, Conv, Layer, MatMul, Pointwise, Pool, Reduce, Resample
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32, INT8, Tensor
-from tensorgraft.quantize.links import convolving, passes_values
+from tensorgraft.quantize.links import passes_values, sharing_memory
 from tensorgraft.quantize.scheme import Scheme
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
@@ -43,51 +44,72 @@ def assign_types(
 ) -> Program:
     """The program with new types, but with no encodings yet and its weights as they were."""
     spare = DTYPES[scheme.float_precision]
-    computing = _layer_types(program, precisions, spare, encodable)
-    convolved = _leading_to_convs(program)
-    beside_conv = convolved | {layer.output for layer in program.layers if isinstance(layer, Conv)}
-    tensors = dict(program.tensors)
+    computing = _layer_types(program, precisions, scheme, encodable)
+    multiplied = _leading_to_products(program)
+    beside_product = multiplied | _convolved(program)
     wanted: dict[str, DType] = {}
     for layer in reversed(program.layers):
-        name, tensor = layer.output, tensors[layer.output]
+        name, tensor = layer.output, program.tensors[layer.output]
         demands = []
         for reader in program.readers[name]:
             demands.append(computing[reader])
-            if passes_values(reader) or (isinstance(reader, Pointwise) and name not in beside_conv):
+            if passes_values(reader) or (isinstance(reader, Pointwise) and name not in beside_product):
                 demands.append(wanted[reader.output])
-        # Unless a convolution rounds it anyway, a result is kept as precise as it was computed.
-        if name not in convolved:
+        # Unless a product rounds it anyway, a result is kept as precise as it was computed.
+        if name not in multiplied:
             demands.append(computing[layer])
         dtype = _widest(demands)
-        needless = name in program.outputs or (name not in convolved and _one_pixel(tensor))
-        if dtype == INT8 and (needless or not encodable(tensor)):
-            dtype = spare
-        wanted[name] = dtype
-        if name not in program.outputs and (
-            name in beside_conv or (dtype == INT8 and scheme.integer_operators)
-        ):
-            tensors[name] = replace(tensor, dtype=dtype)
+        needless = name in program.outputs or (name not in multiplied and _one_pixel(tensor))
+        wanted[name] = spare if dtype == INT8 and (needless or not encodable(tensor)) else dtype
+    tensors = dict(program.tensors)
+    for group in sharing_memory(program):
+        dtype = _widest(wanted[name] for name in group)
+        for name in group:
+            if name in beside_product or (dtype == INT8 and scheme.integer_operators):
+                tensors[name] = replace(tensors[name], dtype=dtype)
     return _with_conversions(replace(program, tensors=tensors), computing)
 
 
 def _layer_types(
-    program: Program, precisions: Precisions, spare: DType, encodable: Callable[[Tensor], bool]
+    program: Program, precisions: Precisions, scheme: Scheme, encodable: Callable[[Tensor], bool]
 ) -> dict[Layer, DType]:
     tiny = _tiny(program)
     types = {}
     for layer in program.layers:
-        own = program.tensors[layer.reads[0]].dtype
+        held = (program.tensors[name].dtype for name in _factors(layer) or (*layer.reads, layer.output))
+        own = next((dtype for dtype in held if dtype in (FLOAT16, BFLOAT16)), FLOAT32)
         pinned = [DTYPES[precisions.overrides[node]] for node in layer.nodes if node in precisions.overrides]
         dtype = _widest(pinned or [DTYPES[precisions.default] if precisions.default else own])
         if isinstance(layer, Conv):
-            if dtype == INT8 and (
-                (layer in tiny and not pinned) or not encodable(program.tensors[layer.input])
-            ):
-                dtype = spare
-            if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > ml_dtypes.finfo(dtype).max:
-                dtype = own
+            takes_int8 = (pinned or layer not in tiny) and encodable(program.tensors[layer.input])
+        else:
+            takes_int8 = _takes_int8(program, layer, scheme)
+        if dtype == INT8 and not takes_int8:
+            dtype = DTYPES[scheme.float_precision]
+        if isinstance(layer, Conv) and dtype == FLOAT16:
+            fits = max(layer.weight.max(), -layer.weight.min()) <= ml_dtypes.finfo(dtype).max
+            dtype = dtype if fits else own
         types[layer] = dtype
     return types
+
+
+def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:
+    """Softmax and normalisation magnify rounding errors, so what is reduced stays in float.
+
+    The exception is a window's result where integer operators store nothing but int8.
+    """
+    steps = layer.steps.layers if isinstance(layer, Composite) else (layer,)
+    if not any(isinstance(step, Reduce) for step in steps):
+        return not isinstance(layer, MatMul)
+    writer = program.writer.get(layer.reads[0])
+    return scheme.integer_operators and isinstance(writer, Conv) and writer.window.taps > 1
+
+
+def _factors(layer: Layer) -> tuple[str, ...]:
+    """The tensors that must have the very type that the layer computes in."""
+    if isinstance(layer, MatMul):
+        return layer.left, layer.right
+    return (layer.input,) if isinstance(layer, Conv) else ()
 
 
 def _tiny(program: Program) -> set[Layer]:
@@ -109,12 +131,27 @@ def _one_pixel(tensor: Tensor) -> bool:
     return tensor.image[1:3] == (1, 1)
 
 
-def _leading_to_convs(program: Program) -> set[str]:
-    """The inputs of convolutions, and the tensors whose values are passed on to one."""
-    names = {name for name in program.tensors if convolving(program, name)}
+def _leading_to_products(program: Program) -> set[str]:
+    """The factors of products, and the tensors whose values are passed on to one."""
+    names = {name for layer in program.layers for name in _factors(layer)}
     for layer in reversed(program.layers):
         if passes_values(layer) and layer.output in names:
             names.update(layer.reads)
+    return names
+
+
+def _convolved(program: Program) -> set[str]:
+    """The results of convolutions, and the tensors that join or cut nothing but those, pooled or not."""
+    names: set[str] = set()
+    features: set[str] = set()
+    for layer in program.layers:
+        if isinstance(layer, Conv):
+            names.add(layer.output)
+            features.add(layer.output)
+        elif (passes_values(layer) or isinstance(layer, Pool)) and features.issuperset(layer.reads):
+            features.add(layer.output)
+            if isinstance(layer, Concat | Resample):
+                names.update((*layer.reads, layer.output))
     return names
 
 
@@ -128,14 +165,19 @@ def _with_conversions(program: Program, computing: Mapping[Layer, DType]) -> Pro
     converted: dict[tuple[str, DType], str] = {}
     for layer in program.layers:
         dtype = computing[layer]
-        if isinstance(layer, Conv) and tensors[layer.input].dtype != dtype:
-            if (layer.input, dtype) not in converted:
-                name = f"{layer.input}@{dtype.name}"
+        for factor in _factors(layer):
+            if tensors[factor].dtype != dtype and (factor, dtype) not in converted:
+                name = f"{factor}@{dtype.name}"
                 while name in tensors:
                     name += "'"
-                converted[layer.input, dtype] = name
-                tensors[name] = replace(tensors[layer.input], dtype=dtype)
-                layers.append(Pointwise(nodes=(), output=name, epilogue=Load(layer.input)))
-            layer = replace(layer, input=converted[layer.input, dtype])
-        layers.append(layer)
+                converted[factor, dtype] = name
+                tensors[name] = replace(tensors[factor], dtype=dtype)
+                layers.append(Pointwise(nodes=(), output=name, epilogue=Load(factor)))
+        layers.append(_with_factors(layer, [converted.get((name, dtype), name) for name in _factors(layer)]))
     return replace(program, tensors=tensors, layers=tuple(layers))
+
+
+def _with_factors(layer: Layer, names: Sequence[str]) -> Layer:
+    if isinstance(layer, MatMul):
+        return replace(layer, left=names[0], right=names[1])
+    return replace(layer, input=names[0]) if isinstance(layer, Conv) else layer

@@ -15,6 +15,7 @@ class Scheme:
     pads_with_zero_point: bool  # if not, the input of a padded dense convolution has zero points of 0
     channel_scales: bool  # whether the channels of an activation may differ in scale
     integer_operators: bool  # whether pointwise layers, too, are fast only from int8 to int8
+    composites: bool  # whether it runs nodes such as Softmax whole, and not step by step
     float_precision: Literal["fp16", "fp32"]  # of what stays out of int8
 
     def zero_points_for(self, readers: Iterable[Conv]) -> ZeroPoints:
@@ -29,6 +30,7 @@ GPU = Scheme(
     pads_with_zero_point=False,
     channel_scales=True,
     integer_operators=False,
+    composites=False,
     float_precision="fp16",
 )
 CPU = Scheme(
@@ -36,6 +38,7 @@ CPU = Scheme(
     pads_with_zero_point=True,
     channel_scales=True,
     integer_operators=True,
+    composites=True,
     float_precision="fp32",
 )
 TENSORRT = Scheme(
@@ -43,5 +46,6 @@ TENSORRT = Scheme(
     pads_with_zero_point=False,
     channel_scales=False,
     integer_operators=False,
+    composites=True,
     float_precision="fp32",
 )

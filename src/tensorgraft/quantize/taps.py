@@ -4,7 +4,7 @@ Whatever the backend and the segments, a tensor can only become int8 at a produc
 layers that follow one. Axes count from the end here: that survives broadcasting and needs no shapes.
 """
 
-from collections.abc import Iterator
+import re
 
 import onnx_ir as ir
 
@@ -12,32 +12,49 @@ from tensorgraft.layers.lowering import LOWERINGS
 
 Tap = tuple[ir.Value, int]
 
-_PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
-_LOSE_THE_AXIS = _PRODUCTS | {"Flatten", "ReduceMax", "ReduceMean", "Reshape", "Squeeze", "Unsqueeze"}
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_SELECTORS = frozenset({"Concat", "MaxPool", "Pad", "Resize", "Slice", "Split"})
+_MIX_AXES = _PRODUCTS | {"Flatten", "Gather", "Reshape", "Squeeze", "Unsqueeze"}
+# The results of these stay in float, unless a product reads them.
+_REDUCING = re.compile(r"Reduce.*|.*Softmax|(?!Batch).*Normalization")
 
 
 def taps(model: ir.Model) -> list[Tap]:
     reached: dict[Tap, None] = {}
-    sources: list[Tap] = []
+    sources: dict[Tap, None] = {}
     for node in model.graph:
         if node.op_type not in _PRODUCTS or node.domain:
             continue
-        source, weight = node.inputs[:2]
-        if source is not None and weight is not None and weight.const_value is not None:
-            axis = 1 - len(weight.const_value.shape) if node.op_type == "Conv" else -1
-            sources += _aliases(source, axis - node.attributes.get_int("transA", 0))
+        left, right = node.inputs[:2]
+        if left is None or right is None:
+            continue
+        if right.const_value is not None:
+            axis = 1 - len(right.const_value.shape) if "Conv" in node.op_type else -1
+            _trace((left, axis - node.attributes.get_int("transA", 0)), sources)
             _follow((node.outputs[0], axis), reached)
-    return [tap for tap in dict.fromkeys([*sources, *reached]) if _can_be_stored(tap[0])]
+        elif left.const_value is not None:
+            _trace((right, node.attributes.get_int("transB", 0) - 2), sources)
+            _follow((node.outputs[0], -2), reached)
+    return [tap for tap in sources | reached if _can_be_stored(tap[0])]
 
 
-def _aliases(value: ir.Value, axis: int) -> Iterator[Tap]:
-    """The value, and those that it is a transpose of: a program holds them all in one tensor."""
-    yield value, axis
-    node = value.producer()
-    if node is not None and node.op_type == "Transpose" and (source := node.inputs[0]) is not None:
-        order = node.attributes.get_ints("perm", ())
-        if len(order) >= -axis:
-            yield from _aliases(source, order[axis] - len(order))
+def _trace(start: Tap, reached: dict[Tap, None]) -> None:
+    """Goes back to the values whose elements were merely passed on: a program gives them one type."""
+    pending = [start]
+    while pending:
+        value, axis = tap = pending.pop()
+        node, seen = value.producer(), tap in reached
+        reached[tap] = None
+        if seen or node is None or node.domain:
+            continue
+        if node.op_type == "Transpose" and (source := node.inputs[0]) is not None:
+            order = node.attributes.get_ints("perm", ())
+            if len(order) >= -axis:
+                pending.append((source, order[axis] - len(order)))
+        elif node.op_type in _SELECTORS:
+            pending += [
+                (x, axis) for x in (node.inputs if node.op_type == "Concat" else node.inputs[:1]) if x
+            ]
 
 
 def _follow(start: Tap, reached: dict[Tap, None]) -> None:
@@ -54,8 +71,10 @@ def _follow(start: Tap, reached: dict[Tap, None]) -> None:
                 order = list(node.attributes.get_ints("perm", ()))
                 if len(order) >= -axis:
                     pending.append((node.outputs[0], order.index(len(order) + axis) - len(order)))
-            elif node.op_type in LOWERINGS and node.op_type not in _LOSE_THE_AXIS:
-                pending.append((node.outputs[0], axis))
+            elif node.op_type in LOWERINGS and not (
+                node.op_type in _MIX_AXES or _REDUCING.fullmatch(node.op_type)
+            ):
+                pending += [(output, axis) for output in node.outputs if output.name]
 
 
 def _can_be_stored(value: ir.Value) -> bool:
@@ -63,6 +82,8 @@ def _can_be_stored(value: ir.Value) -> bool:
     if value.const_value is not None or (value.dtype is not None and not value.dtype.is_floating_point()):
         return False
     match value.consumers(), value.producer():
+        case _, ir.Node(op_type="Concat"):  # it takes no epilogue
+            return True
         case [reader], _ if reader.op_type in ("Clip", "Relu"):
             return False
         case [reader], ir.Node(op_type="Sigmoid" | "HardSigmoid") as gate:

@@ -1,5 +1,6 @@
 """Rounds a convolution's weights to int8."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,6 @@ Floats = NDArray[np.float32]
 
 _LARGEST_BIAS = 2**29  # in products; the CPU holds it in int32, with room for the sum
 _SMALLEST_SCALE = 1e-30
-KERNEL = True
 
 
 def grouped(layer: Conv) -> Floats:
@@ -35,11 +35,12 @@ def round_weights(
     if given is not None:
         scale = _kept_scale(weight, given.ravel() * steps.max(), scale, floor)
     weight /= scale
-    rounded = _round(weight) if given is None and KERNEL else np.rint(weight)
+    phases = math.prod(layer.window.spread)  # an output pixel meets only one tap in so many
+    rounded = _round(weight) if given is None and phases == 1 else np.rint(weight)
     bias = layer.bias
     if mean is not None:
         shift = (rounded - weight).sum(axis=2) @ (mean.reshape(steps.shape) / steps)[:, 0].mT
-        bias = bias - shift.ravel() * scale.ravel()
+        bias = bias - shift.ravel() * scale.ravel() / phases
     return replace(
         layer, weight=rounded.astype(np.int8).reshape(layer.weight.shape), scale=scale.ravel(), bias=bias
     )

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.backends.cpu.nodes import Nodes
-from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Result, walk
+from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Operator, Result, walk
 
 
 def write(
@@ -26,8 +26,16 @@ def write(
             case [("Max", 0, x), *_]:
                 values[node] = emit("Relu", values[x])
             case _:
-                values[node] = emit(node.operator, *(values[operand] for operand in node.operands))
+                values[node] = _apply(emit, node.operator, [values[operand] for operand in node.operands])
     return values[epilogue]
+
+
+def _apply(emit: Nodes, operator: Operator, operands: list[ir.Value]) -> ir.Value:
+    """Truth is a number in an expression, and a type of its own in ONNX."""
+    if operator == "Where":
+        operands[0] = emit.cast(operands[0], np.bool_)
+    value = emit(operator, *operands)
+    return emit.cast(value, np.float32) if operator in ("Less", "LessOrEqual", "Equal") else value
 
 
 def _scalar_steps(node: Expression) -> list[tuple[str, float, Expression]]:

@@ -47,7 +47,7 @@ def _rewritten(
 ) -> HostModel:
     model = model.clone()
     graph, editor = model.graph, Editor(model.graph)
-    emit = Nodes(editor.names)
+    emit = Nodes(editor.names, model.opset_imports[""])
     values = ir.convenience.create_value_mapping(graph)
     written: dict[str, ir.Value] = {}
     tapped: dict[str, ir.Value] = {}

@@ -4,21 +4,24 @@ The operators take one scale and one zero point a tensor. Only ratios of scales 
 each channel cost nothing where a ratio is the same in every channel or can join a convolution's multiplier.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cpu import windows
+from tensorgraft.backends.cpu import movement, windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import CONTRIB, integers
 from tensorgraft.backends.cpu.products import ONE, Products
 from tensorgraft.backends.cpu.stem import Correlation, aligned
 from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias, uniform
 from tensorgraft.backends.cpu.writer import Writer
+from tensorgraft.layers import phases
 from tensorgraft.layers.expression import Apply, Expression, Load, Result
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pointwise, Pool
+from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Window
+from tensorgraft.layers.reference import encode
 from tensorgraft.layers.tensor import Encoding, Tensor
 
 LARGEST_BIAS = 2**30  # leaves the other half of int32 to the sum
@@ -81,8 +84,14 @@ class IntegerWriter(Writer):
         output = self.tensors[layer.output]
         from_int8 = all(self.tensors[name].encoding for name in layer.reads)
         match layer, expression:
-            case Conv() as conv, Result() if from_int8:
-                return self._integer_conv(conv)
+            case Conv(window=Window(spread=(1, 1))) as conv, Result() if from_int8:
+                return self._integer_conv(conv, output)
+            case Conv(groups=1) as conv, Result() if from_int8:
+                return self._transposed_conv(conv)
+            case Concat() as concat, _ if from_int8:
+                return self._concat(concat)
+            case Resample(selects=True) as resample, Result() if from_int8:
+                return self._resample(resample)
             case Pool(kind="max") as pool, Result() if from_int8:
                 return self._max_pool(pool)
             case Copy() as copy, Result() if from_int8:
@@ -96,8 +105,8 @@ class IntegerWriter(Writer):
                 return self.stored[name] if _same_encoding(self.tensors[name], output) else None
         return None
 
-    def _integer_conv(self, layer: Conv) -> Placed | None:
-        source, output = self.tensors[layer.input], self.tensors[layer.output]
+    def _integer_conv(self, layer: Conv, output: Tensor) -> Placed | None:
+        source = self.tensors[layer.input]
         before, after = factors(_encoding(source)), factors(_encoding(output))
         if layer.scale is None or (layer.window.padded and before.shift is not None):
             return None
@@ -126,6 +135,52 @@ class IntegerWriter(Writer):
             **windows.attributes(sums.window, sums.image.shape, output),
         )
         return Placed(value, output.image)
+
+    def _transposed_conv(self, layer: Conv) -> Placed | None:
+        """A plain convolution gives the pixels of a cell as channels, which are then spread out."""
+        output, split, (down, across) = self.tensors[layer.output], phases.split(layer), layer.window.spread
+        if layer.scale is None or min(split.window.before) < 0:
+            return None
+        source, (top, left) = self.tensors[layer.input], split.shift
+        # At least the steps that fit in the image, since Conv cannot stop short of those.
+        fitting = np.add(source.image[1:3], split.window.before) - split.window.size + 1
+        needed = -(-(top + output.image[1]) // down), -(-(left + output.image[2]) // across)
+        vectors: list[NDArray[Any]] = [layer.bias, layer.scale, _encoding(output).scale, _encoding(output).zero]
+        bias, scale, steps, zero = (np.tile(vector, down * across) for vector in vectors)
+        weight = split.weight.reshape(-1, *split.weight.shape[2:])
+        plain = replace(layer, weight=weight, bias=bias, scale=scale, window=split.window)
+        grid = replace(
+            output,
+            shape=(output.image[0], *np.maximum(fitting, needed).tolist(), len(bias)),
+            encoding=Encoding(steps, zero),
+        )
+        if self._single_zero(source) is None or not (cells := self._integer_conv(plain, grid)):
+            return None
+        return movement.from_cells(self.emit, cells, layer.window.spread, split.shift, output.image)
+
+    def _concat(self, layer: Concat) -> Placed | None:
+        output, parts = self.tensors[layer.output], [_encoding(self.tensors[name]) for name in layer.inputs]
+        if layer.axis == len(output.shape) - 1:
+            parts = [
+                Encoding(np.concatenate([p.scale for p in parts]), np.concatenate([p.zero for p in parts]))
+            ]
+        if not all(_same(part, _encoding(output)) for part in parts):
+            return None
+        return movement.concat(self.emit, [self.stored[name] for name in layer.inputs], layer.axis)
+
+    def _resample(self, layer: Resample) -> Placed | None:
+        source, output, last = (
+            _encoding(self.tensors[layer.input]),
+            self.tensors[layer.output],
+            layer.axes[-1],
+        )
+        channels = slice(None) if last is None else last.index[:, 0]
+        fill = _unsigned(encode(np.array([layer.fill]), output))
+        if not _same(Encoding(source.scale[channels], source.zero[channels]), _encoding(output)) or (
+            layer.fills and not uniform(fill)
+        ):
+            return None
+        return movement.resample(self.emit, self.stored[layer.input], layer.axes, fill[0])
 
     def _max_pool(self, layer: Pool) -> Placed | None:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
@@ -189,8 +244,11 @@ def _encoding(tensor: Tensor) -> Encoding:
 
 
 def _same_encoding(first: Tensor, second: Tensor) -> bool:
-    a, b = _encoding(first), _encoding(second)
-    channels = max(first.channels, second.channels)
+    return _same(_encoding(first), _encoding(second))
+
+
+def _same(a: Encoding, b: Encoding) -> bool:
+    channels = max(len(a.scale), len(b.scale))
     pairs = ((a.scale, b.scale), (a.zero, b.zero))
     return all(np.array_equal(np.resize(x, channels), np.resize(y, channels)) for x, y in pairs)
 

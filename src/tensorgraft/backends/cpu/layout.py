@@ -47,6 +47,10 @@ class Placed:
         """The result of an elementwise operator."""
         return replace(self, value=emit(op, self.value, *operands))
 
+    def axis(self, axis: int) -> int:
+        """Where the value holds this axis of the tensor."""
+        return self.layout.order(len(self.shape)).index(axis)
+
     def reshaped(self, shape: tuple[int, ...], emit: Nodes) -> "Placed":
         if shape == self.shape:
             return self
@@ -65,6 +69,4 @@ class Placed:
         return Placed(emit.transpose(self.value, self._axes(order)), shape)
 
     def _axes(self, order: Sequence[int]) -> list[int]:
-        """Where the value holds these axes of the tensor."""
-        held = self.layout.order(len(self.shape))
-        return [held.index(axis) for axis in order]
+        return [self.axis(axis) for axis in order]

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from tensorgraft.graph.editor import Names
 
 CONTRIB = "com.microsoft"
+_AXES_AS_INPUT = 18  # the opset from which every reduction takes them so
 
 Operand = ir.Value | NDArray[Any] | np.generic | None
 
@@ -17,8 +18,9 @@ Operand = ir.Value | NDArray[Any] | np.generic | None
 class Nodes:
     """Collects nodes in running order. NumPy operands become initializers."""
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, opset: int) -> None:
         self.names = names
+        self.opset = opset
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
         self.prefix = ""  # of the names given from now on, so that a profile shows the model's own
@@ -45,6 +47,11 @@ class Nodes:
 
     def cast(self, value: Operand, dtype: np.dtype[Any] | type[np.generic]) -> ir.Value:
         return self("Cast", value, to=int(ir.DataType.from_numpy(np.dtype(dtype))))
+
+    def reduce(self, op: str, value: ir.Value, axis: int) -> ir.Value:
+        if op == "ReduceSum" or self.opset >= _AXES_AS_INPUT:
+            return self(op, value, integers(axis))
+        return self(op, value, axes=[axis])
 
     def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
         return value if list(order) == sorted(order) else self("Transpose", value, perm=list(order))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cpu.nodes import Nodes, integers
+from tensorgraft.backends.cpu.nodes import Nodes, Operand, integers
 from tensorgraft.layers.layer import Conv, Pool, Window
 from tensorgraft.layers.tensor import Tensor
 
@@ -30,6 +30,27 @@ def pads(window: Window, image: Sequence[int], output: Tensor) -> list[int]:
 def attributes(window: Window, image: Sequence[int], output: Tensor) -> dict[str, Any]:
     plain = {"kernel_shape": window.size, "strides": window.stride, "pads": pads(window, image, output)}
     return plain if window.dilation == (1, 1) else plain | {"dilations": window.dilation}
+
+
+def transposed_conv(
+    emit: Nodes, image: ir.Value, flipped: Operand, bias: Operand, layer: Conv, source: Tensor, output: Tensor
+) -> ir.Value:
+    """`flipped` is the weight as Conv takes it, with the window reversed."""
+    window, groups = layer.window, layer.groups
+    if groups == 1:
+        weight = emit("Transpose", flipped, perm=[1, 0, 2, 3])
+    else:
+        by_group = emit("Reshape", flipped, integers(groups, -1, source.channels // groups, window.taps))
+        weight = emit.reshape(
+            emit.transpose(by_group, [0, 2, 1, 3]), (-1, output.channels // groups, *window.size)
+        )
+    reach = np.subtract(window.size, 1) * window.dilation
+    first = reach - window.before
+    last = np.subtract(source.image[1:3], 1) * window.spread + 1 + reach - first - output.image[1:3]
+    return emit(
+        "ConvTranspose", image, weight, bias, group=groups, strides=window.spread, dilations=window.dilation,
+        pads=[*first.tolist(), *last.clip(min=0).tolist()], output_padding=(-last).clip(min=0).tolist(),
+    )  # fmt: skip
 
 
 def fits_pool_operator(layer: Pool, source: Tensor, output: Tensor) -> bool:

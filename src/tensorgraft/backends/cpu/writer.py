@@ -1,5 +1,6 @@
 """Any program as standard ONNX: each layer reads real values, computes in float32, and rounds its output."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cpu import epilogue, windows
+from tensorgraft.backends.cpu import epilogue, movement, windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import Nodes, Operand, integers
 from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias
 from tensorgraft.layers.expression import Constant, Expression, Load, Result, loads
-from tensorgraft.layers.layer import Conv, Copy, Layer, Pool
+from tensorgraft.layers.layer import Composite, Concat, Conv, Copy, Layer, MatMul, Pool, Reduce, Resample
+from tensorgraft.layers.operators.table import dims
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT32, Tensor
 
@@ -22,11 +24,13 @@ from tensorgraft.layers.tensor import FLOAT32, Tensor
 class Writer:
     """Writes one program. As it stands it is a simulation, which gives the same answers on any processor."""
 
-    def __init__(self, emit: Nodes, program: Program, inputs: Mapping[str, ir.Value]) -> None:
+    def __init__(self, emit: Nodes, program: Program, values: Mapping[str, ir.Value]) -> None:
+        """`values` are the model's, by name."""
         self.emit = emit
+        self.values = values
         self.program = program
         self.tensors = program.tensors
-        self.stored = {name: Placed(inputs[name], self.tensors[name].shape) for name in program.inputs}
+        self.stored = {name: Placed(values[name], self.tensors[name].shape) for name in program.inputs}
 
     def write(self) -> dict[str, ir.Value]:
         """Emit every layer, and return the program's outputs."""
@@ -39,14 +43,32 @@ class Writer:
         output, expression = self.tensors[layer.output], layer.epilogue
         if output.encoding is not None and (bounded := clamped(expression, output)).saturates:
             expression = bounded.expression
-        result = None
-        if isinstance(layer, Conv):
-            result = self.conv(layer).reshaped(output.shape, self.emit)
-        elif isinstance(layer, Pool):
-            result = self.pool(layer).reshaped(output.shape, self.emit)
-        elif isinstance(layer, Copy):
-            result = self.real(layer.input).permuted(layer.order, self.emit).reshaped(output.shape, self.emit)
-        return self.store(self.evaluate(expression, result, output), output)
+        result = self.result(layer)
+        result = result and result.reshaped(output.shape, self.emit)
+        return self.store(self.evaluate(expression, result, output.shape), output)
+
+    def result(self, layer: Layer) -> Placed | None:
+        """What the layer computes before its epilogue."""
+        match layer:
+            case Conv():
+                return self.conv(layer)
+            case Pool():
+                return self.pool(layer)
+            case Copy():
+                return self.real(layer.input).permuted(layer.order, self.emit)
+            case Resample():
+                return movement.resample(
+                    self.emit, self.real(layer.input), layer.axes, np.float32(layer.fill)
+                )
+            case Concat():
+                return movement.concat(self.emit, [self.real(name) for name in layer.inputs], layer.axis)
+            case Reduce():
+                return self._reduce(layer)
+            case MatMul():
+                return self._matmul(layer)
+            case Composite():
+                return self._composite(layer)
+        return None
 
     def zero_point(self, zero: int) -> np.generic:
         """An int8 value, in the type that holds int8 tensors."""
@@ -89,6 +111,8 @@ class Writer:
         as_matrix = windows.is_product(layer) and (len(source.shape) != 4 or source.image[1:3] == (1, 1))
         if as_matrix:
             weight = weight[:, :, 0, 0]
+        if transposed := layer.window.spread != (1, 1):
+            weight = weight[:, :, ::-1, ::-1]
         operand: Operand
         if source.encoding is None or layer.scale is None:
             image, operand = self.real(layer.input), weight.astype(np.float32)
@@ -104,8 +128,12 @@ class Writer:
         if as_matrix:
             rows = self.emit.reshape(image.to(Layout.NHWC, self.emit), (source.rows, source.channels))
             return Placed(self.emit("Gemm", rows, operand, bias, transB=1), (source.rows, output.channels))
-        window = windows.attributes(layer.window, source.image, output)
-        value = self.emit("Conv", self.image(image, source), operand, bias, group=layer.groups, **window)
+        pixels = self.image(image, source)
+        if transposed:
+            value = windows.transposed_conv(self.emit, pixels, operand, bias, layer, source, output)
+        else:
+            window = windows.attributes(layer.window, source.image, output)
+            value = self.emit("Conv", pixels, operand, bias, group=layer.groups, **window)
         return Placed(value, output.image, Layout.NCHW)
 
     def int8_operands(
@@ -129,22 +157,57 @@ class Writer:
     def image(self, placed: Placed, tensor: Tensor, layout: Layout = Layout.NCHW) -> ir.Value:
         return placed.reshaped(tensor.image, self.emit).to(layout, self.emit)
 
-    def evaluate(self, expression: Expression, result: Placed | None, output: Tensor) -> Placed:
+    def evaluate(self, expression: Expression, result: Placed | None, shape: tuple[int, ...]) -> Placed:
         loaded = {name: self.real(name) for name in loads(expression)}
-        whole = [placed for placed in (result, *loaded.values()) if placed and placed.shape == output.shape]
+        whole = [placed for placed in (result, *loaded.values()) if placed and placed.shape == shape]
         layout = whole[0].layout if whole else Layout.NHWC
 
         def leaf(node: Result | Load | Constant) -> ir.Value:
             if isinstance(node, Constant):
-                return self._constant(layout.constant(node.value, len(output.shape)))
+                return self._constant(layout.constant(node.value, len(shape)))
             placed = loaded[node.tensor] if isinstance(node, Load) else result
             assert placed is not None, "a Pointwise layer has no result"
             return placed.to(layout, self.emit)
 
         value = epilogue.write(self.emit, expression, leaf)
         if not whole:
-            value = self.emit("Expand", value, self._grown(layout.shape(output.shape)))
-        return Placed(value, output.shape, layout)
+            value = self.emit("Expand", value, self._grown(layout.shape(shape)))
+        return Placed(value, shape, layout)
+
+    def _reduce(self, layer: Reduce) -> Placed:
+        before, after = layer.shape[: layer.axes.start], layer.shape[layer.axes.stop :]
+        length = math.prod(layer.shape[axis] for axis in layer.axes)
+        runs = self.evaluate(layer.operand, None, layer.shape).reshaped((*before, length, *after), self.emit)
+        axis = runs.axis(len(before))
+        if layer.kind.startswith("arg"):
+            value = self.emit.cast(self.emit(f"Arg{layer.kind[3:].title()}", runs.value, axis=axis), FLOAT32)
+        else:
+            value = self.emit.reduce(f"Reduce{layer.kind.title()}", runs.value, axis)
+        return Placed(value, (*before, 1, *after), runs.layout)
+
+    def _matmul(self, layer: MatMul) -> Placed:
+        shape, right = self.tensors[layer.output].shape, self.real(layer.right)
+        if layer.transposed:
+            right = right.permuted([*range(len(shape) - 2), len(shape) - 1, len(shape) - 2], self.emit)
+        factors = (placed.to(Layout.NHWC, self.emit) for placed in (self.real(layer.left), right))
+        return Placed(self.emit("MatMul", *factors), shape)
+
+    def _composite(self, layer: Composite) -> Placed:
+        """The model's own node, on the tensor as the model had it."""
+        node, result = self.values[layer.value].producer(), layer.steps.tensors[layer.steps.outputs[0]]
+        assert node is not None and node.inputs[0] is not None
+        real = self.real(layer.input).permuted(np.argsort(layer.order).tolist(), self.emit)
+        shape, given = tuple(result.shape[axis] for axis in np.argsort(layer.order)), dims(node.inputs[0])
+        value = real.reshaped(given, self.emit).to(Layout.NHWC, self.emit)
+        if result.dtype != FLOAT32:
+            value = self.emit.cast(value, result.dtype)
+        attributes: dict[str, Any] = dict(node.attributes)
+        value = self.emit(node.op_type, value, *node.inputs[1:], **attributes)
+        if result.dtype != FLOAT32:
+            value = self.emit.cast(value, FLOAT32)
+        return (
+            Placed(value, dims(node.outputs[0])).reshaped(shape, self.emit).permuted(layer.order, self.emit)
+        )
 
     def _constant(self, array: NDArray[np.float32]) -> ir.Value:
         if self.program.batched and array.ndim > 1 and len(array) > 1:
@@ -167,6 +230,6 @@ class Writer:
 
 def _just_dequantized(value: ir.Value | None) -> bool:
     node = None if value is None else value.producer()
-    if node is not None and node.op_type in ("MaxPool", "Reshape", "Transpose"):
+    if node is not None and node.op_type in ("MaxPool", "Reshape", "Resize", "Slice", "Gather", "Transpose"):
         return _just_dequantized(node.inputs[0])
     return node is not None and node.op_type == "DequantizeLinear"

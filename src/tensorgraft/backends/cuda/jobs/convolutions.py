@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Tactic, value_of
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.jobs import cost, geometry, phases, weights
+from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers import phases
 from tensorgraft.layers.layer import Conv, Window
 
 # Rows, columns and warps. Eight warps need 128 rows, for a group of four computes 64.

@@ -1,0 +1,91 @@
+"""Joining and resampling of real or stored values, each on the ONNX operator that does it quickest."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.backends.cpu.layout import Layout, Placed
+from tensorgraft.backends.cpu.nodes import Nodes, integers
+from tensorgraft.layers.layer import Taps
+
+
+def concat(emit: Nodes, parts: Sequence[Placed], axis: int) -> Placed:
+    largest = max(parts, key=lambda part: part.shape[axis])
+    value = emit("Concat", *(part.to(largest.layout, emit) for part in parts), axis=largest.axis(axis))
+    return _resized(largest, value, axis, sum(part.shape[axis] for part in parts))
+
+
+def resample(emit: Nodes, placed: Placed, axes: Sequence[Taps | None], fill: np.generic) -> Placed:
+    counts = [_repeats(taps, size) for taps, size in zip(axes, placed.shape, strict=True)]
+    if placed.layout is Layout.NCHW and all(counts):  # a Gather along the last axis is slow
+        scales = np.array(placed.layout.shape(counts), np.float32)
+        nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        value = emit("Resize", placed.value, None, scales, **nearest)
+        return replace(placed, value=value, shape=tuple(np.multiply(placed.shape, counts).tolist()))
+    changed = [(axis, taps) for axis, taps in enumerate(axes) if taps]
+    # Fills go in last: weights along another axis must not change them.
+    for axis, taps in sorted(changed, key=lambda pair: (pair[1].fills, -pair[0])):
+        value = (
+            _picked(emit, placed, axis, taps, fill)
+            if taps.weight is None
+            else _weighted(emit, placed, axis, taps)
+        )
+        placed = _resized(placed, value, axis, len(taps.index))
+    return placed
+
+
+def from_cells(
+    emit: Nodes, cells: Placed, spread: tuple[int, int], shift: tuple[int, int], image: tuple[int, ...]
+) -> Placed:
+    """The image whose cells of pixels lie along the channels, starting `shift` pixels into the first."""
+    (images, rows, columns, _), (down, across) = cells.shape, spread
+    split = emit.reshape(cells.to(Layout.NHWC, emit), (images, rows, columns, down, across * image[3]))
+    shape = images, rows * down, columns * across, image[3]
+    value = emit.reshape(emit.transpose(split, (0, 1, 3, 2, 4)), shape)
+    if shape != image:
+        value = emit("Slice", value, integers(*shift), integers(*np.add(shift, image[1:3])), integers(1, 2))
+    return Placed(value, image)
+
+
+def _repeats(taps: Taps | None, size: int) -> int:
+    """How often each element is repeated, or 0 if the taps do something else."""
+    if taps is None:
+        return 1
+    count = len(taps.index) // size
+    return count * (taps.weight is None and np.array_equal(taps.index[:, 0], np.arange(size).repeat(count)))
+
+
+def _picked(emit: Nodes, placed: Placed, axis: int, taps: Taps, fill: np.generic) -> ir.Value:
+    index, size, at = taps.index[:, 0].astype(np.int64), placed.shape[axis], placed.axis(axis)
+    if taps.fills:
+        before = int(np.argmax(index >= 0))
+        after = len(index) - size - before
+        border = after >= 0 and np.array_equal(
+            index, np.pad(np.arange(size), (before, after), constant_values=-1)
+        )
+        pads = np.zeros((2, len(placed.shape)), np.int64)
+        pads[:, at] = (before, after) if border else (0, 1)  # an index of -1 finds the last element
+        padded = emit("Pad", placed.value, pads.ravel(), fill)
+        return padded if border else emit("Gather", padded, index, axis=at)
+    steps = np.unique(np.diff(index)) if len(index) > 1 else integers(1)
+    if len(steps) == 1 and steps[0] > 0:
+        return emit("Slice", placed.value, index[:1], index[-1:] + 1, integers(at), steps)
+    return emit("Gather", placed.value, index, axis=at)
+
+
+def _weighted(emit: Nodes, placed: Placed, axis: int, taps: Taps) -> ir.Value:
+    assert taps.weight is not None
+    at = placed.axis(axis)
+    shape = (-1, *[1] * (len(placed.shape) - 1 - at))
+    terms = (
+        emit("Mul", emit("Gather", placed.value, index, axis=at), weight.reshape(shape))
+        for index, weight in zip(taps.index.T, taps.weight.T, strict=True)
+    )
+    return functools.reduce(functools.partial(emit, "Add"), terms)
+
+
+def _resized(like: Placed, value: ir.Value, axis: int, size: int) -> Placed:
+    return replace(like, value=value, shape=(*like.shape[:axis], size, *like.shape[axis + 1 :]))
