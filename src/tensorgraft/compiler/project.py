@@ -19,7 +19,7 @@ from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
 from tensorgraft.compiler.workshop import Workshop
-from tensorgraft.frontends.onnx import read
+from tensorgraft.frontends.read import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.names import select
 from tensorgraft.graph.signature import signature
@@ -63,7 +63,7 @@ def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]
     inputs, outputs = (
         None if names is None else as_names(names) for names in (request.inputs, request.outputs)
     )
-    graph = clean(read(model), inputs, outputs)
+    graph = clean(read(model, outputs), inputs, outputs)
     scales = qdq.strip(graph) if request.may_use_scales else None
     if request.uint8_images:
         names = None if request.uint8_images is True else as_names(request.uint8_images)

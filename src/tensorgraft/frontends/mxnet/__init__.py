@@ -1,0 +1,1 @@
+"""MXNet's symbol and parameter files, read without MXNet."""
