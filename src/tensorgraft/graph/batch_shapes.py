@@ -72,6 +72,16 @@ def _tile(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Term]
     return [dim * count for dim, count in zip(dims, repeats, strict=True)]
 
 
+def _pad(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Term] | None:
+    amounts = _vector(node, 1, arithmetic)
+    axes = range(len(dims)) if operand(node, 3) is None else constant(operand(node, 3))
+    if amounts is None or axes is None or len(amounts) != 2 * len(axes):
+        return None
+    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        dims[axis] += before + after
+    return dims
+
+
 def _resize(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Term] | None:
     if (
         "axes" in node.attributes
@@ -106,6 +116,7 @@ _RULES: dict[str | None, Callable[[ir.Node, list[Term], Arithmetic], list[Term] 
     "ConstantOfShape": lambda node, dims, arithmetic: _vector(node, 0, arithmetic),
     "Expand": _expand,
     "Flatten": _flatten,
+    "Pad": _pad,
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,

@@ -84,11 +84,11 @@ class Builder:
 
 
 def written(program, flavour):
-    emit = Nodes(Names([]))
+    opsets = {"": 13 if flavour is not IntegerWriter else 21, CONTRIB: 1}
+    emit = Nodes(Names([]), opsets[""])
     shapes = {name: ("batch", *program.tensors[name].shape[1:]) for name in program.inputs}
     inputs = {name: ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()}
     outputs = list(flavour(emit, program, inputs).write().values())
-    opsets = {"": 13 if flavour is not IntegerWriter else 21, CONTRIB: 1}
     graph = ir.Graph(
         list(inputs.values()),
         outputs,

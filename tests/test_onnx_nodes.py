@@ -1,0 +1,121 @@
+"""ONNX's own tests of single nodes, through `tg.compile`, wherever ONNX Runtime passes them.
+
+Most of them feed weights, axes and shapes as inputs, which keeps a node with the host. So each case runs
+a second time with all inputs but the first made constant.
+
+By default this takes a few cases of each operator that has a lowering. TENSORGRAFT_TEST_ALL=1 takes every
+case of every operator; add `-s` to see how many ran in kernels.
+"""
+
+import functools
+import importlib
+import os
+import pkgutil
+import random
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case import node as suite
+
+import tensorgraft as tg
+from tensorgraft.layers.lowering import LOWERINGS
+from tensorgraft.runtime.device import resolve
+from tests import models
+
+EVERYTHING = bool(os.environ.get("TENSORGRAFT_TEST_ALL"))
+SAMPLE = 4
+SLOW_TO_MAKE = {"averagepool", "maxpool"}  # their expected values take half a minute
+
+LOWERED = {op.lower() for op in LOWERINGS} | {"batchnorm", "instancenorm", "upsample"}
+MODULES = [
+    module.name
+    for module in pkgutil.iter_modules(suite.__path__)
+    if EVERYTHING or module.name.replace("_", "") in LOWERED - SLOW_TO_MAKE
+]
+
+
+@functools.cache
+def cases(module):
+    """Importing a module makes its cases. Making all of them at once would take a minute."""
+    known = len(suite._NodeTestCases)
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module(f"{suite.__name__}.{module}")
+    passed = [case for case in suite._NodeTestCases[known:] if host_passes(case)]
+    return passed if EVERYTHING else random.Random(0).sample(passed, min(SAMPLE, len(passed)))
+
+
+def host_passes(case):
+    try:
+        assert_passes(case, models.run(runnable(case.model), feeds(case)).values())
+    except Exception:
+        return False
+    return True
+
+
+def runnable(model):
+    """The onnx package may write a newer file format than ONNX Runtime reads."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    model.ir_version = min(model.ir_version, 10)
+    return model
+
+
+def plain(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def feeds(case):
+    return {value.name: plain(data) for value, data in zip(case.model.graph.input, case.data_sets[0][0], strict=True)}
+
+
+def frozen(case):
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    first, *others = feeds(case).items()
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in others)
+    del model.graph.input[1:]
+    return model, dict([first])
+
+
+def assert_passes(case, outputs):
+    def compare(actual, expected):
+        if expected is None:
+            assert actual is None
+        elif isinstance(expected, list):
+            for pair in zip(actual, expected, strict=True):
+                compare(*pair)
+        elif expected.dtype.kind == "f":
+            np.testing.assert_allclose(actual, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
+        else:
+            np.testing.assert_array_equal(actual, expected, err_msg=case.name, strict=True)
+
+    compare(list(outputs), [plain(value) for value in case.data_sets[0][1]])
+
+
+@pytest.fixture(scope="module")
+def tally():
+    counts = Counter()
+    yield counts
+    print("", *(f"{count} {what}" for what, count in sorted(counts.items())), sep="\n")
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("module", MODULES)
+def test_node_cases_pass(module, device, tally):
+    target = resolve(device).target if device == "cuda" else None  # no timing of tactics
+    for case in cases(module):
+        forms = {"as given": (case.model, feeds(case))}
+        if len(feeds(case)) > 1 and all(isinstance(value, np.ndarray) for value in feeds(case).values()):
+            forms["with constants"] = frozen(case)
+        in_kernels = False
+        for model, inputs in forms.values():
+            options = {"precision": "fp32", "device": device, "target": target, "min_segment_size": 1}
+            with tg.compile(model, inputs, **options) as engine:
+                assert_passes(case, engine.run(inputs).values())
+                in_kernels |= bool(engine.summary().segments) and not engine.summary().fallbacks
+        tally[f"{device}: passed"] += 1
+        tally[f"{device}: wholly in segments"] += in_kernels

@@ -1,0 +1,46 @@
+"""Random graphs through `tg.compile`, against unoptimised ONNX Runtime.
+
+TENSORGRAFT_TEST_GRAPHS sets how many there are for each device and precision.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+import tensorgraft as tg
+from tensorgraft.runtime.device import resolve
+from tests import models
+from tests.random_graphs import random_model
+
+SEEDS = range(int(os.environ.get("TENSORGRAFT_TEST_GRAPHS", "8")))
+# As a share of the output's size, or of 1 if cancellation has made that small.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.1}
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("device", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision):
+    model = random_model(seed, unsupported=True)
+    # Calibration sees the inputs too: this is about the compiler, and not about clipping.
+    data = [models.feeds(model, batch=1 + index % 3, seed=index) for index in range(32)]
+    engine = tg.compile(
+        model,
+        calibration=data if precision == "int8" else None,
+        precision=precision,
+        device=device,
+        target=resolve(device).target,  # no timing of tactics
+        min_segment_size=1 + seed % 3,
+        method="minmax",
+        check=False,
+    )
+    with engine:
+        reasons = {f.reason for f in engine.summary().fallbacks if f.op_type != "CumSum"}
+        assert all("min_segment_size" in reason for reason in reasons)
+        for inputs in (data[0], data[2]):
+            found = engine.run(inputs)
+            for name, expected in models.run(model, inputs).items():
+                assert (found[name].shape, found[name].dtype) == (expected.shape, expected.dtype)
+                size = max(np.sqrt(np.mean(expected**2)), 1)
+                assert np.sqrt(np.mean((found[name] - expected) ** 2)) <= TOLERANCES[precision] * size
