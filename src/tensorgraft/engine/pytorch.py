@@ -23,14 +23,14 @@ def torch_for(arrays: Sequence[Any], resources: Resources) -> Any:
     return libraries.pop() if len(libraries) == 1 and resources.device.gpu else None
 
 
-def _stream_getter(torch: Any) -> Any:
+def stream_getter(torch: Any) -> Any:
     # What torch.compile's own code calls; the public current_stream() takes microseconds longer.
     return torch._C._cuda_getCurrentRawStream
 
 
 class TorchCall(Call):
     def __init__(self, resources: Resources, torch: Any) -> None:
-        super().__init__(resources, _stream_getter(torch)(resources.device.index))
+        super().__init__(resources, stream_getter(torch)(resources.device.index))
         self._torch = torch
 
     def _view(self, array: Any, what: str) -> DeviceArray:
@@ -80,7 +80,7 @@ class Replay:
         outputs: dict[str, Any],
     ) -> None:
         self._torch = torch
-        self._stream = _stream_getter(torch)
+        self._stream = stream_getter(torch)
         self._index = resources.device.index
         self._workspace = resources.workspace
         self._runner = runner

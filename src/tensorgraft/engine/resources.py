@@ -25,11 +25,14 @@ class Resources:
             self._workspaces.setdefault(stream, Workspace(stream, self.transfers.memory))
         return self._workspaces[stream]
 
-    def executor(self, plan: Plan) -> Executor:
+    def executor(self, plan: Plan, *, direct: bool = False) -> Executor:
+        """On a GPU, a `direct` one launches each kernel itself, with no graph."""
         if self.device.gpu:
+            from tensorgraft.runtime.cuda.direct import DirectExecutor
             from tensorgraft.runtime.cuda.executor import GraphExecutor
 
-            return GraphExecutor(plan, self.device.gpu, self._upload(plan.weights))
+            kind = DirectExecutor if direct else GraphExecutor
+            return kind(plan, self.device.gpu, self._upload(plan.weights))
         from tensorgraft.backends.cuda.interpreter import InterpretedPlan
 
         return HostExecutor(plan, InterpretedPlan(plan).run)

@@ -14,11 +14,12 @@ T = TypeVar("T")
 
 # Each is named for the ONNX operator of the same meaning. Max and Min take two operands and pass NaN on.
 # Truth is 1 and falsehood 0: comparisons give those, and Where takes any condition but 0 as true.
+# Fma, which ONNX lacks, is `a * b + c` rounded once.
 Operator = Literal[
     "Add", "Sub", "Mul", "Div", "Max", "Min",
     "Neg", "Abs", "Exp", "Log", "Sqrt", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil", "Round", "Pow",
     "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
-    "Less", "LessOrEqual", "Equal", "Where",
+    "Less", "LessOrEqual", "Equal", "Where", "Fma",
 ]  # fmt: skip
 
 
@@ -42,6 +43,16 @@ class Constant:
     """
 
     value: NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Constant):
+    """A constant that is given at each run, of the shape and type of `value`. Its layer is never fused.
+
+    It is a float32 number (rank 0), or an array of any float type with one element or one for each channel.
+    """
+
+    name: str
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ class Workspace:
 
 
 def port_shape(port: Port, batch: int) -> tuple[int, ...]:
-    return port.shape and (port.shape[0] * batch, *port.shape[1:])
+    return port.shape if port.parameter or not port.shape else (port.shape[0] * batch, *port.shape[1:])
 
 
 class Executor(ABC):
@@ -44,7 +44,10 @@ class Executor(ABC):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._ports = plan.inputs + plan.outputs
-        self._sample_bytes = [math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in self._ports]
+        self._sample_bytes = [
+            0 if port.parameter else math.prod(port.shape) * np.dtype(port.dtype).itemsize
+            for port in self._ports
+        ]
 
     def batch(self, inputs: Sequence[Any]) -> int:
         """The batch size of these arrays. Kernels check no bounds, so the arrays are checked here."""
@@ -86,7 +89,9 @@ class HostExecutor(Executor):
 
     def _launch(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> None:
         arrays = [
-            dlpack.view(address, port_shape(port, batch), np.dtype(port.dtype), None)
+            np.array(address, np.uint32).view(np.float32)
+            if port.by_value
+            else dlpack.view(address, port_shape(port, batch), np.dtype(port.dtype), None)
             for port, address in zip(self._ports, addresses, strict=True)
         ]
         count = len(self.plan.inputs)

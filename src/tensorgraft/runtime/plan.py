@@ -15,6 +15,12 @@ class Port:
     name: str
     shape: tuple[int, ...]  # at batch 1; the first axis grows with the batch
     dtype: str
+    parameter: bool = False  # an input that is the same for the whole batch, and does not grow
+
+    @property
+    def by_value(self) -> bool:
+        """Whether it is one float32, whose bits take the place of an address."""
+        return self.parameter and not self.shape
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,13 @@ class Packed:
     array: NDArray[Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Supplied(Packed):
+    """The address of a parameter, which has the shape and type of `array`. At rank 0, its value."""
+
+    name: str
+
+
 @dataclass(frozen=True)
 class Number:
     """An int32 or a float32 that can change without a new kernel."""
@@ -99,6 +106,9 @@ class Formula(NamedTuple):
     function: Any
     vectors: tuple[Any, ...]  # a float32 for each channel; the kernel loads these for it
     operands: tuple[Any, ...]
+    supplied: (
+        bool  # whether any vector is a parameter: those have no padding, and a kernel may be writing them
+    )
 
 
 class Reduction(NamedTuple):
@@ -155,6 +165,8 @@ def describe(argument: Any) -> Any:
             return {"fields": dict(zip(fields, map(describe, argument), strict=True))}
         case tuple():
             return [describe(item) for item in argument]
+        case Supplied(array=np.ndarray(ndim=0)):
+            return {"type": "fp32"}
         case Stored(dtype=dtype) | Packed(array=np.ndarray(dtype=dtype)):
             return {"type": f"*{_TRITON_TYPES[dtype.name]}"}
         case Number(value=value):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorgraft.backends.cuda import arena
 from tensorgraft.backends.cuda.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, passed
+from tensorgraft.backends.cuda.arguments import Packed, Stored, Supplied, Tactic, passed
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule
@@ -25,7 +25,13 @@ def assemble(
 ) -> Plan:
     """`routes` holds the jobs for each batch size; `kernels` is by `kernel_key`."""
     program, weights = storage.program, _Weights()
-    schedules = tuple(_schedule(storage, batch, route, weights) for batch, route in routes.items())
+    leaves = (leaf for route in routes.values() for job, _ in route for leaf in passed(job.arguments))
+    supplied = {leaf.name: leaf.array for leaf in leaves if isinstance(leaf, Supplied)}
+    parameters = (
+        Port(name, array.shape, array.dtype.name, parameter=True) for name, array in supplied.items()
+    )
+    order = (*program.inputs, *supplied, *program.outputs)
+    schedules = tuple(_schedule(storage, batch, route, weights, order) for batch, route in routes.items())
     largest = max(map(storage.buffer_elements, program.tensors))
 
     def ports(names: Sequence[str]) -> tuple[Port, ...]:
@@ -35,7 +41,7 @@ def assemble(
 
     return Plan(
         target=target,
-        inputs=ports(program.inputs),
+        inputs=(*ports(program.inputs), *parameters),
         outputs=ports(program.outputs),
         batched=program.batched,
         max_batch=max(_MOST_ELEMENTS // largest // 16, 1) * 16,
@@ -63,7 +69,9 @@ class _Weights:
         return self._by_identity[packed]
 
 
-def _schedule(storage: Storage, batch: int, route: Route, weights: _Weights) -> Schedule:
+def _schedule(
+    storage: Storage, batch: int, route: Route, weights: _Weights, ports: Sequence[str]
+) -> Schedule:
     calls = [list(passed((job.arguments, job.rows))) for job, _ in route]
     lifetimes: dict[str, arena.Lifetime] = {}
     for step, leaves in enumerate(calls):
@@ -76,12 +84,14 @@ def _schedule(storage: Storage, batch: int, route: Route, weights: _Weights) -> 
 
     def argument(leaf: Stored | Packed | int) -> Pointer | int:
         match leaf:
+            case Supplied(name=name):
+                return Pointer("port", ports.index(name))
             case Packed():
                 return Pointer("weights", weights.offset(leaf))
             case Stored(name, _, within) if name in offsets:
                 return Pointer("arena", offsets[name], within)
             case Stored(name):
-                return Pointer("port", storage.ports.index(name))
+                return Pointer("port", ports.index(name))
         assert isinstance(leaf, int)
         return leaf
 

@@ -34,12 +34,16 @@ class InterpretedPlan:
         outputs = [np.empty((port.shape[0] * batch, *port.shape[1:]), port.dtype) for port in plan.outputs]
         sizes = [len(plan.weights), schedule.arena_bytes * batch, *(a.nbytes for a in (*inputs, *outputs))]
         weights, arena, *ports, end = itertools.accumulate((round_up(n, 256) for n in sizes), initial=0)
+        values = [*ports]
+        for number, (port, array) in enumerate(zip(plan.inputs, inputs, strict=True)):
+            if port.by_value:
+                values[number] = int(array.view(np.uint32))
 
         launches = [
             (
                 plan.kernels[each.kernel].code.decode(),
                 each.grid.blocks(batch),
-                each.values(weights, arena, ports, batch),
+                each.values(weights, arena, values, batch),
             )
             for each in schedule.launches
         ]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ except ImportError as error:
     ) from error
 
 __all__ = ["Gpu", "check", "cu", "open_gpu"]
+
+_UNCHANGED = nullcontext()
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -37,6 +39,15 @@ class Gpu:
     target: str
     processors: int
     context: Any
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel may start while the one before it runs. It waits before it touches any tensor."""
+        return int(self.target.removeprefix("sm_")) >= 90
+
+    def launching(self) -> AbstractContextManager[None]:
+        """As `current`, and far quicker in a framework's thread, which has the GPU current already."""
+        return _UNCHANGED if int(check(cu.cuCtxGetCurrent())) == int(self.context) else self.current()
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tensorgraft.runtime.array import DeviceArray
@@ -14,8 +13,6 @@ from tensorgraft.runtime.plan import Plan, Pointer
 from tensorgraft.runtime.platform import on_collection
 
 GRAPHS_PER_STREAM = 256
-
-_UNCHANGED = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,6 @@ class GraphExecutor(Executor):
     def __init__(self, plan: Plan, gpu: Gpu, weights: DeviceArray) -> None:
         super().__init__(plan)
         self._gpu = gpu
-        self._context = int(gpu.context)
         self._weights = weights
         self._loading = threading.Lock()
         self._functions: dict[str, Function] = {}
@@ -38,8 +34,7 @@ class GraphExecutor(Executor):
         on_collection(self, _release, gpu, self._functions, self._recordings)
 
     def _launch(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> None:
-        # A framework's thread has the GPU current already, and asking is far quicker than switching.
-        with _UNCHANGED if int(check(cu.cuCtxGetCurrent())) == self._context else self._gpu.current():
+        with self._gpu.launching():
             recording = self._recording(batch, workspace)
             graph = recording.graph
             for call, argument, port in recording.ports:

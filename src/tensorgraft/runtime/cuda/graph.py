@@ -31,21 +31,29 @@ class Call:
     arguments: Sequence[int]
 
 
-class _Node:
-    """A call in a graph, with the host memory from which the driver reads its arguments."""
+class Arguments:
+    """The host memory from which the driver reads a kernel's arguments."""
 
-    def __init__(self, graph: Any, call: Call) -> None:
+    def __init__(self, arguments: Sequence[int]) -> None:
         # Triton appends two scratch pointers. A 32-bit argument is the low half of its slot.
-        values = (*call.arguments, 0, 0)
+        values = (*arguments, 0, 0)
         self.values = (ctypes.c_uint64 * len(values))(*values)
         start = ctypes.addressof(self.values)
         self._slots = (ctypes.c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
+        self.address = ctypes.addressof(self._slots)
+
+
+class _Node(Arguments):
+    """A call in a graph."""
+
+    def __init__(self, graph: Any, call: Call) -> None:
+        super().__init__(call.arguments)
         self.params = params = cu.CUDA_KERNEL_NODE_PARAMS()
         params.func = call.function.handle
         params.gridDimX, params.gridDimY, params.gridDimZ = call.blocks, 1, 1
         params.blockDimX, params.blockDimY, params.blockDimZ = call.function.kernel.threads, 1, 1
         params.sharedMemBytes = call.function.kernel.shared_bytes
-        params.kernelParams = ctypes.addressof(self._slots)
+        params.kernelParams = self.address
         self.handle = check(cu.cuGraphAddKernelNode(graph, None, 0, params))
 
 
@@ -56,8 +64,7 @@ class Graph:
         self._graph = check(cu.cuGraphCreate(0))
         self._nodes = [_Node(self._graph, call) for call in calls]
         edge = cu.CUgraphEdgeData()
-        if int(gpu.target.removeprefix("sm_")) >= 90:
-            # A kernel may start while the one before it runs; it waits before it touches any tensor.
+        if gpu.overlaps:
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         handles = [node.handle for node in self._nodes]

@@ -13,7 +13,7 @@ from tensorgraft.backends.cuda.arguments import Formula, Number, Output
 from tensorgraft.backends.cuda.codegen import movement
 from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Result, loads
+from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Parameter, Result, loads
 from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Resample
 from tensorgraft.layers.tensor import FLOAT32, INT8
 
@@ -25,7 +25,7 @@ _TEMPLATES = {
     "Erf": "tl.erf({})", "Floor": "tl.floor({})", "Ceil": "tl.ceil({})", "Round": "libdevice.rint({})",
     "Pow": "libdevice.pow(*tl.broadcast({}, {}))", "Where": "tl.where({} != 0, {}, {})",
     "Less": "({} < {}).to(tl.float32)", "LessOrEqual": "({} <= {}).to(tl.float32)",
-    "Equal": "({} == {}).to(tl.float32)",
+    "Equal": "({} == {}).to(tl.float32)", "Fma": "fma({}, {}, {})",
 } | {name: f"libdevice.{name.lower()}({{}})" for name in _LIBRARY}  # fmt: skip
 # Quotients that are rounded or compared have to be exact, and those that end in 8 bits can be rough.
 _EXACT = _TEMPLATES | {"Div": "tl.div_rn(*tl.broadcast({}, {}))"}
@@ -102,6 +102,8 @@ class _Translator:
         if key not in self._values:
             if isinstance(node, Apply):
                 value = self._f.assign(self._templates[node.operator].format(*map(self.real, node.operands)))
+            elif isinstance(node, Parameter):
+                value = self._f.parameter(node)
             elif isinstance(node, Constant):
                 value = self._f.constant(node.value)
             else:

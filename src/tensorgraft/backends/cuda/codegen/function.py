@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Formula, Number, Packed, Source, Stored
+from tensorgraft.backends.cuda.arguments import Formula, Number, Packed, Source, Stored, Supplied
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.layers.expression import Parameter
 from tensorgraft.layers.tensor import Tensor
 
 WIDEST_TILE = 256
@@ -59,7 +60,8 @@ class Function:
     def returning(self, value: str) -> Formula:
         head = "def formula(result, side, vectors, operands, row, channel, mask):"
         text = "\n    ".join([head, *self._lines, f"return {value}\n"])
-        return Formula(Source(text), tuple(self._vectors), tuple(self._operands))
+        supplied = any(isinstance(vector, Supplied) for vector in self._vectors)
+        return Formula(Source(text), tuple(self._vectors), tuple(self._operands), supplied)
 
     def assign(self, code: str) -> str:
         name = f"v{len(self._lines)}"
@@ -90,6 +92,15 @@ class Function:
             return self.operand(Number(float(value.flat[0])))
         self._vectors.append(per_channel(np.tile(value, math.prod(self.shape[self.split : -1]))))
         return f"vectors[{len(self._vectors) - 1}]"
+
+    def parameter(self, parameter: Parameter) -> str:
+        supplied = Supplied(parameter.value, parameter.name)
+        if parameter.value.ndim == 0:
+            return self.operand(supplied)
+        if parameter.value.size == 1:
+            return self.assign(f"tl.load({self.operand(supplied)}).to(tl.float32)")
+        self._vectors.append(supplied)
+        return self.assign(f"vectors[{len(self._vectors) - 1}].to(tl.float32)")
 
     def linear(self, terms: Sequence[tuple[str, Factor]], offset: Factor) -> str:
         """The sum of each value times its factor, and the offset."""

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda.aliases import aligned
-from tensorgraft.backends.cuda.arguments import Filter, Packed
-from tensorgraft.backends.cuda.codegen.function import Affine
+from tensorgraft.backends.cuda.arguments import Filter, Packed, Supplied
+from tensorgraft.backends.cuda.codegen.function import Affine, per_channel
 from tensorgraft.backends.cuda.storage import Cells, Storage
 from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.tensor import FLOAT32
@@ -37,9 +37,26 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
     rows = _pad_last(weight, span).reshape(len(weight), -1)
     rows = _pad_last(rows, aligned(rows.shape[1], source))
     tf32 = source.dtype == FLOAT32 and storage.program.tf32
-    if tf32:
+    if tf32 and not conv.supplied:
         rows = ((rows.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
-    return Filter(Packed(rows), rows.shape[1], span, len(conv.weight) // groups, groups, tf32)
+    return Filter(_pointer(conv, rows), rows.shape[1], span, len(conv.weight) // groups, groups, tf32)
+
+
+def pack_depthwise(conv: Conv, weight: NDArray[Any]) -> Packed:
+    """A row of channels for each tap."""
+    return _pointer(conv, per_channel(weight.reshape(len(weight), -1).T).array)
+
+
+def packing_order(storage: Storage, conv: Conv, places: NDArray[np.int32]) -> NDArray[np.int32]:
+    """How to pack supplied weights: each one's place, where it goes, with -1 where a zero goes."""
+    packed = (
+        pack_depthwise(conv, places + 1) if conv.depthwise else pack(storage, conv, places[None] + 1).pointer
+    )
+    return np.ravel(packed.array - 1)
+
+
+def _pointer(conv: Conv, rows: NDArray[Any]) -> Packed:
+    return Supplied(rows, conv.supplied) if conv.supplied else Packed(rows)
 
 
 def _pad_last(array: NDArray[Any], size: int) -> NDArray[Any]:

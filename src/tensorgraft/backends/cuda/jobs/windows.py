@@ -42,7 +42,7 @@ class Windows(Job):
 
 
 def depthwise(storage: Storage, conv: Conv) -> Windows:
-    packed = per_channel(conv.weight.reshape(len(conv.weight), -1).T)
+    packed = weights.pack_depthwise(conv, conv.weight)
     pitch = packed.array.shape[1]
     return _windows(storage, conv, "depthwise", Rows(packed, pitch, pitch), weights.to_real(storage, conv))
 

@@ -86,7 +86,9 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`a * b + c`, rounded once. Saying so keeps the answer from depending on what the compiler fuses."""
     a, b = tl.broadcast(a, b)
     a, c = tl.broadcast(a, c)
-    return tl.fma(a, tl.broadcast_to(b, a.shape), c)
+    if INTERPRETING:  # it would round the product
+        a, b, c = a.to(tl.float64), b.to(tl.float64), c.to(tl.float64)
+    return tl.fma(a, tl.broadcast_to(b, a.shape), c).to(tl.float32)
 
 
 @triton.jit

@@ -105,13 +105,14 @@ def convolution(
     at_row, inside = output_rows(cells, phase, first_row + at_row, rows)
     at_channel += first_channel
 
-    if tactic.early:
+    early: tl.constexpr = tactic.early and not out.epilogue.supplied
+    if early:
         vectors = load_vectors(out, consecutive, tactic)
     await_inputs(overlap)
     side = load_side(out, at_row, at_channel, inside, ragged or weights.channels < width)
     real = channel if weights.channels % tactic.columns == 0 else tl.minimum(channel, channels - 1)
     result = correlate(x, weights, group, first_row, rows, phase * channels + real, tactic)
-    if not tactic.early:
+    if not early:
         vectors = load_vectors(out, consecutive, tactic)
     row, exists = output_rows(cells, phase, first_row + tl.arange(0, tactic.rows)[:, None], rows)
     tile = finish(out, result, side, vectors, row, channel[None, :], exists, tactic)

@@ -73,9 +73,15 @@ def from_lines(tile: tl.tensor, tactic: Tactic) -> tl.tensor:
 
 
 @triton.jit
+def load_vector(out: Output, vector: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    at = vector + channel
+    return tl.load(at, channel < out.channels, 0.0) if out.epilogue.supplied else tl.load(at)
+
+
+@triton.jit
 def load_vectors(out: Output, channel: tl.tensor, tactic: Tactic) -> tl.tuple:
     """The epilogue's vectors for consecutive channels."""
-    return [deal(out, tl.load(vector + channel), tactic)[None, :] for vector in out.epilogue.vectors]
+    return [deal(out, load_vector(out, vector, channel), tactic)[None, :] for vector in out.epilogue.vectors]
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import maximum, multiply_each, widen
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, write
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, load_vector, write
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def window(
         for tap in range(taps):
             totals = add_tap(x, weights, kind, place, totals, tap)
 
-    vectors = [tl.load(vector + channel) for vector in out.epilogue.vectors]
+    vectors = [load_vector(out, vector, channel) for vector in out.epilogue.vectors]
     for line in tl.static_range(tactic.depth):
         result = totals[line].to(tl.float32)
         if kind == "average":
