@@ -16,7 +16,7 @@ from tensorgraft.errors import (
 )
 
 if TYPE_CHECKING:
-    from tensorgraft import transfer
+    from tensorgraft import ops, transfer
     from tensorgraft.compiler.calibrate import LiveCalibration, calibrate
     from tensorgraft.compiler.compare import compare
     from tensorgraft.compiler.compile import compile
@@ -49,6 +49,7 @@ __all__ = [
     "compile",
     "export",
     "load",
+    "ops",
     "transfer",
 ]
 

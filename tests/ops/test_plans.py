@@ -1,0 +1,62 @@
+"""What is built and launched."""
+
+import numpy as np
+import pytest
+
+from tensorgraft.backends.cuda.build import build
+from tensorgraft.ops import fused_conv2d_bias_activation as fused
+from tensorgraft.ops import plans
+from tensorgraft.transfer import DeviceArray, TransferManager
+from tests.ops import cases
+
+in_kernels = pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The plans that are built during the test."""
+    found = []
+
+    def recording(*arguments, **options):
+        found.extend(made := build(*arguments, **options))
+        return made
+
+    plans._pipeline.cache_clear()
+    monkeypatch.setattr(plans, "build", recording)
+    return found
+
+
+@in_kernels
+def test_weights_scales_and_batch_change_without_a_new_plan(built, device):
+    for seed, (batch, scale) in enumerate([(4, 1.0), (3, 0.001), (4, -0.002)]):
+        arguments = cases.call("int8", batch, seed=seed, conv_input_scale=scale, side_input_scale=scale * 99)
+        cases.assert_right(fused(**arguments, device=device), arguments)
+    assert len(built) == 1
+
+
+@pytest.mark.parametrize(
+    ("data_format", "filter_format", "launches"),
+    [("NHWC", "OHWI", 1), ("NHWC", "HWIO", 2), ("NCHW", "OIHW", 5)],
+)
+def test_only_other_layouts_cost_further_launches(built, data_format, filter_format, launches):
+    fused(**cases.formatted(cases.call("float16"), data_format, filter_format), device="interpreter")
+    assert sum(len(plan.schedules[0].launches) for plan in built) == launches
+
+
+def test_a_batch_in_slices_shares_its_filter_and_bias(built, monkeypatch):
+    monkeypatch.setattr("tensorgraft.backends.cuda.assembly._MOST_ELEMENTS", 1)
+    arguments = cases.call("int8", batch=19, size=(2, 2))
+    cases.assert_right(fused(**arguments, device="interpreter"), arguments)
+    assert built[0].max_batch == 16
+
+
+@in_kernels
+@pytest.mark.parametrize("geometry", [{"outputs": 19}, {"groups": 16}], ids=str)
+def test_device_arrays_give_a_device_array(geometry, device):
+    arguments, transfers = cases.call("float16", **geometry), TransferManager(device)
+    arguments["bias"] = arguments["bias"].astype(np.float16)
+    arguments["conv_input_scale"] = np.array(0.5, np.float32)
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    result = fused(**arguments | transfers.to_device(arrays), device=device)
+    assert isinstance(result, DeviceArray)
+    cases.assert_right(transfers.from_device(result), arguments)
