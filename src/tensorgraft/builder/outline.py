@@ -61,6 +61,7 @@ def batched_inputs(inputs: Sequence[Spec], shapes: Shapes) -> list[str]:
     free = [
         spec.name
         for spec in inputs
-        if spec.shape and isinstance(spec.shape[0], str) and spec.shape[0] not in inner
+        if (spec.shape and isinstance(spec.shape[0], str) and spec.shape[0] not in inner)
+        or (spec.shape is None and shapes.get(spec.name))  # of any rank
     ]
     return [name for name in free if shapes[name][0] == shapes[free[0]][0]]

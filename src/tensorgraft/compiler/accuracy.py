@@ -1,9 +1,10 @@
 """The accuracy check: a recipe goes in, and one that passed comes out."""
 
+import heapq
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tensorgraft.builder.recipe import Recipe, reduced
 from tensorgraft.compiler.evidence import Evidence
@@ -128,10 +129,9 @@ class _Search:
 
     def sufficient_precision(self, failed: Sequence[Score]) -> Precision:
         """The cheapest precision that passes when every layer is raised to it."""
-        ladder: list[Precision] = (
-            [self.workshop.scheme.float_precision] if uses_int8(self.recipe.precisions) else []
-        )
-        for precision in dict.fromkeys([*ladder, "fp32"]):
+        step = self.workshop.scheme.float_precision if uses_int8(self.recipe.precisions) else "fp32"
+        ladder: list[Precision] = [step, "fp32"]
+        for precision in dict.fromkeys(ladder):
             if _within(self._scores(self.layers, precision)):
                 return precision
         pinned = "loosen `layer_precisions`, " if self.recipe.precisions.overrides else ""
@@ -142,29 +142,21 @@ class _Search:
 
     def sensitive_layers(self, answers: Sequence[Batch], higher: Precision, margin: float) -> list[Nodes]:
         # Layers are ranked by a smooth error on the worst few samples; the verdict is by the metric on all.
-        outputs = [
-            score.output for score in self.judge.scores(answers, self.recipe.precisions) if not score.passed
-        ]
-        by_noise = sorted(
-            range(len(answers)), key=lambda index: -self.judge.noise(index, answers[index], outputs)
-        )
-        worst = by_noise[:_RANKING_BATCHES]
+        scores = self.judge.scores(answers, self.recipe.precisions)
+        noise = partial(self.judge.noise, outputs=[score.output for score in scores if not score.passed])
+        worst = heapq.nlargest(_RANKING_BATCHES, range(len(answers)), key=lambda i: noise(i, answers[i]))
 
         def harm(low: Sequence[Nodes]) -> float:
             trial = _raised(self.recipe, [layer for layer in self.layers if layer not in low], higher)
             found = self.workshop.simulate(trial, [self.samples[index] for index in worst])
-            return sum(
-                self.judge.noise(index, batch, outputs) for index, batch in zip(worst, found, strict=True)
-            )
+            return sum(map(noise, worst, found))
 
         ranked = most_harmful_first(self.layers, harm)
         return fewest(ranked, lambda layers: _within(self._scores(layers, higher), margin))
 
     def _scores(self, layers: Sequence[Nodes], precision: Precision) -> tuple[Score, ...]:
-        return self.judge.scores(
-            self.workshop.simulate(_raised(self.recipe, layers, precision), self.samples),
-            self.recipe.precisions,
-        )
+        answers = self.workshop.simulate(_raised(self.recipe, layers, precision), self.samples)
+        return self.judge.scores(answers, self.recipe.precisions)
 
 
 def _free(recipe: Recipe, nodes: Nodes) -> bool:

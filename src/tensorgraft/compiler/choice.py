@@ -29,7 +29,9 @@ def fastest(examiner: Examiner, precisions: Sequence[Precision | None]) -> Recip
     base = examiner.base
     candidates = [replace(base, precisions=Precisions(p, base.precisions.overrides)) for p in precisions]
     cut = examiner.workshop.outline(base)
-    if base.target != "cpu" and cut.segments and cut.partition.fallbacks and examiner.workshop.device:
+    if not cut.segments:
+        return candidates[-1]
+    if base.target != "cpu" and cut.partition.fallbacks and examiner.workshop.device:
         candidates.append(replace(base, precisions=Precisions(None), host_only=True))
 
     approved: list[Recipe] = []

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.builder.outline import Shapes
+from tensorgraft.builder.outline import Shapes, batched_inputs
 from tensorgraft.builder.recipe import NO_DATA, Scales
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.request import Request
@@ -19,6 +19,8 @@ from tensorgraft.quantize.data import Batch, batches, count_samples
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec
+
+_RANDOM_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def with_stand_ins(
     if example is not None and count_samples(example):
         found = _all_judge(evidence, iter([example]), inputs, "the example inputs")
         return replace(found, source=f"{found.source}; real data could still overflow")
-    return replace(evidence, samples=[stand_in(inputs, shapes)], real=False)
+    small = {name: (_RANDOM_SAMPLES, *shapes[name][1:]) for name in batched_inputs(inputs, shapes)}
+    return replace(evidence, samples=[stand_in(inputs, {**shapes, **small})], real=False)
 
 
 def stand_in(inputs: Sequence[Spec], shapes: Shapes, samples: Sequence[Batch] = ()) -> Batch:
@@ -93,12 +96,9 @@ def _with_data(found: Evidence, model: ir.Model, request: Request) -> Evidence:
             return replace(found, scales=collect(model, stream))
         held = HoldOut(inputs)
         scales = collect(model, held.sift(stream))
-        kind = (
-            "held out from calibration" if held.independent else "that it was calibrated on, for want of more"
-        )
-        return replace(
-            found, scales=scales, samples=held.batches(), source=f"{_count(held.batches())} {kind}"
-        )
+        samples = held.batches()
+        kind = "held out from calibration" if held.independent else "of the calibration, for want of more"
+        return replace(found, scales=scales, samples=samples, source=f"{_count(samples)} {kind}")
 
     if must_judge and (request.may_use_16_bits or found.scales):
         held = HoldOut(inputs, share=1)
