@@ -106,7 +106,7 @@ def calibrate(
 
 
 def export(
-    source: Annotated[Path, Argument(metavar="MODEL|ENGINE", help="An ONNX file, or an INT8 engine.")],
+    source: Annotated[Path, Argument(metavar="MODEL|ENGINE", help="A model, or an INT8 engine.")],
     output: o.Output,
     calibration: o.Calibration = None,
     form: Annotated[str, Option("--format", help="onnx (Q/DQ) or tensorrt-cache.")] = "onnx",
@@ -144,6 +144,7 @@ def export(
     }
     given = {name: value for name, value in arguments.items() if value != getattr(Request(), name)}
     with working("Exporting"):
-        loaded = tg.load(source, "cpu") if zipfile.is_zipfile(source) else source
+        is_engine = zipfile.is_zipfile(source) and source.suffix != ".params"  # MXNet 2 writes archives too
+        loaded = tg.load(source, "cpu") if is_engine else source
         summary = tg.export(loaded, output, format=cast(Any, form), symmetric=symmetric, **given)
     show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)

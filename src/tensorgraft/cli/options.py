@@ -12,7 +12,7 @@ import tensorgraft as tg
 
 Texts = list[str] | None
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or MXNet's -symbol.json or .params.")]
 EngineFile = Annotated[Path, Argument(metavar="ENGINE", help="A file that `build` wrote.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

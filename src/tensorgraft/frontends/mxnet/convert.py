@@ -16,7 +16,7 @@ from tensorgraft.frontends.mxnet.symbol import VARIABLE, Node, Reference, Symbol
 from tensorgraft.frontends.mxnet.variables import declare, shape_inputs
 
 # Of the nodes that an operator becomes, one of these bears its name, or else the last.
-_PRINCIPAL = ("AveragePool", "Conv", "MatMul", "MaxPool", "Softmax")
+_PRINCIPAL = ("AveragePool", "Conv", "MatMul", "MaxPool", "ReduceMax", "ReduceMean", "ReduceSum", "Softmax")
 _OUTPUT = re.compile(r"(.+)_output([0-9]{0,9})")
 
 

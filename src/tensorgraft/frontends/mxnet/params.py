@@ -76,7 +76,7 @@ def _read_list(cursor: _Cursor) -> list[tuple[str, Array]]:
     (named,) = cursor.numbers("Q", "the list of names")
     if named != count:
         raise Malformed(f"it has {named:,} names for {count:,} arrays")
-    names = [cursor.take(*cursor.numbers("Q", "a name"), what="a name") for _ in arrays]
+    names = [cursor.take(cursor.numbers("Q", "a name")[0], "a name") for _ in arrays]
     if cursor.rest:
         raise Malformed(f"{len(cursor.rest):,} bytes follow its last name")
     pairs = zip(names, arrays, strict=True)

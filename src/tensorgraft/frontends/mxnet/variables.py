@@ -26,7 +26,7 @@ Dims = list[int | None]
 
 def computed_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Floats of every width are computed as float32: the precision is the build's to choose."""
-    return dtype.newbyteorder("=") if dtype.kind in "biu" else np.dtype(np.float32)
+    return dtype if dtype.kind in "biu" else np.dtype(np.float32)
 
 
 def declare(
@@ -39,9 +39,7 @@ def declare(
     if missing := [node.name for node in others if node.name in weights or _looks_like_weight(node)]:
         raise _missing(missing, arrays.keys() - stored, source)
     values = {node.name: _input(node) for node in sorted(others, key=_gluon_position)}
-    return values | {
-        node.name: _weight(node.name, arrays[node.name]) for node in variables if node.name in stored
-    }
+    return values | {node.name: _weight(node, arrays[node.name]) for node in variables if node.name in stored}
 
 
 def _looks_like_weight(node: Node) -> bool:
@@ -63,18 +61,20 @@ def _missing(names: list[str], unused: Collection[str], source: Path) -> ModelEr
     )
 
 
-def _weight(name: str, array: Array) -> ir.Value:
+def _weight(node: Node, array: Array) -> ir.Value:
     with np.errstate(all="ignore"):
-        tensor = ir.tensor(array.astype(computed_type(array.dtype), order="C"))
-    return ir.Value(name=name, const_value=tensor)
+        return ir.Value(name=node.name, const_value=ir.tensor(array.astype(_type(node), order="C")))
 
 
 def _input(node: Node) -> ir.Value:
-    declared = Attributes(node)
-    dtype = computed_type(DTYPES.get(declared.integer("__dtype__", 0), DTYPES[0]))
-    sizes = [size if size and size > 0 else None for size in declared.optional_integers("__shape__")]
-    shape = ir.Shape([None, *sizes[1:]]) if sizes else None
-    return ir.Value(name=node.name, type=ir.TensorType(ir.DataType.from_numpy(dtype)), shape=shape)
+    sizes = [size if size and size > 0 else None for size in Attributes(node).optional_integers("__shape__")]
+    kind = ir.TensorType(ir.DataType.from_numpy(_type(node)))
+    return ir.Value(name=node.name, type=kind, shape=ir.Shape(sizes) if sizes else None)
+
+
+def _type(variable: Node) -> np.dtype[Any]:
+    """As in MXNet, a stored array is converted to the type of its variable."""
+    return computed_type(DTYPES.get(Attributes(variable).integer("__dtype__", 0), DTYPES[0]))
 
 
 def shape_inputs(graph: ir.Graph) -> None:
@@ -84,7 +84,7 @@ def shape_inputs(graph: ir.Graph) -> None:
         if dims := _needed(node, needs.get(node.outputs[0])):
             needs.setdefault(node.inputs[0], dims)
     for index, value in enumerate(graph.inputs):
-        if known := list(value.shape or needs.get(value, ())):
+        if known := needs.get(value) if value.shape is None else list(value.shape):
             value.shape = ir.Shape([None if index else "batch", *known[1:]])
 
 

@@ -71,7 +71,8 @@ def expand_dims(call: Call) -> ir.Value:
 
 @converts("squeeze")
 def squeeze(call: Call) -> ir.Value:
-    return call.add("Squeeze", call.x, call.integers("axis") or None)
+    axes = call.integers("axis")
+    return call.add("Squeeze", call.x, axes) if axes else call.add("Squeeze", call.x)
 
 
 @converts("transpose")

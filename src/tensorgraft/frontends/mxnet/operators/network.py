@@ -88,7 +88,7 @@ def reduce(call: Call) -> ir.Value:
         others = call.add("Reshape", call.add("NonZero", marks), [-1])
         return call.add(op, call.x, others, keepdims=keep, noop_with_empty_axes=1)
     y = call.add(op, call.x, axes or None, keepdims=keep)
-    return y if axes else call.add("Expand", y, [1])  # MXNet has no scalars
+    return y if keep else call.add("Expand", y, [1])  # MXNet has no scalars
 
 
 @converts("softmax", "log_softmax")
@@ -104,9 +104,8 @@ def softmax(call: Call) -> ir.Value:
 
 @converts("SoftmaxActivation")
 def softmax_activation(call: Call) -> ir.Value:
-    if call.choice("mode", ("instance", "channel"), "instance") == "channel":
-        return call.add("Softmax", call.x, axis=1)
-    return _softmax_of_sample(call)
+    channels = call.choice("mode", ("instance", "channel"), "instance") == "channel"
+    return call.add("Softmax", call.x, axis=1 if channels else -1)
 
 
 @converts("SoftmaxOutput", "Softmax", labelled=True)
@@ -115,18 +114,14 @@ def softmax_output(call: Call) -> ir.Value:
     channels, last = call.flag("multi_output"), call.flag("preserve_shape")
     if channels or last:
         return call.add("Softmax", call.x, axis=1 if channels else -1)
-    return _softmax_of_sample(call)
+    rows = call.add("Softmax", call.add("Flatten", call.x), axis=1)
+    return call.add("Reshape", rows, call.add("Shape", call.x))
 
 
 @converts("LinearRegressionOutput", "MAERegressionOutput", "LogisticRegressionOutput", labelled=True)
 def regression_output(call: Call) -> ir.Value:
     call.ignore("grad_scale")
     return call.add("Sigmoid" if call.node.op == "LogisticRegressionOutput" else "Identity", call.x)
-
-
-def _softmax_of_sample(call: Call) -> ir.Value:
-    rows = call.add("Softmax", call.add("Flatten", call.x), axis=1)
-    return call.add("Reshape", rows, call.add("Shape", call.x))
 
 
 def _rank(call: Call) -> ir.Value:

@@ -49,7 +49,9 @@ def pooling(call: Call) -> ir.Value:
         call.ignore("kernel", "stride", "pad", "pooling_convention")
         y = call.add("GlobalMaxPool" if kind == "max" else "GlobalAveragePool", x)
         if kind == "sum":
-            y = call.add("Mul", y, call.add("Cast", call.add("ReduceProd", call.dims(x, 2)), to=1))
+            y = call.add(
+                "Mul", y, call.add("Cast", call.add("ReduceProd", call.dims(x, 2)), to=ir.DataType.FLOAT)
+            )
         return _leave(call, y)
 
     kernel, stride, pad = _geometry(call)
@@ -78,7 +80,8 @@ def _pool_padded(call: Call, x: ir.Value, kind: str, counts_padding: bool, overh
         return call.add("Mul", mean, float(math.prod(kernel)))
     image = call.add("Expand", 1.0, call.add("Concat", [1, 1], call.dims(x, 2), axis=0))
     counted = padded(image, float(counts_padding), 0.0)
-    return call.add("Div", mean, call.add("AveragePool", counted, kernel_shape=kernel, strides=stride))
+    share = call.add("AveragePool", counted, kernel_shape=kernel, strides=stride)
+    return call.add("Div", mean, call.add("Max", share, 1 / math.prod(kernel)))  # an empty window gives 0
 
 
 @converts("_contrib_AdaptiveAvgPooling2D")
