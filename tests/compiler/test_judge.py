@@ -79,6 +79,15 @@ def test_noisy_logits_pass_while_their_answers_hold():
     assert not score([], logits(), logits() + 4 * noise(32, 200, seed=1)).passed
 
 
+def test_a_count_is_allowed_its_standard_error_unless_the_verdict_is_strict():
+    b = models.Builder()
+    labels = b.op("ArgMax", b.input("x", ("batch", 4)), axis=1, keepdims=0)
+    judge = Judge(clean(read(b.model(labels))), [{labels: np.arange(25)}], Standard())
+    two_changed = [{labels: np.arange(25).clip(2)}]
+    assert judge.scores(two_changed, Precisions("int8"))[0].passed
+    assert not judge.scores(two_changed, Precisions("int8"), strict=True)[0].passed
+
+
 def test_top1_loss_is_the_disagreement_of_a_sure_model():
     expected = logits(samples=1000, lead=30)
     actual = np.concatenate([expected[:900], expected[900:, ::-1]])

@@ -30,7 +30,8 @@ for command in (
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"tensorgraft {metadata.version('tensorgraft')}")
+        versions = (found.version for found in metadata.distributions(name="tensorgraft"))
+        print("tensorgraft", next(versions, "(not installed)"))
         raise typer.Exit
 
 

@@ -10,7 +10,7 @@ from tensorgraft.builder.recipe import Recipe, reduced
 from tensorgraft.compiler.evidence import Evidence
 from tensorgraft.compiler.judge import Judge, Standard, uses_int8
 from tensorgraft.compiler.repair import fewest, most_harmful_first
-from tensorgraft.compiler.workshop import Workshop, float_answers
+from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.errors import AccuracyError, InputError
 from tensorgraft.layers.tensor import FLOAT16
 from tensorgraft.progress import track
@@ -76,7 +76,7 @@ class Examiner:
         if not self.evidence.samples:
             return None
         try:
-            expected = float_answers(self.base, self.evidence.samples)
+            expected = self.workshop.expected(self.base, self.evidence.samples)
         except InputError:
             if self.evidence.real:
                 raise
@@ -156,7 +156,7 @@ class _Search:
 
     def _scores(self, layers: Sequence[Nodes], precision: Precision) -> tuple[Score, ...]:
         answers = self.workshop.simulate(_raised(self.recipe, layers, precision), self.samples)
-        return self.judge.scores(answers, self.recipe.precisions)
+        return self.judge.scores(answers, self.recipe.precisions, strict=True)
 
 
 def _free(recipe: Recipe, nodes: Nodes) -> bool:

@@ -38,8 +38,10 @@ class Judge:
     expected: Sequence[Batch]  # the float model's outputs, for each batch of samples
     standard: Standard
 
-    def scores(self, actual: Sequence[Batch], precisions: Precisions) -> tuple[Score, ...]:
-        """`precisions` sets the default tolerance."""
+    def scores(
+        self, actual: Sequence[Batch], precisions: Precisions, *, strict: bool = False
+    ) -> tuple[Score, ...]:
+        """`precisions` sets the default tolerance, which allows for the luck of a count unless `strict`."""
         broken = tuple(
             Score(name, "overflow or wrong shape", math.inf, 0)
             for name in self._outputs
@@ -50,7 +52,7 @@ class Judge:
         if callable(metric := self.standard.metric):
             return (self._custom(metric, actual),)
         bits = 8 if uses_int8(precisions) else 16
-        return tuple(self._score(name, _column(actual, name), bits) for name in self._outputs)
+        return tuple(self._score(name, _column(actual, name), bits, strict) for name in self._outputs)
 
     def noise(self, index: int, actual: Batch, outputs: Sequence[str]) -> float:
         """A smooth measure of one batch's errors, in which those of separate layers add up."""
@@ -92,18 +94,20 @@ class Judge:
             )
         return metrics.comparable(expected, found)
 
-    def _score(self, name: str, actual: Arrays, bits: int) -> Score:
+    def _score(self, name: str, actual: Arrays, bits: int, strict: bool) -> Score:
         expected = _column(self.expected, name)
         if reading := self._outputs[name]:
             logits = reading.logits(expected)
             metric, error = "top-1 loss", metrics.top1_loss(logits, reading.logits(actual))
-            tolerance = _allowing_for_chance(_TOP1_LOSS[bits], len(logits))
+            tolerance, decisions = _TOP1_LOSS[bits], len(logits)
         elif metrics.is_real(expected[0]):
             metric, error = "relative error", metrics.relative_error(expected, actual)
-            tolerance = _RELATIVE_ERROR[bits]
+            tolerance, decisions = _RELATIVE_ERROR[bits], 0
         else:
             metric, error = "changed labels", metrics.mismatch(expected, actual)
-            tolerance = _allowing_for_chance(_RELATIVE_ERROR[bits], sum(e.size for e in expected))
+            tolerance, decisions = _RELATIVE_ERROR[bits], sum(e.size for e in expected)
+        if decisions and not strict:
+            tolerance += math.sqrt(tolerance / decisions)  # the count's standard error
         given = self.standard.tolerance
         return Score(name, metric, error, tolerance if given is None else given)
 
@@ -122,11 +126,6 @@ class Judge:
 
 def uses_int8(precisions: Precisions) -> bool:
     return "int8" in (precisions.default, *precisions.overrides.values())
-
-
-def _allowing_for_chance(share: float, decisions: int) -> float:
-    """The share, plus the standard error of counting it among so many decisions."""
-    return share + math.sqrt(share / max(1, decisions))
 
 
 def _column(batches: Sequence[Batch], name: str) -> Arrays:
