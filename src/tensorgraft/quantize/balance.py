@@ -44,4 +44,5 @@ class Readers:
             weight_step = (peaks * finest.astype(np.float32).reshape(groups, 1, depth)).max(axis=2) / 127
             a += np.einsum("go,goc->gc", importance, squares).ravel()
             b += np.repeat(taps * (importance * weight_step * weight_step).sum(axis=1), depth)
-        return np.clip((variance * b / a) ** 0.25, finest, finest.max())
+        best: Reals = (variance * b / a) ** 0.25
+        return best.clip(finest, finest.max())

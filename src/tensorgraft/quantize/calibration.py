@@ -45,7 +45,7 @@ class Calibration:
     def require_model(self, model: ir.Model) -> None:
         if self.model != (found := fingerprint(model)):
             raise CalibrationError(
-                f"The calibration belongs to another model: it names {self.model}, and this model is {found}. "
+                f"The calibration belongs to another model: it names {self.model}, and this one is {found}. "
                 "The graph or the weights differ; calibrate this model."
             )
 

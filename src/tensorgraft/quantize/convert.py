@@ -23,7 +23,7 @@ def quantize(
 ) -> Program:
     """The program in these precisions. A tensor of which `calibration` says nothing stays in float."""
     source = calibration or FixedScales({})
-    program = assign_types(program, precisions, scheme, source.covers)
+    program = assign_types(program, precisions, scheme, source)
     if isinstance(source, Calibration):
         encodings = choose_encodings(program, source.statistics, scheme, method)
     else:

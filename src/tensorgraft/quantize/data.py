@@ -40,7 +40,8 @@ def batches(
         yield batch
     if empty:
         raise CalibrationError(
-            "The calibration data is empty. Give a hundred or so real samples; a generator can be read only once."
+            "The calibration data is empty. Give a hundred or so real samples. "
+            "A generator can be read only once."
         )
 
 
@@ -80,8 +81,8 @@ def _items(source: object, inputs: Sequence[Spec], preprocessing: Preprocessing 
     else:
         hint = " Call it, and pass what it returns." if callable(source) else ""
         raise CalibrationError(
-            f"The calibration data is of type {type(source).__name__}; give an iterable of batches, an array, "
-            f"a .npy or .npz file, or a folder of those or of images.{hint}"
+            f"The calibration data is of type {type(source).__name__}; give an iterable of batches, "
+            f"an array, a .npy or .npz file, or a folder of those or of images.{hint}"
         )
 
 

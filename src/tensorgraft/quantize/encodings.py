@@ -20,7 +20,7 @@ from tensorgraft.quantize.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Reals, Statistics
 
-_COMMON_PROFILE_COST = 2.0  # how many times the noise may grow before a tensor keeps its own profile
+_COMMON_PROFILE_COST = 2.5  # how many times the noise may grow before a tensor keeps its own profile
 _FINEST_SHARE = 1e-6  # of the tensor's coarsest step
 _EMPTY_STEP = 1 / 128  # for a tensor that was 0 throughout
 
@@ -34,11 +34,10 @@ def choose_encodings(
         choices = {group: _Choice(program, group, statistics, scheme) for group in family}
         common = np.max([choice.profile / np.median(choice.profile) for choice in choices.values()], axis=0)
         for group, choice in choices.items():
-            growth = common / choice.profile
-            affordable = np.sqrt(np.mean(growth**2)) <= _COMMON_PROFILE_COST * growth.min()
-            encodings |= dict.fromkeys(
-                group, choice.encoding(common if affordable else choice.profile, method)
-            )
+            # The noise of a tensor that is only added to another is lost in that of the sum.
+            costly = choice.noise(common) > _COMMON_PROFILE_COST * choice.noise(choice.profile)
+            profile = choice.profile if costly and convolving(program, *group) else common
+            encodings |= dict.fromkeys(group, choice.encoding(profile, method))
     return encodings
 
 
@@ -53,7 +52,8 @@ class _Choice:
         convs = convolving(program, *group)
         self._zero_points = scheme.zero_points_for(convs)
         readers = Readers(convs, self._statistics.channels)
-        self._extent = extents.expected(self._statistics, readers.gain)
+        self._gain = readers.gain
+        self._extent = extents.expected(self._statistics, self._gain)
         match [layer for name in group for layer in program.readers[name]]:
             case [only]:
                 self._extent = extents.noticed(self._extent, only)
@@ -61,6 +61,11 @@ class _Choice:
         if scheme.channel_scales:
             finest = _finest_steps(self._extent, self._zeros(self._extent))
             self.profile = readers.balanced(finest, self._statistics.variance)
+
+    def noise(self, profile: Reals) -> float:
+        """In proportion to the rounding error that reaches the readers' results."""
+        scale, _ = self._cover(self._extent, profile)
+        return float(np.linalg.norm(scale * self._gain))
 
     def encoding(self, profile: Reals, method: Method) -> Encoding:
         scale, zero = self._cover(self._extent, profile)
@@ -94,7 +99,7 @@ class _Choice:
 def _spanning_zeros(low: Reals, high: Reals) -> NDArray[np.int32]:
     """Zero points that share the levels between the two signs in proportion, with one at least for each."""
     below = np.rint(255 * -low / np.where(high > low, high - low, 1))
-    return (np.clip(below, low < 0, 255 - (high > 0)) - 128).astype(np.int32)
+    return np.asarray(np.clip(below, low < 0, 255 - (high > 0)) - 128, np.int32)
 
 
 def _finest_steps(extent: Extent, zero: NDArray[np.int32]) -> Reals:

@@ -12,7 +12,7 @@ from tensorgraft.quantize.statistics import Reals, Statistics
 _TAIL_VALUES = 32
 _GAUSSIAN_TAIL = 0.25  # about what `_tail` gives for a bell curve
 _PULL = 0.7  # towards the ceiling, for each unit of tail beyond that
-_MOST_PULL = 0.75
+_MOST_PULL = 0.6
 _HEADROOM = 0.3  # for each unit of tail
 _TABLE_POINTS = 65
 
@@ -46,7 +46,7 @@ def expected(statistics: Statistics, gain: Reals) -> Extent:
         typical = np.median(extreme[extreme > 0]) if extreme.any() else 0
         extreme = np.maximum(extreme, silence * np.minimum(typical, ceiling))
         pulled: Reals = extreme ** (1 - pull) * ceiling**pull
-        return np.minimum(pulled * (1 + _HEADROOM * min(tail, 1)), extreme.max())
+        return (pulled * (1 + _HEADROOM * min(tail, 1))).clip(max=extreme.max())
 
     return Extent(-widened(-statistics.low.astype(np.float64)), widened(statistics.high.astype(np.float64)))
 
@@ -79,7 +79,9 @@ def noticed(extent: Extent, reader: Layer) -> Extent:
 
     def last_flat(points: Reals, table: Reals) -> Reals:
         flat = np.abs(table - table[0]) <= np.ptp(table, axis=0) / 1024
-        return points[np.maximum(flat.argmin(axis=0) - 1, 0), np.arange(points.shape[1])]
+        return np.take_along_axis(
+            points, np.maximum(flat.argmin(axis=0, keepdims=True) - 1, 0), axis=0
+        ).ravel()
 
     return Extent(
         np.minimum(last_flat(points, table), 0), np.maximum(last_flat(points[::-1], table[::-1]), 0)

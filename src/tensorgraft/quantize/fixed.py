@@ -36,7 +36,7 @@ class FixedScales:
         return tensor.origin.value in self.activations
 
     def encodings(self, program: Program, scheme: Scheme) -> dict[str, Encoding]:
-        """For each int8 tensor its scale, or a symmetric one of the same range where the backend needs that."""
+        """Each int8 tensor's scale, or a symmetric one of the same range where the backend needs that."""
         encodings = {}
         for name, tensor in program.tensors.items():
             if tensor.dtype == INT8:

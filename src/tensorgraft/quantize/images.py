@@ -20,7 +20,7 @@ _MODES: dict[int | str, str] = {1: "L", 3: "RGB", 4: "RGBA"}
 class Preprocessing:
     """How an image becomes an input: resized, cropped at its centre, then `(pixel / 255 - mean) / std`.
 
-    The crop defaults to the model's size. With neither a resize nor a crop, the image is scaled to cover that.
+    The crop defaults to the model's size. Without a resize or a crop, the image is scaled to cover that.
     """
 
     resize: int | tuple[int, int] | None = None  # the shorter side, or height and width
@@ -64,7 +64,7 @@ def read_images(
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             warnings.warn(f"Skipped '{path}', which is not a readable image: {error}", stacklevel=2)
             continue
-        pixels = np.atleast_3d(_fit(image, steps, size))
+        pixels = np.atleast_3d(np.asarray(_fit(image, steps, size)))
         if normalises:
             pixels = (pixels / 255 - steps.mean) / steps.std
         yield path, pixels.transpose(2, 0, 1) if channels_first else pixels

@@ -4,17 +4,19 @@ A layer's precision is the least precision of what it reads, so a tensor is as p
 reader. Inputs, outputs and values that no convolution writes or reads keep the model's type.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from tensorgraft.layers.expression import Load
 from tensorgraft.layers.layer import Conv, Layer, Pointwise
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32, INT8, Tensor
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.links import convolving, passes_values
 from tensorgraft.quantize.scheme import Scheme
 
@@ -29,6 +31,8 @@ DTYPES: Mapping[Precision, DType] = {"int8": INT8, "fp16": FLOAT16, "bf16": BFLO
 _TINY_WEIGHTS = 1 << 20
 _TINY_SHARE = 0.04
 
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
 
 @dataclass(frozen=True)
 class Precisions:
@@ -39,70 +43,66 @@ class Precisions:
 
 
 def assign_types(
-    program: Program, precisions: Precisions, scheme: Scheme, encodable: Callable[[Tensor], bool]
+    program: Program, precisions: Precisions, scheme: Scheme, scales: Calibration | FixedScales
 ) -> Program:
     """The program with new types, but with no encodings yet and its weights as they were."""
-    spare = DTYPES[scheme.float_precision]
-    computing = _layer_types(program, precisions, spare, encodable)
+    computing = _layer_types(program, precisions, scheme, scales)
     convolved = _leading_to_convs(program)
     beside_conv = convolved | {layer.output for layer in program.layers if isinstance(layer, Conv)}
     tensors = dict(program.tensors)
     wanted: dict[str, DType] = {}
     for layer in reversed(program.layers):
         name, tensor = layer.output, tensors[layer.output]
-        demands = []
+        # Unless a convolution rounds it anyway, a result is kept as precise as it was computed.
+        demands = [] if name in convolved else [computing[layer]]
         for reader in program.readers[name]:
             demands.append(computing[reader])
             if passes_values(reader) or (isinstance(reader, Pointwise) and name not in beside_conv):
                 demands.append(wanted[reader.output])
-        # Unless a convolution rounds it anyway, a result is kept as precise as it was computed.
-        if name not in convolved:
-            demands.append(computing[layer])
-        dtype = _widest(demands)
+        wanted[name] = _widest(demands)
         needless = name in program.outputs or (name not in convolved and _one_pixel(tensor))
-        if dtype == INT8 and (needless or not encodable(tensor)):
-            dtype = spare
-        wanted[name] = dtype
-        if name not in program.outputs and (
-            name in beside_conv or (dtype == INT8 and scheme.integer_operators)
-        ):
-            tensors[name] = replace(tensor, dtype=dtype)
+        if wanted[name] == INT8 and (needless or not scales.covers(tensor)):
+            wanted[name] = DTYPES[scheme.float_precision]
+        if wanted[name] == FLOAT16 and precisions.default == "int8" and _overflows(tensor, scales):
+            wanted[name] = FLOAT32
+        narrows = name in beside_conv or (wanted[name] == INT8 and scheme.integer_operators)
+        if narrows and name not in program.outputs:
+            tensors[name] = replace(tensor, dtype=wanted[name])
     return _with_conversions(replace(program, tensors=tensors), computing)
 
 
 def _layer_types(
-    program: Program, precisions: Precisions, spare: DType, encodable: Callable[[Tensor], bool]
+    program: Program, precisions: Precisions, scheme: Scheme, scales: Calibration | FixedScales
 ) -> dict[Layer, DType]:
     tiny = _tiny(program)
     types = {}
     for layer in program.layers:
-        own = program.tensors[layer.reads[0]].dtype
+        source = program.tensors[layer.reads[0]]
+        own = source.dtype if source.dtype in DTYPES.values() else FLOAT32  # pixels come as uint8
         pinned = [DTYPES[precisions.overrides[node]] for node in layer.nodes if node in precisions.overrides]
         dtype = _widest(pinned or [DTYPES[precisions.default] if precisions.default else own])
         if isinstance(layer, Conv):
-            if dtype == INT8 and (
-                (layer in tiny and not pinned) or not encodable(program.tensors[layer.input])
-            ):
-                dtype = spare
-            if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > ml_dtypes.finfo(dtype).max:
+            if dtype == INT8 and (not scales.covers(source) or (layer in tiny and not pinned)):
+                dtype = FLOAT32 if _overflows(source, scales) else DTYPES[scheme.float_precision]
+            if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > _FLOAT16_MAX:
                 dtype = own
         types[layer] = dtype
     return types
 
 
+def _overflows(tensor: Tensor, scales: Calibration | FixedScales) -> bool:
+    """Whether calibration saw the tensor come near the end of fp16, which int8 would have held."""
+    seen = scales.statistics.get(tensor.origin) if isinstance(scales, Calibration) else None
+    return seen is not None and seen.largest > _FLOAT16_MAX / 2
+
+
 def _tiny(program: Program) -> set[Layer]:
-    budget = _TINY_SHARE * sum(map(program.macs, program.layers))
-    tiny: set[Layer] = set()
-    for layer in sorted(program.layers, key=program.macs):
-        if (
-            isinstance(layer, Conv)
-            and _one_pixel(program.tensors[layer.input])
-            and layer.weight.size <= _TINY_WEIGHTS
-        ):
-            budget -= program.macs(layer)
-            if budget >= 0:
-                tiny.add(layer)
-    return tiny
+    convs = [layer for layer in program.layers if isinstance(layer, Conv)]
+    small = [c for c in convs if _one_pixel(program.tensors[c.input]) and c.weight.size <= _TINY_WEIGHTS]
+    small.sort(key=program.macs)
+    budget = _TINY_SHARE * sum(map(program.macs, convs))
+    totals = accumulate(map(program.macs, small))
+    return {conv for conv, total in zip(small, totals, strict=True) if total <= budget}
 
 
 def _one_pixel(tensor: Tensor) -> bool:

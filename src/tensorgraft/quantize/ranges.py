@@ -31,7 +31,8 @@ def _pooled(statistics: Statistics, reach: Reals) -> Reals:
     bins = np.clip(BINS_AN_OCTAVE * octaves, 0, BINS - 1).astype(np.intp)
     counts = np.bincount(bins.ravel(), statistics.histogram[:, :-1].ravel(), BINS)
     edges = 2 ** (np.arange(-BINS, 1) / BINS_AN_OCTAVE)
-    return np.diff(np.interp(np.linspace(0, 1, _EVEN_BINS + 1), edges, np.cumsum([0, *counts[::-1]])))
+    below: Reals = np.interp(np.linspace(0, 1, _EVEN_BINS + 1), edges, np.cumsum([0, *counts[::-1]]))
+    return below[1:] - below[:-1]
 
 
 def _percentile(counts: Reals, levels: int) -> int:
@@ -53,7 +54,7 @@ def _least_error(counts: Reals, levels: int) -> int:
 
 
 def _entropy(counts: Reals, levels: int) -> int:
-    """The range whose levels lose the least information (Kullback-Leibler divergence), as in TensorRT."""
+    """The range whose levels lose the least information (Kullback-Leibler divergence)."""
 
     def divergence(kept: int) -> float:
         level = np.arange(kept) * levels // kept
@@ -62,10 +63,8 @@ def _entropy(counts: Reals, levels: int) -> int:
         stored = filled * (np.bincount(level, real) / np.maximum(np.bincount(level, filled), 1))[level]
         real[-1] += counts[kept:].sum()
         present = real > 0
-        if not stored[present].all():
-            return np.inf
-        real, stored = real[present] / real.sum(), stored[present] / stored.sum()
-        return float(real @ np.log(real / stored))
+        # Clipped values may land in a bin that was empty; the floor keeps their cost finite.
+        return float(real[present] @ np.log(real[present] / np.maximum(stored[present], 1e-4)))
 
     return min(range(len(counts), levels - 1, -16), key=divergence)
 

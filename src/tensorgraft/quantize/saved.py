@@ -36,7 +36,7 @@ def _report_unmatched(scales: FixedScales, model: ir.Model) -> None:
     wanted = [str(value.name) for value, _ in taps(model)]
     if wanted and not any(name in scales.activations for name in wanted):
         raise CalibrationError(
-            f"No scale matches a tensor of the model: the scales are for {_listed(list(scales.activations))}, "
+            f"No scale matches the model: the scales are for {_listed(list(scales.activations))}, "
             f"and the model has {_listed(wanted)}. Use the model they were made for, or calibrate on data."
         )
     values = ir.convenience.create_value_mapping(model.graph)

@@ -58,6 +58,11 @@ class Statistics:
         return int(self.histogram[0].sum())
 
     @property
+    def largest(self) -> float:
+        """The largest magnitude in any channel."""
+        return float(max(-self.low.min(), self.high.max()))
+
+    @property
     def mean(self) -> NDArray[np.float32]:
         return (self.total / max(self.count, 1)).astype(np.float32)
 

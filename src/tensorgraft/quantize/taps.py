@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from tensorgraft.layers.lowering import LOWERINGS
+from tensorgraft.layers import lowering  # noqa: F401  fills the table
+from tensorgraft.layers.operators.table import LOWERINGS
 
 Tap = tuple[ir.Value, int]
 

@@ -55,7 +55,7 @@ def write_cache(
 def _symmetric_scales(calibration: Calibration, method: Method) -> dict[str, Scale]:
     scales = {}
     for origin, statistics in calibration.statistics.items():
-        if reach := float(max(-statistics.low.min(), statistics.high.max())):
+        if reach := statistics.largest:
             kept = kept_fraction(statistics, np.full(statistics.channels, reach), 127, method)
             scales[origin.value] = Scale(kept * reach / 127)
     return scales

@@ -11,7 +11,6 @@ Floats = NDArray[np.float32]
 
 _LARGEST_BIAS = 2**29  # in products; the CPU holds it in int32, with room for the sum
 _SMALLEST_SCALE = 1e-30
-KERNEL = True
 
 
 def grouped(layer: Conv) -> Floats:
@@ -35,7 +34,7 @@ def round_weights(
     if given is not None:
         scale = _kept_scale(weight, given.ravel() * steps.max(), scale, floor)
     weight /= scale
-    rounded = _round(weight) if given is None and KERNEL else np.rint(weight)
+    rounded = _round(weight) if given is None else np.rint(weight)
     bias = layer.bias
     if mean is not None:
         shift = (rounded - weight).sum(axis=2) @ (mean.reshape(steps.shape) / steps)[:, 0].mT
@@ -46,7 +45,7 @@ def round_weights(
 
 
 def _kept_scale(weight: Floats, given: Floats, own: Floats, floor: Floats) -> Floats:
-    """The given scale in each channel whose weights are whole multiples of it; folding may have moved them."""
+    """The given scale wherever a channel's weights are whole multiples of it; folding may move them."""
     if given.size not in (1, own.size):
         return own
     given = np.maximum(np.resize(given, own.shape), floor)
@@ -67,4 +66,5 @@ def _round(weight: Floats) -> Floats:
     excess = np.rint(error.sum(axis=2, keepdims=True))
     sign = np.sign(excess)
     rank = np.argsort(np.argsort(-error * sign, axis=2), axis=2)
-    return np.clip(rounded - sign * (rank < np.abs(excess)), -127, 127)
+    rounded -= sign * (rank < np.abs(excess))
+    return np.clip(rounded, -127, 127)

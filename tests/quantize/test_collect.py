@@ -1,0 +1,72 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tensorgraft.errors import CalibrationError
+from tensorgraft.graph import serialise
+from tensorgraft.layers.tensor import Origin
+from tensorgraft.quantize.collect import Recorder, collect
+from tensorgraft.runtime import host
+from tests import models
+from tests.quantize.programs import cleaned
+
+PROTO = models.resnet(size=16)
+MODEL = cleaned(PROTO)
+X = models.feeds(PROTO, batch=40)["x"]
+
+
+def assert_alike(first, second):
+    """Equal, but for ONNX Runtime's rounding, which may differ with the batch size."""
+    assert first.samples == second.samples and first.statistics.keys() == second.statistics.keys()
+    for origin, ours in first.statistics.items():
+        theirs = second.statistics[origin]
+        np.testing.assert_allclose([ours.low, ours.high], [theirs.low, theirs.high], rtol=1 / 32)
+        np.testing.assert_allclose(ours.mean, theirs.mean, atol=1e-5)
+        assert ours.count == theirs.count
+        assert abs(ours.histogram - theirs.histogram).sum() <= ours.histogram.sum() / 1000
+
+
+def test_statistics_are_those_of_the_models_values():
+    b = models.Builder()
+    hidden = b.op("Relu", b.conv(b.input("x", ("batch", 3, 16, 16)), 3, 4))
+    proto = b.model(b.conv(hidden, 4, 2), hidden)
+    statistics = collect(cleaned(proto), [{"x": X}]).statistics[Origin(hidden, 1)]
+    np.testing.assert_allclose(
+        statistics.mean, models.run(proto, {"x": X})[hidden].mean((0, 2, 3)), rtol=1e-4
+    )
+
+
+def test_threads_and_batch_sizes_give_the_same_calibration_and_unchanged_outputs():
+    recorder, plain = Recorder(MODEL), host.session(serialise.to_bytes(MODEL))
+    requests = [{"x": x} for x in np.split(X[::-1].copy(), [1, 1, 4, 5, 17, 20, 33])]
+    with ThreadPoolExecutor(4) as pool:
+        for request, answer in zip(requests, pool.map(recorder.run, requests), strict=True):
+            np.testing.assert_array_equal(answer["logits"], host.run(plain, request)[0])
+    assert_alike(recorder.calibration(), collect(MODEL, [{"x": X}]))
+
+
+def test_calibrations_merge_into_that_of_all_the_data():
+    more = X * 3
+    merged = collect(MODEL, [{"x": X}]).merge(collect(MODEL, [{"x": more}]))
+    assert_alike(merged, collect(MODEL, [{"x": X}, {"x": more}]))
+
+
+def test_a_request_with_nan_is_answered_and_not_recorded():
+    recorder = Recorder(MODEL)
+    recorder.run({"x": X})
+    assert recorder.run({"x": X[:2] * np.nan})["logits"].shape == (2, 10)
+    assert_alike(recorder.calibration(), collect(MODEL, [{"x": X}]))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [(X[:0], "empty"), (X[:1], "too few"), (X[:1].repeat(50, 0), "50 .* all alike")]
+)
+def test_data_that_says_nothing_is_refused(data, message):
+    with pytest.raises(CalibrationError, match=message):
+        collect(MODEL, [{"x": data}])
+
+
+def test_few_different_samples_get_a_warning():
+    with pytest.warns(UserWarning, match="5 different samples"):
+        collect(MODEL, [{"x": X[:5]}] * 10)

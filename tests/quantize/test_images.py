@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from tensorgraft.errors import CalibrationError
+from tensorgraft.quantize.data import batches
+from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.runtime.variant import Spec
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
+IMAGE = Image.fromarray(PIXELS)
+PLAIN = Preprocessing()
+
+
+def read(folder, shape, preprocessing=PLAIN, dtype="float32"):
+    return np.vstack([batch["x"] for batch in batches(folder, [Spec("x", shape, dtype)], preprocessing)])
+
+
+def test_pixels_are_cropped_normalised_and_laid_out_as_the_model_wants(tmp_path):
+    IMAGE.save(tmp_path / "a.png")
+    steps = Preprocessing(crop=8, mean=(0.1, 0.2, 0.3), std=(0.5,))
+    expected = (PIXELS[None, 2:10, 4:12] / 255 - [0.1, 0.2, 0.3]) / 0.5
+    np.testing.assert_allclose(read(tmp_path, ("batch", 8, 8, 3), steps), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        read(tmp_path, (1, 3, "h", "w"), steps), expected.transpose(0, 3, 1, 2), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "size", "crop"),
+    [
+        (PLAIN, (8, 6), np.s_[:, 1:7]),
+        (Preprocessing(resize=9), (12, 9), np.s_[1:7, 3:9]),
+        (Preprocessing(resize=(6, 6)), (6, 6), np.s_[:]),
+    ],
+)
+def test_images_are_resized_and_then_cropped_to_the_models_size(tmp_path, steps, size, crop):
+    IMAGE.save(tmp_path / "a.png")
+    expected = np.asarray(IMAGE.resize(size, Image.Resampling.BILINEAR))[crop]
+    np.testing.assert_array_equal(read(tmp_path, ("batch", 6, 6, 3), steps, "uint8")[0], expected)
+
+
+def test_a_folder_as_people_keep_it(tmp_path):
+    (tmp_path / "deep" / "er").mkdir(parents=True)
+    IMAGE.convert("RGBA").save(tmp_path / "a.PNG")
+    IMAGE.convert("CMYK").save(tmp_path / "b.Tiff")
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    IMAGE.rotate(90, expand=True).save(tmp_path / "c.png", exif=exif)
+    Image.fromarray(PIXELS[..., 0]).save(tmp_path / "deep" / "er" / "grey.png")
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(tmp_path / "deep" / "sixteen.png")
+    np.save(tmp_path / "labels.npy", np.arange(5))
+    for stray in ("Thumbs.db", "._a.png", "broken.jpg"):
+        (tmp_path / stray).write_text("stray")
+    with pytest.warns(UserWarning, match="broken.jpg"):
+        found = read(tmp_path, ("batch", 12, 16, 3), dtype="uint8")
+    np.testing.assert_array_equal(found, [PIXELS] * 3 + [PIXELS[..., :1].repeat(3, -1)] * 2)
+
+
+def test_a_grey_model_gets_one_channel_and_unstated_preprocessing_a_warning(tmp_path):
+    IMAGE.save(tmp_path / "a.png")
+    with pytest.warns(UserWarning, match="No mean or std"):
+        found = read(tmp_path, ("batch", 1, 12, 16), None)
+    np.testing.assert_allclose(found[0, 0], PIXELS @ [0.299, 0.587, 0.114] / 255, atol=1 / 255)
+
+
+def test_options_and_models_that_do_not_suit_images_get_a_message(tmp_path):
+    IMAGE.save(tmp_path / "a.png")
+    with pytest.raises(CalibrationError, match="1, 3 or 4 channels"):
+        read(tmp_path, ("batch", 128))
+    with pytest.raises(CalibrationError, match="mean has 2 values"):
+        read(tmp_path, ("batch", 3, 8, 8), Preprocessing(mean=(0, 0)))
+    with pytest.raises(CalibrationError, match="cannot be 0"):
+        Preprocessing(std=(0,))

@@ -1,0 +1,49 @@
+import functools
+
+import numpy as np
+import pytest
+
+from tensorgraft.quantize.statistics import Statistics
+
+
+def sample(seed=0):
+    random = np.random.default_rng(seed)
+    sizes = 2.0 ** random.uniform(-12, 12, (40, 1, 1))
+    return (random.normal(1, 2, (40, 3, 50)) * sizes).astype(np.float32)
+
+
+@pytest.mark.parametrize("pieces", [2, 7, 40])
+def test_batch_size_and_order_do_not_matter(pieces):
+    values = sample()
+    whole = Statistics.measure(values, 1)
+    shuffled = np.array_split(np.random.default_rng(1).permutation(values), pieces)
+    merged = functools.reduce(Statistics.merge, (Statistics.measure(piece, 1) for piece in shuffled))
+    for field in ("low", "high", "histogram"):
+        np.testing.assert_array_equal(getattr(merged, field), getattr(whole, field))
+    np.testing.assert_allclose(merged.total, whole.total, rtol=1e-12)
+
+
+def test_an_all_zero_first_batch_does_no_harm():
+    values, zeros = sample(), np.zeros((4, 3, 50), np.float32)
+    merged = Statistics.measure(zeros, 1).merge(Statistics.measure(values, 1))
+    np.testing.assert_array_equal(
+        merged.histogram, Statistics.measure(np.vstack([zeros, values]), 1).histogram
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_statistics_agree_with_numpy(axis):
+    values = np.random.default_rng(0).normal(1, 2, (20, 30, 40)).astype(np.float32)
+    statistics = Statistics.measure(values, axis)
+    rows = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+    assert (statistics.low <= rows.min(1)).all() and (statistics.high >= rows.max(1)).all()
+    np.testing.assert_allclose(statistics.high, rows.max(1), rtol=1 / 32)
+    np.testing.assert_allclose(statistics.mean, rows.mean(1), rtol=1e-4)
+    np.testing.assert_allclose(statistics.variance, rows.var(1), rtol=0.03)
+    expected, _ = np.histogram(np.abs(rows[0]), statistics.edges[::-1])
+    np.testing.assert_array_equal(statistics.histogram[0], expected[::-1])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, np.finfo(np.float32).min])
+def test_values_without_a_finite_range_have_no_statistics(bad):
+    assert Statistics.measure(np.array([[1, bad]], np.float32), 1) is None

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from tensorgraft.layers.layer import Conv, Window
+from tensorgraft.quantize.fixed import FixedScales, Scale
+from tensorgraft.quantize.scheme import CPU, GPU
+from tensorgraft.quantize.weights import round_weights
+from tests import models
+from tests.quantize.programs import quantize
+
+WEIGHT = np.random.default_rng(0).normal(size=(6, 3, 3, 4)).astype(np.float32)
+STEPS = np.float32([0.1, 0.2, 0.05, 0.1])
+
+
+def conv(weight=WEIGHT, bias=0.0):
+    bias = np.full(len(weight), bias, np.float32)
+    return Conv(nodes=("conv",), input="x", output="y", weight=weight, bias=bias, window=Window((3, 3)))
+
+
+def real_weight(layer):
+    return layer.weight * layer.scale[:, None, None, None].astype(np.float64) / STEPS
+
+
+def test_the_bias_makes_the_mean_input_come_out_right():
+    mean = np.float32([5, -3, 2, 9])
+    layer = round_weights(conv(), STEPS, mean=mean)
+    found = (real_weight(layer) * mean).sum((1, 2, 3)) + layer.bias
+    np.testing.assert_allclose(found, (WEIGHT * mean).sum((1, 2, 3)), atol=1e-4)
+
+
+def test_errors_cancel_over_each_window():
+    layer = round_weights(conv(), STEPS)
+    errors = (real_weight(layer) - WEIGHT) * STEPS / layer.scale[:, None, None, None]
+    assert abs(errors).max() < 1 and abs(errors.sum((1, 2))).max() < 0.501
+
+
+@pytest.mark.parametrize("size", [0, 1e-12, 1e-38])
+def test_near_zero_weights_keep_their_bias_within_int32(size):
+    layer = round_weights(conv(WEIGHT * np.float32(size), bias=7), STEPS, mean=np.ones(4, np.float32))
+    assert (abs(layer.bias / layer.scale) < 2**30).all()
+    np.testing.assert_allclose(np.rint(layer.bias / layer.scale) * layer.scale, 7, rtol=1e-6)
+
+
+def test_given_weight_scales_are_kept_only_where_the_weights_lie_on_them():
+    whole = np.rint(WEIGHT * 10)
+    weight = whole * np.float32(0.25)
+    weight[0] *= 1.37  # as a folded normalisation does
+    layer = round_weights(conv(weight), np.full(4, 0.5, np.float32), given=np.float32(0.25))
+    np.testing.assert_array_equal(layer.weight[1:], whole[1:])
+    assert abs(layer.weight[0]).max() == 127
+
+
+def test_fixed_scales_are_kept_and_what_has_none_stays_in_float():
+    b = models.Builder()
+    hidden = b.op("Relu", b.conv(b.input("x", ("batch", 4, 6, 6)), 4, 4))
+    proto = b.model(b.conv(hidden, 4, 4, 3, name="padded"))
+    scales = FixedScales({hidden: Scale(0.03125, -128)})
+    cpu, gpu = (quantize(proto, scheme, scales=scales) for scheme in (CPU, GPU))
+    assert cpu.weight_types() == ["float32", "int8"]
+    assert set(cpu.input_of("padded").encoding.scale) == {0.03125}
+    assert set(cpu.input_of("padded").encoding.zero) == {-128}
+    # The GPU pads with 0, so it takes the symmetric scale of the same range.
+    np.testing.assert_allclose(gpu.input_of("padded").encoding.scale * 127, 0.03125 * 255, rtol=1e-6)
+    assert max(cpu.error(), gpu.error()) < 0.03
