@@ -3,21 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tensorgraft.backends.cuda.targets import require
+from tensorgraft.compiler.build import Placement, build
+from tensorgraft.compiler.frameworks import hosting
 from tensorgraft.compiler.judge import Metric
 from tensorgraft.compiler.project import Model, prepare
-from tensorgraft.compiler.request import Names, Request, require_count
-from tensorgraft.compiler.workshop import Workshop
+from tensorgraft.compiler.request import Names, Request
 from tensorgraft.engine.engine import Engine
-from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.quantize.precision import Precision
 from tensorgraft.quantize.ranges import Method
-from tensorgraft.runtime.device import resolve
 
 
 def compile(
-    model: Model,
+    model: Model | Any,
     example_inputs: Any = None,
     *,
     calibration: Any = None,
@@ -44,7 +42,7 @@ def compile(
     """Build an engine from a model.
 
     Args:
-        model: The path of an ONNX file, or an `onnx.ModelProto`.
+        model: The path of an ONNX file or of MXNet's `-symbol.json` or `.params`, or an `onnx.ModelProto`.
         example_inputs: One batch: an array, a tuple of arrays, or a dict by input name.
         calibration: Real data: an iterable of batches, an array, a `.npy` or `.npz` file, or a folder of
             those or of images. Or scales: a `Calibration`, its file, or a TensorRT calibration cache.
@@ -77,27 +75,14 @@ def compile(
         layer_precisions=layer_precisions or {}, metric=metric, tolerance=tolerance,
         preprocessing=preprocessing, uint8_images=uint8_images,
     )  # fmt: skip
-    require_count("cache_size", cache_size)
-    place = resolve(device)
-    wanted = place.target if target is None else target
-    if wanted != "cpu":
-        require(wanted)
-
-    project = prepare(model, request, wanted)  # frontends, graph, calibration
-    recipe, built = project.recipe, []
-    if project.shapes is not None:
-        runs_here = place.target == wanted and place.kind != "interpreter"
-        workshop = Workshop(wanted, project.shapes, place if runs_here else None, tune=target is None)
-        recipe = project.decide(workshop)  # partition, layers, quantize, accuracy check
-        built = [workshop.built(recipe)]  # backends
-        recipe = workshop.stocked(recipe, project.ranges)
-    return Engine(
-        recipe,
-        place,
-        *signature(recipe.model),
-        built,
-        ranges=project.ranges,
+    placement = Placement(
+        device=device,
+        target=target,
         cache_size=cache_size,
         build_at_runtime=build_at_runtime,
         fallback=fallback,
     )
+    if host := hosting(model):
+        return host(model, request, placement)
+    project = prepare(model, request, placement.wanted)  # frontends, graph, calibration
+    return build(project, placement)  # partition, layers, quantize, accuracy check, backends

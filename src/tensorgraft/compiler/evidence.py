@@ -1,8 +1,9 @@
 """What the caller's data yields: scales to build with, and samples to judge by."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -14,11 +15,14 @@ from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize import saved
+from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.collect import collect
 from tensorgraft.quantize.data import Batch, batches, count_samples
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec
+
+Collector = Callable[[Iterable[Batch]], Calibration]
 
 _RANDOM_SAMPLES = 2
 
@@ -32,7 +36,9 @@ class Evidence:
     real: bool = True  # False for random numbers, which can show an overflow and nothing else
 
 
-def gather(model: ir.Model, request: Request, own_scales: Scales | None) -> Evidence:
+def gather(
+    model: ir.Model, request: Request, own_scales: Scales | None, collector: Collector | None = None
+) -> Evidence:
     """Read the calibration data and the data to check on, each once."""
     inputs = signature(model)[0]
     from_file = saved.read(request.calibration, model)
@@ -40,7 +46,7 @@ def gather(model: ir.Model, request: Request, own_scales: Scales | None) -> Evid
     if not isinstance(request.check, bool):
         found = _all_judge(found, read_batches(request.check, inputs, request), inputs, "the check data")
     if request.calibration is not None and from_file is None:
-        found = _with_data(found, model, request)
+        found = _with_data(found, inputs, request, collector or partial(collect, model))
     if request.needs_scales and found.scales is None:
         raise CalibrationError(
             "int8 needs calibration data, and none was given. Pass a hundred or so real samples as "
@@ -83,8 +89,7 @@ def read_batches(data: object, inputs: Sequence[Spec], request: Request) -> Iter
     return batches(data, inputs, steps)
 
 
-def _with_data(found: Evidence, model: ir.Model, request: Request) -> Evidence:
-    inputs = signature(model)[0]
+def _with_data(found: Evidence, inputs: Sequence[Spec], request: Request, collector: Collector) -> Evidence:
     stream = read_batches(request.calibration, inputs, request)
     first = next(stream)
     stream = itertools.chain([first], stream)
@@ -93,9 +98,9 @@ def _with_data(found: Evidence, model: ir.Model, request: Request) -> Evidence:
 
     if request.may_use_scales and found.scales is None:
         if not must_judge:
-            return replace(found, scales=collect(model, stream))
+            return replace(found, scales=collector(stream))
         held = HoldOut(inputs)
-        scales = collect(model, held.sift(stream))
+        scales = collector(held.sift(stream))
         samples = held.batches()
         kind = "held out from calibration" if held.independent else "of the calibration, for want of more"
         return replace(found, scales=scales, samples=samples, source=f"{_count(samples)} {kind}")
@@ -105,7 +110,7 @@ def _with_data(found: Evidence, model: ir.Model, request: Request) -> Evidence:
         others = held.sift(stream)
         # Samples that there is no room to keep could still overflow, and their ranges will show it.
         if found.scales is None and (other := next(others, None)) is not None:
-            found = replace(found, scales=collect(model, _then_held(other, others, held)))
+            found = replace(found, scales=collector(_then_held(other, others, held)))
         return _judging(found, held, others, "the data")
     return found
 

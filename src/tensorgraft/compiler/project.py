@@ -13,7 +13,7 @@ from tensorgraft.builder.outline import Shapes
 from tensorgraft.builder.recipe import Recipe, Scales
 from tensorgraft.compiler.accuracy import Examiner
 from tensorgraft.compiler.choice import fastest
-from tensorgraft.compiler.evidence import Evidence, gather, with_stand_ins
+from tensorgraft.compiler.evidence import Collector, Evidence, gather, with_stand_ins
 from tensorgraft.compiler.judge import Standard
 from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Request, as_names
@@ -73,6 +73,17 @@ def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]
 
 def prepare(model: Model, request: Request, target: str) -> Project:
     graph, own_scales = open_model(model, request)
+    return plan(graph, request, target, own_scales)
+
+
+def plan(
+    graph: ir.Model,
+    request: Request,
+    target: str,
+    own_scales: Scales | None = None,
+    collect: Collector | None = None,
+) -> Project:
+    """The project for a clean model. `collect` calibrates one that ONNX Runtime cannot run alone."""
     inputs = signature(graph)[0]
 
     # Whatever can be wrong with an argument comes out before the data is read.
@@ -86,7 +97,7 @@ def prepare(model: Model, request: Request, target: str) -> Project:
         for node in select(graph, [name])
     }
 
-    evidence = gather(graph, request, own_scales)
+    evidence = gather(graph, request, own_scales, collect)
     shapes, ranges = None, {}
     if found := corners(inputs, declared, shapes_of(example) if example else None, evidence.shapes):
         smallest, shapes, largest = found

@@ -1,7 +1,8 @@
 """Trial builds of one model for one target, which share the work that they have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from tensorgraft.backends.cpu.graft import simulate
 from tensorgraft.builder.outline import Outline, Shapes, fixed_inputs, outline
@@ -88,15 +89,17 @@ class Workshop:
         built = [self.built(recipe)]
         return Engine(recipe, self.device, inputs, outputs, built, build_at_runtime=False, fallback=False)
 
+    def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+        """What the float model answers."""
+        return float_answers(recipe, samples)
+
     def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
         """What the engine would answer, worked out on the CPU with no kernel built."""
-        cuts = [self.outline(recipe, shapes_of(sample)) for sample in samples]
-        answers: dict[int, Batch] = {}
-        for cut in dict.fromkeys(cuts):
-            fitting = {index: sample for index, sample in enumerate(samples) if cuts[index] is cut}
-            model = simulate(cut.model, self.segments(recipe, cut))
-            answers |= zip(fitting, _run_on_host(model, list(fitting.values())), strict=True)
-        return [answers[index] for index in range(len(samples))]
+        return list(map(self.simulator(recipe), samples))
+
+    def simulator(self, recipe: Recipe) -> Callable[[Batch], Batch]:
+        simulation = cache(lambda cut: _on_host(simulate(cut.model, self.segments(recipe, cut))))
+        return lambda batch: simulation(self.outline(recipe, shapes_of(batch)))(batch)
 
 
 def recipe_of(engine: Engine) -> Recipe:
@@ -106,15 +109,23 @@ def recipe_of(engine: Engine) -> Recipe:
 
 
 def float_answers(recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+    return list(map(float_model(recipe), samples))
+
+
+def float_model(recipe: Recipe) -> Callable[[Batch], Batch]:
     (model,) = recipe.host().steps
     assert isinstance(model, HostModel)
-    return _run_on_host(model, samples)
+    return _on_host(model)
 
 
-def _run_on_host(model: HostModel, samples: Sequence[Batch]) -> list[Batch]:
+def _on_host(model: HostModel) -> Callable[[Batch], Batch]:
     session = host.session(model.onnx)
-    feeds = ({name: sample[name] for name in model.inputs if name in sample} for sample in samples)
-    return [dict(zip(model.outputs, host.run(session, feed), strict=True)) for feed in feeds]
+
+    def answer(batch: Batch) -> Batch:
+        feed = {name: batch[name] for name in model.inputs if name in batch}
+        return dict(zip(model.outputs, host.run(session, feed), strict=True))
+
+    return answer
 
 
 def for_usual_batch(recipe: Recipe) -> Recipe:

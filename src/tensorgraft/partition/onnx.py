@@ -60,12 +60,16 @@ def partition(
             )
         )
     stages = segment(dag, min_segment_size)
-    too_small = f"its segment would have fewer than {min_segment_size} nodes (min_segment_size)"
+    small = too_small(min_segment_size)
     left = (
         nodes[index] for index in sorted(i for stage in stages if not stage.compiled for i in stage.nodes)
     )
-    fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, too_small)) for node in left)
+    fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
     return Partition(_parts(model, nodes, operands, stages), fallbacks)
+
+
+def too_small(min_segment_size: int) -> str:
+    return f"its segment would have fewer than {min_segment_size} nodes (min_segment_size)"
 
 
 def host_model(model: ir.Model, part: Part) -> HostModel:

@@ -1,0 +1,69 @@
+"""From a project to an engine on a device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorgraft.backends.cuda.targets import require
+from tensorgraft.builder.recipe import Recipe
+from tensorgraft.compiler.project import Project
+from tensorgraft.compiler.request import require_count
+from tensorgraft.compiler.workshop import Workshop
+from tensorgraft.engine.contents import Built
+from tensorgraft.engine.engine import Engine
+from tensorgraft.graph.signature import signature
+from tensorgraft.runtime.device import Device, resolve
+from tensorgraft.runtime.inputs import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where an engine runs, and what it does about new shapes. `tensorgraft.compile` describes the fields."""
+
+    device: str = "auto"
+    target: str | None = None
+    cache_size: int = 8
+    build_at_runtime: bool = True
+    fallback: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("cache_size", self.cache_size)
+        if self.wanted != "cpu":
+            require(self.wanted)
+
+    @property
+    def place(self) -> Device:
+        return resolve(self.device)
+
+    @property
+    def wanted(self) -> str:
+        """The target to build for."""
+        return self.place.target if self.target is None else self.target
+
+    @property
+    def workbench(self) -> Device | None:
+        """What trial builds can be run and timed on, if anything."""
+        place = self.place
+        return place if place.target == self.wanted and place.kind != "interpreter" else None
+
+    def engine(
+        self, recipe: Recipe, built: Sequence[Built], ranges: Mapping[str, tuple[Shape, Shape]] | None = None
+    ) -> Engine:
+        return Engine(
+            recipe,
+            self.place,
+            *signature(recipe.model),
+            built,
+            ranges=ranges,
+            cache_size=self.cache_size,
+            build_at_runtime=self.build_at_runtime,
+            fallback=self.fallback,
+        )
+
+
+def build(project: Project, placement: Placement) -> Engine:
+    if project.shapes is None:
+        return placement.engine(project.recipe, [], project.ranges)
+    workshop = Workshop(placement.wanted, project.shapes, placement.workbench, tune=placement.target is None)
+    recipe = project.decide(workshop)  # partition, layers, quantize, accuracy check
+    built = workshop.built(recipe)  # backends
+    return placement.engine(workshop.stocked(recipe, project.ranges), [built], project.ranges)

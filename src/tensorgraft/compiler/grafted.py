@@ -1,0 +1,149 @@
+"""The engines of a model that stays in its framework."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tensorgraft.compiler.build import Placement, build
+from tensorgraft.compiler.evidence import stand_in
+from tensorgraft.compiler.hosted import Hosted, HostedWorkshop
+from tensorgraft.compiler.project import Project, plan
+from tensorgraft.compiler.request import Request
+from tensorgraft.engine.engine import Engine
+from tensorgraft.errors import DeviceError, InputError, ModelError
+from tensorgraft.graph.clean import clean
+from tensorgraft.graph.signature import signature
+from tensorgraft.quantize.data import Batch
+from tensorgraft.runtime.inputs import host_inputs
+from tensorgraft.summary import Summary
+from tensorgraft.transfer.future import Future
+
+_OPS_SHOWN = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Grafted:
+    hosted: Hosted
+    engines: Sequence[Engine]  # one for each region
+    summary: Summary
+    standalone: Callable[[], Engine] | None  # builds one engine for all of it; None if `engines` is that
+
+    @property
+    def is_whole(self) -> bool:
+        return self.standalone is None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with self.standalone() if self.standalone else nullcontext(self.engines[0]) as engine:
+            engine.save(path)
+
+    def close(self) -> None:
+        for engine in self.engines:
+            engine.close()
+
+
+def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
+    """An engine for each region, from one pass over the data and one check of the model's own outputs."""
+    if request.inputs is not None or request.outputs is not None or request.uint8_images:
+        raise InputError(
+            f"`inputs`, `outputs` and `uint8_images` rewrite an ONNX graph. Do that in {hosted.framework}."
+        )
+    request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # the cut has seen to it
+    if _is_whole(hosted):
+        engine = build(plan(hosted.cut.models[0], request, placement.wanted), placement)
+        return Grafted(hosted, [engine], engine.summary(), None)
+
+    project = plan(hosted.skeleton, request, placement.wanted, collect=hosted.collect)
+    example = _example(hosted, request, project)
+    workshop = HostedWorkshop(
+        hosted, placement.wanted, example, placement.workbench, tune=not placement.target
+    )
+    recipe = project.decide(workshop)
+    # ONNX Runtime answering for a new shape would move the tensors through the host.
+    regions = replace(placement, fallback=placement.fallback and not placement.build_at_runtime)
+    engines = [regions.engine(own, [shop.built(own)]) for shop, own in workshop.regions(recipe)]
+    standalone = partial(_standalone, hosted, replace(project, recipe=recipe, alternatives=()), placement)
+    return Grafted(hosted, engines, workshop.summary(recipe), standalone)
+
+
+def _example(hosted: Hosted, request: Request, project: Project) -> Batch:
+    if project.shapes is None:
+        raise InputError("The sizes of the model's inputs are not known. Pass `example_inputs` or `shapes`.")
+    given = [] if request.example_inputs is None else [host_inputs(request.example_inputs, hosted.inputs)]
+    return stand_in(hosted.inputs, project.shapes, given or project.evidence.samples)
+
+
+def _standalone(hosted: Hosted, project: Project, placement: Placement) -> Engine:
+    """The same regions and scales, checked again, with ONNX Runtime in the framework's place."""
+    if (whole := hosted.whole()) is None:
+        ops = list(dict.fromkeys(fallback.op for fallback in hosted.cut.fallbacks))[:_OPS_SHOWN]
+        raise ModelError(
+            f"The model cannot be saved: part of what {hosted.framework} runs has no ONNX form. It runs "
+            f"{', '.join(ops) or 'the changes of state'}; see the summary. Compile the model in each "
+            "process, or compile and save its parts."
+        )
+    model = clean(whole)
+    left = {str(node.name) for node in hosted.cut.left} & {str(node.name) for node in model.graph}
+    options = replace(project.recipe.options, exclude_nodes=tuple(sorted(left)))
+    return build(replace(project, recipe=replace(project.recipe, model=model, options=options)), placement)
+
+
+def _is_whole(hosted: Hosted) -> bool:
+    if hosted.cut.fallbacks or len(hosted.cut.models) != 1:
+        return False
+    inputs, outputs = ([spec.name for spec in specs] for specs in signature(hosted.cut.models[0]))
+    return inputs == [spec.name for spec in hosted.inputs] and outputs == list(hosted.outputs)
+
+
+class GraftedModel(Engine, ABC):
+    """What `tensorgraft.compile` returns for a framework's model: an engine, called as the model is."""
+
+    def __init__(self, grafted: Grafted, placement: Placement) -> None:
+        self.grafted = grafted
+        self.device = placement.place
+        self.inputs = tuple(grafted.hosted.inputs)
+        self._output_names = list(grafted.hosted.outputs)
+        self._closed = False
+
+    @abstractmethod
+    def __call__(self, *inputs: Any, **named: Any) -> Any: ...
+
+    @abstractmethod
+    def run(self, inputs: Any, *, out: Any = None) -> dict[str, Any]: ...
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("recipe", "outputs") and self.grafted.is_whole:
+            return getattr(self.grafted.engines[0], name)
+        raise AttributeError(f"A model that runs partly in its framework has no '{name}'.")
+
+    def submit(self, inputs: Any) -> Future[Any]:
+        """The framework's part cannot run in the background, so the future comes back complete."""
+        future: Future[Any] = Future()
+        arrays = inputs if isinstance(inputs, tuple | list) else (inputs,)
+        future.set_result(self.run(inputs) if isinstance(inputs, Mapping) else self(*arrays))
+        return future
+
+    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        if self.grafted.is_whole:
+            self.grafted.engines[0].prepare(shapes)
+        else:
+            self.run(stand_in(self.inputs, {name: tuple(shape) for name, shape in shapes.items()}))
+
+    def summary(self) -> Summary:
+        return self.grafted.summary
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an ordinary engine file, which runs without the framework."""
+        self.require_open()
+        self.grafted.save(path)
+
+    def close(self) -> None:
+        self._closed = True
+        self.grafted.close()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise DeviceError("The engine is closed. Compile it again.")

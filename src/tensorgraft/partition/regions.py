@@ -1,0 +1,134 @@
+"""Cutting a framework's own graph into regions that the lowering takes whole. The framework runs the rest."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from tensorgraft.errors import InputError, ModelError
+from tensorgraft.graph.clean import clean
+from tensorgraft.graph.names import names_of, require_known
+from tensorgraft.graph.specialise import specialise
+from tensorgraft.partition.onnx import partition, too_small
+from tensorgraft.partition.segmenter import Stage, Vertex, segment
+from tensorgraft.summary import Fallback
+
+
+@dataclass(frozen=True)
+class HostNode:
+    """An operation of the framework. Constants are left out: each region has a copy of those it reads."""
+
+    name: str
+    op: str
+    sources: Collection[int]  # the earlier nodes whose results it reads
+    reason: str | None = None  # why it must stay in the framework, if that is known before translation
+    size: int = 1  # what it counts towards the minimum size of a region
+
+
+@dataclass(frozen=True)
+class Translation:
+    """Some host nodes as ONNX."""
+
+    model: ir.Model
+    shapes: Mapping[str, tuple[int | str, ...]]  # of its inputs; a first dimension may be BATCH
+    owners: Mapping[str, int]  # the host node that an ONNX node or value comes from, by name
+
+
+class Untranslatable(Exception):
+    """These host nodes have no ONNX form."""
+
+    def __init__(self, reason: str, nodes: Collection[int]) -> None:
+        super().__init__(reason)
+        self.nodes = nodes
+
+
+@dataclass(frozen=True)
+class Cut:
+    stages: Sequence[Stage]  # in running order
+    models: Sequence[ir.Model]  # a clean model for each compiled stage
+    fallbacks: tuple[Fallback, ...]
+    left: Sequence[
+        ir.Node
+    ]  # what ONNX form the fallbacks have, with shapes, so that their work can be counted
+
+
+def find_regions(
+    nodes: Sequence[HostNode],
+    translate: Callable[[Sequence[int]], Translation],
+    *,
+    min_segment_size: int = 3,
+    exclude_ops: Collection[str] = (),
+    exclude_nodes: Collection[str] = (),
+) -> Cut:
+    """Segments, asks the lowering about each region, and segments again without what it refused.
+
+    `nodes` are in topological order. `exclude_ops` takes the framework's names and those of ONNX.
+    """
+    standard = {schema.name for schema in onnx.defs.get_all_schemas()}
+    require_known(exclude_ops, standard | {node.op for node in nodes}, "operator")
+    require_known(exclude_nodes, [node.name for node in nodes], "node")
+    reasons = {i: why for i, node in enumerate(nodes) if (why := _reason(node, exclude_ops, exclude_nodes))}
+    inquiry = _Inquiry(translate, standard.intersection(exclude_ops))
+    while True:
+        dag = [
+            Vertex(node.sources, None if i in reasons else True, node.size) for i, node in enumerate(nodes)
+        ]
+        stages = segment(dag, min_segment_size)
+        regions = [stage.nodes for stage in stages if stage.compiled]
+        refused = {index: why for region in regions for index, why in inquiry.refusals(region).items()}
+        if not refused:
+            break
+        reasons |= refused
+    left = sorted(index for stage in stages if not stage.compiled for index in stage.nodes)
+    fallbacks = (
+        Fallback(nodes[i].name, nodes[i].op, reasons.get(i, too_small(min_segment_size))) for i in left
+    )
+    forms = [node for index in left for node in inquiry.forms.get(index, ())]
+    return Cut(stages, [inquiry.accepted[region] for region in regions], tuple(fallbacks), forms)
+
+
+def _reason(node: HostNode, ops: Collection[str], names: Collection[str]) -> str | None:
+    if node.name in names:
+        return "excluded by name"
+    return "excluded by operator type" if node.op in ops else node.reason
+
+
+class _Inquiry:
+    def __init__(
+        self, translate: Callable[[Sequence[int]], Translation], exclude_ops: Collection[str]
+    ) -> None:
+        self._translate, self._exclude_ops = translate, exclude_ops
+        self.accepted: dict[tuple[int, ...], ir.Model] = {}
+        self.forms: dict[int, list[ir.Node]] = {}
+
+    def refusals(self, region: tuple[int, ...]) -> dict[int, str]:
+        """The nodes of the region that must stay in the framework, and why."""
+        if region in self.accepted:
+            return {}
+        try:
+            translation = self._translate(region)
+            model = clean(translation.model)
+            fixed = specialise(model, translation.shapes)
+        except Untranslatable as error:
+            return dict.fromkeys(set(error.nodes).intersection(region) or region, str(error))
+        except (ModelError, InputError) as error:
+            return dict.fromkeys(region, f"its region is not valid as ONNX: {error}")
+
+        fallbacks = partition(fixed, min_segment_size=1, exclude_ops=self._exclude_ops).fallbacks
+        why = {fallback.node: f"{fallback.op}: {fallback.reason}" for fallback in fallbacks}
+        refused: dict[int, str] = {}
+        forms: dict[int, list[ir.Node]] = {}
+        for node in fixed.graph:
+            names = names_of(node) | {str(value.name) for value in node.outputs}
+            owners = sorted({translation.owners.get(name, -1) for name in names}.intersection(region))
+            if owners:
+                forms.setdefault(owners[0], []).append(node)
+            if node.name in why:
+                refused = dict.fromkeys(owners, why[node.name]) | refused
+        self.forms = forms | self.forms
+        if why and not refused:  # no host node answers for it
+            return dict.fromkeys(region, next(iter(why.values())))
+        if not refused:
+            self.accepted[region] = model
+        return refused
