@@ -70,7 +70,10 @@ def plain(value):
 
 
 def feeds(case):
-    return {value.name: plain(data) for value, data in zip(case.model.graph.input, case.data_sets[0][0], strict=True)}
+    return {
+        value.name: plain(data)
+        for value, data in zip(case.model.graph.input, case.data_sets[0][0], strict=True)
+    }
 
 
 def frozen(case):

@@ -36,7 +36,7 @@ def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision)
         check=False,
     )
     with engine:
-        reasons = {f.reason for f in engine.summary().fallbacks if f.op_type != "CumSum"}
+        reasons = {f.reason for f in engine.summary().fallbacks if f.op != "CumSum"}
         assert all("min_segment_size" in reason for reason in reasons)
         for inputs in (data[0], data[2]):
             found = engine.run(inputs)

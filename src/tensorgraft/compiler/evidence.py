@@ -1,24 +1,30 @@
 """What the caller's data yields: scales to build with, and samples to judge by."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.builder.outline import Shapes
+from tensorgraft.builder.outline import Shapes, batched_inputs
 from tensorgraft.builder.recipe import NO_DATA, Scales
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize import saved
+from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.collect import collect
 from tensorgraft.quantize.data import Batch, batches, count_samples
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec
+
+Collector = Callable[[Iterable[Batch]], Calibration]
+
+_RANDOM_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,9 @@ class Evidence:
     real: bool = True  # False for random numbers, which can show an overflow and nothing else
 
 
-def gather(model: ir.Model, request: Request, own_scales: Scales | None) -> Evidence:
+def gather(
+    model: ir.Model, request: Request, own_scales: Scales | None, collector: Collector | None = None
+) -> Evidence:
     """Read the calibration data and the data to check on, each once."""
     inputs = signature(model)[0]
     from_file = saved.read(request.calibration, model)
@@ -38,7 +46,7 @@ def gather(model: ir.Model, request: Request, own_scales: Scales | None) -> Evid
     if not isinstance(request.check, bool):
         found = _all_judge(found, read_batches(request.check, inputs, request), inputs, "the check data")
     if request.calibration is not None and from_file is None:
-        found = _with_data(found, model, request)
+        found = _with_data(found, inputs, request, collector or partial(collect, model))
     if request.needs_scales and found.scales is None:
         raise CalibrationError(
             "int8 needs calibration data, and none was given. Pass a hundred or so real samples as "
@@ -54,7 +62,8 @@ def with_stand_ins(
     if example is not None and count_samples(example):
         found = _all_judge(evidence, iter([example]), inputs, "the example inputs")
         return replace(found, source=f"{found.source}; real data could still overflow")
-    return replace(evidence, samples=[stand_in(inputs, shapes)], real=False)
+    small = {name: (_RANDOM_SAMPLES, *shapes[name][1:]) for name in batched_inputs(inputs, shapes)}
+    return replace(evidence, samples=[stand_in(inputs, {**shapes, **small})], real=False)
 
 
 def stand_in(inputs: Sequence[Spec], shapes: Shapes, samples: Sequence[Batch] = ()) -> Batch:
@@ -80,8 +89,7 @@ def read_batches(data: object, inputs: Sequence[Spec], request: Request) -> Iter
     return batches(data, inputs, steps)
 
 
-def _with_data(found: Evidence, model: ir.Model, request: Request) -> Evidence:
-    inputs = signature(model)[0]
+def _with_data(found: Evidence, inputs: Sequence[Spec], request: Request, collector: Collector) -> Evidence:
     stream = read_batches(request.calibration, inputs, request)
     first = next(stream)
     stream = itertools.chain([first], stream)
@@ -90,22 +98,19 @@ def _with_data(found: Evidence, model: ir.Model, request: Request) -> Evidence:
 
     if request.may_use_scales and found.scales is None:
         if not must_judge:
-            return replace(found, scales=collect(model, stream))
+            return replace(found, scales=collector(stream))
         held = HoldOut(inputs)
-        scales = collect(model, held.sift(stream))
-        kind = (
-            "held out from calibration" if held.independent else "that it was calibrated on, for want of more"
-        )
-        return replace(
-            found, scales=scales, samples=held.batches(), source=f"{_count(held.batches())} {kind}"
-        )
+        scales = collector(held.sift(stream))
+        samples = held.batches()
+        kind = "held out from calibration" if held.independent else "of the calibration, for want of more"
+        return replace(found, scales=scales, samples=samples, source=f"{_count(samples)} {kind}")
 
     if must_judge and (request.may_use_16_bits or found.scales):
         held = HoldOut(inputs, share=1)
         others = held.sift(stream)
         # Samples that there is no room to keep could still overflow, and their ranges will show it.
         if found.scales is None and (other := next(others, None)) is not None:
-            found = replace(found, scales=collect(model, _then_held(other, others, held)))
+            found = replace(found, scales=collector(_then_held(other, others, held)))
         return _judging(found, held, others, "the data")
     return found
 

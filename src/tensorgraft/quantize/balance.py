@@ -43,11 +43,10 @@ class Readers:
             signal = np.einsum("goc,gc->go", squares, variance[places].reshape(groups, depth))
             # Noise counts against each row's own signal, but rows that carry next to none do not decide.
             importance = 1 / (signal + signal.mean() / 10 + _TINY) / signal.size
-            weight_step = (peaks * finest[places].astype(np.float32).reshape(groups, 1, depth)).max(
-                axis=2
-            ) / 127
+            steps = finest[places].astype(np.float32).reshape(groups, 1, depth)
+            weight_step = (peaks * steps).max(axis=2) / 127
+            weight_noise = taps * (importance * weight_step * weight_step).sum(axis=1)
             np.add.at(a, places, np.einsum("go,goc->gc", importance, squares).ravel())
-            np.add.at(
-                b, places, np.repeat(taps * (importance * weight_step * weight_step).sum(axis=1), depth)
-            )
-        return np.clip((variance * b / a) ** 0.25, finest, finest.max())
+            np.add.at(b, places, np.repeat(weight_noise, depth))
+        best: Reals = (variance * b / a) ** 0.25
+        return best.clip(finest, finest.max())

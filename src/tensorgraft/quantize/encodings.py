@@ -15,12 +15,12 @@ from tensorgraft.quantize import extents
 from tensorgraft.quantize.balance import Readers
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.extents import Extent
-from tensorgraft.quantize.links import Bundle, bundles, convolving, families
+from tensorgraft.quantize.links import Bundle, Group, bundles, convolving, families
 from tensorgraft.quantize.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Reals, Statistics
 
-_COMMON_PROFILE_COST = 2.0  # how many times the noise may grow before a tensor keeps its own profile
+_COMMON_PROFILE_COST = 2.5  # how many times the noise may grow before a tensor keeps its own profile
 _FINEST_SHARE = 1e-6  # of the tensor's coarsest step
 _EMPTY_STEP = 1 / 128  # for a tensor that was 0 throughout
 
@@ -32,12 +32,15 @@ def choose_encodings(
     choices = [_Choice(program, bundle, calibration, scheme) for bundle in bundles(program)]
     choice_of = {group: choice for choice in choices for group in choice.places}
     for family in families(program):
-        profiles = {group: choice_of[group].profile[choice_of[group].places[group]] for group in family}
-        common = np.max([profile / np.median(profile) for profile in profiles.values()], axis=0)
-        for group, profile in profiles.items():
-            growth = common / profile
-            if np.sqrt(np.mean(growth**2)) <= _COMMON_PROFILE_COST * growth.min():
-                choice_of[group].profile[choice_of[group].places[group]] = common / growth.min()
+        profiles = [choice_of[group].profile[choice_of[group].places[group]] for group in family]
+        common = np.max([profile / np.median(profile) for profile in profiles], axis=0)
+        for group in family:
+            choice = choice_of[group]
+            shared = choice.profile_with(group, common)
+            # The noise of a tensor that is only added to another is lost in that of the sum.
+            costly = choice.noise(group, shared) > _COMMON_PROFILE_COST * choice.noise(group, choice.profile)
+            if not (costly and convolving(program, *group)):
+                choice.profile = shared
     return {name: encoding for choice in choices for name, encoding in choice.encodings(method).items()}
 
 
@@ -52,6 +55,7 @@ class _Choice:
         for conv, at in convs:
             self._symmetric[at] |= scheme.zero_points_for([conv]) == "none"
         readers = Readers(convs, bundle.channels)
+        self._gain = readers.gain
         self._sources: list[tuple[Statistics, NDArray[np.int32]]] = []
         self._extent = Extent(np.zeros(bundle.channels), np.zeros(bundle.channels))
         for group in bundle.sources:
@@ -67,6 +71,17 @@ class _Choice:
         if scheme.channel_scales:
             variance = np.concatenate([statistics.variance for statistics, _ in self._sources])
             self.profile = readers.balanced(_finest_steps(self._extent, self._zeros(self._extent)), variance)
+
+    def profile_with(self, group: Group, shape: Reals) -> Reals:
+        """The profile, raised as little as can be to a multiple of `shape` over a group's channels."""
+        profile, at = self.profile.copy(), self.places[group]
+        profile[at] = shape * (profile[at] / shape).max()
+        return profile
+
+    def noise(self, group: Group, profile: Reals) -> float:
+        """In proportion to the group's rounding error that reaches the readers' results."""
+        scale, _ = self._cover(self._extent, profile)
+        return float(np.linalg.norm((scale * self._gain)[self.places[group]]))
 
     def encodings(self, method: Method) -> dict[str, Encoding]:
         scale, zero = self._cover(self._extent, self.profile)
@@ -103,7 +118,7 @@ class _Choice:
 def _spanning_zeros(low: Reals, high: Reals) -> NDArray[np.int32]:
     """Zero points that share the levels between the two signs in proportion, with one at least for each."""
     below = np.rint(255 * -low / np.where(high > low, high - low, 1))
-    return (np.clip(below, low < 0, 255 - (high > 0)) - 128).astype(np.int32)
+    return np.asarray(np.clip(below, low < 0, 255 - (high > 0)) - 128, np.int32)
 
 
 def _finest_steps(extent: Extent, zero: NDArray[np.int32]) -> Reals:

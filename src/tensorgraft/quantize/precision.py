@@ -5,17 +5,19 @@ reader; tensors that can share a buffer are as precise as the most precise of th
 that no convolution writes and no product reads keep the model's type.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from tensorgraft.layers.expression import Load
 from tensorgraft.layers.layer import Composite, Concat, Conv, Layer, MatMul, Pointwise, Pool, Reduce, Resample
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32, INT8, Tensor
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.links import passes_values, sharing_memory
 from tensorgraft.quantize.scheme import Scheme
 
@@ -30,6 +32,8 @@ DTYPES: Mapping[Precision, DType] = {"int8": INT8, "fp16": FLOAT16, "bf16": BFLO
 _TINY_WEIGHTS = 1 << 20
 _TINY_SHARE = 0.04
 
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
 
 @dataclass(frozen=True)
 class Precisions:
@@ -40,27 +44,27 @@ class Precisions:
 
 
 def assign_types(
-    program: Program, precisions: Precisions, scheme: Scheme, encodable: Callable[[Tensor], bool]
+    program: Program, precisions: Precisions, scheme: Scheme, scales: Calibration | FixedScales
 ) -> Program:
     """The program with new types, but with no encodings yet and its weights as they were."""
-    spare = DTYPES[scheme.float_precision]
-    computing = _layer_types(program, precisions, scheme, encodable)
+    computing = _layer_types(program, precisions, scheme, scales)
     multiplied = _leading_to_products(program)
     beside_product = multiplied | _convolved(program)
     wanted: dict[str, DType] = {}
     for layer in reversed(program.layers):
         name, tensor = layer.output, program.tensors[layer.output]
-        demands = []
+        # Unless a product rounds it anyway, a result is kept as precise as it was computed.
+        demands = [] if name in multiplied else [computing[layer]]
         for reader in program.readers[name]:
             demands.append(computing[reader])
             if passes_values(reader) or (isinstance(reader, Pointwise) and name not in beside_product):
                 demands.append(wanted[reader.output])
-        # Unless a product rounds it anyway, a result is kept as precise as it was computed.
-        if name not in multiplied:
-            demands.append(computing[layer])
-        dtype = _widest(demands)
+        wanted[name] = _widest(demands)
         needless = name in program.outputs or (name not in multiplied and _one_pixel(tensor))
-        wanted[name] = spare if dtype == INT8 and (needless or not encodable(tensor)) else dtype
+        if wanted[name] == INT8 and (needless or not scales.covers(tensor)):
+            wanted[name] = DTYPES[scheme.float_precision]
+        if wanted[name] == FLOAT16 and precisions.default == "int8" and _overflows(tensor, scales):
+            wanted[name] = FLOAT32
     tensors = dict(program.tensors)
     for group in sharing_memory(program):
         dtype = _widest(wanted[name] for name in group)
@@ -71,26 +75,30 @@ def assign_types(
 
 
 def _layer_types(
-    program: Program, precisions: Precisions, scheme: Scheme, encodable: Callable[[Tensor], bool]
+    program: Program, precisions: Precisions, scheme: Scheme, scales: Calibration | FixedScales
 ) -> dict[Layer, DType]:
-    tiny = _tiny(program)
+    tiny, spare = _tiny(program), DTYPES[scheme.float_precision]
     types = {}
     for layer in program.layers:
-        held = (program.tensors[name].dtype for name in _factors(layer) or (*layer.reads, layer.output))
-        own = next((dtype for dtype in held if dtype in (FLOAT16, BFLOAT16)), FLOAT32)
+        held = [program.tensors[name] for name in _factors(layer) or (*layer.reads, layer.output)]
+        own = next((tensor.dtype for tensor in held if tensor.dtype in (FLOAT16, BFLOAT16)), FLOAT32)
         pinned = [DTYPES[precisions.overrides[node]] for node in layer.nodes if node in precisions.overrides]
         dtype = _widest(pinned or [DTYPES[precisions.default] if precisions.default else own])
         if isinstance(layer, Conv):
-            takes_int8 = (pinned or layer not in tiny) and encodable(program.tensors[layer.input])
-        else:
-            takes_int8 = _takes_int8(program, layer, scheme)
-        if dtype == INT8 and not takes_int8:
-            dtype = DTYPES[scheme.float_precision]
-        if isinstance(layer, Conv) and dtype == FLOAT16:
-            fits = max(layer.weight.max(), -layer.weight.min()) <= ml_dtypes.finfo(dtype).max
-            dtype = dtype if fits else own
+            if dtype == INT8 and (not scales.covers(held[0]) or (layer in tiny and not pinned)):
+                dtype = FLOAT32 if _overflows(held[0], scales) else spare
+            if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > _FLOAT16_MAX:
+                dtype = own
+        elif dtype == INT8 and not _takes_int8(program, layer, scheme):
+            dtype = spare
         types[layer] = dtype
     return types
+
+
+def _overflows(tensor: Tensor, scales: Calibration | FixedScales) -> bool:
+    """Whether calibration saw the tensor come near the end of fp16, which int8 would have held."""
+    recorded = isinstance(scales, Calibration) and scales.covers(tensor) and scales.of(tensor)
+    return bool(recorded and recorded.largest > _FLOAT16_MAX / 2)
 
 
 def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:
@@ -113,18 +121,12 @@ def _factors(layer: Layer) -> tuple[str, ...]:
 
 
 def _tiny(program: Program) -> set[Layer]:
-    budget = _TINY_SHARE * sum(map(program.macs, program.layers))
-    tiny: set[Layer] = set()
-    for layer in sorted(program.layers, key=program.macs):
-        if (
-            isinstance(layer, Conv)
-            and _one_pixel(program.tensors[layer.input])
-            and layer.weight.size <= _TINY_WEIGHTS
-        ):
-            budget -= program.macs(layer)
-            if budget >= 0:
-                tiny.add(layer)
-    return tiny
+    convs = [layer for layer in program.layers if isinstance(layer, Conv)]
+    small = [c for c in convs if _one_pixel(program.tensors[c.input]) and c.weight.size <= _TINY_WEIGHTS]
+    small.sort(key=program.macs)
+    budget = _TINY_SHARE * sum(map(program.macs, convs))
+    totals = accumulate(map(program.macs, small))
+    return {conv for conv, total in zip(small, totals, strict=True) if total <= budget}
 
 
 def _one_pixel(tensor: Tensor) -> bool:

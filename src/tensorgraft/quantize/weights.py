@@ -47,7 +47,7 @@ def round_weights(
 
 
 def _kept_scale(weight: Floats, given: Floats, own: Floats, floor: Floats) -> Floats:
-    """The given scale in each channel whose weights are whole multiples of it; folding may have moved them."""
+    """The given scale wherever a channel's weights are whole multiples of it; folding may move them."""
     if given.size not in (1, own.size):
         return own
     given = np.maximum(np.resize(given, own.shape), floor)
@@ -68,4 +68,5 @@ def _round(weight: Floats) -> Floats:
     excess = np.rint(error.sum(axis=2, keepdims=True))
     sign = np.sign(excess)
     rank = np.argsort(np.argsort(-error * sign, axis=2), axis=2)
-    return np.clip(rounded - sign * (rank < np.abs(excess)), -127, 127)
+    rounded -= sign * (rank < np.abs(excess))
+    return np.clip(rounded, -127, 127)

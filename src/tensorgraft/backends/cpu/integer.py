@@ -145,7 +145,12 @@ class IntegerWriter(Writer):
         # At least the steps that fit in the image, since Conv cannot stop short of those.
         fitting = np.add(source.image[1:3], split.window.before) - split.window.size + 1
         needed = -(-(top + output.image[1]) // down), -(-(left + output.image[2]) // across)
-        vectors: list[NDArray[Any]] = [layer.bias, layer.scale, _encoding(output).scale, _encoding(output).zero]
+        vectors: list[NDArray[Any]] = [
+            layer.bias,
+            layer.scale,
+            _encoding(output).scale,
+            _encoding(output).zero,
+        ]
         bias, scale, steps, zero = (np.tile(vector, down * across) for vector in vectors)
         weight = split.weight.reshape(-1, *split.weight.shape[2:])
         plain = replace(layer, weight=weight, bias=bias, scale=scale, window=split.window)
