@@ -57,11 +57,12 @@ def fixed_inputs(inputs: Sequence[Spec], shapes: Shapes) -> tuple[Spec, ...]:
 
 def batched_inputs(inputs: Sequence[Spec], shapes: Shapes) -> list[str]:
     """The inputs whose first dimension is the free batch: the first that has one, and those as long."""
+    if len(inputs) == 1 and inputs[0].shape is None:  # a dense network takes samples of any rank
+        return [inputs[0].name] if len(shapes.get(inputs[0].name, ())) > 1 else []
     inner = {dim for spec in inputs for dim in (spec.shape or ())[1:]} - {UNNAMED}
     free = [
         spec.name
         for spec in inputs
-        if (spec.shape and isinstance(spec.shape[0], str) and spec.shape[0] not in inner)
-        or (spec.shape is None and shapes.get(spec.name))  # of any rank
+        if spec.shape and isinstance(spec.shape[0], str) and spec.shape[0] not in inner
     ]
     return [name for name in free if shapes[name][0] == shapes[free[0]][0]]
