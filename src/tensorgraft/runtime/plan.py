@@ -90,7 +90,9 @@ class Plan:
     inputs: tuple[Port, ...]  # ports are numbered from the first input to the last output
     outputs: tuple[Port, ...]
     batched: bool  # if not, the batch is always 1 and shapes are as the ports say
-    max_batch: int  # kernels index with 32 bits: larger batches run in slices of this size, a multiple of 16
+    max_batch: (
+        int  # kernels index with 32 bits: larger batches run in slices of this size, which stay aligned
+    )
     kernels: Mapping[str, Kernel]
     weights: bytes
     schedules: tuple[Schedule, ...]

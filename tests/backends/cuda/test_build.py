@@ -3,11 +3,11 @@ import pytest
 
 from tensorgraft.backends.cuda import build as building
 from tensorgraft.backends.cuda import compiler, targets, tuner
-from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
 from tensorgraft.errors import DeviceError
 from tensorgraft.layers import reference
+from tensorgraft.layers.expression import RESULT, Load, apply
 from tensorgraft.runtime.device import resolve
 from tests.backends.cuda import programs
 from tests.backends.cuda.running import run
@@ -82,12 +82,41 @@ def test_arena_of_a_long_chain_holds_only_two_tensors():
     assert plan.schedules[0].arena_bytes == 2 * (4 * 4 * 64 * 4)
 
 
+def test_residual_sums_are_written_over_their_last_addend_only_once_it_is_spent():
+    b = programs.Builder("float32")
+    x = b.input(4, 4, 64)
+    for _ in range(3):
+        residual = apply("Add", RESULT, Load(x))
+        x = b.conv(b.conv(x, 16), 64, epilogue=residual)
+    spent = b.program(x)
+    [plan] = build([spent], target="interpreter", gpu=None, batches=(1, 1, 1))
+    assert plan.schedules[0].arena_bytes == 4 * 4 * (64 + 16) * 4
+
+    b.layers.pop()
+    reread = b.program(b.conv(x, 64, programs.window(3, before=1), epilogue=apply("Add", RESULT, Load(x))))
+    [plan] = build([reread], target="interpreter", gpu=None, batches=(1, 1, 1))
+    inputs = programs.inputs(reread, 40)
+    programs.assert_matches(reread, run(plan, inputs, "interpreter"), reference.run(reread, inputs))
+
+
+def test_concatenations_and_slices_of_aligned_channels_need_no_kernel():
+    [plan] = build(
+        [programs.make(programs.channels_shared_in_place, "int8")],
+        target="interpreter",
+        gpu=None,
+        batches=(1, 1, 1),
+    )
+    conversions, convolutions, pools = 3, 4, 1
+    assert len(plan.schedules[0].launches) == conversions + convolutions + pools
+
+
 def test_unknown_target_is_refused_with_the_known_ones():
     with pytest.raises(DeviceError, match=r"sm_61.*sm_80"):
         targets.require("sm_61")
 
 
 def test_worker_reports_a_failure_and_goes_on():
+    pytest.importorskip("triton")
     worker = Worker(interpret=False)
     try:
         for _ in range(2):
@@ -104,7 +133,6 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
     target = targets.find("sm_90")
     small, large = (tuner.Table(target).lookup(job, batch).tactic for batch in (1, 100))
     assert {small, large} <= set(job.tactics(target))
-    assert isinstance(small, Tactic)
     assert small.rows * small.columns < large.rows * large.columns
 
 

@@ -37,7 +37,7 @@ def find(program: Program, apart: Collection[str]) -> Aliases:
 
 
 def _starts(program: Program, layer: Layer) -> list[tuple[str, int]]:
-    """If the layer moves nothing within a row: its inputs, by where they start among its output's channels."""
+    """If the layer moves nothing within a row: its inputs, and where they start in its output's channels."""
     output = program.tensors[layer.output]
     match layer:
         case Copy(epilogue=Result(), input=name, order=order) if order == tuple(sorted(order)):

@@ -106,9 +106,7 @@ class Formula(NamedTuple):
     function: Any
     vectors: tuple[Any, ...]  # a float32 for each channel; the kernel loads these for it
     operands: tuple[Any, ...]
-    supplied: (
-        bool  # whether any vector is a parameter: those have no padding, and a kernel may be writing them
-    )
+    supplied: bool  # whether a vector is a parameter: those have no padding, and a kernel may be writing one
 
 
 class Reduction(NamedTuple):
@@ -152,6 +150,15 @@ class Tactic(NamedTuple):
     stages: int = 1
     dealt: bool = False  # see `kernels.tiles`
     early: bool = False  # whether per-channel vectors load before the main loop
+
+
+class Run(NamedTuple):
+    """What every kernel is told last."""
+
+    overlap: Any  # whether the GPU can start a kernel while the one before it ends
+    # Kernels take turns to go through the batch backwards, and so start on what is still in the cache.
+    backwards: Any
+    batch: Any
 
 
 def value_of(size: int | Number) -> int:

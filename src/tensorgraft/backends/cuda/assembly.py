@@ -1,13 +1,15 @@
 """Putting chosen jobs together into a plan: launches, packed weights and offsets into the arena."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 
 from tensorgraft.backends.cuda import arena
-from tensorgraft.backends.cuda.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Packed, Stored, Supplied, Tactic, passed
+from tensorgraft.backends.cuda.aliases import ALIGNMENT, round_up
+from tensorgraft.backends.cuda.arguments import Output, Packed, Stored, Supplied, Tactic, passed
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.errors import InputError
 from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule
 
 Route = Sequence[tuple[Job, Tactic]]
@@ -32,7 +34,6 @@ def assemble(
     )
     order = (*program.inputs, *supplied, *program.outputs)
     schedules = tuple(_schedule(storage, batch, route, weights, order) for batch, route in routes.items())
-    largest = max(map(storage.buffer_elements, program.tensors))
 
     def ports(names: Sequence[str]) -> tuple[Port, ...]:
         return tuple(
@@ -44,11 +45,24 @@ def assemble(
         inputs=(*ports(program.inputs), *parameters),
         outputs=ports(program.outputs),
         batched=program.batched,
-        max_batch=max(_MOST_ELEMENTS // largest // 16, 1) * 16,
+        max_batch=_max_batch(storage),
         kernels={launch.kernel: kernels[launch.kernel] for each in schedules for launch in each.launches},
         weights=bytes(weights.data),
         schedules=schedules,
     )
+
+
+def _max_batch(storage: Storage) -> int:
+    """The most that 32-bit indices reach, among the sizes whose slices leave every port aligned."""
+    step = ALIGNMENT // math.gcd(ALIGNMENT, *map(storage.buffer_bytes, storage.ports))
+    largest = max(storage.program.tensors, key=storage.buffer_elements)
+    reach = _MOST_ELEMENTS // storage.buffer_elements(largest)
+    if reach < (step if storage.program.batched else 1):
+        raise InputError(
+            f"Value '{largest}' of shape {storage.program.tensors[largest].shape} is too large for the GPU "
+            "kernels' 32-bit indices. Use smaller inputs, or device='cpu'."
+        )
+    return max(reach // step * step, 1)
 
 
 class _Weights:
@@ -72,15 +86,7 @@ class _Weights:
 def _schedule(
     storage: Storage, batch: int, route: Route, weights: _Weights, ports: Sequence[str]
 ) -> Schedule:
-    calls = [list(passed((job.arguments, job.rows))) for job, _ in route]
-    lifetimes: dict[str, arena.Lifetime] = {}
-    for step, leaves in enumerate(calls):
-        for name in (
-            leaf.buffer for leaf in leaves if isinstance(leaf, Stored) and leaf.buffer not in storage.ports
-        ):
-            first = lifetimes[name].first if name in lifetimes else step
-            lifetimes[name] = arena.Lifetime(first, step, round_up(storage.buffer_bytes(name), _ALIGNMENT))
-    offsets, arena_bytes = arena.place(lifetimes)
+    offsets, arena_bytes = _place(storage, [job for job, _ in route])
 
     def argument(leaf: Stored | Packed | int) -> Pointer | int:
         match leaf:
@@ -99,9 +105,35 @@ def _schedule(
         Launch(
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=kernel_key(job.description(tactic)),
-            arguments=tuple(map(argument, leaves)),
+            arguments=(*map(argument, passed((job.arguments, job.rows))), step % 2),
             grid=job.grid(tactic),
         )
-        for (job, tactic), leaves in zip(route, calls, strict=True)
+        for step, (job, tactic) in enumerate(route)
     )
     return Schedule(batch, launches, arena_bytes)
+
+
+def _place(storage: Storage, jobs: Sequence[Job]) -> tuple[dict[str, int], int]:
+    """Each buffer's offset in the arena, and the arena's size."""
+    uses: dict[str, list[int]] = {}
+    for step, job in enumerate(jobs):
+        for leaf in passed(job.arguments):
+            if isinstance(leaf, Stored) and leaf.buffer not in storage.ports:
+                uses.setdefault(leaf.buffer, []).append(step)
+
+    # An output takes the place of a side input that nothing else needs, so both fit in less cache.
+    home = {name: name for name in uses}
+    for step, job in enumerate(jobs):
+        for out in job.arguments:
+            if isinstance(out, Output) and out.side and out.side.pointer.dtype == out.pointer.dtype:
+                new, old = out.pointer.buffer, out.side.pointer.buffer
+                alone = all(name in uses and len(storage.aliases.buffers[name]) == 1 for name in (new, old))
+                if alone and [use for use in uses[old] if use >= step] == [step]:
+                    home[new] = home[old]
+
+    lifetimes: dict[str, arena.Lifetime] = {}
+    for name, steps in uses.items():
+        nbytes = round_up(storage.buffer_bytes(name), _ALIGNMENT)
+        lifetimes[home[name]] = arena.Lifetime(uses[home[name]][0], steps[-1], nbytes)
+    offsets, size = arena.place(lifetimes)
+    return {name: offsets[home[name]] for name in uses}, size

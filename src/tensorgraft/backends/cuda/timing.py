@@ -48,27 +48,27 @@ class Stopwatch:
         addresses, end = {}, self._memory + len(_NOISE)
         for leaf, nbytes in footprint(job, batch).items():
             addresses[leaf], end = end, end + nbytes
-        filled, total = len(_NOISE), end - self._memory
-        while filled < total:  # the last job wrote here
-            check(
-                cu.cuMemcpyDtoDAsync(
-                    self._memory + filled, self._memory, min(filled, total - filled), self._stream
-                )
-            )
-            filled *= 2
+        self._spread_noise(end - self._memory)
         for leaf, address in addresses.items():  # tables of indices cannot be noise
             if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:
                 check(cu.cuMemcpyHtoDAsync(address, leaf.array.ctypes.data, leaf.array.nbytes, self._stream))
-        arguments = [
-            leaf if isinstance(leaf, int) else addresses[leaf] for leaf in passed((job.arguments, job.rows))
-        ]
-        repeats = 4 if total > 1 << 25 else 12
-        return {
-            tactic: self._time(
-                [Call(self._function(kernel), job.grid(tactic).blocks(batch), [*arguments, batch])] * repeats
+        leaves = passed((job.arguments, job.rows))
+        arguments = [leaf if isinstance(leaf, int) else addresses[leaf] for leaf in leaves]
+        turns = range(4 if end - self._memory > 1 << 25 else 12)
+        times = {}
+        for tactic, kernel in kernels.items():
+            function, blocks = self._function(kernel), job.grid(tactic).blocks(batch)
+            times[tactic] = self._time(
+                [Call(function, blocks, [*arguments, turn % 2, batch]) for turn in turns]
             )
-            for tactic, kernel in kernels.items()
-        }
+        return times
+
+    def _spread_noise(self, nbytes: int) -> None:
+        filled = len(_NOISE)
+        while filled < nbytes:
+            size = min(filled, nbytes - filled)
+            check(cu.cuMemcpyDtoDAsync(self._memory + filled, self._memory, size, self._stream))
+            filled += size
 
     def _function(self, kernel: Kernel) -> Function:
         if kernel not in self._functions:

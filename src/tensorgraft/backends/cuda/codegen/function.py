@@ -46,7 +46,7 @@ def strides_of(shape: Sequence[int], pitch: int) -> list[int]:
 
 
 class Function:
-    """It is evaluated over `shape`, where `row` counts through the axes before `split` and `channel` the rest.
+    """It is evaluated over `shape`: `row` counts through the axes before `split`, and `channel` the rest.
 
     Its methods add lines, and return code for a value.
     """

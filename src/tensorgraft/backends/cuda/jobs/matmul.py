@@ -46,13 +46,14 @@ def matmul(storage: Storage, layer: MatMul) -> Matrices:
     sizes = storage.size(height), storage.size(left.channels)
     tf32 = storage.program.tf32 and left.dtype.itemsize == 4
     factors = Factors(storage.rows(layer.left), storage.rows(layer.right), *sizes, layer.transposed, tf32)
+    kind = "matmul" + " transposed" * layer.transposed + " tf32" * tf32
     return Matrices(
         kernel="products.matmul",
         storage=storage,
         layers=(layer,),
         arguments=(factors, epilogue.output(storage, layer)),
         rows=storage.size(output.rows // height),
-        shape=f"matmul {left.dtype} {left.shape[1:]} > {output.dtype} {output.shape[1:]} {layer.transposed} {tf32}",
+        shape=f"{kind} {left.dtype} {left.shape[1:]} > {output.dtype} {output.shape[1:]}",
         factors=factors,
         width=storage.width(layer.output),
     )

@@ -35,7 +35,7 @@ def split(conv: Conv) -> Phases:
 
 
 def _axis(size: int, dilation: int, before: int, spread: int) -> tuple[int, NDArray[Any], NDArray[Any]]:
-    """The shift that gives the smallest window, and with it each tap's phase and its input pixel in cell 0."""
+    """The shift that gives the smallest window, and then each tap's phase and its input pixel in cell 0."""
 
     def taps(shift: int) -> tuple[int, NDArray[Any], NDArray[Any]]:
         place = np.arange(size) * dilation - before - shift

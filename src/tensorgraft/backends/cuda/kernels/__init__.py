@@ -1,5 +1,4 @@
 """Triton code. Only worker processes import it.
 
-Each kernel ends with the same parameters: the output's rows at batch 1, its tactic, whether the GPU can
-overlap launches, and the batch size.
+Each kernel ends with the same parameters: the output's rows at batch 1, its `Tactic`, and a `Run`.
 """

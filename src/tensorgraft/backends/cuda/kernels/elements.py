@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Axis, Output, Tactic
+from tensorgraft.backends.cuda.arguments import Axis, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import narrow
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_places, evaluate, load_vectors, write
 
 
 @triton.jit
-def pointwise(out: Output, rows: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor) -> None:
-    row, channel, exists = block_places(out, rows * batch, tactic)
+def pointwise(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
+    row, channel, exists = block_places(out, rows, tactic, run)
     vectors = load_vectors(out, channel, tactic)
-    await_inputs(overlap)
+    await_inputs(run)
     write(
         out,
         tl.zeros((tactic.rows, tactic.columns), tl.float32),
@@ -25,17 +25,9 @@ def pointwise(out: Output, rows: tl.tensor, tactic: Tactic, overlap: tl.constexp
 
 
 @triton.jit
-def space_to_depth(
-    down: Axis,
-    across: Axis,
-    out: Output,
-    rows: tl.tensor,
-    tactic: Tactic,
-    overlap: tl.constexpr,
-    batch: tl.tensor,
-) -> None:
+def space_to_depth(down: Axis, across: Axis, out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
     """Compute an image, pad it, and store each cell of `stride` by `stride` pixels as one row."""
-    cell, lane, exists = block_places(out, rows * batch, tactic)
+    cell, lane, exists = block_places(out, rows, tactic, run)
     # Cells run along the last axis, so that neighbouring threads read neighbouring pixels.
     cell, lane, exists = tl.trans(cell), lane[:, None], tl.trans(exists)
     channel, pixel = lane % out.channels, lane // out.channels
@@ -45,7 +37,7 @@ def space_to_depth(
     inside = exists & (pixel < down.stride * across.stride)
     inside = inside & (y.to(tl.uint32) < down.extent) & (x.to(tl.uint32) < across.extent)
     vectors = [tl.load(vector + channel) for vector in out.epilogue.vectors]
-    await_inputs(overlap)
+    await_inputs(run)
     value = tl.where(inside, evaluate(out.epilogue, 0.0, 0.0, vectors, row, channel, inside), 0.0)
     tile = narrow(value, out.pointer.dtype.element_ty, out.tf32)
     tl.store(out.pointer + (cell * out.pitch + lane), tile, exists & (lane < out.width))

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Factors, Filter, Image, Output, Tactic
+from tensorgraft.backends.cuda.arguments import Factors, Filter, Image, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
+    block_number,
     deal,
     finish,
     load_side,
@@ -86,15 +87,15 @@ def output_rows(cells: tl.tuple, phase: tl.tensor, row: tl.tensor, rows: tl.tens
 @triton.jit
 def convolution(
     x: Image, weights: Filter, out: Output, cells: tl.tuple, rows: tl.tensor, tactic: Tactic,
-    overlap: tl.constexpr, batch: tl.tensor,
+    run: Run,
 ) -> None:  # fmt: skip
-    rows = rows * batch
+    rows = rows * run.batch
     phases: tl.constexpr = cells[0].stride * cells[1].stride if len(cells) > 0 else 1
     width: tl.constexpr = out.width if weights.groups == 1 else weights.channels
     channels: tl.constexpr = weights.groups * weights.channels
     ragged: tl.constexpr = width % tactic.columns != 0
     across: tl.constexpr = (width + tactic.columns - 1) // tactic.columns
-    block = tl.program_id(0)
+    block = block_number(run)
     group = block // across % weights.groups
     phase = block // (across * weights.groups) % phases
     first_row = block // (across * weights.groups * phases) * tactic.rows
@@ -108,7 +109,7 @@ def convolution(
     early: tl.constexpr = tactic.early and not out.epilogue.supplied
     if early:
         vectors = load_vectors(out, consecutive, tactic)
-    await_inputs(overlap)
+    await_inputs(run)
     side = load_side(out, at_row, at_channel, inside, ragged or weights.channels < width)
     real = channel if weights.channels % tactic.columns == 0 else tl.minimum(channel, channels - 1)
     result = correlate(x, weights, group, first_row, rows, phase * channels + real, tactic)
@@ -122,19 +123,17 @@ def convolution(
 
 
 @triton.jit
-def matmul(
-    x: Factors, out: Output, stack: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor
-) -> None:
+def matmul(x: Factors, out: Output, stack: tl.tensor, tactic: Tactic, run: Run) -> None:
     across = (out.width + tactic.columns - 1) // tactic.columns
     down = (x.height + tactic.rows - 1) // tactic.rows
-    block = tl.program_id(0)
+    block = block_number(run)
     matrix = block // (across * down)
     line = block // across % down * tactic.rows + tl.arange(0, tactic.rows)[:, None]
     row, exists = matrix * x.height + line, line < x.height
     consecutive = block % across * tactic.columns + tl.arange(0, tactic.columns)
     channel = consecutive[None, :]
     total = tl.zeros((tactic.rows, tactic.columns), tl.float32)
-    await_inputs(overlap)
+    await_inputs(run)
     for first in range(0, x.depth, tactic.depth):
         k = first + tl.arange(0, tactic.depth)
         left = tl.load(
@@ -171,16 +170,16 @@ def before_operand(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def chain(
     x: Image, first: Filter, hidden: Output, second: Filter, out: Output, third: Filter, last: Output,
-    rows: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor,
+    rows: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
     """A convolution and one or two 1x1 convolutions after it. The first one's output is never stored."""
     dtype: tl.constexpr = x.pointer.dtype.element_ty
-    rows = rows * batch
-    first_row = tl.program_id(0) * tactic.rows
+    rows = rows * run.batch
+    first_row = block_number(run) * tactic.rows
     row = first_row + tl.arange(0, tactic.rows)[:, None]
     consecutive = tl.arange(0, first.channels)
     channel = before_operand(consecutive, dtype)
-    await_inputs(overlap)
+    await_inputs(run)
     result = correlate(x, first, 0, first_row, rows, channel, tactic)
     vectors = [
         before_operand(tl.load(vector + consecutive), dtype)[None, :] for vector in hidden.epilogue.vectors

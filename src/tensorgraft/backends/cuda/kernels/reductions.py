@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Output, Reduction, Tactic
+from tensorgraft.backends.cuda.arguments import Output, Reduction, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import INTERPRETING, maximum
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
@@ -64,12 +64,11 @@ def conclude(kind: tl.constexpr, total: tl.tensor, places: tl.tensor) -> tl.tens
 
 @triton.jit
 def across_channels(
-    x: Reduction, kind: tl.constexpr, out: Output, rows: tl.tensor, tactic: Tactic, overlap: tl.constexpr,
-    batch: tl.tensor,
-) -> None:  # fmt: skip
-    row, out_channel, exists = block_places(out, rows * batch, tactic)
+    x: Reduction, kind: tl.constexpr, out: Output, rows: tl.tensor, tactic: Tactic, run: Run
+) -> None:
+    row, out_channel, exists = block_places(out, rows, tactic, run)
     total, places = begin(kind, tactic.rows, tactic.depth)
-    await_inputs(overlap)
+    await_inputs(run)
     for first in range(0, x.length, tactic.depth):
         channel = first + tl.arange(0, tactic.depth)[None, :]
         vectors = [tl.load(vector + channel) for vector in x.operand.vectors]
@@ -81,18 +80,17 @@ def across_channels(
 
 @triton.jit
 def down_rows(
-    x: Reduction, kind: tl.constexpr, out: Output, rows: tl.tensor, tactic: Tactic, overlap: tl.constexpr,
-    batch: tl.tensor,
-) -> None:  # fmt: skip
-    """Each output has `tactic.depth` running totals, and a turn of the loop adds `x.unroll` values to each."""
-    out_row, out_channel, exists = block_places(out, rows * batch, tactic)
+    x: Reduction, kind: tl.constexpr, out: Output, rows: tl.tensor, tactic: Tactic, run: Run
+) -> None:
+    """Each output has `tactic.depth` running totals, and each turn adds `x.unroll` values to each."""
+    out_row, out_channel, exists = block_places(out, rows, tactic, run)
     channel = out_channel[None, :]
     lane = tl.arange(0, tactic.rows * tactic.depth)[:, None]
-    target = tl.minimum(first_row(out, tactic) + lane // tactic.depth, rows * batch - 1)
+    target = tl.minimum(first_row(out, tactic, run) + lane // tactic.depth, rows * run.batch - 1)
     start = target // x.inner * x.length * x.inner + target % x.inner
     vectors = [tl.load(vector + channel) for vector in x.operand.vectors]
     total, places = begin(kind, tactic.rows * tactic.depth, tactic.columns)
-    await_inputs(overlap)
+    await_inputs(run)
     for first in range(0, x.length, tactic.depth * x.unroll):
         for part in tl.static_range(x.unroll):
             place = first + part * tactic.depth + lane % tactic.depth

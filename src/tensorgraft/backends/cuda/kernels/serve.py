@@ -22,10 +22,10 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import TensorHandle
 
+from tensorgraft.backends.cuda.arguments import Number, Run, describe
 from tensorgraft.backends.cuda.kernels import numbers
 
 Path = tuple[int, ...]
-_BATCH = {"type": "i32"}
 
 
 def compile_kernel(description: str, target: str) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
         return "constexpr"
 
     signature = dict(zip(kernel.arg_names, _rebuild(arguments, (), passed, fixed), strict=True))
-    tactic = arguments[-3]["fields"]
+    tactic = arguments[-2]["fields"]
     options = {"num_warps": tactic["warps"], "num_stages": tactic["stages"], "enable_fp_fusion": False}
     done = triton.compile(
         ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
@@ -98,7 +98,7 @@ def _parse(description: str, overlap: bool) -> tuple[Any, list[Any]]:
     parsed = json.loads(description)
     module, name = parsed["kernel"].split(".")
     kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return kernel, [*parsed["arguments"], overlap, _BATCH]
+    return kernel, [*parsed["arguments"], describe(Run(overlap, Number(0), Number(0)))]
 
 
 def _rebuild(

@@ -10,18 +10,25 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from tensorgraft.backends.cuda.arguments import Formula, Output, Tactic
+from tensorgraft.backends.cuda.arguments import Formula, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import narrow, widen
 
 
 @triton.jit
-def await_inputs(overlap: tl.constexpr) -> None:
+def await_inputs(run: Run) -> None:
     """Wait for the writes of the kernel before. No tensor may be touched until then.
 
     A kernel starts as the last one's blocks end. Starting it any sooner crowds them, and is slower.
     """
-    if overlap:
+    if run.overlap:
         gdc_wait()
+
+
+@triton.jit
+def block_number(run: Run) -> tl.tensor:
+    block = tl.where(run.backwards != 0, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(0))
+    tl.assume(block >= 0)
+    return block
 
 
 @triton.jit
@@ -136,16 +143,16 @@ def store(
 
 
 @triton.jit
-def first_row(out: Output, tactic: Tactic) -> tl.tensor:
-    return tl.program_id(0) // ((out.width + tactic.columns - 1) // tactic.columns) * tactic.rows
+def first_row(out: Output, tactic: Tactic, run: Run) -> tl.tensor:
+    return block_number(run) // ((out.width + tactic.columns - 1) // tactic.columns) * tactic.rows
 
 
 @triton.jit
-def block_places(out: Output, rows: tl.tensor, tactic: Tactic) -> tuple[tl.tensor, ...]:
+def block_places(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> tuple[tl.tensor, ...]:
     """This block's rows, its channels and which rows exist, where blocks simply tile the output."""
-    row = first_row(out, tactic) + tl.arange(0, tactic.rows)[:, None]
-    first_channel = tl.program_id(0) % ((out.width + tactic.columns - 1) // tactic.columns) * tactic.columns
-    return row, first_channel + tl.arange(0, tactic.columns), row < rows
+    row = first_row(out, tactic, run) + tl.arange(0, tactic.rows)[:, None]
+    first_channel = block_number(run) % ((out.width + tactic.columns - 1) // tactic.columns) * tactic.columns
+    return row, first_channel + tl.arange(0, tactic.columns), row < rows * run.batch
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Tactic
+from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import maximum, multiply_each, widen
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, load_vector, write
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, load_vector, write
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def add_tap(
 @triton.jit
 def window(
     x: Image, padding: tl.tensor, weights: Rows, kind: tl.constexpr, count_padding: tl.constexpr, out: Output,
-    images: tl.tensor, tactic: Tactic, overlap: tl.constexpr, batch: tl.tensor,
+    images: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
     """`kind` is max, average or depthwise. `padding` holds each channel's stored value outside the image.
 
@@ -76,12 +76,12 @@ def window(
     runs: tl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
     taps: tl.constexpr = x.down.size * x.across.size
     bands = (x.down.steps + tactic.depth - 1) // tactic.depth
-    index = tl.program_id(0) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
+    index = block_number(run) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
     channel = index % runs * tactic.columns + tl.arange(0, tactic.columns)[None, :]
     band, across = index // runs // x.across.steps, index // runs % x.across.steps
     image, down = band // bands, band % bands * tactic.depth
-    exists = image < images * batch
-    image = tl.minimum(image, images * batch - 1)
+    exists = image < images * run.batch
+    image = tl.minimum(image, images * run.batch - 1)
     top, left, start = corner(x, image, down, across)
     outside = tl.load(padding + channel)
     place = (
@@ -92,7 +92,7 @@ def window(
         (channel < x.width) if runs * tactic.columns > x.width else True,
         outside,
     )
-    await_inputs(overlap)
+    await_inputs(run)
 
     if outside.dtype == tl.int8:
         empty = tl.full(channel.shape, -128 if kind == "max" else 0, tl.int32)
