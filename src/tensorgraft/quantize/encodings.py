@@ -110,7 +110,7 @@ class _Choice:
             return np.where(self._symmetric, 0, zeros).astype(np.int32)
         if self._symmetric.any():
             return np.zeros_like(zeros)
-        candidates = np.unique(zeros)[:, None]
+        candidates = np.unique([0, *zeros])[:, None]
         waste = _finest_steps(extent, candidates) / _finest_steps(extent, zeros)
         return np.full_like(zeros, candidates[np.argmin((waste**2).sum(axis=1))])
 

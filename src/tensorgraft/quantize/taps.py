@@ -79,10 +79,12 @@ def _follow(start: Tap, reached: dict[Tap, None]) -> None:
 
 
 def _can_be_stored(value: ir.Value) -> bool:
-    """False for constants, integers, and the bulky values that every backend fuses away."""
+    """False for constants, integers, probabilities, and the bulky values that every backend fuses away."""
     if value.const_value is not None or (value.dtype is not None and not value.dtype.is_floating_point()):
         return False
     match value.consumers(), value.producer():
+        case _, ir.Node(op_type="Softmax"):  # most probabilities are far below a step
+            return False
         case _, ir.Node(op_type="Concat"):  # it takes no epilogue
             return True
         case [reader], _ if reader.op_type in ("Clip", "Relu"):

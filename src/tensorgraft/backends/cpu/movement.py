@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import Nodes, integers
@@ -59,21 +61,32 @@ def _repeats(taps: Taps | None, size: int) -> int:
 
 
 def _picked(emit: Nodes, placed: Placed, axis: int, taps: Taps, fill: np.generic) -> ir.Value:
+    """Gather can do it all, but along the last axis it moves one element at a time."""
     index, size, at = taps.index[:, 0].astype(np.int64), placed.shape[axis], placed.axis(axis)
-    if taps.fills:
-        before = int(np.argmax(index >= 0))
-        after = len(index) - size - before
-        border = after >= 0 and np.array_equal(
-            index, np.pad(np.arange(size), (before, after), constant_values=-1)
-        )
-        pads = np.zeros((2, len(placed.shape)), np.int64)
-        pads[:, at] = (before, after) if border else (0, 1)  # an index of -1 finds the last element
-        padded = emit("Pad", placed.value, pads.ravel(), fill)
-        return padded if border else emit("Gather", padded, index, axis=at)
+    chosen = np.arange(len(placed.shape)) == at
+    if border := _border(index, size):
+        mode, amounts = border
+        return emit("Pad", placed.value, np.outer(amounts, chosen).ravel(), fill, mode=mode)
+    if taps.fills:  # an index of -1 finds the last element
+        return emit("Gather", emit("Pad", placed.value, np.outer((0, 1), chosen).ravel(), fill), index, axis=at)
+    if np.array_equal(index, np.tile(np.arange(size), len(index) // size)):
+        return emit("Tile", placed.value, np.where(chosen, len(index) // size, 1))
     steps = np.unique(np.diff(index)) if len(index) > 1 else integers(1)
-    if len(steps) == 1 and steps[0] > 0:
-        return emit("Slice", placed.value, index[:1], index[-1:] + 1, integers(at), steps)
+    if len(steps) == 1 and steps[0]:
+        end = index[-1] + 1 if steps[0] > 0 else index[-1] - 1 - size
+        return emit("Slice", placed.value, index[:1], integers(end), integers(at), steps)
     return emit("Gather", placed.value, index, axis=at)
+
+
+def _border(index: NDArray[np.int64], size: int) -> tuple[str, tuple[int, int]] | None:
+    """The mode and the amounts of the Pad that takes these places, if there is one."""
+    for before in np.flatnonzero(index[: max(len(index) - size + 1, 0)] == 0).tolist():
+        amounts = before, len(index) - size - before
+        modes: list[Any] = ["constant", "edge", "reflect"] if max(amounts) < size else ["constant", "edge"]
+        for mode in modes:
+            if np.array_equal(index, np.pad(np.arange(size) + 1, amounts, mode) - 1):
+                return mode, amounts
+    return None
 
 
 def _weighted(emit: Nodes, placed: Placed, axis: int, taps: Taps) -> ir.Value:

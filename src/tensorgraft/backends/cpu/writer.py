@@ -230,6 +230,6 @@ class Writer:
 
 def _just_dequantized(value: ir.Value | None) -> bool:
     node = None if value is None else value.producer()
-    if node is not None and node.op_type in ("MaxPool", "Reshape", "Resize", "Slice", "Gather", "Transpose"):
+    if node is not None and node.op_type in ("MaxPool", "Reshape", "Resize", "Slice", "Gather", "Tile", "Transpose"):
         return _just_dequantized(node.inputs[0])
     return node is not None and node.op_type == "DequantizeLinear"
