@@ -4,16 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The demo needs the GPU packages, a large download, only where there is a GPU.
 DEMO_EXTRAS := demo $(if $(shell command -v nvidia-smi),cuda)
+# `make test EXTRAS=...` adds extras of pyproject.toml, whose tests skip without them.
+TEST_EXTRAS := dev cuda $(EXTRAS)
 
 .PHONY: demo test lint
 
 demo: $(DEMO_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/has-dev $(VENV)/has-cuda
+test: $(TEST_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
-lint: $(VENV)/has-dev $(VENV)/has-cuda
+lint: $(TEST_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
