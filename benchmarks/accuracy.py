@@ -67,7 +67,8 @@ def simulated(subject: Subject, evaluation: list[Batch], **options: Any) -> tupl
     project = prepare(subject.onnx, Request(**options), SIMULATED)
     workshop = Workshop(SIMULATED, project.shapes)
     recipe = project.decide(workshop)
-    return [answer["y"] for answer in workshop.simulate(recipe, evaluation)], workshop.summary(recipe)
+    answers = workshop.simulate(recipe, evaluation)
+    return [logits for answer in answers for logits in answer.values()], workshop.summary(recipe)
 
 
 def measure(subject: Subject, calibration: list[Batch], evaluation: list[Batch]) -> Iterator[Row]:
@@ -106,7 +107,9 @@ def cells(row: Row) -> tuple[str, ...]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("images", type=Path, metavar="IMAGES")
-    parser.add_argument("models", nargs="*", default=MODELS, help="timm names, or ONNX files from x to y")
+    parser.add_argument(
+        "models", nargs="*", default=MODELS, help="timm names, or ONNX files with an input 'x'"
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
