@@ -17,6 +17,7 @@ from tensorgraft.errors import (
 )
 
 if TYPE_CHECKING:
+    from tensorgraft import pytorch as pytorch
     from tensorgraft import transfer
     from tensorgraft.compiler.calibrate import LiveCalibration, calibrate
     from tensorgraft.compiler.compare import compare
@@ -67,12 +68,13 @@ _HOMES = {
     "export": "compiler.export",
     "load": "engine.file",
 }
+_FRAMEWORKS = ("pytorch",)  # not in `__all__`, as each needs an extra
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in (*__all__, *_FRAMEWORKS):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 

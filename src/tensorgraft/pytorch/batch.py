@@ -1,0 +1,74 @@
+"""Tracing a module with a free batch, if it really does the same for every batch size."""
+
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import torch
+
+from tensorgraft.errors import ModelError
+from tensorgraft.pytorch.graft import Tensors, as_traced, same_random_numbers
+from tensorgraft.pytorch.sizes import bind
+from tensorgraft.pytorch.trace import Function, Trace, trace, value
+
+log = logging.getLogger(__name__)
+
+_PROBES = (2, 3, 4, 5, 8, 17, 64, 256)  # the batch sizes that a trace must hold for
+
+
+def trace_with_batch(function: Function, example: Tensors, free: Sequence[Collection[int]]) -> Trace:
+    """The batch is the first axis of the first input, and of every other input that is as long."""
+    sizes = [tensor.shape[0] for tensor in example if tensor.ndim]
+    batched = [bool(sizes) and tensor.shape[:1] == (sizes[0],) for tensor in example]
+    with suppress(ModelError):
+        traced = trace_free(
+            function, example, [{*a, 0} if b else a for a, b in zip(free, batched, strict=True)]
+        )
+        if _holds_for_any(traced, example, batched) and _holds_for_one(traced, function, example, batched):
+            return traced
+    log.info("The model depends on its batch size, which is fixed at the example's.")
+    return trace_free(function, example, free)
+
+
+def trace_free(function: Function, example: Tensors, free: Sequence[Collection[int]]) -> Trace:
+    """PyTorch never leaves a size of 1 free, so those are traced at 2."""
+    return trace(function, list(map(_at_least_two, example, free)), free)
+
+
+def _at_least_two(tensor: torch.Tensor, axes: Collection[int]) -> torch.Tensor:
+    return tensor.new_empty(
+        [max(size, 2) if axis in axes else size for axis, size in enumerate(tensor.shape)]
+    )
+
+
+def _holds_for_any(traced: Trace, example: Tensors, batched: Sequence[bool]) -> bool:
+    shapes = [value(node).shape for node in traced.arguments[: len(example)]]
+
+    def at(size: int) -> list[tuple[int, ...]]:
+        return [(size, *t.shape[1:]) if b else tuple(t.shape) for t, b in zip(example, batched, strict=True)]
+
+    return all(bind(shapes, at(size)) is not None for size in _PROBES)
+
+
+def _holds_for_one(traced: Trace, function: Function, example: Tensors, batched: Sequence[bool]) -> bool:
+    """A trace takes it for granted that a free size is not 1, so only a run can tell."""
+    one = [tensor[:1] if b else tensor for tensor, b in zip(example, batched, strict=True)]
+    device = next((tensor.device for tensor in example if tensor.is_cuda), torch.device("cpu"))
+    state = {name: tensor.clone() for name, tensor in function.named_buffers()}
+    try:
+        with same_random_numbers(device), as_traced(device):
+            actual = traced.module(*traced.held, *one)[len(traced.changes) :]
+        with same_random_numbers(device), torch.no_grad():
+            expected = torch.func.functional_call(function, state, tuple(tensor.clone() for tensor in one))
+        return all(map(_agree, expected, actual))
+    except Exception:  # the model's own code may raise anything
+        return False
+
+
+def _agree(expected: object, actual: object) -> bool:
+    if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
+        return expected == actual
+    if expected.shape != actual.shape:
+        return False
+    wanted, found = (tensor.to(torch.complex64).nan_to_num(0, 0, 0) for tensor in (expected, actual))
+    return bool((wanted - found).norm() <= (0.02 if expected.itemsize == 2 else 1e-3) * wanted.norm())

@@ -1,0 +1,87 @@
+"""A module's arguments and results, however they nest, as flat sequences of named tensors."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from tensorgraft.errors import InputError
+from tensorgraft.graph.editor import Names
+from tensorgraft.pytorch.trace import Function
+
+_VARIADIC = inspect.Parameter.VAR_KEYWORD
+
+
+class Convention:
+    """How the model was called in the example. Arguments that are not arrays stay as they were there."""
+
+    def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._model, self._signature = model, inspect.signature(model.forward)
+        leaves, self._nesting = pytree.tree_flatten_with_path(self._bound(args, kwargs))
+        self._names = Names(())
+        self._leaves = {self._names.fresh(_joined(path)): leaf for path, leaf in leaves}
+        self.example = {name: leaf for name, leaf in self._leaves.items() if is_array(leaf)}
+        self._leaves |= dict.fromkeys(self.example)
+        self.inputs = list(self.example)
+        self.is_plain = list(self._signature.parameters) == self.inputs  # nothing but arrays, one by one
+        self.outputs: list[str] = []  # known, like their nesting, once `function` has been called
+
+    def function(self) -> Function:
+        def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
+            leaves = self._leaves | dict(zip(self.inputs, tensors, strict=True))
+            bound = inspect.BoundArguments(self._signature, self._nesting.unflatten(leaves.values()))
+            results, self._results = pytree.tree_flatten_with_path(model(*bound.args, **bound.kwargs))
+            fresh = Names(self.inputs).fresh
+            self.outputs = [fresh(_output_name(path)) for path, _ in results]
+            return [result for _, result in results]
+
+        return Function(call, self._model)
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        if self.is_plain and not kwargs and len(args) == len(self.inputs):
+            return args
+        leaves, nesting = pytree.tree_flatten(self._bound(args, kwargs))
+        if nesting != self._nesting:
+            raise InputError(
+                "The arguments are not arranged as in the example, which had "
+                f"{', '.join(self._leaves)}. Compile the model again for the new arrangement."
+            )
+        found = dict(zip(self._leaves, leaves, strict=True))
+        for name, fixed in self._leaves.items():
+            if name not in self.example and (is_array(found[name]) or found[name] != fixed):
+                raise InputError(
+                    f"Argument '{name}' is {found[name]!r:.40}; the engine is built for {fixed!r}. "
+                    "Compile the model again with that in the example."
+                )
+        return [found[name] for name in self.inputs]
+
+    def nest(self, results: Sequence[Any]) -> Any:
+        return results[0] if self._results.is_leaf() else self._results.unflatten(results)
+
+    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise InputError(f"The model takes {self._signature}: {error}.") from None
+        bound.apply_defaults()
+        parameters = self._signature.parameters
+        return {
+            name: dict(sorted(given.items())) if parameters[name].kind is _VARIADIC else given
+            for name, given in bound.arguments.items()
+        }
+
+
+def is_array(item: object) -> bool:
+    return isinstance(item, torch.Tensor | np.ndarray) or hasattr(item, "__dlpack__")
+
+
+def _joined(path: Sequence[object]) -> str:
+    return ".".join(str(key).strip(".[]'") for key in path)
+
+
+def _output_name(path: Sequence[object]) -> str:
+    name = _joined(path)
+    return name if name[:1].isalpha() else f"output_{name}".removesuffix("_")

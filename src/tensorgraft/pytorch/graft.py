@@ -1,0 +1,219 @@
+"""A trace with engines in place of its regions."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import fx
+
+from tensorgraft.compiler.build import Placement
+from tensorgraft.compiler.grafted import graft
+from tensorgraft.compiler.hosted import Hosted, Region
+from tensorgraft.compiler.request import Request, as_names
+from tensorgraft.graph.signature import spec
+from tensorgraft.partition.regions import Cut, Untranslatable, find_regions
+from tensorgraft.pytorch.exporter import Exporter
+from tensorgraft.pytorch.host import host_code
+from tensorgraft.pytorch.operations import Operations
+from tensorgraft.pytorch.sizes import Sizes, bind
+from tensorgraft.pytorch.trace import Trace, share_memory, value
+from tensorgraft.pytorch.translate import Translator
+from tensorgraft.pytorch.weights import Watch
+from tensorgraft.quantize.data import Batch
+from tensorgraft.runtime import foreign
+from tensorgraft.runtime.inputs import Shape
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+class Division:
+    """A trace divided between regions and PyTorch.
+
+    It was traced with the `given` tensors. `inputs` names those that differ from call to call, by position,
+    and `outputs` names the results that are tensors. All other arguments are weights.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        given: Sequence[torch.Tensor],
+        inputs: Mapping[int, str],
+        outputs: Mapping[int, str],
+        request: Request,
+    ) -> None:
+        self.trace, arguments = trace, (*given, *trace.held)
+        self.inputs = {name: trace.arguments[position] for position, name in inputs.items()}
+        self.outputs = {
+            name: trace.changes.get(trace.outputs[i], trace.outputs[i]) for i, name in outputs.items()
+        }
+        self.outputs |= {
+            f"{n}/changed": trace.changes[a] for n, a in self.inputs.items() if a in trace.changes
+        }
+        pairs = zip(trace.arguments, arguments, strict=True)
+        self.weights = {
+            node: t.detach() for position, (node, t) in enumerate(pairs) if position not in inputs
+        }
+        device = next((tensor.device for tensor in arguments if tensor.is_cuda), torch.device("cpu"))
+        self.operations = Operations(trace, self.weights, device)
+        sizes = self._sizes([tuple(arguments[position].shape) for position in inputs])
+        assert sizes is not None
+        self.cut = self._find_cut(sizes, request)
+
+    def holds(self, shapes: Sequence[Shape]) -> bool:
+        """Whether the trace and its ONNX form are right for inputs of these shapes."""
+        sizes = self._sizes(shapes)
+        return sizes is not None and self._exported.holds(sizes)
+
+    def hosted(self) -> Hosted:
+        code = self.code(list(self.outputs.values()))
+
+        def run(regions: Sequence[Region], batch: Batch) -> Batch:
+            given = self.weights | {node: self._tensor(batch[name]) for name, node in self.inputs.items()}
+            calls = [partial(self._call, *pair) for pair in zip(regions, self.cut.models, strict=True)]
+            with as_traced(self.operations.device), same_random_numbers(self.operations.device):
+                results = code(calls, [given[node] for node in self.trace.arguments])
+            return dict(zip(self.outputs, map(_array, results), strict=True))
+
+        inputs = [spec(self._translator.declare(node)) for node in self.inputs.values()]
+        return Hosted("PyTorch", inputs, list(self.outputs), self.cut, run, self._whole)
+
+    def code(self, wanted: Any) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+        def nodes(values: Sequence[ir.Value]) -> list[fx.Node]:
+            return [self._translator.nodes[str(item.name)] for item in values]
+
+        ports = [(nodes(model.graph.inputs), nodes(model.graph.outputs)) for model in self.cut.models]
+        return host_code(self.operations, self.cut.stages, ports, wanted)
+
+    def kept_weights(self) -> list[int]:
+        """The places of the arguments that the regions have copies of."""
+        compiled = (index for stage in self.cut.stages if stage.compiled for index in stage.nodes)
+        kept = self.operations.constants_behind(self.operations.members(compiled))
+        return [place for place, node in enumerate(self.trace.arguments) if node in kept]
+
+    def _sizes(self, shapes: Sequence[Shape]) -> Sizes | None:
+        return bind([value(node).shape for node in self.inputs.values()], shapes)
+
+    def _find_cut(self, sizes: Sizes, request: Request) -> Cut:
+        nodes, exporter = self.operations.host_nodes(), Exporter(self.operations, self.weights, sizes)
+        while True:
+            try:
+                self._exported = exporter.export([i for i, node in enumerate(nodes) if not node.reason])
+                break
+            except Untranslatable as error:
+                nodes = [
+                    replace(n, reason=str(error)) if i in error.nodes else n for i, n in enumerate(nodes)
+                ]
+        names = {node: name for name, node in (*reversed(self.outputs.items()), *self.inputs.items())}
+        self._translator = Translator(self.operations, self._exported, names, sizes)
+        return find_regions(
+            nodes,
+            self._translator.region,
+            min_segment_size=request.min_segment_size,
+            exclude_ops=as_names(request.exclude_ops),
+            exclude_nodes=as_names(request.exclude_nodes),
+        )
+
+    def _whole(self) -> ir.Model | None:
+        members = self.operations.members(range(len(self.operations.nodes)))
+        if not set(self._exported.inputs) <= set(self.inputs.values()):
+            return None
+        try:
+            return self._translator.extract(members, self.outputs, list(self.inputs.values()))
+        except Untranslatable:
+            return None
+
+    def _call(self, region: Region, model: ir.Model, *tensors: torch.Tensor) -> Any:
+        names = (str(item.name) for item in model.graph.inputs)
+        results = tuple(
+            map(self._tensor, region(dict(zip(names, map(_array, tensors), strict=True))).values())
+        )
+        return results[0] if len(results) == 1 else results
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return as_tensor(array).to(self.operations.device)
+
+
+class Program:
+    """Answers for a trace, on the caller's device and stream."""
+
+    def __init__(
+        self, division: Division, given: Sequence[torch.Tensor], request: Request, placement: Placement
+    ) -> None:
+        trace, self._device = division.trace, division.operations.device
+        self.holds = division.holds
+        self._held = tuple(trace.held)
+        self._watch = Watch((*given, *self._held), division.kept_weights())
+        self.placement = _near(self._device, placement)
+        self.grafted = graft(division.hosted(), _for_types(division, request), self.placement)
+        self._changed = [trace.arguments.index(node) for node in trace.changes]
+        self._code = division.code((list(trace.outputs), list(trace.changes.values())))
+        self._engines = self.grafted.engines
+        # Nothing but an engine runs, so an answer from stale weights can be thrown away.
+        self.repeatable = self.grafted.is_whole and not self._changed
+
+    def __call__(self, given: Tensors) -> Sequence[Any]:
+        arguments = given + self._held
+        if self.repeatable:
+            outputs: Sequence[Any] = self._code(self._engines, arguments)[0]
+            return outputs
+        with as_traced(self._device):
+            outputs, values = self._code(self._engines, arguments)
+            # A new value may be a view of another argument's old one.
+            values = [tensor.clone() for tensor in values] if len(values) > 1 else values
+            for place, tensor in zip(self._changed, values, strict=True):
+                arguments[place].copy_(tensor)
+        return outputs
+
+    def is_current(self, given: Tensors) -> bool:
+        """Whether the weights are still those that the engines were built from."""
+        return self._watch.unchanged(given + self._held)
+
+    def changes_shared_memory(self, given: Tensors) -> bool:
+        """Whether a change to one argument would show in another, which the trace knows nothing of."""
+        arguments = given + self._held
+        return any(sum(share_memory(arguments[place], t) for t in arguments) > 1 for place in self._changed)
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    tensor: torch.Tensor = foreign.like(torch.empty(0), np.asarray(array))
+    return tensor
+
+
+@contextmanager
+def as_traced(device: torch.device) -> Iterator[None]:
+    """The trace has autocast's conversions in it already."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextmanager
+def same_random_numbers(device: torch.device) -> Iterator[None]:
+    """Trial runs draw alike, so that they can be compared, and leave the user's generators as they were."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    return foreign.host_view(tensor.contiguous(), "A tensor")
+
+
+def _near(device: torch.device, placement: Placement) -> Placement:
+    if device.type != "cuda":
+        return placement
+    if placement.device in ("auto", "cuda"):
+        placement = replace(placement, device=str(device))
+    # ONNX Runtime answering for a new shape would move the tensors through the host.
+    return replace(placement, fallback=placement.fallback and not placement.build_at_runtime)
+
+
+def _for_types(division: Division, request: Request) -> Request:
+    """The ONNX form of a bfloat16 model is float32, so its own type has to be asked for."""
+    types = {getattr(value(node), "dtype", None) for node in division.operations.nodes}
+    if torch.bfloat16 in types and request.precision == "auto" and request.calibration is None:
+        return replace(request, precision="bf16", check=False if request.check is True else request.check)
+    return request

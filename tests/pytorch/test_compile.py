@@ -1,0 +1,145 @@
+"""`tensorgraft.compile` on a module."""
+
+import numpy as np
+import pytest
+
+import tensorgraft as tg
+from tests.pytorch.modules import Net, assert_close, error, images, mirror, nn, torch
+
+
+def compiled(model, example, **options):
+    return tg.compile(model, example, **{"device": "cpu"} | options)
+
+
+def test_a_module_is_one_segment_with_a_free_batch_and_runs_without_pytorch_once_saved(tmp_path):
+    model = Net()
+    engine = compiled(model, images(1))
+    assert isinstance(engine, tg.Engine)
+    assert (len(engine.summary().segments), engine.summary().fallbacks) == (1, ())
+    x = images(5, seed=1)
+    for given in (x, x[:1], x.transpose(2, 3), x.contiguous(memory_format=torch.channels_last)):
+        assert_close(engine(given), model(given))
+    assert_close(engine.run({"x": x}), {"output": model(x)})
+    assert_close(engine(x.numpy()), model(x).numpy())
+    assert_close(list(engine.stream([x, x])), [model(x)] * 2)
+
+    engine.save(tmp_path / "net.tge")
+    assert_close(tg.load(tmp_path / "net.tge", device="cpu")(x.numpy()), model(x).numpy())
+    with pytest.raises(tg.InputError, match="'x' has shape"):
+        engine(images(1, size=9))
+    with pytest.raises(tg.InputError, match="needs gradients"), torch.enable_grad():
+        engine(images(1).requires_grad_())
+
+    model.train()
+    with pytest.raises(tg.ModelError, match="have changed"):
+        engine(x)
+    with pytest.raises(tg.ModelError, match="training mode"):
+        compiled(model, x)
+    model.eval().head.weight = nn.Parameter(torch.zeros(4, 8))
+    with pytest.raises(tg.ModelError, match="have changed"):
+        engine(x)
+    engine.close()
+    with pytest.raises(tg.DeviceError, match="closed"):
+        engine(x)
+
+
+def test_a_custom_op_gives_two_engines_with_one_calibration_and_one_check(tmp_path):
+    model, reads = Net(mirror), []
+
+    def data():
+        for seed in range(8):
+            reads.append(seed)
+            yield images(8, seed), torch.zeros(8)
+
+    engine = compiled(model, images(2), calibration=data(), precision="int8")
+    summary = engine.summary()
+    assert reads == list(range(8))
+    assert [fallback.op for fallback in summary.fallbacks] == ["tensorgraft_tests.mirror"]
+    assert (len(summary.segments), summary.precision, summary.check.status) == (2, "int8", "passed")
+    assert [score.output for score in summary.check.scores] == ["output"]
+    assert 0 < error(engine(x := images(7, seed=9)), model(x)) < 0.05
+    with pytest.raises(tg.ModelError, match=r"tensorgraft_tests\.mirror"):
+        engine.save(tmp_path / "net.tge")
+
+
+def test_the_check_sees_an_error_that_pytorchs_part_magnifies():
+    class Magnifier(Net):
+        def forward(self, x):
+            hidden = self.norm(self.first(x)).relu()
+            return self.second(mirror(hidden).mul(40).sin()).relu().mean(1)
+
+    model = Magnifier()
+    engine = compiled(model, images(2), calibration=images(64), precision="int8", exclude_ops="aten.sin")
+    assert engine.summary().check.raised
+    assert error(engine(x := images(4, seed=9)), model(x)) < 0.05
+
+
+def test_what_the_lowering_refuses_stays_in_pytorch_and_is_saved_for_onnx_runtime(tmp_path):
+    model = Net(lambda x: x.double().tanh().float())
+    engine = compiled(model, images(2), precision="fp32")
+    assert "aten.tanh" in [fallback.op for fallback in engine.summary().fallbacks]
+    assert len(engine.summary().segments) == 2
+    assert_close(engine(x := images(3, seed=1)), model(x))
+    engine.save(tmp_path / "net.tge")
+    assert_close(tg.load(tmp_path / "net.tge", device="cpu")(x.numpy()), model(x).numpy())
+
+
+def test_an_op_that_the_exporter_cannot_write_stays_in_pytorch():
+    model = Net(torch.special.i1e)
+    engine = compiled(model, images(2))
+    assert [fallback.op for fallback in engine.summary().fallbacks] == ["aten.special_i1e"]
+    assert_close(engine(x := images(3, seed=1)), model(x))
+
+
+def test_keywords_nested_values_and_changes_in_place_are_as_in_pytorch():
+    class Stateful(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x, extras, *, scale=1.0):
+            self.calls += 1
+            scores = super().forward(x.mul_(scale)) + extras["bias"] + self.calls
+            return {"scores": scores, "rest": (x, scores[:, 0], None, 3)}
+
+    model, twin, extras = Stateful(), Stateful(), {"bias": torch.ones(4)}
+    engine = compiled(model, {"x": images(2), "extras": extras, "scale": 2.0})
+    assert engine.summary().segments
+    for seed in range(2):
+        ours, theirs = images(3, seed), images(3, seed)
+        found = engine(ours, extras=extras, scale=2.0)
+        assert_close(found, twin(theirs, extras, scale=2.0))
+        assert found["rest"][0] is ours
+        assert found["rest"][1].data_ptr() == found["scores"].data_ptr()
+    assert model.calls == 2
+    with pytest.raises(tg.InputError, match="'scale' is 1"):
+        engine(ours, extras)
+
+
+@pytest.mark.parametrize("odd", [lambda n: n == 1, lambda n: n > 4])
+def test_the_batch_is_fixed_if_the_module_branches_on_it(odd):
+    model = Net(lambda x: -x if odd(x.shape[0]) else x)
+    engine = compiled(model, x := images(2))
+    assert_close(engine(x), model(x))
+    with pytest.raises(tg.InputError, match="has shape"):
+        engine(images(1))
+
+
+def test_declared_shapes_free_other_dimensions():
+    model = Net()
+    engine = compiled(model, images(1), shapes=((1, 3, 6, 6), (1, 3, 8, 8), (4, 3, 16, 16)))
+    assert_close(engine(x := images(3, size=11)), model(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_module_keeps_its_type(dtype):
+    model, x = Net(mirror).to(dtype), images(2).to(dtype)
+    engine = compiled(model, x)
+    assert len(engine.summary().segments) == 2
+    assert_close(engine(x), model(x), 0.02)
+
+
+def test_the_gpu_plan_of_each_region_is_right():
+    model = Net(mirror)
+    engine = compiled(model, images(1), device="interpreter")
+    np.testing.assert_allclose(engine(x := images(2)), model(x), atol=1e-4)
