@@ -130,3 +130,12 @@ def test_a_tensor_that_is_always_zero_is_harmless(scheme):
     b = models.Builder()
     x = b.op("Relu", b.op("Sub", b.conv(b.input("x", IMAGE), 8, 8), 100.0))
     assert quantize(b.model(b.conv(x, 8, 8)), scheme).error() < 1e-3
+
+
+def test_no_levels_are_spent_on_a_branch_that_its_shortcut_cannot_lift_above_zero():
+    b = models.Builder()
+    x = b.op("Relu", b.conv(b.input("x", IMAGE), 8, 8))
+    branch = b.op("Conv", x, b.weight(8, 8, 1, 1), np.float32([-500] + [0] * 7), name="branch")
+    quantized = quantize(b.model(b.conv(b.op("Relu", b.op("Add", branch, x)), 8, 8)), CPU)
+    assert quantized.output_of("branch").encoding.scale.max() < 0.5
+    assert quantized.error() < 0.03

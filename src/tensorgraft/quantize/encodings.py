@@ -5,11 +5,13 @@ best; tensors that are added to each other take a common one, which lets a backe
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.layers.layer import Pointwise
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import Encoding, Origin
 from tensorgraft.quantize import extents
@@ -17,7 +19,7 @@ from tensorgraft.quantize.balance import Readers
 from tensorgraft.quantize.extents import Extent
 from tensorgraft.quantize.links import Group, convolving, families
 from tensorgraft.quantize.ranges import Method, kept_fraction
-from tensorgraft.quantize.scheme import Scheme
+from tensorgraft.quantize.scheme import Scheme, ZeroPoints
 from tensorgraft.quantize.statistics import Reals, Statistics
 
 _COMMON_PROFILE_COST = 2.5  # how many times the noise may grow before a tensor keeps its own profile
@@ -31,53 +33,53 @@ def choose_encodings(
     """An encoding for each int8 tensor."""
     encodings: dict[str, Encoding] = {}
     for family in families(program):
-        choices = {group: _Choice(program, group, statistics, scheme) for group in family}
-        common = np.max([choice.profile / np.median(choice.profile) for choice in choices.values()], axis=0)
-        for group, choice in choices.items():
+        members = [_member(program, group, statistics, scheme) for group in family]
+        expected = {name: member.extent for member in members for name in member.names}
+        members = [_trimmed(program, member, expected) for member in members]
+        common = _common_profile(members)
+        for member in members:
             # The noise of a tensor that is only added to another is lost in that of the sum.
-            costly = choice.noise(common) > _COMMON_PROFILE_COST * choice.noise(choice.profile)
-            profile = choice.profile if costly and convolving(program, *group) else common
-            encodings |= dict.fromkeys(group, choice.encoding(profile, method))
+            costly = member.noise(common) > _COMMON_PROFILE_COST * member.noise(member.profile)
+            profile = member.profile if costly and convolving(program, *member.names) else common
+            encodings |= dict.fromkeys(member.names, member.encoding(profile, method))
     return encodings
 
 
-class _Choice:
-    """The encoding of a group of tensors, for all of their readers."""
+@dataclass(frozen=True, eq=False)
+class _Member:
+    """Tensors that have one encoding, which must suit all of their readers."""
 
-    def __init__(
-        self, program: Program, group: Group, statistics: Mapping[Origin, Statistics], scheme: Scheme
-    ) -> None:
-        origins = dict.fromkeys(program.tensors[name].origin for name in group)
-        self._statistics = functools.reduce(Statistics.merge, (statistics[origin] for origin in origins))
-        convs = convolving(program, *group)
-        self._zero_points = scheme.zero_points_for(convs)
-        readers = Readers(convs, self._statistics.channels)
-        self._gain = readers.gain
-        self._extent = extents.expected(self._statistics, self._gain)
-        match [layer for name in group for layer in program.readers[name]]:
-            case [only]:
-                self._extent = extents.noticed(self._extent, only)
-        self.profile: Reals = np.ones(self._statistics.channels)
-        if scheme.channel_scales:
-            finest = _finest_steps(self._extent, self._zeros(self._extent))
-            self.profile = readers.balanced(finest, self._statistics.variance)
+    names: Group
+    statistics: Statistics
+    readers: Readers
+    extent: Extent
+    zero_points: ZeroPoints
+    channel_scales: bool
+
+    @functools.cached_property
+    def profile(self) -> Reals:
+        """The steps that would suit them best."""
+        if not self.channel_scales:
+            return np.ones(self.statistics.channels)
+        finest = _finest_steps(self.extent, self._zeros(self.extent))
+        return self.readers.balanced(finest, self.statistics.variance)
 
     def noise(self, profile: Reals) -> float:
         """In proportion to the rounding error that reaches the readers' results."""
-        scale, _ = self._cover(self._extent, profile)
-        return float(np.linalg.norm(scale * self._gain))
+        scale, _ = self._cover(self.extent, profile)
+        return float(np.linalg.norm(scale * self.readers.gain))
 
     def encoding(self, profile: Reals, method: Method) -> Encoding:
-        scale, zero = self._cover(self._extent, profile)
-        levels = np.maximum(np.where(self._extent.high >= -self._extent.low, 127 - zero, zero + 128), 1)
+        scale, zero = self._cover(self.extent, profile)
+        levels = np.maximum(np.where(self.extent.high >= -self.extent.low, 127 - zero, zero + 128), 1)
         reach = scale * levels
-        kept = kept_fraction(self._statistics, reach, int(np.median(levels)), method)
-        scale, zero = self._cover(self._extent.within(kept * reach), profile)
+        kept = kept_fraction(self.statistics, reach, int(np.median(levels)), method)
+        scale, zero = self._cover(self.extent.within(kept * reach), profile)
         return Encoding(np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32), zero)
 
     def _cover(self, extent: Extent, profile: Reals) -> tuple[Reals, NDArray[np.int32]]:
         """The least multiple of the profile that holds the extent, and its zero points."""
-        if self._zero_points == "tensor":
+        if self.zero_points == "tensor":
             low, high = (extent.low / profile).min(), (extent.high / profile).max()
             zero = np.full(len(profile), _spanning_zeros(low, high))
         else:
@@ -86,14 +88,37 @@ class _Choice:
 
     def _zeros(self, extent: Extent) -> NDArray[np.int32]:
         """The best zero points if each channel may have any scale."""
-        if self._zero_points == "none":
+        if self.zero_points == "none":
             return np.zeros(len(extent.low), np.int32)
         zeros = _spanning_zeros(extent.low, extent.high)
-        if self._zero_points == "channel":
+        if self.zero_points == "channel":
             return zeros
         candidates = np.unique(zeros)[:, None]
         waste = _finest_steps(extent, candidates) / _finest_steps(extent, zeros)
         return np.full_like(zeros, candidates[np.argmin((waste**2).sum(axis=1))])
+
+
+def _member(program: Program, names: Group, recorded: Mapping[Origin, Statistics], scheme: Scheme) -> _Member:
+    origins = dict.fromkeys(program.tensors[name].origin for name in names)
+    statistics = functools.reduce(Statistics.merge, (recorded[origin] for origin in origins))
+    convs = convolving(program, *names)
+    readers = Readers(convs, statistics.channels)
+    extent = extents.expected(statistics, readers.gain)
+    return _Member(names, statistics, readers, extent, scheme.zero_points_for(convs), scheme.channel_scales)
+
+
+def _trimmed(program: Program, member: _Member, expected: Mapping[str, Extent]) -> _Member:
+    match member.names, program.readers[member.names[0]]:
+        case [name], [Pointwise() as only]:
+            return replace(member, extent=extents.noticed(name, only, expected))
+    return member
+
+
+def _common_profile(members: Sequence[_Member]) -> Reals:
+    """The least profile that covers each of theirs, once all are scaled to the same noise."""
+    gain = np.linalg.norm([member.readers.gain for member in members], axis=0)
+    scaled: list[Reals] = [member.profile / np.linalg.norm(member.profile * gain) for member in members]
+    return functools.reduce(np.maximum, scaled)
 
 
 def _spanning_zeros(low: Reals, high: Reals) -> NDArray[np.int32]:

@@ -1,12 +1,13 @@
 """The values that each channel must be able to hold: more than calibration saw, less what nothing notices."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import Constant, walk
-from tensorgraft.layers.layer import Layer, Pointwise
+from tensorgraft.layers.layer import Pointwise
 from tensorgraft.quantize.statistics import Reals, Statistics
 
 _TAIL_VALUES = 32
@@ -66,23 +67,27 @@ def _tail(statistics: Statistics) -> float:
     return float(np.log(np.maximum(ratios, 1)).mean())
 
 
-def noticed(extent: Extent, reader: Layer) -> Extent:
-    """The extent without the ends over which a tensor's only reader is flat, as SiLU is far below 0."""
+def noticed(name: str, reader: Pointwise, extents: Mapping[str, Extent]) -> Extent:
+    """A tensor's extent without the ends over which its only reader is flat.
+
+    SiLU is flat far below 0, and so is `relu(a + b)` where no `b` can make up for `a`. `extents` holds
+    those of the tensor and of what is added to it.
+    """
+    extent = extents[name]
     by_position = any(isinstance(node, Constant) and node.value.ndim > 1 for node in walk(reader.epilogue))
-    if not isinstance(reader, Pointwise) or len(reader.reads) > 1 or by_position:
+    if by_position or len(reader.reads) > 2 or not extents.keys() >= set(reader.reads):
         return extent
     points = np.linspace(extent.low, extent.high, _TABLE_POINTS)
+    others = {other: np.array([[e.low], [e.high]]) for other, e in extents.items()}
     with np.errstate(all="ignore"):
-        table = reference.evaluate(reader.epilogue, None, {reader.reads[0]: points}, batch=1)
-        if table.shape != points.shape or not np.isfinite(table).all():
-            return extent
+        table = reference.evaluate(reader.epilogue, None, others | {name: points[None]}, batch=1)
+    if table.shape[1:] != points.shape or not np.isfinite(table).all():
+        return extent
 
     def last_flat(points: Reals, table: Reals) -> Reals:
-        flat = np.abs(table - table[0]) <= np.ptp(table, axis=0) / 1024
-        return np.take_along_axis(
-            points, np.maximum(flat.argmin(axis=0, keepdims=True) - 1, 0), axis=0
-        ).ravel()
+        flat = (np.abs(table - table[:, :1]) <= np.ptp(table, axis=(0, 1)) / 1024).all(axis=0)
+        index = np.maximum(flat.argmin(axis=0, keepdims=True) - 1, 0)
+        return np.take_along_axis(points, index, axis=0).ravel()
 
-    return Extent(
-        np.minimum(last_flat(points, table), 0), np.maximum(last_flat(points[::-1], table[::-1]), 0)
-    )
+    low, high = last_flat(points, table), last_flat(points[::-1], table[:, ::-1])
+    return Extent(np.minimum(low, 0), np.maximum(high, 0))
