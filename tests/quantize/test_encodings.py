@@ -139,3 +139,12 @@ def test_no_levels_are_spent_on_a_branch_that_its_shortcut_cannot_lift_above_zer
     quantized = quantize(b.model(b.conv(b.op("Relu", b.op("Add", branch, x)), 8, 8)), CPU)
     assert quantized.output_of("branch").encoding.scale.max() < 0.5
     assert quantized.error() < 0.03
+
+
+@both_backends
+def test_a_tensor_keeps_its_own_profile_where_the_common_one_would_ruin_it(scheme):
+    sizes = np.float32([0.001] * 4 + [1] * 4)
+    b = models.Builder()
+    x = b.op("Mul", b.input("x", IMAGE), per_channel(sizes))
+    branch = b.op("Conv", x, np.float32(b.random.normal(size=(8, 8, 1, 1))) / per_channel(sizes))
+    assert quantize(b.model(b.conv(b.op("Add", branch, x), 8, 8)), scheme).error() < 0.03

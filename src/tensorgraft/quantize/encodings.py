@@ -22,7 +22,7 @@ from tensorgraft.quantize.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme, ZeroPoints
 from tensorgraft.quantize.statistics import Reals, Statistics
 
-_COMMON_PROFILE_COST = 2.5  # how many times the noise may grow before a tensor keeps its own profile
+_COMMON_PROFILE_COST = 3.0  # how many times the noise may grow before a tensor keeps its own profile
 _FINEST_SHARE = 1e-6  # of the tensor's coarsest step
 _EMPTY_STEP = 1 / 128  # for a tensor that was 0 throughout
 
@@ -36,12 +36,12 @@ def choose_encodings(
         members = [_member(program, group, statistics, scheme) for group in family]
         expected = {name: member.extent for member in members for name in member.names}
         members = [_trimmed(program, member, expected) for member in members]
-        common = _common_profile(members)
-        for member in members:
-            # The noise of a tensor that is only added to another is lost in that of the sum.
-            costly = member.noise(common) > _COMMON_PROFILE_COST * member.noise(member.profile)
-            profile = member.profile if costly and convolving(program, *member.names) else common
-            encodings |= dict.fromkeys(member.names, member.encoding(profile, method))
+        while members:
+            sharing = _sharing(members)
+            profile = _common_profile(sharing)
+            for member in sharing:
+                encodings |= dict.fromkeys(member.names, member.encoding(profile, method))
+            members = [member for member in members if member not in sharing]
     return encodings
 
 
@@ -64,10 +64,11 @@ class _Member:
         finest = _finest_steps(self.extent, self._zeros(self.extent))
         return self.readers.balanced(finest, self.statistics.variance)
 
-    def noise(self, profile: Reals) -> float:
-        """In proportion to the rounding error that reaches the readers' results."""
-        scale, _ = self._cover(self.extent, profile)
-        return float(np.linalg.norm(scale * self.readers.gain))
+    def cost(self, profile: Reals) -> float:
+        """How many times more rounding noise reaches the readers than with their own profile."""
+        steps = (self._cover(self.extent, candidate)[0] for candidate in (profile, self.profile))
+        noise, least = (np.linalg.norm(step * self.readers.gain) for step in steps)
+        return float(noise / least)
 
     def encoding(self, profile: Reals, method: Method) -> Encoding:
         scale, zero = self._cover(self.extent, profile)
@@ -112,6 +113,15 @@ def _trimmed(program: Program, member: _Member, expected: Mapping[str, Extent]) 
         case [name], [Pointwise() as only]:
             return replace(member, extent=extents.noticed(name, only, expected))
     return member
+
+
+def _sharing(members: list[_Member]) -> list[_Member]:
+    """The members that can afford a common profile. One alone always can."""
+    common = _common_profile(members)
+    worst = max(members, key=lambda member: member.cost(common))
+    if len(members) == 1 or worst.cost(common) <= _COMMON_PROFILE_COST:
+        return members
+    return _sharing([member for member in members if member is not worst])
 
 
 def _common_profile(members: Sequence[_Member]) -> Reals:
