@@ -10,6 +10,8 @@ from tests.graph.checks import ops, prepared
     [
         (9, "Clip", {"max": 0.5}),
         (9, "Pad", {"pads": [0, 0, 1, 2, 0, 0, 3, 4], "value": 1.5}),
+        (7, "Upsample", {"scales": [1.0, 1.0, 2.0, 1.5]}),
+        (8, "Upsample", {"scales": [1.0, 1.0, 3.0, 2.0], "mode": "linear"}),
         (9, "Slice", {"starts": [1], "ends": [-1], "axes": [3]}),
         (11, "Dropout", {"ratio": 0.3}),
         (11, "ReduceSum", {"axes": [1, -1], "keepdims": 0}),

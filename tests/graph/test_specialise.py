@@ -139,3 +139,23 @@ def test_a_range_whose_bound_turns_out_to_be_a_vector_of_one_still_runs():
         )
     )
     assert ops(prepared(proto, like=like)) == ["Add"]
+
+
+@pytest.mark.parametrize(("mode", "sides"), [("nearest", [12, 9]), ("linear", [7, 13]), ("cubic", [5, 11])])
+def test_sizes_that_hold_the_batch_become_scales(mode, sides):
+    b = models.Builder()
+    x = b.input("x", ("N", 2, 6, 6))
+    sizes = b.op("Concat", b.op("Shape", x, end=2), sides, axis=0)
+    assert ops(prepared(b.model(b.op("Resize", x, "", "", sizes, mode=mode)))) == ["Resize"]
+
+
+def test_an_expansion_to_another_value_s_shape_needs_no_shape():
+    b = models.Builder()
+    x = b.input("x", ("N", 2, 6, 6))
+    assert "Shape" not in ops(prepared(b.model(b.op("Expand", b.op("GlobalMaxPool", x), b.op("Shape", x)))))
+
+
+def test_padding_other_axes_keeps_the_batch():
+    b = models.Builder()
+    model = prepared(b.model(b.op("Pad", b.input("x", ("N", 2, 6)), [1, 2], "", [-1])))
+    assert output_shape(model) == KnownShape((1, 2, 9), batched=True)

@@ -63,7 +63,11 @@ def quantize(proto, scheme=GPU, default="int8", *, overrides=None, data=None, sc
     model = cleaned(proto)
     model = specialise(model, {spec.name: spec.shape for spec in signature(model)[0]})
     graph = model.graph
-    program = fuse(lower(list(graph), list(graph.inputs), list(graph.outputs)), side_inputs=scheme != CPU)
+    program = fuse(
+        lower(list(graph), list(graph.inputs), list(graph.outputs)),
+        side_inputs=scheme != CPU,
+        composites=scheme.composites,
+    )
     if scales is None and default == "int8":
         scales = calibrate(proto, data)
     precisions = Precisions(default, overrides or {})

@@ -5,10 +5,13 @@ best; tensors that are added to each other take a common one, which lets a backe
 """
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.layers.layer import Pointwise
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import Encoding
 from tensorgraft.quantize import extents
@@ -20,7 +23,7 @@ from tensorgraft.quantize.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Reals, Statistics
 
-_COMMON_PROFILE_COST = 2.5  # how many times the noise may grow before a tensor keeps its own profile
+_COMMON_PROFILE_COST = 3.0  # how many times the noise may grow before a tensor keeps its own profile
 _FINEST_SHARE = 1e-6  # of the tensor's coarsest step
 _EMPTY_STEP = 1 / 128  # for a tensor that was 0 throughout
 
@@ -30,73 +33,59 @@ def choose_encodings(
 ) -> dict[str, Encoding]:
     """An encoding for each int8 tensor."""
     choices = [_Choice(program, bundle, calibration, scheme) for bundle in bundles(program)]
-    choice_of = {group: choice for choice in choices for group in choice.places}
+    members = {group: _Member(group, choice) for choice in choices for group in choice.places}
     for family in families(program):
-        profiles = [choice_of[group].profile[choice_of[group].places[group]] for group in family]
-        common = np.max([profile / np.median(profile) for profile in profiles], axis=0)
-        for group in family:
-            choice = choice_of[group]
-            shared = choice.profile_with(group, common)
-            # The noise of a tensor that is only added to another is lost in that of the sum.
-            costly = choice.noise(group, shared) > _COMMON_PROFILE_COST * choice.noise(group, choice.profile)
-            if not (costly and convolving(program, *group)):
-                choice.profile = shared
+        _trim(program, [members[group] for group in family])
+    for family in families(program):
+        _share_profiles([members[group] for group in family])
     return {name: encoding for choice in choices for name, encoding in choice.encodings(method).items()}
 
 
 class _Choice:
-    """The encoding of a bundle's channels, for all of their readers."""
+    """The encoding of a bundle's channels, which must suit all of their readers."""
 
     def __init__(self, program: Program, bundle: Bundle, calibration: Calibration, scheme: Scheme) -> None:
-        self.places = bundle.places
+        self.places, self._scheme = bundle.places, scheme
         convs = [(conv, at) for group, at in self.places.items() for conv in convolving(program, *group)]
-        self._zero_points = scheme.zero_points
         self._symmetric = np.full(bundle.channels, scheme.zero_points == "none")
         for conv, at in convs:
             self._symmetric[at] |= scheme.zero_points_for([conv]) == "none"
-        readers = Readers(convs, bundle.channels)
-        self._gain = readers.gain
+        self.readers = Readers(convs, bundle.channels)
         self._sources: list[tuple[Statistics, NDArray[np.int32]]] = []
-        self._extent = Extent(np.zeros(bundle.channels), np.zeros(bundle.channels))
+        self.extent = Extent(np.zeros(bundle.channels), np.zeros(bundle.channels))
         for group in bundle.sources:
             recorded = dict.fromkeys(calibration.of(program.tensors[name]) for name in group)
             statistics, at = functools.reduce(Statistics.merge, recorded), self.places[group]
-            extent = extents.expected(statistics, readers.gain[at])
-            match [layer for name in group for layer in program.readers[name]]:
-                case [only]:
-                    extent = extents.noticed(extent, only)
-            self._extent.low[at], self._extent.high[at] = extent.low, extent.high
+            extent = extents.expected(statistics, self.readers.gain[at])
+            self.extent.low[at], self.extent.high[at] = extent.low, extent.high
             self._sources.append((statistics, at))
-        self.profile: Reals = np.ones(bundle.channels)
-        if scheme.channel_scales:
-            variance = np.concatenate([statistics.variance for statistics, _ in self._sources])
-            self.profile = readers.balanced(_finest_steps(self._extent, self._zeros(self._extent)), variance)
 
-    def profile_with(self, group: Group, shape: Reals) -> Reals:
-        """The profile, raised as little as can be to a multiple of `shape` over a group's channels."""
-        profile, at = self.profile.copy(), self.places[group]
-        profile[at] = shape * (profile[at] / shape).max()
-        return profile
+    @functools.cached_property
+    def profile(self) -> Reals:
+        """The steps that would suit them best, until a family changes some."""
+        if not self._scheme.channel_scales:
+            return np.ones(len(self._symmetric))
+        variance = np.concatenate([statistics.variance for statistics, _ in self._sources])
+        return self.readers.balanced(_finest_steps(self.extent, self._zeros(self.extent)), variance)
 
-    def noise(self, group: Group, profile: Reals) -> float:
-        """In proportion to the group's rounding error that reaches the readers' results."""
-        scale, _ = self._cover(self._extent, profile)
-        return float(np.linalg.norm((scale * self._gain)[self.places[group]]))
+    def noise(self, profile: Reals) -> Reals:
+        """For each channel, in proportion to the rounding error that reaches the readers' results."""
+        return self._cover(self.extent, profile)[0] * self.readers.gain
 
     def encodings(self, method: Method) -> dict[str, Encoding]:
-        scale, zero = self._cover(self._extent, self.profile)
-        levels = np.maximum(np.where(self._extent.high >= -self._extent.low, 127 - zero, zero + 128), 1)
+        scale, zero = self._cover(self.extent, self.profile)
+        levels = np.maximum(np.where(self.extent.high >= -self.extent.low, 127 - zero, zero + 128), 1)
         reach = scale * levels
         for statistics, at in self._sources:
             reach[at] *= kept_fraction(statistics, reach[at], int(np.median(levels[at])), method)
-        scale, zero = self._cover(self._extent.within(reach), self.profile)
+        scale, zero = self._cover(self.extent.within(reach), self.profile)
         steps = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
         encodings = {group: Encoding(steps[at], zero[at]) for group, at in self.places.items()}
         return {name: encoding for group, encoding in encodings.items() for name in group}
 
     def _cover(self, extent: Extent, profile: Reals) -> tuple[Reals, NDArray[np.int32]]:
         """The least multiple of the profile that holds the extent, and its zero points."""
-        if self._zero_points == "tensor" and not self._symmetric.any():
+        if self._scheme.zero_points == "tensor" and not self._symmetric.any():
             low, high = (extent.low / profile).min(), (extent.high / profile).max()
             zero = np.full(len(profile), _spanning_zeros(low, high))
         else:
@@ -106,13 +95,74 @@ class _Choice:
     def _zeros(self, extent: Extent) -> NDArray[np.int32]:
         """The best zero points if each channel may have any scale."""
         zeros = _spanning_zeros(extent.low, extent.high)
-        if self._zero_points == "channel":
+        if self._scheme.zero_points == "channel":
             return np.where(self._symmetric, 0, zeros).astype(np.int32)
         if self._symmetric.any():
             return np.zeros_like(zeros)
         candidates = np.unique([0, *zeros])[:, None]
         waste = _finest_steps(extent, candidates) / _finest_steps(extent, zeros)
         return np.full_like(zeros, candidates[np.argmin((waste**2).sum(axis=1))])
+
+
+@dataclass(frozen=True, eq=False)
+class _Member:
+    """A group of tensors in a family, and its share of its bundle's channels."""
+
+    names: Group
+    choice: _Choice
+
+    def own(self, values: Reals) -> Reals:
+        return values[self.choice.places[self.names]]
+
+    def adopting(self, common: Reals) -> Reals:
+        """The bundle's profile, raised as little as can be to a multiple of `common` over these channels."""
+        profile = self.choice.profile.copy()
+        profile[self.choice.places[self.names]] = common * (self.own(profile) / common).max()
+        return profile
+
+    def cost(self, common: Reals) -> float:
+        """How many times more rounding noise reaches the readers than with their own profile."""
+        profiles = self.adopting(common), self.choice.profile
+        noise, least = (np.linalg.norm(self.own(self.choice.noise(profile))) for profile in profiles)
+        return float(noise / least)
+
+
+def _trim(program: Program, family: Sequence[_Member]) -> None:
+    expected = {
+        name: Extent(member.own(member.choice.extent.low), member.own(member.choice.extent.high))
+        for member in family
+        for name in member.names
+    }
+    for member in family:
+        match list(member.choice.places), program.readers[member.names[0]]:
+            case [[name]], [Pointwise() as only]:
+                member.choice.extent = extents.noticed(name, only, expected)
+
+
+def _share_profiles(members: list[_Member]) -> None:
+    while len(members) > 1:
+        sharing = _sharing(members)
+        common = _common_profile(sharing)
+        for member in sharing:
+            member.choice.profile = member.adopting(common)
+        members = [member for member in members if member not in sharing]
+
+
+def _sharing(members: list[_Member]) -> list[_Member]:
+    """The members that can afford a common profile. One alone always can."""
+    common = _common_profile(members)
+    worst = max(members, key=lambda member: member.cost(common))
+    if len(members) == 1 or worst.cost(common) <= _COMMON_PROFILE_COST:
+        return members
+    return _sharing([member for member in members if member is not worst])
+
+
+def _common_profile(members: Sequence[_Member]) -> Reals:
+    """The least profile that covers each of theirs, once all are scaled to the same noise."""
+    gain = np.linalg.norm([member.own(member.choice.readers.gain) for member in members], axis=0)
+    profiles = [member.own(member.choice.profile) for member in members]
+    scaled: list[Reals] = [profile / np.linalg.norm(profile * gain) for profile in profiles]
+    return functools.reduce(np.maximum, scaled)
 
 
 def _spanning_zeros(low: Reals, high: Reals) -> NDArray[np.int32]:

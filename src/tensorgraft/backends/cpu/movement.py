@@ -68,7 +68,9 @@ def _picked(emit: Nodes, placed: Placed, axis: int, taps: Taps, fill: np.generic
         mode, amounts = border
         return emit("Pad", placed.value, np.outer(amounts, chosen).ravel(), fill, mode=mode)
     if taps.fills:  # an index of -1 finds the last element
-        return emit("Gather", emit("Pad", placed.value, np.outer((0, 1), chosen).ravel(), fill), index, axis=at)
+        return emit(
+            "Gather", emit("Pad", placed.value, np.outer((0, 1), chosen).ravel(), fill), index, axis=at
+        )
     if np.array_equal(index, np.tile(np.arange(size), len(index) // size)):
         return emit("Tile", placed.value, np.where(chosen, len(index) // size, 1))
     steps = np.unique(np.diff(index)) if len(index) > 1 else integers(1)
