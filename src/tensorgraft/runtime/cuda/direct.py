@@ -28,7 +28,7 @@ class _Launcher:
         config.attrs, config.numAttrs = [overlap], int(gpu.overlaps)
 
     def launch(self, blocks: int, values: Sequence[int], stream: int) -> None:
-        self._arguments.values[: len(values)] = values
+        self._arguments.values[: len(values)] = list(values)
         self._config.gridDimX, self._config.hStream = blocks, stream
         check(cu.cuLaunchKernelEx(self._config, self._handle, self._arguments.address, 0))
 
