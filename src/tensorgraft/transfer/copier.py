@@ -80,7 +80,7 @@ class Copier:
         host = dense.ctypes.data
 
         def receive(chunks: Chunks, stream: int) -> None:
-            staging = self._staging.lease(CHUNK_BYTES)
+            staging = self._staging.lease(min(source.nbytes, CHUNK_BYTES))
             for offset, size in chunks:
                 self._direct(staging.memory.address, source.address + offset, size, stream)
                 ctypes.memmove(host + offset, staging.memory.address, size)
