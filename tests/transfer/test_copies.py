@@ -65,7 +65,6 @@ def test_nested_arrays_survive_the_round_trip(manager, nested):
 @pytest.mark.parametrize("size", [255, 256, 257, 10_001])  # around one chunk, and many for each thread
 def test_chunks_are_shared_among_threads_without_gaps(manager, monkeypatch, size):
     monkeypatch.setattr(copier, "CHUNK_BYTES", 1024)
-    monkeypatch.setattr(copier, "UPLOAD_STAGING_BYTES", 8192)
     monkeypatch.setattr(copier, "THREADS", 4)
     padded = np.full(size + 2, -1, np.float32)
     manager.from_device(manager.to_device(noise(size)), padded[1:-1])

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
@@ -16,12 +16,10 @@ from tensorgraft.runtime.platform import Platform
 from tensorgraft.runtime.streams import StreamPool
 
 Array = NDArray[Any] | DeviceArray
-Chunks = Iterable[tuple[int, int]]  # offsets and sizes
 
 # One core copies at a fraction of the bus's rate, and fresh pages fault more slowly still.
 THREADS = min(8, os.cpu_count() or 1)
-CHUNK_BYTES = 4 << 20
-UPLOAD_STAGING_BYTES = 64 << 20
+CHUNK_BYTES = 4 << 20  # every chunk hands the interpreter lock around several times
 
 
 @functools.cache
@@ -56,63 +54,59 @@ class Copier:
 
     def _upload(self, destination: DeviceArray, source: NDArray[Any], stream: int) -> None:
         host = source.ctypes.data
+
+        def chunk(offset: int, size: int, staging: int, stream: int) -> None:
+            ctypes.memmove(staging, host + offset, size)
+            self._direct(destination.address + offset, staging, size, stream)
+
         if self._is_pinned(host, source.nbytes):
             self._direct(destination.address, host, source.nbytes, stream)
-            return
-        staging = self._staging.lease(min(source.nbytes, UPLOAD_STAGING_BYTES))
-
-        def send(start: int, chunks: Chunks) -> None:
-            # Every driver call hands the interpreter lock around, so no chunk waits for its own copy.
-            with self._platform.current():
-                for offset, size in chunks:
-                    staged = staging.memory.address + offset
-                    ctypes.memmove(staged, host + start + offset, size)
-                    self._platform.copy(destination.address + start + offset, staged, size, stream)
-
-        for start in range(0, source.nbytes, UPLOAD_STAGING_BYTES):
-            try:
-                _share(functools.partial(send, start), min(source.nbytes - start, UPLOAD_STAGING_BYTES))
-            finally:
-                self._platform.wait(stream)
+        else:
+            self._in_chunks(chunk, source.nbytes, stream)
 
     def _download(self, destination: NDArray[Any], source: DeviceArray, stream: int) -> None:
         dense = destination if destination.flags.c_contiguous else np.empty(source.shape, source.dtype)
         host = dense.ctypes.data
 
-        def receive(chunks: Chunks, stream: int) -> None:
-            staging = self._staging.lease(min(source.nbytes, CHUNK_BYTES))
-            for offset, size in chunks:
-                self._direct(staging.memory.address, source.address + offset, size, stream)
-                ctypes.memmove(host + offset, staging.memory.address, size)
-
-        def receive_beside_others(chunks: Chunks) -> None:
-            with self.streams.borrow() as own:
-                receive(chunks, own)
+        def chunk(offset: int, size: int, staging: int, stream: int) -> None:
+            self._direct(staging, source.address + offset, size, stream)
+            ctypes.memmove(host + offset, staging, size)
 
         if self._is_pinned(host, source.nbytes):
             self._direct(host, source.address, source.nbytes, stream)
-        elif source.nbytes <= CHUNK_BYTES:
-            receive([(0, source.nbytes)], stream)
         else:
-            self._platform.wait(stream)
-            _share(receive_beside_others, source.nbytes)
+            self._in_chunks(chunk, source.nbytes, stream)
         if dense is not destination:
             np.copyto(destination, dense)
 
     def _is_pinned(self, address: int, size: int) -> bool:
         return self._platform.is_pinned(address) and self._platform.is_pinned(address + size - 1)
 
+    def _in_chunks(self, chunk: Callable[[int, int, int, int], None], total: int, stream: int) -> None:
+        """Share chunks among threads, each with its own staging and stream, so that the bus stays busy."""
+        offsets = range(0, total, CHUNK_BYTES)
+        remaining = iter(offsets)
 
-def _share(work: Callable[[Chunks], None], total: int) -> None:
-    """Have this thread and its helpers work through the chunks of so many bytes, each chunk once."""
-    chunks = [(offset, min(CHUNK_BYTES, total - offset)) for offset in range(0, total, CHUNK_BYTES)]
-    remaining, helpers = iter(chunks), []
-    try:
-        for _ in range(min(THREADS, len(chunks)) - 1):
-            helpers.append(_helpers().submit(work, remaining))
-        work(remaining)
-    finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()
+        def work(stream: int) -> None:
+            staging = self._staging.lease(CHUNK_BYTES)
+            for offset in remaining:
+                chunk(offset, min(CHUNK_BYTES, total - offset), staging.memory.address, stream)
+
+        def help_out() -> None:
+            with self.streams.borrow() as own:
+                work(own)
+
+        if len(offsets) == 1:
+            work(stream)
+            return
+        self._platform.wait(stream)
+        helpers = []
+        try:
+            for _ in range(min(THREADS, len(offsets)) - 1):
+                helpers.append(_helpers().submit(help_out))
+            work(stream)
+        finally:
+            started = [helper for helper in helpers if not helper.cancel()]
+            wait(started)
+        for helper in started:
+            helper.result()

@@ -25,10 +25,13 @@ def zeros(weights: Filter, rows: tl.constexpr, columns: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def load_weights(weights: Filter, channel: tl.tensor, first: tl.tensor, depth: tl.constexpr) -> tl.tensor:
+def load_weights(
+    weights: Filter, channel: tl.tensor, real: tl.tensor, first: tl.tensor, depth: tl.constexpr
+) -> tl.tensor:
+    # Channels that are not real are masked, not clamped: many loads of one address queue up in the cache.
     k = first + tl.arange(0, depth)[:, None]
-    at = weights.pointer + (channel[None, :] * weights.pitch + k)
-    return tl.load(at) if weights.pitch % depth == 0 else tl.load(at, k < weights.pitch, 0.0)
+    mask = real if weights.pitch % depth == 0 else real & (k < weights.pitch)
+    return tl.load(weights.pointer + (channel[None, :] * weights.pitch + k), mask, 0.0)
 
 
 @triton.jit
@@ -39,6 +42,7 @@ def correlate(
     first_row: tl.tensor,
     rows: tl.tensor,
     channel: tl.tensor,
+    real: tl.tensor,
     tactic: Tactic,
 ) -> tl.tensor:
     """Multiply the windows of some output rows by the weights of some channels."""
@@ -66,7 +70,7 @@ def correlate(
         if depth % tactic.depth != 0:
             inside = inside & (step * tactic.depth + k < depth)
         patch = tl.load(x.pointer + (start + (offset + within)), inside, 0.0)
-        filters = load_weights(weights, channel, step * tactic.depth, tactic.depth)
+        filters = load_weights(weights, channel, real, step * tactic.depth, tactic.depth)
         total = multiply_add(patch, filters, total, weights.tf32)
     return total.to(tl.float32)
 
@@ -111,8 +115,10 @@ def convolution(
         vectors = load_vectors(out, consecutive, tactic)
     await_inputs(run)
     side = load_side(out, at_row, at_channel, inside, ragged or weights.channels < width)
-    real = channel if weights.channels % tactic.columns == 0 else tl.minimum(channel, channels - 1)
-    result = correlate(x, weights, group, first_row, rows, phase * channels + real, tactic)
+    real = (
+        True if weights.channels % tactic.columns == 0 else channel[None, :] < (group + 1) * weights.channels
+    )
+    result = correlate(x, weights, group, first_row, rows, phase * channels + channel, real, tactic)
     if not early:
         vectors = load_vectors(out, consecutive, tactic)
     row, exists = output_rows(cells, phase, first_row + tl.arange(0, tactic.rows)[:, None], rows)
@@ -180,7 +186,7 @@ def chain(
     consecutive = tl.arange(0, first.channels)
     channel = before_operand(consecutive, dtype)
     await_inputs(run)
-    result = correlate(x, first, 0, first_row, rows, channel, tactic)
+    result = correlate(x, first, 0, first_row, rows, channel, True, tactic)
     vectors = [
         before_operand(tl.load(vector + consecutive), dtype)[None, :] for vector in hidden.epilogue.vectors
     ]
@@ -196,13 +202,13 @@ def chain(
     for start in range(0, second.channels, tactic.columns):
         column = start + deal(out, tl.arange(0, tactic.columns), tactic)
         side = load_side(out, at_row, start + at_channel, at_row < rows, False)
-        filters = load_weights(second, column, 0, first.channels)
+        filters = load_weights(second, column, True, 0, first.channels)
         wide = multiply_add(operand, filters, zeros(second, tactic.rows, tactic.columns), False)
         scales = load_vectors(out, start + tl.arange(0, tactic.columns), tactic)
         tile = finish(out, wide.to(tl.float32), side, scales, row, column[None, :], row < rows, tactic)
         stored = store(out, tile, at_row, start + at_channel, at_row < rows, tactic)
         if third is not None:
-            next_filters = load_weights(third, last_channel, start, tactic.columns)
+            next_filters = load_weights(third, last_channel, True, start, tactic.columns)
             total = multiply_add(to_operand(stored, dtype), next_filters, total, False)
 
     if third is not None:
