@@ -19,7 +19,7 @@ Array = NDArray[Any] | DeviceArray
 
 # One core copies at a fraction of the bus's rate, and fresh pages fault more slowly still.
 THREADS = min(8, os.cpu_count() or 1)
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 4 << 20  # every chunk hands the interpreter lock around several times
 
 
 @functools.cache
