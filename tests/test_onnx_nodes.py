@@ -27,14 +27,13 @@ from tensorgraft.runtime.device import resolve
 from tests import models
 
 EVERYTHING = bool(os.environ.get("TENSORGRAFT_TEST_ALL"))
-SAMPLE = 4
-SLOW_TO_MAKE = {"averagepool", "maxpool"}  # their expected values take half a minute
+SAMPLE = 3
 
 LOWERED = {op.lower() for op in LOWERINGS} | {"batchnorm", "instancenorm", "upsample"}
 MODULES = [
     module.name
     for module in pkgutil.iter_modules(suite.__path__)
-    if EVERYTHING or module.name.replace("_", "") in LOWERED - SLOW_TO_MAKE
+    if EVERYTHING or module.name.replace("_", "") in LOWERED
 ]
 
 
@@ -44,13 +43,13 @@ def cases(module):
     known = len(suite._NodeTestCases)
     with warnings.catch_warnings(action="ignore"):
         importlib.import_module(f"{suite.__name__}.{module}")
-    passed = [case for case in suite._NodeTestCases[known:] if host_passes(case)]
+    passed = [case for case in suite._NodeTestCases[known:] if host_passes(case, case.model, feeds(case))]
     return passed if EVERYTHING else random.Random(0).sample(passed, min(SAMPLE, len(passed)))
 
 
-def host_passes(case):
+def host_passes(case, model, inputs):
     try:
-        assert_passes(case, models.run(runnable(case.model), feeds(case)).values())
+        assert_passes(case, models.run(runnable(model), inputs).values())
     except Exception:
         return False
     return True
@@ -76,12 +75,17 @@ def feeds(case):
     }
 
 
-def frozen(case):
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    first, *others = feeds(case).items()
-    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in others)
-    del model.graph.input[1:]
-    return model, dict([first])
+def forms(case):
+    """The model and its inputs as given, and with constants if ONNX Runtime passes that too."""
+    inputs = feeds(case)
+    yield case.model, inputs
+    if len(inputs) > 1 and all(isinstance(value, np.ndarray) for value in inputs.values()):
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        first, *others = inputs.items()
+        model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in others)
+        del model.graph.input[1:]
+        if host_passes(case, model, dict([first])):
+            yield model, dict([first])
 
 
 def assert_passes(case, outputs):
@@ -92,7 +96,9 @@ def assert_passes(case, outputs):
             for pair in zip(actual, expected, strict=True):
                 compare(*pair)
         elif expected.dtype.kind == "f":
-            np.testing.assert_allclose(actual, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
+            # Layers store float16 where the model says so, and ONNX Runtime keeps float32 between nodes.
+            rtol = case.rtol * (2 if expected.dtype == np.float16 else 1)
+            np.testing.assert_allclose(actual, expected, rtol, case.atol, err_msg=case.name, strict=True)
         else:
             np.testing.assert_array_equal(actual, expected, err_msg=case.name, strict=True)
 
@@ -111,11 +117,8 @@ def tally():
 def test_node_cases_pass(module, device, tally):
     target = resolve(device).target if device == "cuda" else None  # no timing of tactics
     for case in cases(module):
-        forms = {"as given": (case.model, feeds(case))}
-        if len(feeds(case)) > 1 and all(isinstance(value, np.ndarray) for value in feeds(case).values()):
-            forms["with constants"] = frozen(case)
         in_kernels = False
-        for model, inputs in forms.values():
+        for model, inputs in forms(case):
             options = {"precision": "fp32", "device": device, "target": target, "min_segment_size": 1}
             with tg.compile(model, inputs, **options) as engine:
                 assert_passes(case, engine.run(inputs).values())

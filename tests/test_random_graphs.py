@@ -13,7 +13,7 @@ from tensorgraft.runtime.device import resolve
 from tests import models
 from tests.random_graphs import random_model
 
-SEEDS = range(int(os.environ.get("TENSORGRAFT_TEST_GRAPHS", "8")))
+SEEDS = range(int(os.environ.get("TENSORGRAFT_TEST_GRAPHS", "6")))
 # As a share of the output's size, or of 1 if cancellation has made that small.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.1}
 

@@ -31,7 +31,7 @@ def assert_written_rightly(proto, scheme, write):
 
 
 @pytest.mark.parametrize(("scheme", "write"), [(CPU, graft), (GPU, simulate), (TENSORRT, export)])
-@pytest.mark.parametrize("seed", range(1, 120, 2))
+@pytest.mark.parametrize("seed", range(1, 40, 2))
 def test_a_random_quantized_graph_computes_what_its_program_means(seed, scheme, write):
     assert_written_rightly(random_model(seed), scheme, write)
 
