@@ -1,3 +1,6 @@
+import re
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -146,3 +149,20 @@ def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
     forbid(monkeypatch, tuner, "compile_all")
     assert build([program], **options) == [plan]
     np.testing.assert_equal(run(plan, inputs, "cuda"), run(plan, inputs, "cuda"))
+
+
+def test_integer_products_overlap_their_loads_as_float_ones_do(tmp_path):
+    triton = pytest.importorskip("triton")
+
+    def waits(dtype):
+        program = programs.make(programs.padded_convolution, dtype)
+        [job] = building.options(building.Storage(program, flexible=False))[1]
+        tactic = next(t for t in job.tactics(targets.find("sm_90")) if t.stages == 3)
+        [kernel] = compiler.compile_all([job.description(tactic)], targets.find("sm_90")).values()
+        (tmp_path / "kernel.cubin").write_bytes(kernel.code)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel.cubin"]
+        return re.findall(r"DEPBAR.LE gsb0, 0x(\d)", subprocess.check_output(command, text=True))
+
+    for dtype in ("float16", "int8"):
+        *in_loop, after_loop = waits(dtype)
+        assert (set(in_loop), after_loop) == ({"1"}, "0")

@@ -11,22 +11,23 @@ from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.targets import Target
 
 CYCLES_A_MICROSECOND = 1750
-LAUNCH = 1500
-MEMORY_BYTES_A_CYCLE = 12  # these rates are for one processor
-CACHE_BYTES_A_CYCLE = 60
-TENSOR_BYTES_A_CYCLE = 3800  # rows times columns times bytes of depth
+LAUNCH = 1700
+MEMORY_BYTES_A_CYCLE = 13  # these rates are for one processor
+CACHE_BYTES_A_CYCLE = 110
+TENSOR_BYTES_A_CYCLE = 4100  # rows times columns times bytes of depth
 EXACT_BYTES_A_CYCLE = 300
-NARROWEST_AT_FULL_RATE = 64
+NARROWEST_AT_FULL_RATE = 80
 RESULTS_A_CYCLE = 11
-SIDE_FACTOR = 1.6
-UNPIPELINED_FACTOR = 1.3
-BLOCK = 75
-BLOCK_LATENCY = 1500
-STEP_LATENCY = 60
-LOAD_LATENCY = 630
-CYCLES_A_LOAD = 20
-CYCLES_A_WINDOW_LOAD = 24
-CYCLES_A_RESULT = 4
+SIDE_FACTOR = 1.3
+UNPIPELINED_FACTOR = 1.9
+EIGHT_WARP_FACTOR = 1.1  # their barriers hold up both groups of four
+STEP = 90
+BLOCK = 50
+BLOCK_LATENCY = 1700
+LOAD_LATENCY = 480
+CYCLES_A_LOAD = 29
+CYCLES_A_WINDOW_LOAD = 38
+CYCLES_A_RESULT = 2
 CHAIN_FACTOR = 0.85
 
 
@@ -55,10 +56,10 @@ def product(
     if steps == 1:  # no pipeline: the tiles pass through registers
         issue, fetch = issue * UNPIPELINED_FACTOR, fetch * UNPIPELINED_FACTOR
     results = rows * columns * (SIDE_FACTOR if side else 1)
+    busy = BLOCK + steps * (STEP + _slowest(multiply, fetch)) + results / RESULTS_A_CYCLE
     return Block(
-        busy=BLOCK + steps * _slowest(multiply, fetch) + results / RESULTS_A_CYCLE,
-        latency=steps * (STEP_LATENCY + _slowest(multiply, issue, wait))
-        + results / threads * CYCLES_A_RESULT,
+        busy=busy * (EIGHT_WARP_FACTOR if tactic.warps == 8 else 1),
+        latency=steps * _slowest(multiply, issue, wait) + results / threads * CYCLES_A_RESULT,
         threads=threads,
         registers=36 + rows * columns / threads * (1.45 if side else 1.3),
         shared_bytes=(rows + columns) * step_bytes * tactic.stages,

@@ -23,14 +23,14 @@ from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import TensorHandle
 
 from tensorgraft.backends.cuda.arguments import Number, Run, describe
-from tensorgraft.backends.cuda.kernels import numbers
+from tensorgraft.backends.cuda.kernels import numbers, overlap
 
 Path = tuple[int, ...]
 
 
 def compile_kernel(description: str, target: str) -> dict[str, Any]:
     capability = int(target.removeprefix("sm_"))
-    kernel, arguments = _parse(description, overlap=capability >= 90)
+    kernel, arguments = _parse(description, overlaps=capability >= 90)
     constants: dict[Path, Any] = {}
     hints: dict[Path, Any] = {}
 
@@ -46,6 +46,7 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
     signature = dict(zip(kernel.arg_names, _rebuild(arguments, (), passed, fixed), strict=True))
     tactic = arguments[-2]["fields"]
     options = {"num_warps": tactic["warps"], "num_stages": tactic["stages"], "enable_fp_fusion": False}
+    triton.knobs.runtime.add_stages_inspection_hook = overlap.add_to_stages
     done = triton.compile(
         ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
     )
@@ -61,7 +62,7 @@ def interpret(file: str, launches: list[tuple[str, int, list[int]]]) -> None:
     """Run kernels on the memory in a file. A launch is a description, a block count and arguments."""
     memory = np.memmap(file, mode="r+")
     for description, blocks, values in launches:
-        kernel, arguments = _parse(description, overlap=False)
+        kernel, arguments = _parse(description, overlaps=False)
         passed = functools.partial(_scalar, memory.ctypes.data, iter(values).__next__)
         with np.errstate(all="ignore"):
             kernel[(blocks,)](*map(_opaque, _rebuild(arguments, (), passed, lambda _, value: value)))
@@ -94,11 +95,11 @@ def _opaque(argument: Any) -> Any:
     return list(map(_opaque, argument)) if isinstance(argument, tuple) else argument
 
 
-def _parse(description: str, overlap: bool) -> tuple[Any, list[Any]]:
+def _parse(description: str, overlaps: bool) -> tuple[Any, list[Any]]:
     parsed = json.loads(description)
     module, name = parsed["kernel"].split(".")
     kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return kernel, [*parsed["arguments"], describe(Run(overlap, Number(0), Number(0)))]
+    return kernel, [*parsed["arguments"], describe(Run(overlaps, Number(0), Number(0)))]
 
 
 def _rebuild(
