@@ -96,6 +96,7 @@ def build(case: Case, precision: str, args: argparse.Namespace) -> tuple[tg.Engi
         calibration=case.calibration if precision == "int8" else None,
         precision=precision,
         device=args.device,
+        target=args.target,
         check=False,  # on noise, it would raise the precision of layers at random
     )
     if args.cold:
@@ -183,6 +184,7 @@ def arguments() -> argparse.Namespace:
     add("--precision", nargs="+", choices=LIMITS, default=["int8"], help="tensorgraft's precisions")
     add("--peers", nargs="*", choices=[*GPU_PEERS, *CPU_PEERS], help="all by default; no name for none")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--target", help="such as sm_90: take tactics from the shipped table instead of timing them")
     add("--size", type=int, default=224, help="the side of an image, and any other free dimension")
     add("--pretrained", action="store_true", help="download timm's weights in place of random ones")
     add("--cold", action="store_true", help="build from an empty cache, and then again from the full one")
