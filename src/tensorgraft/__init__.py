@@ -18,6 +18,7 @@ from tensorgraft.errors import (
 
 if TYPE_CHECKING:
     from tensorgraft import pytorch as pytorch
+    from tensorgraft import tensorflow as tensorflow
     from tensorgraft import transfer
     from tensorgraft.compiler.calibrate import LiveCalibration, calibrate
     from tensorgraft.compiler.compare import compare
@@ -68,7 +69,7 @@ _HOMES = {
     "export": "compiler.export",
     "load": "engine.file",
 }
-_FRAMEWORKS = ("pytorch",)  # not in `__all__`, as each needs an extra
+_FRAMEWORKS = ("pytorch", "tensorflow")  # not in `__all__`, as each needs an extra
 
 
 def __getattr__(name: str) -> Any:

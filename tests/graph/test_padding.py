@@ -69,6 +69,23 @@ def test_only_zero_padding_of_the_image_folds_into_a_conv(operands, mode, folded
     assert ops(prepared(b.model(y))) == (["Conv"] if folded else ["Pad", "Conv"])
 
 
+@pytest.mark.parametrize(
+    ("activation", "window", "border", "folded"),
+    [
+        ("Neg", "Conv", 3, True),
+        ("Relu", "MaxPool", 1, True),
+        ("Neg", "MaxPool", 1, False),
+        ("Relu", "MaxPool", 3, False),  # some windows hold nothing but the border
+    ],
+)
+def test_padding_with_channels_last_folds_where_it_changes_no_answer(activation, window, border, folded):
+    b = models.Builder()
+    padded = b.op("Pad", b.op(activation, b.input("x", ("N", 5, 6, 2))), [0, border, 0, 0, 0, 1, 2, 0])
+    weights = [b.weight(2, 2, 3, 3)] if window == "Conv" else []
+    y = b.op(window, b.op("Transpose", padded, perm=[0, 3, 1, 2]), *weights, kernel_shape=[3, 3])
+    assert ("Pad" not in ops(prepared(b.model(y)))) == folded
+
+
 def test_no_shape_is_claimed_where_onnx_and_onnx_runtime_disagree():
     b = models.Builder()
     window = {"auto_pad": "SAME_UPPER", "strides": [3, 3], "output_padding": [2, 0]}

@@ -22,6 +22,8 @@ def build(
     shape: o.Shape = None,
     input_tensor: o.InputTensor = None,
     output_tensor: o.OutputTensor = None,
+    tag: o.Tag = None,
+    signature: o.Signature = None,
     min_segment_size: o.MinSegmentSize = 3,
     exclude_op: o.ExcludeOp = None,
     exclude_node: o.ExcludeNode = None,
@@ -49,7 +51,7 @@ def build(
     }  # compile checks them
     with working("Building"):
         engine = tg.compile(
-            model,
+            o.model(model, tag, signature),
             read_inputs(example) if example else None,
             calibration=calibration,
             device=device,
@@ -82,6 +84,8 @@ def calibrate(
     calibration: Annotated[Path, Option(help=o.DATA)],
     input_tensor: o.InputTensor = None,
     output_tensor: o.OutputTensor = None,
+    tag: o.Tag = None,
+    signature: o.Signature = None,
     resize: o.Resize = None,
     crop: o.Crop = None,
     mean: o.Mean = None,
@@ -93,7 +97,7 @@ def calibrate(
     o.require_writable(output, model, calibration)
     with working("Reading the model"):
         found = tg.calibrate(
-            model,
+            o.model(model, tag, signature),
             calibration,
             inputs=input_tensor,
             outputs=output_tensor,
@@ -112,6 +116,8 @@ def export(
     form: Annotated[str, Option("--format", help="onnx (Q/DQ) or tensorrt-cache.")] = "onnx",
     symmetric: Annotated[bool, Option("--symmetric", help="The form that TensorRT requires.")] = False,
     shape: o.Shape = None,
+    tag: o.Tag = None,
+    signature: o.Signature = None,
     exclude_op: o.ExcludeOp = None,
     exclude_node: o.ExcludeNode = None,
     method: o.Method = "auto",
@@ -144,7 +150,8 @@ def export(
     }
     given = {name: value for name, value in arguments.items() if value != getattr(Request(), name)}
     with working("Exporting"):
-        is_engine = zipfile.is_zipfile(source) and source.suffix != ".params"  # MXNet 2 writes archives too
-        loaded = tg.load(source, "cpu") if is_engine else source
+        # MXNet 2 and Keras write archives too.
+        is_engine = zipfile.is_zipfile(source) and source.suffix not in (".params", ".keras")
+        loaded = tg.load(source, "cpu") if is_engine else o.model(source, tag, signature)
         summary = tg.export(loaded, output, format=cast(Any, form), symmetric=symmetric, **given)
     show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)

@@ -12,7 +12,10 @@ import tensorgraft as tg
 
 Texts = list[str] | None
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file, or MXNet's -symbol.json or .params.")]
+MODELS = "An ONNX, .pt2, .keras or frozen .pb file, a SavedModel, or MXNet's -symbol.json or .params."
+Model = Annotated[Path, Argument(metavar="MODEL", help=MODELS)]
+Tag = Annotated[Texts, Option("--tag", metavar="TAG", help="A tag of the SavedModel's graph.")]
+Signature = Annotated[str | None, Option(metavar="NAME", help="The SavedModel's signature.")]
 EngineFile = Annotated[Path, Argument(metavar="ENGINE", help="A file that `build` wrote.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -44,6 +47,10 @@ Std = Annotated[str | None, Option(metavar="R,G,B", help="Images: what they are 
 Uint8 = Annotated[
     bool, Option("--uint8-images", help="Take uint8 images, channels last, and normalise inside.")
 ]
+
+
+def model(path: Path, tags: Texts, signature: str | None) -> Any:
+    return tg.tensorflow.SavedModel(path, tags or None, signature) if tags or signature else path
 
 
 def shapes(texts: Texts) -> Any:

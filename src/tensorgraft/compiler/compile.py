@@ -43,6 +43,7 @@ def compile(
 
     Args:
         model: The path of an ONNX file or of MXNet's `-symbol.json` or `.params`, or an `onnx.ModelProto`.
+            A `torch.nn.Module` or `.pt2` file. A SavedModel, a Keras model or its file, or a frozen `.pb`.
         example_inputs: One batch: an array, a tuple of arrays, or a dict by input name.
         calibration: Real data: an iterable of batches, an array, a `.npy` or `.npz` file, or a folder of
             those or of images. Or scales: a `Calibration`, its file, or a TensorRT calibration cache.

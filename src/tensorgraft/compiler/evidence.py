@@ -77,7 +77,7 @@ def stand_in(inputs: Sequence[Spec], shapes: Shapes, samples: Sequence[Batch] = 
             return np.asarray(random.standard_normal(shapes[spec.name], np.float32), spec.dtype)
         if spec.dtype == "uint8":
             return random.integers(0, 256, shapes[spec.name], np.uint8)
-        return np.zeros(shapes[spec.name], spec.dtype)
+        return np.full(shapes[spec.name], "0" if spec.dtype == "object" else 0, spec.dtype)
 
     return {spec.name: values(spec) for spec in inputs}
 

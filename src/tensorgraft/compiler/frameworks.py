@@ -13,6 +13,7 @@ from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.request import Request
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import ModelError
+from tensorgraft.frontends.tensorflow.source import is_tensorflow
 
 Compiler = Callable[[Any, Request, Placement], Engine]
 
@@ -24,7 +25,10 @@ def _is_pytorch(model: object) -> bool:
 
 
 # Which models it takes, the module whose `compile` is its Compiler, and the extra that it needs.
-_FRAMEWORKS = ((_is_pytorch, "tensorgraft.pytorch.compile", "torch"),)
+_FRAMEWORKS = (
+    (_is_pytorch, "tensorgraft.pytorch.compile", "torch"),
+    (is_tensorflow, "tensorgraft.tensorflow.compile", "tensorflow"),
+)
 
 
 def hosting(model: object) -> Compiler | None:

@@ -20,6 +20,7 @@ from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
 from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.frontends.read import read
+from tensorgraft.frontends.tensorflow.source import SavedModel
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.names import select
 from tensorgraft.graph.signature import signature
@@ -30,7 +31,7 @@ from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.runtime.inputs import Shape, host_inputs, shapes_of
 from tensorgraft.summary import Check
 
-Model = str | os.PathLike[str] | onnx.ModelProto
+Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model | SavedModel
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]
     inputs, outputs = (
         None if names is None else as_names(names) for names in (request.inputs, request.outputs)
     )
-    graph = clean(read(model, outputs), inputs, outputs)
+    graph = clean(read(model, outputs, inputs), inputs, outputs)
     scales = qdq.strip(graph) if request.may_use_scales else None
     if request.uint8_images:
         names = None if request.uint8_images is True else as_names(request.uint8_images)

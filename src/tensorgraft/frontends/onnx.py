@@ -41,7 +41,7 @@ def read(model: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
 
 def _parse(path: Path) -> onnx.ModelProto:
     if path.is_dir():
-        raise ModelError(f"'{path}' is a folder; give the path of the .onnx file.")
+        raise ModelError(f"'{path}' is a folder; give the path of the .onnx file, or of a SavedModel.")
     try:
         data = path.read_bytes()
     except FileNotFoundError:

@@ -7,30 +7,40 @@ from typing import Any
 
 import onnx_ir as ir
 
-Outputs = Sequence[str] | None
+from tensorgraft.frontends.tensorflow.source import is_tensorflow
+
+Names = Sequence[str] | None
 
 
-def read(model: Any, outputs: Outputs = None) -> ir.Model:
-    """The model as ONNX. Given `outputs`, a frontend may leave out what those tensors do not need."""
+def read(model: Any, outputs: Names = None, inputs: Names = None) -> ir.Model:
+    """The model as ONNX. A frontend may leave out what is not between the tensors `inputs` and `outputs`."""
+    if isinstance(model, ir.Model):
+        return model
     reader = next((reader for takes, reader in _FRONTENDS if takes(model)), _onnx)
-    return reader(model, outputs)
+    return reader(model, outputs, inputs)
 
 
 def _path_ending(*suffixes: str) -> Callable[[Any], bool]:
     return lambda model: isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in suffixes
 
 
-def _onnx(model: Any, outputs: Outputs) -> ir.Model:
+def _onnx(model: Any, outputs: Names, inputs: Names) -> ir.Model:
     from tensorgraft.frontends.onnx import read
 
     return read(model)
 
 
-def _mxnet(model: Any, outputs: Outputs) -> ir.Model:
+def _mxnet(model: Any, outputs: Names, inputs: Names) -> ir.Model:
     from tensorgraft.frontends.mxnet.checkpoint import read
 
     return read(Path(model), outputs)
 
 
+def _tensorflow(model: Any, outputs: Names, inputs: Names) -> ir.Model:
+    from tensorgraft.frontends.tensorflow.read import read
+
+    return read(model, inputs, outputs)
+
+
 # The first row that takes the model reads it. Whatever none takes is ONNX.
-_FRONTENDS = ((_path_ending(".json", ".params"), _mxnet),)
+_FRONTENDS = ((_path_ending(".json", ".params"), _mxnet), (is_tensorflow, _tensorflow))

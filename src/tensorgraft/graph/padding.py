@@ -96,22 +96,45 @@ def _pad_at_run_time(
     return add("Pad", data, add("Concat", [0, 0], before, [0, 0], add("Sub", total, before), axis=0))
 
 
-def fold_pad(conv: ir.Node) -> None:
-    """Makes a convolution do the zero padding of a Pad before it."""
-    data = conv.inputs[0]
-    pad = None if data is None else data.producer()
-    if data is None or pad is None or standard_op(pad) != "Pad" or "auto_pad" in conv.attributes:
+def fold_pad(editor: Editor, window: ir.Node) -> None:
+    """Makes a convolution or a max pool do the zero padding of a Pad before it, or before its Transpose."""
+    transpose = _written_by(window.inputs[0], "Transpose")
+    pad = _written_by((transpose or window).inputs[0], "Pad")
+    if pad is None or (data := pad.inputs[0]) is None or "auto_pad" in window.attributes:
         return
-    if pad.attributes.get_string("mode", "constant") != "constant" or "pads" not in conv.attributes:
+    if pad.attributes.get_string("mode", "constant") != "constant" or "pads" not in window.attributes:
         return
     amounts, fill, axes = (constant(operand(pad, index)) for index in (1, 2, 3))
     if amounts is None or any(value and value.const_value is None for value in pad.inputs[1:]):
         return
-    own = np.reshape(conv.attributes["pads"].as_ints(), (2, -1))
+    own = np.reshape(window.attributes["pads"].as_ints(), (2, -1))
     extra = np.zeros((2, own.shape[1] + 2), np.int64)
     extra[:, slice(None) if axes is None else axes] = amounts.reshape(2, -1)
+    order = list(range(extra.shape[1]))
+    if transpose:
+        order = list(transpose.attributes.get_ints("perm", order[::-1]))
+    extra = extra[:, order]
     if (fill is not None and fill.any()) or extra[:, :2].any() or (extra < 0).any():
         return
-    conv.attributes["pads"] = ir.AttrInt64s("pads", (own + extra[:, 2:]).ravel().tolist())
-    conv.replace_input_with(0, pad.inputs[0])
-    absorb(conv, pad)
+    pads = (own + extra[:, 2:]).ravel().tolist()
+    if window.op_type == "MaxPool" and not _ignores_zeros(window, data, pads):
+        return
+    if transpose:
+        source, data = data, editor.insert(window, "Transpose", data, perm=order)
+        data.type, data.shape = source.type, source.shape and ir.Shape([source.shape[axis] for axis in order])
+    window.attributes["pads"] = ir.AttrInt64s("pads", pads)
+    window.replace_input_with(0, data)
+    absorb(window, pad)
+
+
+def _written_by(value: ir.Value | None, op: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and standard_op(node) == op else None
+
+
+def _ignores_zeros(pool: ir.Node, data: ir.Value, pads: list[int]) -> bool:
+    """A border of zeros changes no maximum if every window holds a result of a Relu."""
+    attributes = pool.attributes
+    dense = max(attributes.get_ints("dilations", [1])) == 1 and not attributes.get_int("ceil_mode")
+    overlaps = np.less(pads, [*attributes["kernel_shape"].as_ints()] * 2).all()
+    return bool(dense and overlaps and len(pool.outputs) == 1 and _written_by(data, "Relu"))

@@ -59,8 +59,10 @@ def _fold(model: ir.Model, editor: Editor, arithmetic: Arithmetic, node: ir.Node
     elif op == "Reshape":
         folding.fix_reshape_target(editor, node)
     elif op == "Conv":
-        padding.fold_pad(node)
+        padding.fold_pad(editor, node)
     elif op in padding.POOLS:
         padding.settle_ceil_mode(node)
+        if op == "MaxPool":
+            padding.fold_pad(editor, node)
     elif op == "BatchNormalization":
         fold_batchnorm(editor, node)

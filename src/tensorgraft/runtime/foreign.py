@@ -19,8 +19,17 @@ def torch_of(array: object) -> Any:
     return torch if torch and isinstance(array, torch.Tensor) else None
 
 
+def tensorflow_of(array: object) -> Any:
+    """The tensorflow module, if this is one of its tensors."""
+    tensorflow = sys.modules.get("tensorflow")
+    return tensorflow if isinstance(array, getattr(tensorflow, "Tensor", ())) else None
+
+
 def is_foreign(array: object) -> bool:
-    return not isinstance(array, np.ndarray) and hasattr(array, "__dlpack_device__")
+    # TensorFlow's DLPack takes no stream, so its tensors go through NumPy.
+    return (
+        not isinstance(array, np.ndarray) and hasattr(array, "__dlpack_device__") and not tensorflow_of(array)
+    )
 
 
 def dtype_of(array: Any) -> np.dtype[Any]:
@@ -96,6 +105,8 @@ def writable_view(array: Any, device: Device, stream: int, what: str) -> NDArray
 
 def like(example: object, array: NDArray[Any] | DeviceArray) -> Any:
     """An array as one of the example's library, if that can take DLPack, sharing its memory."""
+    if tensorflow := tensorflow_of(example):
+        return tensorflow.constant(array) if isinstance(array, np.ndarray) else array
     library = _library(example)
     if library is None or array.dtype not in dlpack.DTYPES:
         return array

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+import tensorgraft as tg
+from tests.tensorflow.graphs import (
+    Sandwich,
+    assert_close,
+    graph_def,
+    keras,
+    layers,
+    noise,
+    tf,
+    v1,
+    without_onnx_form,
+)
+
+X = noise(64, 6, 6, 4)
+
+
+@pytest.fixture(scope="module")
+def module():
+    return Sandwich(without_onnx_form)
+
+
+@pytest.fixture(scope="module")
+def path(module, tmp_path_factory):
+    return module.save(tmp_path_factory.mktemp("sandwich"))
+
+
+def test_an_op_with_no_onnx_form_runs_in_tensorflow_between_two_engines(module, path, tmp_path):
+    engine = tg.compile(path, precision="fp32")
+    summary = engine.summary()
+    assert len(summary.segments) == 2
+    assert [(f.op, f.reason) for f in summary.fallbacks] == [("BesselI0e", "it has no ONNX form")]
+    for batch in (1, 5, 0):
+        assert_close(engine.run({"x": X[:batch]})["y"], module(X[:batch])["y"])
+    assert isinstance(engine(X), np.ndarray) and isinstance(engine(tf.constant(X)), tf.Tensor)
+    with pytest.raises(tg.ModelError, match=r"cannot be saved.*BesselI0e"):
+        engine.save(tmp_path / "model.tge")
+
+
+def test_both_engines_are_calibrated_and_checked_as_one_model(module, path):
+    engine = tg.compile(path, calibration=X, precision="int8")
+    assert engine.summary().mac_fraction == {"int8": 1} and engine.summary().check.status == "passed"
+    assert_close(engine(X), module(X)["y"], 0.05)
+
+
+def test_the_gpu_plans_run_between_tensorflows_ops(module, path):
+    pytest.importorskip("triton")
+    assert_close(tg.compile(path, precision="fp32", device="interpreter")(X[:1]), module(X[:1])["y"])
+
+
+def test_a_python_function_of_unknown_shape_runs_in_a_keras_model():
+    middle = layers.Lambda(lambda x: tf.numpy_function(np.cbrt, [x], tf.float32), output_shape=(4,))
+    after = layers.Lambda(lambda x: tf.nn.relu(tf.matmul(x, noise(4, 2)) + 1), output_shape=(2,))
+    model = keras.Sequential(
+        [keras.Input((3,)), layers.Dense(4, "relu", bias_initializer="ones"), middle, after]
+    )
+    engine = tg.compile(model, precision="fp32")
+    assert len(engine.summary().segments) == 2
+    assert_close(engine(noise(7, 3)), model(noise(7, 3)))
+
+
+def test_an_op_that_tf2onnx_converts_wrongly_stays_in_tensorflow(tmp_path, monkeypatch):
+    from tf2onnx.handler import tf_op
+
+    def as_sigmoid(graph, node, **_):
+        node.type = "Sigmoid"
+
+    right = tf_op.create_mapping
+    monkeypatch.setattr(tf_op, "create_mapping", lambda *given: right(*given) | {"Tanh": (as_sigmoid, {})})
+    module = Sandwich(tf.tanh)
+    engine = tg.compile(module.save(tmp_path), precision="fp32")
+    assert [(f.op, "other answers" in f.reason) for f in engine.summary().fallbacks] == [("Tanh", True)]
+    assert_close(engine(X), module(X)["y"])
+
+
+def test_strings_constants_and_repeated_outputs_come_out_right():
+    def build():
+        text = v1.placeholder(tf.string, (None, 2), name="text")
+        y = tf.nn.relu(tf.matmul(tf.strings.to_number(text), np.eye(2, dtype=np.float32) * 2) - 3, name="y")
+        tf.identity(y, name="again")
+        tf.constant([7], name="seven")
+
+    engine = tg.compile(graph_def(build), outputs=["y", "y:0", "again", "seven", "text"])
+    results = engine(np.array([["1", "2.5"]], object))
+    assert [result.tolist() for result in results] == [*[[[0, 2]]] * 3, [7], [[b"1", b"2.5"]]]
+    with pytest.raises(tg.InputError, match=r"TensorFlow cannot run its part.*convert"):
+        engine(np.array([["1", "two"]], object))
