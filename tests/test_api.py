@@ -13,7 +13,7 @@ def test_the_public_names_are_these():
     assert dir(tg) == [
         *("AccuracyError", "Calibration", "CalibrationError", "DeviceError", "Engine", "FileError"),
         *("InputError", "LiveCalibration", "ModelError", "OutOfMemoryError", "Preprocessing", "Summary"),
-        *("TensorgraftError", "calibrate", "compare", "compile", "export", "load", "transfer"),
+        *("TensorgraftError", "calibrate", "compare", "compile", "export", "load", "ops", "transfer"),
     ]
     assert all(getattr(tg, name) for name in tg.__all__)
     assert tg.transfer.TransferManager
