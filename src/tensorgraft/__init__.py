@@ -19,6 +19,7 @@ from tensorgraft.errors import (
 if TYPE_CHECKING:
     from tensorgraft import ops, transfer
     from tensorgraft import pytorch as pytorch
+    from tensorgraft import tensorflow as tensorflow
     from tensorgraft.compiler.calibrate import LiveCalibration, calibrate
     from tensorgraft.compiler.compare import compare
     from tensorgraft.compiler.compile import compile
@@ -69,7 +70,7 @@ _HOMES = {
     "export": "compiler.export",
     "load": "engine.file",
 }
-_FRAMEWORKS = ("pytorch",)  # not in `__all__`, as each needs an extra
+_FRAMEWORKS = ("pytorch", "tensorflow")  # not in `__all__`, as each needs an extra
 
 
 def __getattr__(name: str) -> Any:
