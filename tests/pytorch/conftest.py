@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 
@@ -9,4 +7,3 @@ def inference():
     with torch.no_grad():
         yield
     torch.compiler.reset()
-    gc.collect()

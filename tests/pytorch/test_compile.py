@@ -69,7 +69,8 @@ def test_the_check_sees_an_error_that_pytorchs_part_magnifies():
             return self.second(mirror(hidden).mul(40).sin()).relu().mean(1)
 
     model = Magnifier()
-    engine = compiled(model, images(2), calibration=images(64), precision="int8", exclude_ops="aten.sin")
+    with pytest.warns(UserWarning, match="raised to a higher precision"):
+        engine = compiled(model, images(2), calibration=images(64), precision="int8", exclude_ops="aten.sin")
     assert engine.summary().check.raised
     assert error(engine(x := images(4, seed=9)), model(x)) < 0.05
 

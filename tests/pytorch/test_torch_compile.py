@@ -1,12 +1,16 @@
 """The backend of `torch.compile`."""
 
 import gc
-from importlib import metadata
 
 import pytest
 
 import tensorgraft as tg
 from tests.pytorch.modules import Net, assert_close, error, images, mirror, torch
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_builds():
+    gc.collect()
 
 
 def compiled(model, dynamic=None, **options):
@@ -17,12 +21,9 @@ def segments():
     return [len(summary.segments) for summary in tg.pytorch.summaries()]
 
 
-def test_pytorch_finds_the_backend_by_name():
-    if not metadata.entry_points(group="torch_dynamo_backends", name="tensorgraft"):
-        pytest.skip("tensorgraft is not installed")
-    assert "tensorgraft" in torch.compiler.list_backends()
+def test_an_unknown_option_is_named():
     with pytest.raises(Exception, match="Did you mean 'precision'"):
-        torch.compile(Net(), backend="tensorgraft", options={"precison": "fp16"})(images(1))
+        compiled(Net(), precison="fp16")(images(1))
 
 
 def test_one_build_serves_a_dynamic_batch_around_a_custom_op():

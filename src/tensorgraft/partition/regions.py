@@ -9,6 +9,8 @@ import onnx_ir as ir
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.names import names_of, require_known
+from tensorgraft.graph.nodes import reads
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.partition.onnx import partition, too_small
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
@@ -124,7 +126,8 @@ class _Inquiry:
             owners = sorted({translation.owners.get(name, -1) for name in names}.intersection(region))
             if owners:
                 forms.setdefault(owners[0], []).append(node)
-            if node.name in why:
+            # What follows a refused node may lack only its shape, which the next cut supplies.
+            if node.name in why and (not refused or all(map(known_shape, reads(node)))):
                 refused = dict.fromkeys(owners, why[node.name]) | refused
         self.forms = forms | self.forms
         if why and not refused:  # no host node answers for it

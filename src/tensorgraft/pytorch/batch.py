@@ -1,33 +1,39 @@
 """Tracing a module with a free batch, if it really does the same for every batch size."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 import torch
 
-from tensorgraft.errors import ModelError
-from tensorgraft.pytorch.graft import Tensors, as_traced, same_random_numbers
-from tensorgraft.pytorch.sizes import bind
-from tensorgraft.pytorch.trace import Function, Trace, trace, value
+from tensorgraft.errors import InputError, ModelError
+from tensorgraft.pytorch.graft import Division, Tensors, as_traced, same_random_numbers
+from tensorgraft.pytorch.trace import Function, Trace, trace
 
 log = logging.getLogger(__name__)
 
-_PROBES = (2, 3, 4, 5, 8, 17, 64, 256)  # the batch sizes that a trace must hold for
+_PROBES = (2, 3, 4, 5, 8, 17, 64, 129)  # the batch sizes that a trace must hold for
 
 
-def trace_with_batch(function: Function, example: Tensors, free: Sequence[Collection[int]]) -> Trace:
+def divide_with_batch(
+    function: Function, example: Tensors, free: Sequence[Collection[int]], divide: Callable[[Trace], Division]
+) -> Division:
     """The batch is the first axis of the first input, and of every other input that is as long."""
     sizes = [tensor.shape[0] for tensor in example if tensor.ndim]
     batched = [bool(sizes) and tensor.shape[:1] == (sizes[0],) for tensor in example]
-    with suppress(ModelError):
-        traced = trace_free(
-            function, example, [{*a, 0} if b else a for a, b in zip(free, batched, strict=True)]
-        )
-        if _holds_for_any(traced, example, batched) and _holds_for_one(traced, function, example, batched):
-            return traced
+
+    def shapes_at(size: int) -> list[tuple[int, ...]]:
+        return [(size, *t.shape[1:]) if b else tuple(t.shape) for t, b in zip(example, batched, strict=True)]
+
+    with suppress(ModelError, InputError):
+        axes = [{*own, 0} if b else own for own, b in zip(free, batched, strict=True)]
+        traced = trace_free(function, example, axes)
+        if _holds_for_one(traced, function, example, batched):
+            division = divide(traced)
+            if all(division.holds(shapes_at(size)) for size in _PROBES):
+                return division
     log.info("The model depends on its batch size, which is fixed at the example's.")
-    return trace_free(function, example, free)
+    return divide(trace_free(function, example, free))
 
 
 def trace_free(function: Function, example: Tensors, free: Sequence[Collection[int]]) -> Trace:
@@ -39,15 +45,6 @@ def _at_least_two(tensor: torch.Tensor, axes: Collection[int]) -> torch.Tensor:
     return tensor.new_empty(
         [max(size, 2) if axis in axes else size for axis, size in enumerate(tensor.shape)]
     )
-
-
-def _holds_for_any(traced: Trace, example: Tensors, batched: Sequence[bool]) -> bool:
-    shapes = [value(node).shape for node in traced.arguments[: len(example)]]
-
-    def at(size: int) -> list[tuple[int, ...]]:
-        return [(size, *t.shape[1:]) if b else tuple(t.shape) for t, b in zip(example, batched, strict=True)]
-
-    return all(bind(shapes, at(size)) is not None for size in _PROBES)
 
 
 def _holds_for_one(traced: Trace, function: Function, example: Tensors, batched: Sequence[bool]) -> bool:
@@ -71,4 +68,5 @@ def _agree(expected: object, actual: object) -> bool:
     if expected.shape != actual.shape:
         return False
     wanted, found = (tensor.to(torch.complex64).nan_to_num(0, 0, 0) for tensor in (expected, actual))
-    return bool((wanted - found).norm() <= (0.02 if expected.itemsize == 2 else 1e-3) * wanted.norm())
+    coarse = expected.itemsize == 2 or expected.is_cuda  # a GPU may round to TF32
+    return bool((wanted - found).norm() <= (0.02 if coarse else 1e-4) * wanted.norm())

@@ -14,10 +14,10 @@ from tensorgraft.compiler.request import Request
 from tensorgraft.compiler.shapes import declared_ranges
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.pytorch import archive
-from tensorgraft.pytorch.batch import trace_free, trace_with_batch
+from tensorgraft.pytorch.batch import divide_with_batch, trace_free
 from tensorgraft.pytorch.calls import Convention
 from tensorgraft.pytorch.graft import Division, Program, Tensors, as_tensor
-from tensorgraft.pytorch.trace import tensor_places
+from tensorgraft.pytorch.trace import Trace, tensor_places
 from tensorgraft.pytorch.weights import Structure
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.device import resolve
@@ -45,20 +45,22 @@ def compile(model: Any, request: Request, placement: Placement) -> "CompiledModu
         Convention(model, (), example) if isinstance(example, Mapping) else Convention(model, args, {})
     )
     given = _beside(model, convention.example.values())
+
+    def divide(traced: Trace) -> Division:
+        outputs = {place: convention.outputs[place] for place in tensor_places(traced.outputs)}
+        return Division(traced, given, dict(enumerate(convention.inputs)), outputs, request)
+
     if isinstance(model, archive.Archived):
-        traced = trace_free(convention.function(), model.example, model.free)
+        division = divide(trace_free(convention.function(), model.example, model.free))
     else:
-        traced = trace_with_batch(
-            convention.function(), given, _declared_axes(request, convention.inputs, given)
-        )
+        free = _declared_axes(request, convention.inputs, given)
+        division = divide_with_batch(convention.function(), given, free, divide)
     if request.example_inputs is not None:
         request = replace(request, example_inputs=given)
     elif request.shapes is None:
         request = replace(
             request, shapes={n: tuple(t.shape) for n, t in zip(convention.inputs, given, strict=True)}
         )
-    outputs = {place: convention.outputs[place] for place in tensor_places(traced.outputs)}
-    division = Division(traced, given, dict(enumerate(convention.inputs)), outputs, request)
     return CompiledModule(model, convention, division, Program(division, given, request, placement))
 
 

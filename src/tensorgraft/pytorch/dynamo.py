@@ -17,7 +17,9 @@ from tensorgraft.pytorch.sizes import expression, is_free
 from tensorgraft.pytorch.trace import Function
 from tensorgraft.pytorch.weights import getter
 
+NEEDS_GRADIENTS = "It needs gradients; for inference, call the model under torch.no_grad()."
 _TORCH = Path(torch.__file__).parent
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class Capture:
@@ -49,6 +51,10 @@ class Capture:
         self._scalars = getter(scalars)
         self._numbers = getter([i for i in scalars if nodes[i].users and i not in self._sizes])
 
+        # Some releases skip the guards of a module's tensors while its attributes stay the same.
+        frozen = [i for i in weights if torch.is_grad_enabled() and not examples[i].requires_grad]
+        self._frozen = getter(frozen)
+
         self.operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
         self.is_outermost = _is_outermost()
         self.is_fragment = not self.is_outermost or graph.compile_subgraph_reason.graph_break
@@ -58,9 +64,13 @@ class Capture:
         nodes = self.eager.graph.nodes
         results = pytree.tree_leaves([n.meta.get("example_value") for n in nodes if n.op != "placeholder"])
         if any(isinstance(result, torch.Tensor) and result.grad_fn for result in results):
-            return "It needs gradients; for inference, call the model under torch.no_grad()."
+            return NEEDS_GRADIENTS
         modes = [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
         return "It turns gradients on or off." if modes and modes[-1] != torch.is_grad_enabled() else None
+
+    def is_thawed(self, given: Sequence[Any]) -> bool:
+        """Whether a weight has come to need gradients since the capture."""
+        return any(map(_requires_grad, self._frozen(given)))
 
     def signature(self, given: Sequence[Any]) -> tuple[object, ...]:
         """All that Dynamo lets vary between calls, apart from the tensors' values."""

@@ -64,9 +64,7 @@ class Exporter:
         outputs = [node for node in members if _is_wanted(node)]
         if not outputs:
             return Exported(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), {}, [], [])
-        examples = [
-            torch.empty(evaluate(t.shape, self._sizes), dtype=_wide(t.dtype)) for t in map(value, inputs)
-        ]
+        examples = [_empty(evaluate(t.shape, self._sizes), t.dtype) for t in map(value, inputs)]
         free = [[axis for axis, dim in enumerate(value(node).shape) if is_free(dim)] for node in inputs]
         with quietly(), torch.autocast("cpu", enabled=False):
             module = self._module(inputs, members, outputs)
@@ -91,9 +89,7 @@ class Exporter:
         def copy(node: fx.Node) -> fx.Node:
             if node not in copies and node in self._operations.constants:
                 tensor = self._constant(node)
-                root.register_buffer(
-                    node.name, torch.empty(tensor.shape, dtype=_wide(tensor.dtype)).copy_(tensor)
-                )
+                root.register_buffer(node.name, _empty(tensor.shape, tensor.dtype).copy_(tensor))
                 copies[node] = graph.get_attr(node.name)
             elif node not in copies:
                 args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), _portable)
@@ -115,6 +111,10 @@ class Exporter:
 
 def _is_wanted(node: fx.Node) -> bool:
     return isinstance(value(node), torch.Tensor) and bool(node.users)
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=_wide(dtype), device="cpu")
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

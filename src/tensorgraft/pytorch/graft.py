@@ -15,6 +15,7 @@ from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import graft
 from tensorgraft.compiler.hosted import Hosted, Region
 from tensorgraft.compiler.request import Request, as_names
+from tensorgraft.errors import InputError
 from tensorgraft.graph.signature import spec
 from tensorgraft.partition.regions import Cut, Untranslatable, find_regions
 from tensorgraft.pytorch.exporter import Exporter
@@ -60,8 +61,9 @@ class Division:
         }
         device = next((tensor.device for tensor in arguments if tensor.is_cuda), torch.device("cpu"))
         self.operations = Operations(trace, self.weights, device)
-        sizes = self._sizes([tuple(arguments[position].shape) for position in inputs])
-        assert sizes is not None
+        shapes = [tuple(arguments[position].shape) for position in inputs]
+        if (sizes := self._sizes(shapes)) is None:
+            raise InputError(f"The example inputs have the shapes {shapes}, which the model does not take.")
         self.cut = self._find_cut(sizes, request)
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
@@ -159,8 +161,7 @@ class Program:
     def __call__(self, given: Tensors) -> Sequence[Any]:
         arguments = given + self._held
         if self.repeatable:
-            outputs: Sequence[Any] = self._code(self._engines, arguments)[0]
-            return outputs
+            return self._code(self._engines, arguments)[0]
         with as_traced(self._device):
             outputs, values = self._code(self._engines, arguments)
             # A new value may be a view of another argument's old one.
@@ -180,8 +181,7 @@ class Program:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    tensor: torch.Tensor = foreign.like(torch.empty(0), np.asarray(array))
-    return tensor
+    return foreign.like(torch.empty(0), np.asarray(array))
 
 
 @contextmanager

@@ -44,5 +44,4 @@ def host_code(
         for index, node in enumerate(outputs):
             copies[node] = results if len(outputs) == 1 else item(results, index)
     graph.output(fx.map_arg(wanted, copy))
-    code: HostCode = fx.GraphModule(operations.trace.module, graph).forward
-    return code
+    return fx.GraphModule(operations.trace.module, graph).forward

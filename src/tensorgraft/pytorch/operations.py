@@ -64,7 +64,8 @@ class Operations:
         return [node for index in indices for node in with_items(self.nodes[index])]
 
     def constants_behind(self, nodes: Sequence[fx.Node]) -> set[fx.Node]:
-        found, stack = set(), list(nodes)
+        found: set[fx.Node] = set()
+        stack = list(nodes)
         while stack:
             sources = self.constants.intersection(stack.pop().all_input_nodes) - found
             found |= sources
@@ -90,7 +91,7 @@ class Operations:
         if getattr(node.target, "namespace", None) not in ("aten", "prims"):
             return "it has no ONNX form"
         if torch.Tag.nondeterministic_seeded in node.target.tags and not _is_plain_attention(node):
-            return "it draws random numbers"
+            return "it may draw random numbers"
         operands = [value(source) for source in node.all_input_nodes if source not in self.sizes]
         found = pytree.tree_leaves([value(node), operands])
         if not all(isinstance(item, torch.Tensor) for item in found):

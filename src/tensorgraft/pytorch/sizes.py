@@ -1,13 +1,14 @@
 """The free dimensions of a traced graph, and what the trace assumed of them."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import sympy
 import torch
 
 from tensorgraft.runtime.inputs import Shape
 
-Dim = int | torch.SymInt
+Dim: TypeAlias = int | torch.SymInt
 Sizes = Mapping[sympy.Symbol, int]
 
 

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import fx
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.request import Request, require_choice, require_count
 from tensorgraft.errors import CalibrationError, ModelError
-from tensorgraft.pytorch.dynamo import Capture
+from tensorgraft.pytorch.dynamo import NEEDS_GRADIENTS, Capture
 from tensorgraft.pytorch.graft import Division, Program
 from tensorgraft.pytorch.trace import tensor_places, trace
 from tensorgraft.quantize.data import count_samples
@@ -99,6 +100,7 @@ class _Settings:
 class _Instance:
     """What is known of a graph with one model's weights."""
 
+    owner: weakref.ref[object]  # its callback frees the engines with the model
     programs: dict[object, Program | None] = field(default_factory=dict)  # by the graph's sizes and numbers
     built: list[tuple[object, Program]] = field(default_factory=list)  # each with its numbers
     samples: list[dict[str, torch.Tensor]] = field(default_factory=list)
@@ -115,6 +117,9 @@ class _Compiled:
 
     def answer(self, *given: Any) -> Sequence[Any]:
         capture = self._capture
+        if capture.is_thawed(given):
+            _leave(NEEDS_GRADIENTS)
+            return capture.eager(*given)
         arguments = capture.arguments(given)
         instance = self._instances.get(id(capture.owner(given)))
         program = instance and instance.programs.get(capture.signature(given))
@@ -130,8 +135,9 @@ class _Compiled:
 
     def _instance(self, owner: object) -> _Instance:
         if id(owner) not in self._instances:
-            self._instances[id(owner)] = _Instance()
-            weakref.finalize(owner, self._instances.pop, id(owner))
+            self._instances[id(owner)] = _Instance(
+                weakref.ref(owner, partial(self._instances.pop, id(owner)))
+            )
         return self._instances[id(owner)]
 
     def _program(self, instance: _Instance, given: Sequence[Any]) -> Program | None:

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 # An engine's results are contiguous whatever the trace saw, so nothing may depend on strides.
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
 _STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default, aten.sym_stride.int)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,8 @@ def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Colle
     for position, name in _returned_arguments(original, {n for n in by_name if by_name[n] in changes}):
         outputs[position] = by_name[name]
     _forget_strides(graph)
+    _split_by_slicing(graph)
+    program.graph_module.recompile()
     return Trace(
         program.graph_module, arguments[len(held) :] + arguments[: len(held)], held, outputs, changes
     )
@@ -128,6 +131,19 @@ def _returned_arguments(program: ExportedProgram, changed: Collection[str]) -> I
                 if str((ours.shape, ours.stride())) != str((theirs.shape, theirs.stride())):
                     raise ModelError("The model changes a tensor in place and returns a view of it.")
                 yield position, name
+
+
+def _split_by_slicing(graph: fx.Graph) -> None:
+    """The exporter would write a split as an ONNX sequence, which has no shapes."""
+    for node in [node for node in graph.nodes if node.target in _SPLITS]:
+        axis = node.args[2] if len(node.args) > 2 else node.kwargs.get("dim", 0)
+        sizes = [part.shape[axis] for part in value(node)]
+        if all(isinstance(size, int) for size in sizes):
+            for item in list(node.users):
+                start = sum(sizes[: item.args[1]])
+                item.target = aten.slice.Tensor
+                item.args = node.args[0], axis, start, start + sizes[item.args[1]]
+            graph.erase_node(node)
 
 
 def _forget_strides(graph: fx.Graph) -> None:

@@ -1,8 +1,9 @@
 """Noticing that tensors no longer hold the values that an engine was built from."""
 
+import itertools
 import operator
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
@@ -64,19 +65,23 @@ class Structure:
     """Watches which submodules and tensors a module has, and their modes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        slots = []
-        for module in model.modules():
-            own = vars(module)
-            slots += [
-                (own, name) for name in own if name == "training" or isinstance(own[name], torch.Tensor)
-            ]
-            for table in (module._modules, module._parameters, module._buffers):
-                slots += [(table, name) for name in table]
-        self._tables, self._names = zip(*slots, strict=True)
-        self._items = list(map(dict.get, self._tables, self._names))
+        modules = list(model.modules())
+        tables = (table for m in modules for table in (m._modules, m._parameters, m._buffers))
+        self._views = [table.values() for table in tables if table]
+        slots = [
+            (own, name)
+            for own in map(vars, modules)
+            for name, item in own.items()
+            if name == "training" or isinstance(item, torch.Tensor)
+        ]
+        self._owners, self._names = zip(*slots, strict=True)
+        self._items = list(self._now())
 
     def unchanged(self) -> bool:
-        return all(map(operator.is_, map(dict.get, self._tables, self._names), self._items))
+        return all(map(operator.is_, self._now(), self._items))
+
+    def _now(self) -> Iterator[object]:
+        return itertools.chain(*self._views, map(dict.get, self._owners, self._names))
 
 
 def getter(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
