@@ -3,7 +3,6 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from tensorgraft.layers.layer import Conv
 from tensorgraft.quantize.ranges import Method
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tests import models
@@ -37,10 +36,7 @@ def test_a_resnet_keeps_its_answers(calibration, scheme, method):
 
 def test_each_scheme_keeps_to_its_limits(calibration):
     gpu, cpu, tensorrt = (quantize(RESNET, scheme, scales=calibration) for scheme in (GPU, CPU, TENSORRT))
-    for layer in gpu.program.layers:
-        if isinstance(layer, Conv) and layer.window.padded:
-            assert not gpu.program.tensors[layer.input].encoding.zero.any()
-    assert any(encoding.zero.any() for encoding in encodings(gpu))
+    assert any(np.ptp(encoding.zero) for encoding in encodings(gpu))
     assert all(np.ptp(encoding.zero) == 0 for encoding in encodings(cpu))
     assert all(np.ptp(e.scale) == 0 and not e.zero.any() for e in encodings(tensorrt))
 
@@ -57,7 +53,7 @@ def test_the_tensors_of_a_residual_sum_share_a_profile(scheme):
 def test_a_max_pool_keeps_an_encoding_that_suits_the_reader_behind_it():
     b = models.Builder()
     x = b.op("MaxPool", b.op("Relu", b.conv(b.input("x", IMAGE), 8, 8)), kernel_shape=[2, 2], name="pool")
-    quantized = quantize(b.model(b.conv(x, 8, 8, 3)))
+    quantized = quantize(b.model(b.op("ConvTranspose", x, b.weight(8, 8, 2, 2), strides=[2, 2])))
     assert quantized.input_of("pool").encoding is quantized.output_of("pool").encoding
     assert not quantized.input_of("pool").encoding.zero.any()
 

@@ -34,8 +34,12 @@ def test_joined_and_cut_tensors_agree_on_each_channel(scheme):
     assert quantized.error() < 0.06
 
 
-def test_only_the_channels_that_a_padded_convolution_reads_lose_their_zero_points():
-    assert quantize(partial_stage()).output_of("first").encoding.zero.tolist() == [-128] * 4 + [0] * 4
+def test_only_the_channels_that_a_transposed_convolution_reads_lose_their_zero_points():
+    b, x = started(IMAGE)
+    halves = b.op("Split", b.op("Relu", b.conv(x, 8, 8, name="first")), [4, 4], axis=1, outputs=["a", "b"])
+    larger = b.op("ConvTranspose", halves[1], b.weight(4, 4, 2, 2), strides=[2, 2])
+    quantized = quantize(b.model(b.conv(halves[0], 4, 4, 3), larger))
+    assert quantized.output_of("first").encoding.zero.tolist() == [-128] * 4 + [0] * 4
 
 
 def test_raising_one_reader_raises_all_that_shares_its_buffer():

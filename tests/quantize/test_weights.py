@@ -3,7 +3,7 @@ import pytest
 
 from tensorgraft.layers.layer import Conv, Window
 from tensorgraft.quantize.fixed import FixedScales, Scale
-from tensorgraft.quantize.scheme import CPU, GPU
+from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tensorgraft.quantize.weights import round_weights
 from tests import models
 from tests.quantize.programs import quantize
@@ -57,8 +57,9 @@ def test_fixed_scales_are_kept_and_what_has_none_stays_in_float():
     scales = FixedScales({hidden: Scale(0.03125, -128)})
     cpu, gpu = (quantize(proto, scheme, scales=scales) for scheme in (CPU, GPU))
     assert cpu.weight_types() == ["float32", "int8"]
-    assert set(cpu.input_of("padded").encoding.scale) == {0.03125}
-    assert set(cpu.input_of("padded").encoding.zero) == {-128}
-    # The GPU pads with 0, so it takes the symmetric scale of the same range.
-    np.testing.assert_allclose(gpu.input_of("padded").encoding.scale * 127, 0.03125 * 255, rtol=1e-6)
+    for quantized in (cpu, gpu):
+        assert set(quantized.input_of("padded").encoding.scale) == {0.03125}
+        assert set(quantized.input_of("padded").encoding.zero) == {-128}
+    symmetric = quantize(proto, TENSORRT, scales=scales).input_of("padded").encoding
+    np.testing.assert_allclose(symmetric.scale * 127, 0.03125 * 255, rtol=1e-6)
     assert max(cpu.error(), gpu.error()) < 0.03

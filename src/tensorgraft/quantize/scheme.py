@@ -12,7 +12,7 @@ ZeroPoints = Literal["channel", "tensor", "none"]  # one for each channel, one i
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
     zero_points: ZeroPoints
-    pads_with_zero_point: bool  # if not, the input of a padded dense convolution has zero points of 0
+    spreads_with_zero_point: bool  # if not, the input of a transposed convolution has zero points of 0
     channel_scales: bool  # whether the channels of an activation may differ in scale
     integer_operators: bool  # whether pointwise layers, too, are fast only from int8 to int8
     composites: bool  # whether it runs nodes such as Softmax whole, and not step by step
@@ -20,14 +20,14 @@ class Scheme:
 
     def zero_points_for(self, readers: Iterable[Conv]) -> ZeroPoints:
         """What zero points the input of these convolutions may have."""
-        # A zero-padded border is only zero in real terms when the zero point is 0.
-        padded = any(conv.window.padded and not conv.depthwise for conv in readers)
-        return "none" if padded and not self.pads_with_zero_point else self.zero_points
+        # Its output pixels use different taps, so a zero point would need a different bias for each.
+        transposed = any(conv.window.spread != (1, 1) for conv in readers)
+        return "none" if transposed and not self.spreads_with_zero_point else self.zero_points
 
 
 GPU = Scheme(
     zero_points="channel",
-    pads_with_zero_point=False,
+    spreads_with_zero_point=False,
     channel_scales=True,
     integer_operators=False,
     composites=False,
@@ -35,7 +35,7 @@ GPU = Scheme(
 )
 CPU = Scheme(
     zero_points="tensor",
-    pads_with_zero_point=True,
+    spreads_with_zero_point=True,
     channel_scales=True,
     integer_operators=True,
     composites=True,
@@ -43,7 +43,7 @@ CPU = Scheme(
 )
 TENSORRT = Scheme(
     zero_points="none",
-    pads_with_zero_point=False,
+    spreads_with_zero_point=False,
     channel_scales=False,
     integer_operators=False,
     composites=True,

@@ -105,12 +105,12 @@ def product_into_float32(b):
 
 
 def padded_convolution(b):
-    return b.conv(b.input(6, 9, 64, zero_points=False), 64, window(3, before=1), epilogue=RELU)
+    return b.conv(b.input(6, 9, 64), 64, window(3, before=1), epilogue=RELU)
 
 
 def convolution_with_nothing_square(b):
     shape = window((2, 3), stride=(1, 2), dilation=(3, 2), before=(2, 0), after=(1, 3))
-    return b.conv(b.input(7, 10, 20, zero_points=False), 33, shape)
+    return b.conv(b.input(7, 10, 20), 33, shape)
 
 
 def unpadded_convolution_with_zero_points(b):
@@ -118,12 +118,20 @@ def unpadded_convolution_with_zero_points(b):
     return b.conv(b.input(8, 7, 24), 40, window(3, stride=2), epilogue=clip)
 
 
+def padding_above_and_below_alone(b):
+    return b.conv(b.input(5, 6, 20), 16, window(3, before=(1, 0)))
+
+
+def padding_without_zero_points(b):
+    return b.conv(b.input(4, 4, 16, zero_points=False), 16, window(3, before=1))
+
+
 def strided_product(b):
     return b.conv(b.input(5, 6, 32), 48, window(1, stride=2))
 
 
 def narrow_groups(b):
-    return b.conv(b.input(4, 5, 64, zero_points=False), 128, window(3, before=1), groups=16)
+    return b.conv(b.input(4, 5, 64), 128, window(3, before=1), groups=16)
 
 
 def groups_narrower_than_their_tile(b):
@@ -138,7 +146,7 @@ def groups_that_never_align(b):
 def stem(b):
     x = b.port(3, 13, 18)
     normalise = apply("Mul", RESULT, constant([0.5, 1.0, 0.8]))
-    image = b.add(Copy, (1, 13, 18, 3), zero_points=False, input=x, order=(0, 2, 3, 1), epilogue=normalise)
+    image = b.add(Copy, (1, 13, 18, 3), input=x, order=(0, 2, 3, 1), epilogue=normalise)
     return b.conv(image, 64, window(7, stride=2, before=3), epilogue=RELU)
 
 
@@ -327,7 +335,7 @@ def products_of_activations(b):
 
 def bottleneck(b, width=64, following=64):
     shortcut = b.input(5, 7, 128)
-    hidden = b.conv(b.input(9, 13, 32, zero_points=False), width, window(3, 2, before=1), epilogue=RELU)
+    hidden = b.conv(b.input(9, 13, 32), width, window(3, 2, before=1), epilogue=RELU)
     wide = b.conv(hidden, 128, epilogue=apply("Max", apply("Add", RESULT, Load(shortcut)), 0))
     return [wide, b.conv(wide, following, epilogue=RELU)]
 
@@ -341,6 +349,7 @@ CASES = [
     dilated_average_without_padding, global_average_into_a_classifier, global_maximum, broadcast_operands,
     every_operator, copies_that_move_the_channels, bottleneck, transposed_convolution_with_a_residual,
     transposed_convolution_that_crops_and_leaves_gaps, transposed_convolution_of_whole_cells,
+    padding_above_and_below_alone, padding_without_zero_points,
     window_too_large_to_unroll, slices_pads_and_resizes, concatenations_that_have_to_copy,
     channels_shared_in_place, reductions, first_of_equal_extremes, products_of_activations,
 ]  # fmt: skip

@@ -16,6 +16,8 @@ _TRITON_TYPES = {
     "float16": "fp16", "bfloat16": "bf16", "float32": "fp32",
 }  # fmt: skip
 
+BORDER_COPIES = 128  # many loads of one address would queue up in the cache
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -98,6 +100,8 @@ class Filter(NamedTuple):
     channels: int  # output channels in one group
     groups: int
     tf32: bool
+    # If padding is not stored as 0: `BORDER_COPIES` rows of one tap's zero points, to be read in its place.
+    border: Any
 
 
 class Formula(NamedTuple):

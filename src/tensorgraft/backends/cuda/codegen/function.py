@@ -35,6 +35,11 @@ def decoding(tensor: Tensor) -> Affine:
     return Affine(scale, -tensor.encoding.zero * scale)
 
 
+def stored_zero(tensor: Tensor) -> NDArray[Any]:
+    """What a real 0 is stored as, in each channel."""
+    return (tensor.encoding.zero if tensor.encoding else np.zeros(tensor.channels)).astype(tensor.dtype)
+
+
 def per_channel(values: NDArray[Any]) -> Packed:
     """Values along the last axis, padded so that a tile starting at any channel may read them unmasked."""
     padding = round_up(values.shape[-1], 16) + WIDEST_TILE - values.shape[-1]

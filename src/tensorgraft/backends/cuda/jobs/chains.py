@@ -70,7 +70,7 @@ def chain(storage: Storage, links: Sequence[Convolution]) -> Chain | None:
         kernel="products.chain",
         storage=storage,
         layers=tuple(link.layers[0] for link in links),
-        arguments=(x, first_filter, hidden, second_filter, out, third_filter, last),
+        arguments=(x, first_filter, hidden, second_filter, out, third_filter, last, len(links)),
         rows=first.rows,
         shape=", then ".join(link.shape for link in links),
         links=tuple(links),

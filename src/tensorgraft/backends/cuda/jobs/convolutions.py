@@ -104,6 +104,8 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
         # The taps in one row of the window lie side by side, and can be read as one.
         packed = packed._replace(span=packed.span * x.across.size)
         x = x._replace(across=x.across._replace(size=1))
+    if x.down.overhangs or x.across.overhangs:
+        packed = weights.with_border(storage, conv, packed)
     return Convolution(
         kernel="products.convolution",
         storage=storage,

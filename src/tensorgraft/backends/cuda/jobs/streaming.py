@@ -2,9 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Tactic, value_of
 from tensorgraft.backends.cuda.codegen import epilogue
+from tensorgraft.backends.cuda.codegen.function import per_channel, stored_zero
 from tensorgraft.backends.cuda.jobs import cost, geometry
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
@@ -46,11 +50,13 @@ def pointwise(storage: Storage, layer: Layer) -> Streaming:
         "rows": storage.size(storage.row_count(name) // repeats),
     }
 
+    arguments: tuple[Any, ...]
     if cells := storage.cells.get(name):
         reader = cells.reader.window
         window = Window(reader.stride, reader.stride, before=reader.before)
         down, across = geometry.axes(storage, window, tensor.image[1:3], (cells.height, cells.width))
-        kernel, arguments, shape = "elements.space_to_depth", (down, across, out), f"cells {shape}"
+        padding = per_channel(stored_zero(tensor).astype(np.float32))
+        kernel, arguments, shape = "elements.space_to_depth", (down, across, padding, out), f"cells {shape}"
         choices = [Tactic(rows, 16) for rows in (128, 256)]
     else:
         kernel, arguments, shape = "elements.pointwise", (out,), f"{type(layer).__name__.lower()} {shape}"

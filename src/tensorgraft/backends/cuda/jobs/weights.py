@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda.aliases import aligned
-from tensorgraft.backends.cuda.arguments import Filter, Packed, Supplied
-from tensorgraft.backends.cuda.codegen.function import Affine, per_channel
+from tensorgraft.backends.cuda.arguments import BORDER_COPIES, Filter, Packed, Supplied
+from tensorgraft.backends.cuda.codegen.function import Affine, per_channel, stored_zero
 from tensorgraft.backends.cuda.storage import Cells, Storage
 from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.tensor import FLOAT32
@@ -39,7 +39,15 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
     tf32 = source.dtype == FLOAT32 and storage.program.tf32
     if tf32 and not conv.supplied:
         rows = ((rows.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
-    return Filter(_pointer(conv, rows), rows.shape[1], span, len(conv.weight) // groups, groups, tf32)
+    return Filter(_pointer(conv, rows), rows.shape[1], span, len(conv.weight) // groups, groups, tf32, None)
+
+
+def with_border(storage: Storage, conv: Conv, packed: Filter) -> Filter:
+    """The filter of a convolution whose window overhangs its input."""
+    pixel = _pad_last(stored_zero(storage.program.tensors[conv.input]), storage.width(conv.input))
+    if not pixel.any():
+        return packed
+    return packed._replace(border=Packed(np.resize(pixel, (BORDER_COPIES, packed.groups * packed.span))))
 
 
 def pack_depthwise(conv: Conv, weight: NDArray[Any]) -> Packed:

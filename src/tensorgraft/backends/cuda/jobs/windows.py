@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Image, Rows, Tactic, value_of
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.codegen.function import Affine, decoding, per_channel
+from tensorgraft.backends.cuda.codegen.function import Affine, decoding, per_channel, stored_zero
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
@@ -55,7 +55,7 @@ def pool(storage: Storage, layer: Pool) -> Windows:
 
 def _windows(storage: Storage, layer: Conv | Pool, kind: str, packed: Rows | None, result: Affine) -> Windows:
     source, output = (storage.program.tensors[name] for name in (layer.input, layer.output))
-    padding = source.encoding.zero if source.encoding else np.zeros(source.channels)
+    padding = stored_zero(source)
     if kind == "max":
         padding = np.full(source.channels, -128 if source.dtype == INT8 else -np.inf)
     x = geometry.image(storage, layer.input, layer.window, output.image[1:3])

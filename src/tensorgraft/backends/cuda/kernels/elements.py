@@ -25,7 +25,9 @@ def pointwise(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
 
 
 @triton.jit
-def space_to_depth(down: Axis, across: Axis, out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
+def space_to_depth(
+    down: Axis, across: Axis, padding: tl.tensor, out: Output, rows: tl.tensor, tactic: Tactic, run: Run
+) -> None:
     """Compute an image, pad it, and store each cell of `stride` by `stride` pixels as one row."""
     cell, lane, exists = block_places(out, rows, tactic, run)
     # Cells run along the last axis, so that neighbouring threads read neighbouring pixels.
@@ -37,7 +39,8 @@ def space_to_depth(down: Axis, across: Axis, out: Output, rows: tl.tensor, tacti
     inside = exists & (pixel < down.stride * across.stride)
     inside = inside & (y.to(tl.uint32) < down.extent) & (x.to(tl.uint32) < across.extent)
     vectors = [tl.load(vector + channel) for vector in out.epilogue.vectors]
+    outside = tl.load(padding + channel)
     await_inputs(run)
-    value = tl.where(inside, evaluate(out.epilogue, 0.0, 0.0, vectors, row, channel, inside), 0.0)
+    value = tl.where(inside, evaluate(out.epilogue, 0.0, 0.0, vectors, row, channel, inside), outside)
     tile = narrow(value, out.pointer.dtype.element_ty, out.tf32)
     tl.store(out.pointer + (cell * out.pitch + lane), tile, exists & (lane < out.width))

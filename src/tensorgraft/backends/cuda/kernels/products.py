@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Factors, Filter, Image, Output, Run, Tactic
+from tensorgraft.backends.cuda.arguments import BORDER_COPIES, Factors, Filter, Image, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
@@ -17,6 +17,8 @@ from tensorgraft.backends.cuda.kernels.tiles import (
     write,
 )
 from tensorgraft.backends.cuda.kernels.windows import corner, reach
+
+COPIES = tl.constexpr(BORDER_COPIES)
 
 
 @triton.jit
@@ -53,6 +55,8 @@ def correlate(
         line = row // x.across.steps
         top, left, start = corner(x, line // x.down.steps, line % x.down.steps, row % x.across.steps)
     start += group * weights.span
+    # A thread's rows lie a multiple of 16 apart, so it needs one address in the border for them all.
+    copy = first_row // tactic.rows % (COPIES // 16) * 16 + tl.arange(0, tactic.rows)[:, None] % 16
     depth: tl.constexpr = x.down.size * x.across.size * weights.span
     total = zeros(weights, tactic.rows, channel.shape[0])
     for step in range((depth + tactic.depth - 1) // tactic.depth):
@@ -69,7 +73,12 @@ def correlate(
         inside &= row < rows
         if depth % tactic.depth != 0:
             inside = inside & (step * tactic.depth + k < depth)
-        patch = tl.load(x.pointer + (start + (offset + within)), inside, 0.0)
+        at = x.pointer + (start + (offset + within))
+        if weights.border is None:
+            patch = tl.load(at, inside, 0.0)
+        else:
+            border = weights.border + ((copy * weights.groups + group) * weights.span + within)
+            patch = tl.load(tl.where(inside, at, border))
         filters = load_weights(weights, channel, real, step * tactic.depth, tactic.depth)
         total = multiply_add(patch, filters, total, weights.tf32)
     return total.to(tl.float32)
@@ -176,7 +185,7 @@ def before_operand(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def chain(
     x: Image, first: Filter, hidden: Output, second: Filter, out: Output, third: Filter, last: Output,
-    rows: tl.tensor, tactic: Tactic, run: Run,
+    length: tl.constexpr, rows: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
     """A convolution and one or two 1x1 convolutions after it. The first one's output is never stored."""
     dtype: tl.constexpr = x.pointer.dtype.element_ty
@@ -193,7 +202,7 @@ def chain(
     result = finish(hidden, result, 0.0, vectors, row, channel[None, :], row < rows, tactic)
     operand = narrow(to_operand(result, dtype), dtype, False)
 
-    if third is not None:
+    if length == 3:
         last_consecutive = tl.arange(0, third.channels)
         last_channel = deal(last, last_consecutive, tactic)
         total = zeros(third, tactic.rows, third.channels)
@@ -207,11 +216,11 @@ def chain(
         scales = load_vectors(out, start + tl.arange(0, tactic.columns), tactic)
         tile = finish(out, wide.to(tl.float32), side, scales, row, column[None, :], row < rows, tactic)
         stored = store(out, tile, at_row, start + at_channel, at_row < rows, tactic)
-        if third is not None:
+        if length == 3:
             next_filters = load_weights(third, last_channel, True, start, tactic.columns)
             total = multiply_add(to_operand(stored, dtype), next_filters, total, False)
 
-    if third is not None:
+    if length == 3:
         vectors = load_vectors(last, last_consecutive, tactic)
         ending = finish(
             last, total.to(tl.float32), 0.0, vectors, row, last_channel[None, :], row < rows, tactic
