@@ -91,7 +91,7 @@ def test_shapes_share_their_weights_and_arena(device, allocations):
 
 @pytest.mark.gpu
 def test_graphs_are_recorded_again_once_they_have_been_dropped(monkeypatch):
-    monkeypatch.setattr("tensorgraft.runtime.cuda.executor.GRAPHS_PER_STREAM", 2)
+    monkeypatch.setattr("tensorgraft.runtime.cuda.executor.BATCHES_PER_STREAM", 2)
     engine = toy.engine(resolve("cuda"))
     for size in (4, 3, 2, 4, 2, 3):
         assert_array_equal(engine(toy.batch(size)), 6 * toy.batch(size))
@@ -108,3 +108,12 @@ def test_a_call_leaves_the_threads_context_as_it_was():
 
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(context_after_a_call).result() == 0
+
+
+@pytest.mark.gpu
+def test_more_addresses_than_graphs_are_all_served():
+    engine, inputs = toy.engine(resolve("cuda")), [toy.batch(seed=seed) for seed in range(7)]
+    with TransferManager("cuda") as manager:
+        resident = manager.to_device(tuple(inputs))
+        for x, y in zip(inputs * 2, [engine(x) for x in resident * 2], strict=True):
+            assert_array_equal(manager.from_device(y), 6 * x)

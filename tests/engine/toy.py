@@ -67,7 +67,9 @@ class Interpreter:
 
 def plan(target, width, source="x", result="y", max_batch=1024):
     def scale(to, start, factor):
-        return Launch("scale", "scale", (to, start, Pointer("weights", factor), width), Grid(width, THREADS, 1))
+        return Launch(
+            "scale", "scale", (to, start, Pointer("weights", factor), width), Grid(width, THREADS, 1)
+        )
 
     middle = Pointer("arena", 256)
     launches = scale(middle, Pointer("port", 0), 0), scale(Pointer("port", 1), middle, 4)

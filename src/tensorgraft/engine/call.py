@@ -49,12 +49,12 @@ class Call:
         return shapes
 
     def snapshot(self, uploaded: Collection[str]) -> None:
-        """Copy the inputs, so that the caller may reuse them. Those named go straight to the device."""
+        """Copy the inputs, so that the caller may reuse them. Those named are bound for the device."""
         for name, array in self._device.items():
             self._device[name] = self._on_device(array)
-        for name, array in list(self._host.items()):
-            if name in uploaded:
-                self._device[name] = self._on_device(self._host.pop(name))
+        for name, array in self._host.items():
+            if name in uploaded:  # their upload then overlaps the next call's copy
+                self._host[name] = self._copier.staged(array)
             elif isinstance(array, np.ndarray):
                 self._host[name] = array.copy()
         self._given = []

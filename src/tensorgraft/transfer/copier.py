@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.runtime import dlpack
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.memory import Pool
 from tensorgraft.runtime.platform import Platform
@@ -20,6 +21,7 @@ Array = NDArray[Any] | DeviceArray
 # One core copies at a fraction of the bus's rate, and fresh pages fault more slowly still.
 THREADS = min(8, os.cpu_count() or 1)
 CHUNK_BYTES = 4 << 20  # every chunk hands the interpreter lock around several times
+_LEAST_SHARE_BYTES = 1 << 20  # worth waking a thread for
 
 
 @functools.cache
@@ -46,6 +48,20 @@ class Copier:
             self._upload(destination, np.asarray(source, order="C"), stream)
         else:
             np.copyto(destination, source)
+
+    def staged(self, source: NDArray[Any]) -> NDArray[Any]:
+        """A copy in pinned memory, which uploads with no further work by the host."""
+        dense, lease = np.asarray(source, order="C"), self._staging.lease(source.nbytes)
+        start, target = dense.ctypes.data, lease.memory.address
+        share = max(-(-dense.nbytes // THREADS), _LEAST_SHARE_BYTES)
+        offsets = iter(range(0, dense.nbytes, share))
+
+        def work() -> None:
+            for offset in offsets:
+                ctypes.memmove(target + offset, start + offset, min(share, dense.nbytes - offset))
+
+        _with_helpers(work, work, -(-dense.nbytes // share) - 1)
+        return dlpack.view(target, dense.shape, dense.dtype, lease)
 
     def _direct(self, destination: int, source: int, size: int, stream: int) -> None:
         with self._platform.current():
@@ -100,13 +116,18 @@ class Copier:
             work(stream)
             return
         self._platform.wait(stream)
-        helpers = []
-        try:
-            for _ in range(min(THREADS, len(offsets)) - 1):
-                helpers.append(_helpers().submit(help_out))
-            work(stream)
-        finally:
-            started = [helper for helper in helpers if not helper.cancel()]
-            wait(started)
-        for helper in started:
-            helper.result()
+        _with_helpers(lambda: work(stream), help_out, min(THREADS, len(offsets)) - 1)
+
+
+def _with_helpers(work: Callable[[], None], help_out: Callable[[], None], count: int) -> None:
+    """Work in this thread while others help. Those that have not started by the end are not needed."""
+    helpers = []
+    try:
+        for _ in range(count):
+            helpers.append(_helpers().submit(help_out))
+        work()
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()

@@ -52,7 +52,7 @@ class DirectExecutor(Executor):
 
     def _launch(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> None:
         arena = workspace.arena(self._schedule.arena_bytes * batch) if self._schedule.arena_bytes else 0
-        with self._lock, self._gpu.launching():
+        with self._lock, self._gpu.current():
             if check(cu.cuStreamIsCapturing(workspace.stream)):
                 _captured.add(self)
             for launch, launcher in self._launchers:

@@ -45,13 +45,13 @@ class Gpu:
         """Whether a kernel may start while the one before it runs. It waits before it touches any tensor."""
         return int(self.target.removeprefix("sm_")) >= 90
 
-    def launching(self) -> AbstractContextManager[None]:
-        """As `current`, and far quicker in a framework's thread, which has the GPU current already."""
-        return _UNCHANGED if int(check(cu.cuCtxGetCurrent())) == int(self.context) else self.current()
+    def current(self) -> AbstractContextManager[None]:
+        """Direct this thread's driver calls here, and leave the caller's own device as it was."""
+        # A framework's thread has the GPU current already, and asking is far quicker than switching.
+        return _UNCHANGED if int(check(cu.cuCtxGetCurrent())) == int(self.context) else self._pushed()
 
     @contextmanager
-    def current(self) -> Iterator[None]:
-        """Direct this thread's driver calls here, and leave the caller's own device as it was."""
+    def _pushed(self) -> Iterator[None]:
         check(cu.cuCtxPushCurrent(self.context))
         try:
             yield

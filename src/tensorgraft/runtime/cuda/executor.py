@@ -1,26 +1,48 @@
-"""Running a plan on a GPU: one CUDA graph for each stream and batch size."""
+"""Running a plan on a GPU: CUDA graphs for each stream and batch size."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu
 from tensorgraft.runtime.cuda.graph import Call, Function, Graph
 from tensorgraft.runtime.executor import Executor, Workspace
-from tensorgraft.runtime.plan import Plan, Pointer
+from tensorgraft.runtime.plan import Plan, Pointer, Schedule
 from tensorgraft.runtime.platform import on_collection
 
-GRAPHS_PER_STREAM = 256
+BATCHES_PER_STREAM = 128
+# Pointing a graph elsewhere costs more than the rest of a call, and allocators reuse a few addresses.
+GRAPHS_PER_BATCH = 4
 
 
-@dataclass(frozen=True)
 class _Recording:
-    graph: Graph
-    arena: int  # the address that the graph has built in
-    arena_bytes: int
-    ports: tuple[tuple[int, int, int], ...]  # the call, the argument, and the port that it points to
+    """A schedule's graphs for one batch size and arena, by the addresses of their ports."""
+
+    def __init__(self, gpu: Gpu, schedule: Schedule, calls: Sequence[Call], arena: int, batch: int) -> None:
+        self.arena, self.arena_bytes = arena, schedule.arena_bytes * batch
+        self._gpu, self._calls = gpu, calls
+        self._graphs: dict[tuple[int, ...], Graph] = {}
+        self._ports = [
+            (call, position, argument.offset)
+            for call, launch in enumerate(schedule.launches)
+            for position, argument in enumerate(launch.arguments)
+            if isinstance(argument, Pointer) and argument.space == "port"
+        ]
+
+    def graph(self, addresses: tuple[int, ...]) -> Graph:
+        graph = self._graphs.get(addresses)
+        if graph is None:
+            full = len(self._graphs) >= GRAPHS_PER_BATCH
+            graph = self._graphs.pop(next(iter(self._graphs))) if full else Graph(self._gpu, self._calls)
+            for call, argument, port in self._ports:
+                graph.point(call, argument, addresses[port])
+            self._graphs[addresses] = graph
+        return graph
+
+    def close(self) -> None:
+        for graph in self._graphs.values():
+            graph.close()
 
 
 class GraphExecutor(Executor):
@@ -34,12 +56,8 @@ class GraphExecutor(Executor):
         on_collection(self, _release, gpu, self._functions, self._recordings)
 
     def _launch(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> None:
-        with self._gpu.launching():
-            recording = self._recording(batch, workspace)
-            graph = recording.graph
-            for call, argument, port in recording.ports:
-                graph.point(call, argument, addresses[port])
-            graph.launch(workspace.stream)
+        with self._gpu.current():
+            self._recording(batch, workspace).graph(tuple(addresses)).launch(workspace.stream)
 
     def _recording(self, batch: int, workspace: Workspace) -> _Recording:
         recent = self._recordings.get(workspace.stream)
@@ -49,28 +67,21 @@ class GraphExecutor(Executor):
             if recording.arena == workspace.arena(recording.arena_bytes):
                 recent.move_to_end(batch)
                 return recording
-            recent.pop(batch).graph.close()
-        if len(recent) >= GRAPHS_PER_STREAM:
-            recent.popitem(last=False)[1].graph.close()
+            recent.pop(batch).close()
+        if len(recent) >= BATCHES_PER_STREAM:
+            recent.popitem(last=False)[1].close()
         recent[batch] = recording = self._record(batch, workspace)
         return recording
 
     def _record(self, batch: int, workspace: Workspace) -> _Recording:
         schedule = self.plan.schedule(batch)
-        arena_bytes = schedule.arena_bytes * batch
-        arena = workspace.arena(arena_bytes)
+        arena = workspace.arena(schedule.arena_bytes * batch)
         bases = self._weights.address, arena, [0] * len(self._ports)  # ports are set before each launch
         calls = [
             Call(self._function(launch.kernel), launch.grid.blocks(batch), launch.values(*bases, batch))
             for launch in schedule.launches
         ]
-        ports = tuple(
-            (call, position, argument.offset)
-            for call, launch in enumerate(schedule.launches)
-            for position, argument in enumerate(launch.arguments)
-            if isinstance(argument, Pointer) and argument.space == "port"
-        )
-        return _Recording(Graph(self._gpu, calls), arena, arena_bytes, ports)
+        return _Recording(self._gpu, schedule, calls, arena, batch)
 
     def _function(self, kernel: str) -> Function:
         with self._loading:
@@ -86,6 +97,6 @@ def _release(
         check(cu.cuCtxSynchronize())  # launches on a framework's stream may still be running
         for recent in recordings.values():
             for recording in recent.values():
-                recording.graph.close()
+                recording.close()
         for function in functions.values():
             function.close()

@@ -44,11 +44,6 @@ def pointwise(storage: Storage, layer: Layer) -> Streaming:
     sources = ", ".join(f"{tensors[source].dtype} {tensors[source].shape[1:]}" for source in layer.reads)
     order = f" by {layer.order}" if isinstance(layer, Copy) else ""
     shape = f"{sources} > {tensor.dtype} {tensor.shape[1:]}{order}"
-    common = {
-        "layers": (layer,),
-        "storage": storage,
-        "rows": storage.size(storage.row_count(name) // repeats),
-    }
 
     arguments: tuple[Any, ...]
     if cells := storage.cells.get(name):
@@ -68,7 +63,14 @@ def pointwise(storage: Storage, layer: Layer) -> Streaming:
             widths = {min(power_above(width), 32) if isinstance(out.width, int) else 32}
         choices = [Tactic(count // n, n) for n in sorted(widths) for count in (1024, 2048, 4096)]
     return Streaming(
-        kernel=kernel, arguments=arguments, shape=shape, choices=tuple(choices), width=width, **common
+        kernel=kernel,
+        arguments=arguments,
+        shape=shape,
+        choices=tuple(choices),
+        width=width,
+        storage=storage,
+        layers=(layer,),
+        rows=storage.size(storage.row_count(name) // repeats),
     )
 
 

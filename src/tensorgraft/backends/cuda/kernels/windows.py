@@ -47,7 +47,7 @@ def add_tap(
     weight = tl.full(channel.shape, 1, tl.int8)
     if kind == "depthwise":
         weight = tl.load(weights.pointer + channel + tap * weights.pitch)
-    updated = ()
+    updated = ()  # type: tuple[tl.tensor, ...]
     for line in tl.static_range(len(totals)):
         down = line * x.down.stride + tap // x.across.size * x.down.dilation
         offset, inside = reach(x, top, left, down, tap % x.across.size * x.across.dilation)
@@ -98,7 +98,7 @@ def window(
         empty = tl.full(channel.shape, -128 if kind == "max" else 0, tl.int32)
     else:
         empty = tl.full(channel.shape, float("-inf") if kind == "max" else 0.0, tl.float32)
-    totals = ()
+    totals = ()  # type: tuple[tl.tensor, ...]
     for _ in tl.static_range(tactic.depth):
         totals += (empty,)
     if taps <= 49:
