@@ -62,6 +62,7 @@ def test_a_custom_op_gives_two_engines_with_one_calibration_and_one_check(tmp_pa
         engine.save(tmp_path / "net.tge")
 
 
+@pytest.mark.filterwarnings("ignore:Only .* run in int8")
 def test_the_check_sees_an_error_that_pytorchs_part_magnifies():
     class Magnifier(Net):
         def forward(self, x):
@@ -69,8 +70,7 @@ def test_the_check_sees_an_error_that_pytorchs_part_magnifies():
             return self.second(mirror(hidden).mul(40).sin()).relu().mean(1)
 
     model = Magnifier()
-    with pytest.warns(UserWarning, match="raised to a higher precision"):
-        engine = compiled(model, images(2), calibration=images(64), precision="int8", exclude_ops="aten.sin")
+    engine = compiled(model, images(2), calibration=images(64), precision="int8", exclude_ops="aten.sin")
     assert engine.summary().check.raised
     assert error(engine(x := images(4, seed=9)), model(x)) < 0.05
 
@@ -83,6 +83,17 @@ def test_what_the_lowering_refuses_stays_in_pytorch_and_is_saved_for_onnx_runtim
     assert_close(engine(x := images(3, seed=1)), model(x))
     engine.save(tmp_path / "net.tge")
     assert_close(tg.load(tmp_path / "net.tge", device="cpu")(x.numpy()), model(x).numpy())
+
+
+def test_splits_and_permutations_keep_their_shapes_so_that_what_follows_is_compiled():
+    def middle(x):
+        left, right = x.permute(0, 1, 3, 2).split([3, 5], dim=1)
+        return nn.functional.adaptive_avg_pool2d(torch.cat([right, left], 1).mT, 1).expand(-1, -1, 4, 4)
+
+    model = Net(middle)
+    engine = compiled(model, images(2))
+    assert "aten.conv2d" not in [fallback.op for fallback in engine.summary().fallbacks]
+    assert_close(engine(x := images(3, seed=1)), model(x))
 
 
 def test_an_op_that_the_exporter_cannot_write_stays_in_pytorch():

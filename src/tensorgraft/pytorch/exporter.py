@@ -11,14 +11,16 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import InlinePass
 from torch import fx
 
 from tensorgraft.graph.nodes import standard_op
 from tensorgraft.partition.regions import Untranslatable
 from tensorgraft.pytorch.operations import Operations
 from tensorgraft.pytorch.sizes import Dim, Sizes, bind, evaluate, is_free
-from tensorgraft.pytorch.trace import Function, export, quietly, value
+from tensorgraft.pytorch.trace import Function, aten, export, quietly, value
+
+_PERMUTING = (aten.permute.default, aten.transpose.int)
+_CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +71,9 @@ class Exporter:
         with quietly(), torch.autocast("cpu", enabled=False):
             module = self._module(inputs, members, outputs)
             try:
-                program = torch.onnx.export(export(module, examples, free), optimize=False, verbose=False)
+                program = torch.onnx.export(export(module, examples, free), verbose=False)
             except Exception:  # a translation may raise anything
                 return None
-        InlinePass()(program.model)
         graph = program.model.graph
         values = dict(zip([*inputs, *outputs], map(_source, [*graph.inputs, *graph.outputs]), strict=True))
         arguments = program.exported_program.graph.find_nodes(op="placeholder")
@@ -94,6 +95,8 @@ class Exporter:
             elif node not in copies:
                 args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), _portable)
                 copies[node] = graph.call_function(node.target, tuple(args), dict(kwargs))
+                if node.target in _PERMUTING:  # or the exporter would spell out the strides of what follows
+                    copies[node] = graph.call_function(aten.clone.default, (copies[node],), _CONTIGUOUS)
             return copies[node]
 
         for node in members:
