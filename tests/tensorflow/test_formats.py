@@ -91,8 +91,15 @@ def test_a_subclassed_model_takes_its_inputs_from_the_example():
     assert_close(tg.compile(model, noise(1, 3))(noise(5, 3)), model(noise(5, 3)))
 
 
+def test_dense_layers_on_a_sequence_and_the_exact_gelu_are_compiled():
+    model = keras.Sequential([keras.Input((6, 3)), layers.Dense(4, "gelu"), layers.Dense(2)])
+    engine = tg.compile(model, precision="fp32")
+    assert not engine.summary().fallbacks
+    assert_close(engine(noise(5, 6, 3)), model(noise(5, 6, 3)))
+
+
 def test_a_recurrent_layer_is_frozen_with_its_loop(tmp_path):
-    model = keras.Sequential([keras.Input((4, 3)), layers.LSTM(2), layers.Dense(2)])
+    model = keras.Sequential([keras.Input((4, 3)), layers.GRU(2), layers.Dense(2)])
     model.export(tmp_path, verbose=False)
     for source in (tmp_path, model):
         assert_close(tg.compile(source)(noise(3, 4, 3)), model(noise(3, 4, 3)))

@@ -61,6 +61,14 @@ def test_a_python_function_of_unknown_shape_runs_in_a_keras_model():
     assert_close(engine(noise(7, 3)), model(noise(7, 3)))
 
 
+def test_a_branch_runs_in_tensorflow_beside_the_function_that_it_was_saved_from(tmp_path):
+    module = Sandwich(lambda x: tf.cond(x[0, 0, 0, 0] > 0, lambda: without_onnx_form(x), lambda: -x))
+    module.serve(X)
+    engine = tg.compile(module.save(tmp_path), precision="fp32")
+    for index in range(6):
+        assert_close(engine(X[index:]), module.serve(X[index:])["y"])
+
+
 def test_an_op_that_tf2onnx_converts_wrongly_stays_in_tensorflow(tmp_path, monkeypatch):
     from tf2onnx.handler import tf_op
 

@@ -110,7 +110,8 @@ def _cast(node: ir.Node, data: Terms) -> Terms | None:
 
 
 def _product(node: ir.Node, data: Terms, axes: Terms | None = None) -> Term:
-    if data.ndim != 1 or node.attributes.get_int("noop_with_empty_axes"):
+    idle = node.attributes.get_int("noop_with_empty_axes") and (axes is None or not axes.size)
+    if data.ndim != 1 or idle:
         return None
     return data.prod(keepdims=bool(node.attributes.get_int("keepdims", 1)))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgraft.frontends.tensorflow.library import callees, with_own_functions
 from tensorgraft.frontends.tensorflow.quiet import tf
 from tensorgraft.runtime.inputs import UNNAMED
 from tensorgraft.runtime.variant import BATCH, Spec
@@ -57,7 +58,7 @@ class Frozen:
     ) -> "Frozen":
         """What computes the outputs from the inputs. `shapes` replace those of inputs, by name."""
         taken = {node.name for node in self.definition.node}
-        definition = tf.compat.v1.GraphDef(versions=self.definition.versions, library=self.definition.library)
+        definition = tf.compat.v1.GraphDef(versions=self.definition.versions)
         fed = {}
         for name, old in inputs.items():
             tensor = self.tensor(old)
@@ -75,12 +76,14 @@ class Frozen:
             node.ClearField("device")
             for stale in ("_class", "_output_shapes"):
                 node.attr.pop(stale, None)
+        definition.library.function.extend(callees(definition.node, self.definition.library))
         renamed = ({name: fed.get(old, old) for name, old in ports.items()} for ports in (inputs, outputs))
         return Frozen(definition, next(renamed), next(renamed), self.trace)
 
     def function(self) -> Any:
         """The graph as a function from its inputs, in order, to a list of its outputs."""
-        whole = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(self.definition, name=""), [])
+        definition = with_own_functions(self.definition)
+        whole = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(definition, name=""), [])
         return whole.prune(list(self.inputs.values()), list(self.outputs.values()))
 
 

@@ -25,9 +25,10 @@ __all__ = [
 
 log = logging.getLogger(__name__)
 
-_LOGGERS = ("absl", "tensorflow", "tf2onnx")
+_LOGGERS = ("absl", "onnx_ir", "tensorflow", "tf2onnx")
 _NOISE = re.compile(
     rb"[IWE]\d{4} [\d:.]+ |[\d-]{10} [\d:.]+: [IWE] |WARNING: All log messages before|To enable the"
+    rb"|=== Source Location Trace|\S+\.(cc|h):\d+$|\s+\[\[|\s*$"  # the later lines of a message
 )
 _TRACE = re.compile(
     r"\s|Graph execution error|Detected at|Node: '|Original stack|in user code|Exception encountered"
@@ -90,4 +91,9 @@ try:
 except ModuleNotFoundError as error:
     raise ModelError(
         f"This model needs '{error.name}'. Install tensorgraft with its 'tensorflow' extra."
+    ) from error
+except (AttributeError, ImportError) as error:
+    raise ModelError(
+        f"TensorFlow is installed but cannot be imported: {error}. Install tensorgraft with its 'tensorflow' "
+        "extra, which names releases that work together."
     ) from error

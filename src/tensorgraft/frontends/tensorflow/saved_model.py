@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.frozen import Frozen, cpu_session, upstream
+from tensorgraft.frontends.tensorflow.library import all_nodes, with_own_functions
 from tensorgraft.frontends.tensorflow.quiet import loader, problem, tf
 from tensorgraft.frontends.tensorflow.source import SAVED_MODEL_FILES, SavedModel, is_saved_model
 from tensorgraft.frontends.tensorflow.state import VARIABLES, require_no_writes
@@ -27,11 +28,15 @@ def read(source: SavedModel) -> Frozen:
     inputs, outputs = _ports(signature.inputs), _ports(signature.outputs)
     nodes = upstream(meta.graph_def, outputs.values(), inputs.values(), control=True)
     require_no_writes(nodes, meta.graph_def.library)
-    _forget_loop_shapes(meta.graph_def.library)
 
     whole = Frozen(meta.graph_def, inputs, outputs)
     values = _restore(whole.graph, meta.saver_def, nodes, folder)
     part = whole.part(inputs | {tensor: tensor for tensor in values}, outputs)
+    definition = with_own_functions(part.definition)
+    # A loop passes a variable on as a scalar handle and, once that is frozen, as the whole array.
+    for node in all_nodes(definition.node, definition.library):
+        if node.op == "While":
+            node.attr.pop("_output_shapes", None)
     with tf.device("/CPU:0"):
         held = [
             tf.Variable(v) if whole.tensor(name).dtype == tf.resource else v for name, v in values.items()
@@ -39,7 +44,7 @@ def read(source: SavedModel) -> Frozen:
 
     def call(*arguments: Any) -> Any:
         given = dict(zip(part.inputs.values(), (*arguments, *map(_captured, held)), strict=True))
-        return tf.import_graph_def(part.definition, given, list(part.outputs.values()), name="")
+        return tf.import_graph_def(definition, given, list(part.outputs.values()), name="")
 
     specs = [tf.TensorSpec(signature.inputs[n].tensor_shape, signature.inputs[n].dtype) for n in inputs]
     function = tf.function(call, autograph=False).get_concrete_function(*specs)
@@ -102,14 +107,6 @@ def _ports(tensors: Mapping[str, Any]) -> dict[str, str]:
             raise ModelError(f"'{name}' is a sparse or ragged tensor. Export a signature of dense ones.")
     names = sorted(tensors, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(9), name))
     return {name: tensors[name].name for name in names}
-
-
-def _forget_loop_shapes(library: Any) -> None:
-    """A loop passes a variable on as a scalar handle, and once it is frozen, as the whole array."""
-    for function in library.function:
-        for node in function.node_def:
-            if node.op == "While":
-                node.attr.pop("_output_shapes", None)
 
 
 def _restore(graph: Any, saver: Any, nodes: Sequence[Any], folder: Path) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """Refusing graphs whose answers depend on more than their inputs: an engine would get them wrong."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from tensorgraft.errors import ModelError
 from tensorgraft.frontends.tensorflow.frozen import Frozen
+from tensorgraft.frontends.tensorflow.library import all_nodes
 from tensorgraft.frontends.tensorflow.quiet import op_def_registry
 
 _WRITES = re.compile(r"Assign|(Resource)?(Sparse)?Apply[A-Z]|Resource(Scatter|StridedSliceAssign|CountUpTo)")
@@ -19,7 +20,7 @@ _FOR_INFERENCE = "Export the model for inference, with training=False."
 
 def require_no_writes(nodes: Iterable[Any], library: Any) -> None:
     """Variables that the graph changes cannot be frozen."""
-    for node in _with_callees(nodes, library):
+    for node in all_nodes(nodes, library):
         if _WRITES.match(node.op):
             raise ModelError(
                 f"{_named(node)} changes a variable, so the model is stateful or in training mode. "
@@ -30,7 +31,7 @@ def require_no_writes(nodes: Iterable[Any], library: Any) -> None:
 def require_inference(frozen: Frozen) -> None:
     definition = frozen.definition
     require_no_writes(definition.node, definition.library)
-    for node in _with_callees(definition.node, definition.library):
+    for node in all_nodes(definition.node, definition.library):
         if why := _objection(node, traced=frozen.trace is not None):
             raise ModelError(f"{_named(node)} {why}")
 
@@ -56,17 +57,6 @@ def _objection(node: Any, *, traced: bool) -> str | None:
             "tensor after it in `inputs`."
         )
     return None
-
-
-def _with_callees(nodes: Iterable[Any], library: Any) -> Iterator[Any]:
-    functions = {function.signature.name: function for function in library.function}
-    pending = list(nodes)[::-1]
-    while pending:
-        yield (node := pending.pop())
-        named = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
-        for name in (node.op, *named):
-            if name in functions:
-                pending += functions.pop(name).node_def
 
 
 def _named(node: Any) -> str:

@@ -15,6 +15,7 @@ from onnx_ir.passes.common import NameFixPass
 from tensorgraft.errors import ModelError
 from tensorgraft.frontends.tensorflow.frozen import Frozen
 from tensorgraft.frontends.tensorflow.quiet import problem, quietly, tf, tfonnx
+from tensorgraft.frontends.tensorflow.rewrites import REWRITES, rewrite
 
 OPSET = 18
 _COUNTERS = re.compile(r"(_raw_output_)?__\d+")  # what tf2onnx adds to a name to make another
@@ -39,6 +40,7 @@ def translate(frozen: Frozen) -> tuple[ir.Model, dict[str, str]]:
             converted = tfonnx.process_tf_graph(
                 graph,
                 opset=OPSET,
+                custom_rewriter=[rewrite],
                 input_names=list(frozen.inputs.values()),
                 output_names=[e.name for e in ends],
             )
@@ -48,6 +50,9 @@ def translate(frozen: Frozen) -> tuple[ir.Model, dict[str, str]]:
     for node in model.graph:  # it leaves what it does not know as it was, even under an ONNX operator's name
         if ops.get(str(node.name)) == node.op_type and not is_known(node.op_type):
             raise NoOnnxForm("it has no ONNX form")
+    for node in model.graph.all_nodes():
+        if node.op_type == "Identity":  # one that stands for a TensorList keeps the shape as a second input
+            node.resize_inputs(1)
     _declare(model.graph, frozen, dict(zip(results, model.graph.outputs, strict=True)))
     owners = _name_nodes(model.graph, ops)
     NameFixPass()(model)
@@ -55,7 +60,7 @@ def translate(frozen: Frozen) -> tuple[ir.Model, dict[str, str]]:
 
 
 def is_known(op: str) -> bool:
-    return op in _handlers()
+    return op in REWRITES or op in _handlers()
 
 
 @cache
