@@ -6,6 +6,7 @@ the shipped table answers for the shapes it holds, and the cost model for the re
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from tensorgraft.progress import track
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
-SHORT_LIST = 4
+SHORT_LIST = 4  # for each batch size, or twice that if there is only one
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
 
@@ -98,9 +99,11 @@ def _time_short_lists(
     from tensorgraft.backends.cuda.timing import footprint, stopwatch  # these need the driver
 
     # Compiling costs far more than timing, so a kernel listed for one batch size is timed at the others too.
+    sizes = Counter(job for job, _ in trials.values())
     listed: dict[Job, dict[Tactic, str]] = {}
     for job, batch in trials.values():
-        for choice in _varied(ranked(job, batch, target, table.lookup(job, batch)))[:SHORT_LIST]:
+        length = SHORT_LIST * (2 if sizes[job] == 1 else 1)
+        for choice in _varied(ranked(job, batch, target, table.lookup(job, batch)))[:length]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
     kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
 

@@ -125,6 +125,10 @@ def finish(
     """Apply the epilogue."""
     if out.side is not None:
         side = from_lines(widen(side), tactic)
+    # Triton would turn `product + bias` into a sum that starts from the bias, in some tactics and not others.
+    # This changes no value and compiles to nothing, but keeps the two apart.
+    minus_zero = tl.full(result.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
+    result = tl.fma(result, tl.full(result.shape, 1, tl.float32), minus_zero)
     value = evaluate(out.epilogue, result, side, vectors, row, channel, exists & (channel < out.channels))
     value, _ = tl.broadcast(value, result)
     if out.zero_fill:
