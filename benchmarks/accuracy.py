@@ -82,13 +82,12 @@ def measure(subject: Subject, calibration: list[Batch], evaluation: list[Batch])
         agreement = float(np.mean(np.concatenate(logits).argmax(1) == expected))
         return Row(subject.name, engine, agreement, summary and summary.mac_fraction.get("int8", 0.0))
 
-    for precision in ("auto", "int8"):
-        options = {"calibration": calibration, "precision": precision}
-        yield row(f"tensorgraft cpu, {precision}", *built(subject, evaluation, device="cpu", **options))
-        if resolve("auto").gpu:
-            yield row(f"tensorgraft cuda, {precision}", *built(subject, evaluation, device="cuda", **options))
-        else:
-            yield row(f"tensorgraft cuda simulated, {precision}", *simulated(subject, evaluation, **options))
+    options = {"calibration": calibration, "precision": "int8"}
+    yield row("tensorgraft cpu", *built(subject, evaluation, device="cpu", **options))
+    if resolve("auto").gpu:
+        yield row("tensorgraft cuda", *built(subject, evaluation, device="cuda", **options))
+    else:
+        yield row("tensorgraft cuda, simulated", *simulated(subject, evaluation, **options))
     yield row("ONNX Runtime, defaults", by_peer(cpu_peers.ort_int8))
     yield row("ONNX Runtime, per-channel unsigned", by_peer(cpu_peers.ort_int8_qdq))
     if cpu_peers.has_openvino():
