@@ -15,12 +15,15 @@ def sample(seed=0):
 @pytest.mark.parametrize("pieces", [2, 7, 40])
 def test_batch_size_and_order_do_not_matter(pieces):
     values = sample()
-    whole = Statistics.measure(values, 1)
+    whole = Statistics.measure(values, 1, factor=True)
     shuffled = np.array_split(np.random.default_rng(1).permutation(values), pieces)
-    merged = functools.reduce(Statistics.merge, (Statistics.measure(piece, 1) for piece in shuffled))
-    for field in ("low", "high", "histogram"):
+    merged = functools.reduce(
+        Statistics.merge, (Statistics.measure(piece, 1, factor=True) for piece in shuffled)
+    )
+    for field in ("low", "high", "histogram", "signs"):
         np.testing.assert_array_equal(getattr(merged, field), getattr(whole, field))
     np.testing.assert_allclose(merged.total, whole.total, rtol=1e-12)
+    np.testing.assert_allclose(merged.products, whole.products, rtol=1e-12)
 
 
 def test_an_all_zero_first_batch_does_no_harm():
@@ -42,6 +45,21 @@ def test_statistics_agree_with_numpy(axis):
     np.testing.assert_allclose(statistics.variance, rows.var(1), rtol=0.03)
     expected, _ = np.histogram(np.abs(rows[0]), statistics.edges[::-1])
     np.testing.assert_array_equal(statistics.histogram[0], expected[::-1])
+
+
+def test_covariance_and_rounding_errors_agree_with_numpy():
+    steps = np.float32([0.01, 1, 3, 100])
+    rows = np.float32(np.random.default_rng(0).exponential(size=(50_000, 4)) - 0.3)
+    statistics, errors = Statistics.measure(rows, 1, factor=True), np.rint(rows / steps) * steps - rows
+    np.testing.assert_allclose(statistics.covariance, np.cov(rows.T, bias=True), atol=1e-6)
+    np.testing.assert_allclose(statistics.drift(steps), errors.mean(0), atol=0.005)
+    np.testing.assert_allclose(statistics.noise(steps), np.square(errors).mean(0), rtol=0.3)
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(40, False), (1000, True)])
+def test_products_that_could_give_the_samples_away_are_dropped(rows, kept):
+    statistics = Statistics.measure(np.random.default_rng(0).normal(size=(rows, 32)), 1, factor=True)
+    assert (statistics.anonymous().products is not None) == kept
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, np.finfo(np.float32).min])

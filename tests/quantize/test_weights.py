@@ -4,6 +4,7 @@ import pytest
 from tensorgraft.layers.layer import Conv, Window
 from tensorgraft.quantize.fixed import FixedScales, Scale
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
+from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.quantize.weights import round_weights
 from tests import models
 from tests.quantize.programs import quantize
@@ -14,18 +15,44 @@ STEPS = np.float32([0.1, 0.2, 0.05, 0.1])
 
 def conv(weight=WEIGHT, bias=0.0):
     bias = np.full(len(weight), bias, np.float32)
-    return Conv(nodes=("conv",), input="x", output="y", weight=weight, bias=bias, window=Window((3, 3)))
+    return Conv(
+        nodes=("conv",), input="x", output="y", weight=weight, bias=bias, window=Window(weight.shape[1:3])
+    )
 
 
 def real_weight(layer):
     return layer.weight * layer.scale[:, None, None, None].astype(np.float64) / STEPS
 
 
+def seen(rows):
+    return Statistics.measure(np.float32(rows), 1, factor=True)
+
+
 def test_the_bias_makes_the_mean_input_come_out_right():
     mean = np.float32([5, -3, 2, 9])
-    layer = round_weights(conv(), STEPS, mean=mean)
+    layer = round_weights(conv(), STEPS, Statistics.measure(mean[None], 1))
     found = (real_weight(layer) * mean).sum((1, 2, 3)) + layer.bias
     np.testing.assert_allclose(found, (WEIGHT * mean).sum((1, 2, 3)), atol=1e-4)
+
+
+def test_the_bias_makes_up_for_small_inputs_that_round_to_zero():
+    rows = -np.random.default_rng(0).uniform(0, 0.4, (1000, 4)) * STEPS
+    layer = round_weights(conv(), STEPS, seen(rows))
+    np.testing.assert_allclose(layer.bias, (WEIGHT * rows.mean(0)).sum((1, 2, 3)), atol=2e-3)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (1, 5)])
+def test_errors_cancel_between_channels_that_vary_together(size):
+    random = np.random.default_rng(0)
+    weight, steps = np.float32(random.normal(size=(32, *size, 24))), np.full(24, 0.1, np.float32)
+    rows = random.normal(size=(2000, 3)) @ random.normal(size=(3, 24)) + random.normal(0, 0.1, (2000, 24))
+
+    def error(statistics):
+        layer = round_weights(conv(weight), steps, statistics)
+        lost = layer.weight * layer.scale[:, None, None, None] / steps - weight
+        return np.linalg.norm(lost.sum((1, 2)) @ rows.T)
+
+    assert error(seen(rows)) < error(None) * 0.7
 
 
 def test_errors_cancel_over_each_window():
@@ -36,7 +63,7 @@ def test_errors_cancel_over_each_window():
 
 @pytest.mark.parametrize("size", [0, 1e-12, 1e-38])
 def test_near_zero_weights_keep_their_bias_within_int32(size):
-    layer = round_weights(conv(WEIGHT * np.float32(size), bias=7), STEPS, mean=np.ones(4, np.float32))
+    layer = round_weights(conv(WEIGHT * np.float32(size), bias=7), STEPS, seen(np.ones((1, 4))))
     assert (abs(layer.bias / layer.scale) < 2**30).all()
     np.testing.assert_allclose(np.rint(layer.bias / layer.scale) * layer.scale, 7, rtol=1e-6)
 

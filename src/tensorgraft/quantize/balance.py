@@ -14,6 +14,7 @@ from tensorgraft.quantize.statistics import Reals
 from tensorgraft.quantize.weights import grouped
 
 _TINY = 1e-60
+_UNCANCELLED = 0.25  # the share of the weights' rounding noise that careful rounding leaves
 
 
 class Readers:
@@ -48,5 +49,5 @@ class Readers:
             weight_noise = taps * (importance * weight_step * weight_step).sum(axis=1)
             np.add.at(a, places, np.einsum("go,goc->gc", importance, squares).ravel())
             np.add.at(b, places, np.repeat(weight_noise, depth))
-        best: Reals = (variance * b / a) ** 0.25
+        best: Reals = (_UNCANCELLED * variance * b / a) ** 0.25
         return best.clip(finest, finest.max())

@@ -79,6 +79,7 @@ class Calibration:
             f"{field}/{origin.axis}/{origin.value}": array
             for origin, statistics in self.statistics.items()
             for field, array in vars(statistics.anonymous()).items()
+            if array is not None
         }
         header = json.dumps({"model": self.model, "samples": self.samples}).encode()
         return b"%s %d\n" % (MAGIC, VERSION) + zlib.compress(

@@ -48,7 +48,7 @@ class Recorder:
         self._model = model
         self._inputs, self._outputs = signature(model)
         self._fingerprint = fingerprint(model)
-        self._taps = [(str(value.name), axis) for value, axis in taps(model)]
+        self._taps = {(str(value.name), axis): factor for (value, axis), factor in taps(model).items()}
         given = {spec.name for spec in self._inputs}
         self._computed = list(dict.fromkeys(name for name, _ in self._taps if name not in given))
         self._session = host.session(_exposing(model, self._computed))
@@ -106,9 +106,11 @@ class Recorder:
             values.update(zip(self._computed, host.run(self._session, batch, self._computed), strict=True))
         self._growth = max(1, _size(values) / max(1, _size(batch)))
         measured = {}
-        for name, axis in self._taps:
+        for (name, axis), factor in self._taps.items():
             array = values[name]
-            if array.size and array.ndim >= -axis and (statistics := Statistics.measure(array, axis)):
+            if not array.size or array.ndim < -axis:
+                continue
+            if statistics := Statistics.measure(array, axis, factor=factor):
                 measured[Origin(name, array.ndim + axis)] = statistics
         return measured
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from tensorgraft.layers.layer import Conv, Layer
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Tensor
+from tensorgraft.layers.tensor import Encoding, Tensor
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.encodings import choose_encodings
 from tensorgraft.quantize.fixed import FixedScales
-from tensorgraft.quantize.precision import Precisions, assign_types
+from tensorgraft.quantize.noise import noisiest
+from tensorgraft.quantize.precision import Precisions, assign_types, worth_sparing
 from tensorgraft.quantize.ranges import Method
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.weights import round_weights
@@ -23,10 +24,10 @@ def quantize(
 ) -> Program:
     """The program in these precisions. A tensor of which `calibration` says nothing stays in float."""
     source = calibration or FixedScales({})
-    program = assign_types(program, precisions, scheme, source)
     if isinstance(source, Calibration):
-        encodings = choose_encodings(program, source, scheme, method)
+        program, encodings = _calibrated(program, precisions, source, scheme, method)
     else:
+        program = assign_types(program, precisions, scheme, source, worth_sparing(program))
         encodings = source.encodings(program, scheme)
     tensors = {
         name: replace(tensor, encoding=encodings.get(name)) for name, tensor in program.tensors.items()
@@ -38,9 +39,22 @@ def quantize(
     return replace(program, tensors=tensors, layers=layers)
 
 
+def _calibrated(
+    program: Program, precisions: Precisions, calibration: Calibration, scheme: Scheme, method: Method
+) -> tuple[Program, dict[str, Encoding]]:
+    def encoded(spared: set[Layer]) -> tuple[Program, dict[str, Encoding]]:
+        typed = assign_types(program, precisions, scheme, calibration, spared)
+        return typed, choose_encodings(typed, calibration, scheme, method)
+
+    tiny = worth_sparing(program)
+    first = encoded(tiny)
+    spared = worth_sparing(program, noisiest(*first, calibration))
+    return first if spared == tiny else encoded(spared)
+
+
 def _with_weights_for(layer: Conv, tensor: Tensor, source: Calibration | FixedScales) -> Layer:
     if tensor.encoding is None:
         return replace(layer, weight=layer.weight.astype(tensor.dtype, copy=False))
     if isinstance(source, Calibration):
-        return round_weights(layer, tensor.encoding.scale, mean=source.of(tensor).mean)
+        return round_weights(layer, tensor.encoding.scale, seen=source.of(tensor))
     return round_weights(layer, tensor.encoding.scale, given=source.weights.get(layer.nodes[0]))

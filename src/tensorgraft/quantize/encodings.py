@@ -32,20 +32,23 @@ def choose_encodings(
     program: Program, calibration: Calibration, scheme: Scheme, method: Method
 ) -> dict[str, Encoding]:
     """An encoding for each int8 tensor."""
-    choices = [_Choice(program, bundle, calibration, scheme) for bundle in bundles(program)]
+    choices = [_Choice(program, bundle, calibration, scheme, method) for bundle in bundles(program)]
     members = {group: _Member(group, choice) for choice in choices for group in choice.places}
+    _match_activations(program, list(members.values()))
     for family in families(program):
         _trim(program, [members[group] for group in family])
     for family in families(program):
         _share_profiles([members[group] for group in family])
-    return {name: encoding for choice in choices for name, encoding in choice.encodings(method).items()}
+    return {name: encoding for choice in choices for name, encoding in choice.encodings().items()}
 
 
 class _Choice:
     """The encoding of a bundle's channels, which must suit all of their readers."""
 
-    def __init__(self, program: Program, bundle: Bundle, calibration: Calibration, scheme: Scheme) -> None:
-        self.places, self._scheme = bundle.places, scheme
+    def __init__(
+        self, program: Program, bundle: Bundle, calibration: Calibration, scheme: Scheme, method: Method
+    ) -> None:
+        self.places, self._scheme, self._method = bundle.places, scheme, method
         convs = [(conv, at) for group, at in self.places.items() for conv in convolving(program, *group)]
         self._symmetric = np.full(bundle.channels, scheme.zero_points == "none")
         for conv, at in convs:
@@ -56,7 +59,7 @@ class _Choice:
         for group in bundle.sources:
             recorded = dict.fromkeys(calibration.of(program.tensors[name]) for name in group)
             statistics, at = functools.reduce(Statistics.merge, recorded), self.places[group]
-            extent = extents.expected(statistics, self.readers.gain[at])
+            extent = extents.expected(statistics, self.readers.gain[at], clipping=method == "auto")
             self.extent.low[at], self.extent.high[at] = extent.low, extent.high
             self._sources.append((statistics, at))
 
@@ -72,12 +75,12 @@ class _Choice:
         """For each channel, in proportion to the rounding error that reaches the readers' results."""
         return self._cover(self.extent, profile)[0] * self.readers.gain
 
-    def encodings(self, method: Method) -> dict[str, Encoding]:
+    def encodings(self) -> dict[str, Encoding]:
         scale, zero = self._cover(self.extent, self.profile)
         levels = np.maximum(np.where(self.extent.high >= -self.extent.low, 127 - zero, zero + 128), 1)
         reach = scale * levels
         for statistics, at in self._sources:
-            reach[at] *= kept_fraction(statistics, reach[at], int(np.median(levels[at])), method)
+            reach[at] *= kept_fraction(statistics, reach[at], int(np.median(levels[at])), self._method)
         scale, zero = self._cover(self.extent.within(reach), self.profile)
         steps = np.maximum(scale, np.finfo(np.float32).tiny).astype(np.float32)
         encodings = {group: Encoding(steps[at], zero[at]) for group, at in self.places.items()}
@@ -125,6 +128,15 @@ class _Member:
         profiles = self.adopting(common), self.choice.profile
         noise, least = (np.linalg.norm(self.own(self.choice.noise(profile))) for profile in profiles)
         return float(noise / least)
+
+
+def _match_activations(program: Program, members: Sequence[_Member]) -> None:
+    by_name = {name: member for member in members for name in member.names}
+    for member in members:
+        match list(member.choice.places), program.readers[member.names[0]]:
+            case [[_]], [Pointwise(reads=[_]) as only] if result := by_name.get(only.output):
+                high = result.own(result.choice.extent.high)
+                member.choice.extent = extents.reaching(member.choice.extent, only, high)
 
 
 def _trim(program: Program, family: Sequence[_Member]) -> None:

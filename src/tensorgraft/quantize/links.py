@@ -116,6 +116,8 @@ def _keeps_channels(program: Program, layer: Layer) -> bool:
 
 
 def _addends(program: Program, layer: Layer) -> Iterator[str]:
+    if isinstance(layer, Conv) and layer.window.taps > 1 and not layer.depthwise:
+        return  # beside so many products, rescaling each channel of a shortcut costs nothing
     for node in walk(layer.epilogue):
         if isinstance(node, Apply) and node.operator in ("Add", "Sub"):
             loaded = (operand.tensor for operand in node.operands if isinstance(operand, Load))

@@ -5,7 +5,7 @@ reader; tensors that can share a buffer are as precise as the most precise of th
 that no convolution writes and no product reads keep the model's type.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Literal
@@ -31,6 +31,7 @@ DTYPES: Mapping[Precision, DType] = {"int8": INT8, "fp16": FLOAT16, "bf16": BFLO
 # take next to no time. They stay in float while they are this small, singly and together.
 _TINY_WEIGHTS = 1 << 20
 _TINY_SHARE = 0.04
+_SPARED_SHARE = 0.095  # of those and the noisy products together
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
@@ -44,10 +45,17 @@ class Precisions:
 
 
 def assign_types(
-    program: Program, precisions: Precisions, scheme: Scheme, scales: Calibration | FixedScales
+    program: Program,
+    precisions: Precisions,
+    scheme: Scheme,
+    scales: Calibration | FixedScales,
+    spared: Collection[Layer],
 ) -> Program:
-    """The program with new types, but with no encodings yet and its weights as they were."""
-    computing = _layer_types(program, precisions, scheme, scales)
+    """The program with new types, but with no encodings yet and its weights as they were.
+
+    The `spared` layers are int8 only if an override says so.
+    """
+    computing = _layer_types(program, precisions, scheme, scales, spared)
     multiplied = _leading_to_products(program)
     beside_product = multiplied | _convolved(program)
     wanted: dict[str, DType] = {}
@@ -75,9 +83,13 @@ def assign_types(
 
 
 def _layer_types(
-    program: Program, precisions: Precisions, scheme: Scheme, scales: Calibration | FixedScales
+    program: Program,
+    precisions: Precisions,
+    scheme: Scheme,
+    scales: Calibration | FixedScales,
+    spared: Collection[Layer],
 ) -> dict[Layer, DType]:
-    tiny, spare = _tiny(program), DTYPES[scheme.float_precision]
+    spare = DTYPES[scheme.float_precision]
     types = {}
     for layer in program.layers:
         held = [program.tensors[name] for name in _factors(layer) or (*layer.reads, layer.output)]
@@ -85,7 +97,7 @@ def _layer_types(
         pinned = [DTYPES[precisions.overrides[node]] for node in layer.nodes if node in precisions.overrides]
         dtype = _widest(pinned or [DTYPES[precisions.default] if precisions.default else own])
         if isinstance(layer, Conv):
-            if dtype == INT8 and (not scales.covers(held[0]) or (layer in tiny and not pinned)):
+            if dtype == INT8 and (not scales.covers(held[0]) or (layer in spared and not pinned)):
                 dtype = FLOAT32 if _overflows(held[0], scales) else spare
             if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > _FLOAT16_MAX:
                 dtype = own
@@ -120,13 +132,18 @@ def _factors(layer: Layer) -> tuple[str, ...]:
     return (layer.input,) if isinstance(layer, Conv) else ()
 
 
-def _tiny(program: Program) -> set[Layer]:
+def worth_sparing(program: Program, noisy: Sequence[str] = ()) -> set[Layer]:
+    """The tiny products, and as many writers of the `noisy` tensors as little work allows."""
     convs = [layer for layer in program.layers if isinstance(layer, Conv)]
     small = [c for c in convs if _one_pixel(program.tensors[c.input]) and c.weight.size <= _TINY_WEIGHTS]
     small.sort(key=program.macs)
-    budget = _TINY_SHARE * sum(map(program.macs, convs))
+    work = sum(map(program.macs, convs))
     totals = accumulate(map(program.macs, small))
-    return {conv for conv, total in zip(small, totals, strict=True) if total <= budget}
+    spared: set[Layer] = {c for c, total in zip(small, totals, strict=True) if total <= _TINY_SHARE * work}
+    for layer in map(program.writer.__getitem__, noisy):
+        if sum(map(program.macs, spared | {layer})) <= _SPARED_SHARE * work:
+            spared.add(layer)
+    return spared
 
 
 def _one_pixel(tensor: Tensor) -> bool:

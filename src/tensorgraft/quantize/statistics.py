@@ -5,7 +5,7 @@ and edges that no data moves: a larger value only pushes the smallest bins into 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ BINS_AN_OCTAVE = 8
 _BIN_SHIFT = 20  # leaves the exponent and three bits of the fraction
 _EXTREME_MASK = (1 << 18) - 1  # the bits of an extreme that are rounded away
 _FEW_VALUES = 16
+_MOST_PAIRED = 256  # channels; wider tensors would cost much time and space for little
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,9 +29,12 @@ class Statistics:
     high: NDArray[np.float32]  # never below 0
     total: NDArray[np.float64]
     histogram: NDArray[np.int64]  # from the largest magnitude down; the last bin reaches 0
+    # Only for a tensor that is multiplied by weights:
+    signs: NDArray[np.int64] | None = None  # the histogram with each negative value counted as -1
+    products: Reals | None = None  # the sum of each channel times each other
 
     @classmethod
-    def measure(cls, values: NDArray[Any], axis: int) -> "Statistics | None":
+    def measure(cls, values: NDArray[Any], axis: int, *, factor: bool = False) -> "Statistics | None":
         """The statistics of a non-empty array with channels along `axis`; None if it is not finite."""
         channels = values.shape[axis]
         values = np.ascontiguousarray(values, np.float32).reshape(
@@ -45,8 +49,13 @@ class Statistics:
         np.subtract(_top(low, high), bins, out=bins)
         np.minimum(bins, BINS - 1, out=bins)
         bins += np.arange(channels, dtype=np.int32)[:, None] * BINS
-        histogram = np.bincount(bins.ravel(), minlength=channels * BINS).reshape(channels, BINS)
-        return cls(low, high, values.sum(axis=(0, 2), dtype=np.float64), histogram)
+        total = values.sum(axis=(0, 2), dtype=np.float64)
+        if not factor:
+            return cls(low, high, total, _counts(bins, channels))
+        if low.any():
+            bins += (values < 0) * np.int32(channels * BINS)
+        positive, negative = np.split(_counts(bins, 2 * channels), 2)
+        return cls(low, high, total, positive + negative, positive - negative, _products(values))
 
     @property
     def channels(self) -> int:
@@ -84,24 +93,66 @@ class Statistics:
         squares: Reals = self.histogram[:, :-1] @ self.centres[:-1] ** 2 / max(self.count, 1)
         return np.maximum(squares - self.mean.astype(np.float64) ** 2, squares / 16)
 
+    @property
+    def covariance(self) -> Reals | None:
+        mean = self.total / max(self.count, 1)
+        return None if self.products is None else self.products / self.count - np.outer(mean, mean)
+
+    def noise(self, steps: NDArray[np.float32]) -> Reals:
+        """The mean squared error of rounding each channel to its step. No value loses more than itself."""
+        squares = np.minimum(self.centres[:-1] ** 2, steps[:, None].astype(np.float64) ** 2 / 12)
+        return np.asarray((self.histogram[:, :-1] * squares).sum(axis=1) / max(self.count, 1))
+
+    def drift(self, steps: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The mean error of rounding each channel to its step, with values spread evenly over each bin.
+
+        It matters where most values lie within a step or so of 0, as they do behind a gate.
+        """
+        if self.signs is None:
+            return np.zeros_like(steps)
+        edges = self.edges[:-1].astype(np.float64) / steps[:, None]
+        area = -np.square(edges - np.rint(edges)) / 2  # under the error, from 0 to each edge
+        width = np.diff(edges)
+        error = np.divide(np.diff(area), width, out=np.zeros_like(width), where=width != 0)
+        return np.asarray((self.signs[:, :-1] * error).sum(axis=1) * steps / self.count, np.float32)
+
     def merge(self, other: "Statistics") -> "Statistics":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        histogram = np.zeros_like(self.histogram)
-        for part in (self, other):
-            shift = min(_top(low, high) - _top(part.low, part.high), BINS - 1)
-            histogram[:, shift:] += part.histogram[:, : BINS - shift]
-            histogram[:, -1] += part.histogram[:, BINS - shift :].sum(axis=1)
-        return Statistics(low, high, self.total + other.total, histogram)
+
+        def joined(*counts: NDArray[np.int64]) -> NDArray[np.int64]:
+            both = np.zeros_like(self.histogram)
+            for part, own in zip((self, other), counts, strict=True):
+                shift = min(_top(low, high) - _top(part.low, part.high), BINS - 1)
+                both[:, shift:] += own[:, : BINS - shift]
+                both[:, -1] += own[:, BINS - shift :].sum(axis=1)
+            return both
+
+        signs = None if self.signs is None or other.signs is None else joined(self.signs, other.signs)
+        products = None if self.products is None or other.products is None else self.products + other.products
+        histogram = joined(self.histogram, other.histogram)
+        return Statistics(low, high, self.total + other.total, histogram, signs, products)
 
     def anonymous(self) -> "Statistics":
         """These statistics, or only the whole tensor's extremes if each channel has seen few values.
 
-        A few values say little about a channel, and its statistics would all but spell them out.
+        A few values say little about a channel, and its statistics would all but spell them out. So would
+        the products of channels, unless there are many more values than channels.
         """
         if self.count >= _FEW_VALUES:
-            return self
+            return self if self.count >= _FEW_VALUES * self.channels else replace(self, products=None)
         low, high = np.full_like(self.low, self.low.min()), np.full_like(self.high, self.high.max())
         return Statistics(low, high, np.zeros_like(self.total), np.zeros_like(self.histogram))
+
+
+def _counts(bins: NDArray[np.int32], rows: int) -> NDArray[np.int64]:
+    return np.bincount(bins.ravel(), minlength=rows * BINS).reshape(rows, BINS)
+
+
+def _products(values: NDArray[np.float32]) -> Reals | None:
+    if values.shape[1] > _MOST_PAIRED:
+        return None
+    rows = values.transpose(1, 0, 2).astype(np.float64, order="C").reshape(values.shape[1], -1)
+    return rows @ rows.T
 
 
 def _top(low: NDArray[np.float32], high: NDArray[np.float32]) -> int:

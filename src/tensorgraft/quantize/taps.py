@@ -20,7 +20,8 @@ _MIX_AXES = _PRODUCTS | {"Flatten", "Gather", "Reshape", "Squeeze", "Unsqueeze"}
 _REDUCING = re.compile(r"Reduce.*|.*Softmax|(?!Batch).*Normalization")
 
 
-def taps(model: ir.Model) -> list[Tap]:
+def taps(model: ir.Model) -> dict[Tap, bool]:
+    """Each tap, and whether its elements are multiplied by weights."""
     reached: dict[Tap, None] = {}
     sources: dict[Tap, None] = {}
     for node in model.graph:
@@ -36,7 +37,7 @@ def taps(model: ir.Model) -> list[Tap]:
         elif left.const_value is not None:
             _trace((right, node.attributes.get_int("transB", 0) - 2), sources)
             _follow((node.outputs[0], -2), reached)
-    return [tap for tap in sources | reached if _can_be_stored(tap[0])]
+    return {tap: tap in sources for tap in sources | reached if _can_be_stored(tap[0])}
 
 
 def _trace(start: Tap, reached: dict[Tap, None]) -> None:

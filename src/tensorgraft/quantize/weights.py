@@ -7,11 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.layers.layer import Conv
+from tensorgraft.quantize.statistics import Reals, Statistics
 
 Floats = NDArray[np.float32]
 
 _LARGEST_BIAS = 2**29  # in products; the CPU holds it in int32, with room for the sum
 _SMALLEST_SCALE = 1e-30
+_LIKENESS = 0.8  # the correlation that is assumed of neighbouring pixels
+_DAMPING = 0.03  # of the mean variance; it keeps errors from piling up on channels that were seldom active
 
 
 def grouped(layer: Conv) -> Floats:
@@ -21,12 +24,12 @@ def grouped(layer: Conv) -> Floats:
 
 
 def round_weights(
-    layer: Conv, steps: Floats, mean: Floats | None = None, given: Floats | None = None
+    layer: Conv, steps: Floats, seen: Statistics | None = None, given: Floats | None = None
 ) -> Conv:
     """The layer in int8, for an input with these scales.
 
-    With the input's `mean`, the bias makes up for the average effect of rounding. `given` are scales that
-    the weights were trained or rounded for.
+    With what was `seen` of the input, errors are made to cancel, and the bias makes up for the average effect
+    of rounding both operands. `given` are scales that the weights were trained or rounded for.
     """
     steps = steps.reshape(layer.groups, 1, 1, -1)
     weight = grouped(layer) * steps
@@ -36,10 +39,18 @@ def round_weights(
         scale = _kept_scale(weight, given.ravel() * steps.max(), scale, floor)
     weight /= scale
     phases = math.prod(layer.window.spread)  # an output pixel meets only one tap in so many
-    rounded = _round(weight) if given is None and phases == 1 else np.rint(weight)
+    if given is not None or phases > 1:
+        rounded = np.rint(weight)
+    elif seen and layer.groups == 1 and (covariance := seen.covariance) is not None:
+        in_steps = covariance / steps.ravel() / steps.reshape(-1, 1)
+        rounded = _compensated(weight[0], in_steps, layer.window.size)[None]
+    else:
+        rounded = _round(weight)
     bias = layer.bias
-    if mean is not None:
-        shift = (rounded - weight).sum(axis=2) @ (mean.reshape(steps.shape) / steps)[:, 0].mT
+    if seen is not None:
+        averages = seen.mean, seen.drift(steps.ravel())
+        mean, drift = ((average.reshape(steps.shape) / steps)[:, 0].mT for average in averages)
+        shift = (rounded - weight).sum(axis=2) @ mean + rounded.sum(axis=2) @ drift
         bias = bias - shift.ravel() * scale.ravel() / phases
     return replace(
         layer, weight=rounded.astype(np.int8).reshape(layer.weight.shape), scale=scale.ravel(), bias=bias
@@ -54,6 +65,35 @@ def _kept_scale(weight: Floats, given: Floats, own: Floats, floor: Floats) -> Fl
     steps = weight / given
     exact = (np.abs(steps - np.clip(np.rint(steps), -128, 127)) < 0.01).all(axis=(2, 3), keepdims=True)
     return np.where(exact, given, own)
+
+
+def _compensated(weight: Floats, covariance: Reals, size: tuple[int, int]) -> Floats:
+    """Round one tap and channel at a time, each making up for the errors of those that vary with it.
+
+    This is GPTQ (Frantar et al. 2022), with a covariance that is one over taps times one over channels.
+    """
+    order = np.argsort(-covariance.diagonal(), kind="stable")
+    damping = _DAMPING * covariance.diagonal().mean() + 1 / 12  # the input's own rounding noise
+    by_channel = _feedback(covariance[np.ix_(order, order)] + damping * np.eye(len(order)))
+    down, across = (_LIKENESS ** np.abs(np.arange(n) - np.arange(n)[:, None]) for n in size)
+    by_tap = _feedback(np.kron(down, across))
+
+    exact = np.ascontiguousarray(weight.transpose(1, 2, 0)[:, order])
+    rounded, owed = np.empty_like(exact), np.zeros_like(exact)
+    for tap in range(len(exact)):
+        wanted = exact[tap] + np.tensordot(by_tap[tap, :tap], owed[:tap], 1)
+        errors = np.empty_like(wanted)
+        for channel, row in enumerate(wanted):
+            nearest = np.rint(row + by_channel[channel, :channel] @ errors[:channel])
+            errors[channel] = row - np.clip(nearest, -127, 127, out=rounded[tap, channel])
+        owed[tap] = exact[tap] - rounded[tap]
+    return rounded[:, np.argsort(order)].transpose(2, 0, 1)
+
+
+def _feedback(covariance: Reals) -> Floats:
+    """Row i says how much of each earlier weight's error weight i should take on."""
+    factor = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
+    return np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
 
 
 def _round(weight: Floats) -> Floats:
