@@ -1,7 +1,6 @@
 """The path of a call: check the inputs, choose a variant, run it, and hand back the results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.inputs import UNNAMED, Shape, named
 from tensorgraft.runtime.platform import on_collection
 from tensorgraft.runtime.streams import StreamPool
+from tensorgraft.runtime.threads import Threads
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.transfer.future import Future, start
 
@@ -46,7 +46,7 @@ class Dispatcher:
         self._replays: dict[object, pytorch.Replay] = {}
         self.variants = Variants(recipe, self._resources, inputs, outputs, built, policy, self._replays.clear)
         on_collection(self, partial(self.variants.stop, wait=False))
-        self._workers = ThreadPoolExecutor(_WORKERS, "tensorgraft-submit")
+        self._workers = Threads(_WORKERS, "submit")
         # Submitted plans take turns: side by side they would end together, and idle the device together.
         self._submissions = self._resources.transfers.stream()
 

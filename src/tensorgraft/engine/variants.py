@@ -5,7 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +15,7 @@ from tensorgraft.engine.resources import Resources
 from tensorgraft.engine.runner import Runner
 from tensorgraft.errors import InputError, ModelError, OutOfMemoryError, TensorgraftError
 from tensorgraft.runtime.inputs import Shape, matches
+from tensorgraft.runtime.threads import Threads
 from tensorgraft.runtime.variant import BATCH, Spec, Variant
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Variants:
         self._lock = threading.Lock()  # for all of the above
         self._loading = threading.Lock()
         self._building = threading.Lock()  # by a caller, who must not wait behind the background
-        self._background = ThreadPoolExecutor(1, "tensorgraft-build")
+        self._background = Threads(1, "build")
         # Drops the builds that have not begun. Not a method, so that a finalizer holding it holds no variant.
         self.stop = partial(self._background.shutdown, cancel_futures=True)
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.memory import Pool
 from tensorgraft.runtime.platform import Platform
 from tensorgraft.runtime.streams import StreamPool
+from tensorgraft.runtime.threads import Threads
 
 Array = NDArray[Any] | DeviceArray
 
@@ -25,8 +26,8 @@ _LEAST_SHARE_BYTES = 1 << 20  # worth waking a thread for
 
 
 @functools.cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS, "tensorgraft-copy")
+def _helpers() -> Threads:
+    return Threads(THREADS, "copy")
 
 
 class Copier:

@@ -3,11 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.platform import on_collection
+from tensorgraft.runtime.threads import Threads
 from tensorgraft.transfer.future import Future, start
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Stream:
         self.device = device
         self.handle = device.platform.create_stream()
         on_collection(self, device.platform.destroy_stream, self.handle)
-        self._thread = ThreadPoolExecutor(1, "tensorgraft-stream")
+        self._thread = Threads(1, "stream")
         self._local = threading.local()
         self._pending: set[object] = set()
 
