@@ -155,3 +155,21 @@ def test_the_gpu_plan_of_each_region_is_right():
     model = Net(mirror)
     engine = compiled(model, images(1), device="interpreter")
     np.testing.assert_allclose(engine(x := images(2)), model(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("middle", [(), (mirror,)])
+def test_a_module_is_calibrated_apart_from_its_build(middle):
+    model, x = Net(*middle), images(32)
+    calibration = tg.calibrate(model, x, example_inputs=x[:4])
+    engine = compiled(model, x[:1], calibration=calibration, precision="int8")
+    assert engine.summary().mac_fraction["int8"] > 0.9
+    assert error(engine(x), model(x)) < 0.05
+    with pytest.raises(tg.ModelError, match="Build an engine from it"):
+        tg.export(model, "unwritten.onnx", calibration=x)
+
+
+def test_a_module_made_in_inference_mode_compiles_and_is_left_as_it_was():
+    with torch.inference_mode():
+        model, x = nn.Linear(4, 4).eval(), torch.ones(2, 4)
+        assert_close(compiled(model, x)(x), model(x))
+    assert model.weight.requires_grad

@@ -10,6 +10,7 @@ import numpy as np
 from tensorgraft.builder.recipe import Recipe
 from tensorgraft.compiler.compile import compile
 from tensorgraft.compiler.evidence import read_batches
+from tensorgraft.compiler.frameworks import hosting, is_pytorch
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.project import Model, open_model
 from tensorgraft.compiler.request import Names, Request
@@ -25,9 +26,10 @@ log = logging.getLogger(__name__)
 
 
 def calibrate(
-    model: Model,
+    model: Model | Any,
     calibration: Any,
     *,
+    example_inputs: Any = None,
     inputs: Names | None = None,
     outputs: Names | None = None,
     preprocessing: Preprocessing | None = None,
@@ -36,8 +38,15 @@ def calibrate(
     """Statistics of the model on the data, for any number of builds with any method, precision or device.
 
     The arguments are as in `compile`, which must get the same `inputs`, `outputs` and `uint8_images`.
+    Only a `torch.nn.Module` needs `example_inputs`.
     """
-    request = Request(inputs=inputs, outputs=outputs, preprocessing=preprocessing, uint8_images=uint8_images)
+    request = Request(
+        example_inputs=example_inputs, calibration=calibration, inputs=inputs, outputs=outputs,
+        preprocessing=preprocessing, uint8_images=uint8_images,
+    )  # fmt: skip
+    if is_pytorch(model) and (host := hosting(model)):
+        found: Calibration = host.calibrate(model, request)
+        return found
     graph, _ = open_model(model, request)
     return collect(graph, read_batches(calibration, signature(graph)[0], request))
 

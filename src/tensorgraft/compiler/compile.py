@@ -50,7 +50,7 @@ def compile(
         precision: "auto" is the fastest that passes the check, or the model's own types without calibration.
         device: "auto", "cpu", "cuda", "cuda:N", or "interpreter", which runs the GPU's kernels on the CPU.
         target: A GPU such as "sm_90" to build for without timing anything on it. It need not be here.
-        shapes: By input name, a shape or `(smallest, usual, largest)`.
+        shapes: For each input, by name or in order, a shape or `(smallest, usual, largest)`.
         inputs: Tensors to start the model at, in place of its own inputs.
         outputs: Tensors to end it at.
         min_segment_size: Segments with fewer nodes stay with the host.
@@ -84,6 +84,7 @@ def compile(
         fallback=fallback,
     )
     if host := hosting(model):
-        return host(model, request, placement)
+        engine: Engine = host.compile(model, request, placement)
+        return engine
     project = prepare(model, request, placement.wanted)  # frontends, graph, calibration
     return build(project, placement)  # partition, layers, quantize, accuracy check, backends

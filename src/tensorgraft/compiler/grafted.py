@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from tensorgraft.compiler.build import Placement, build
-from tensorgraft.compiler.evidence import stand_in
+from tensorgraft.compiler.evidence import read_batches, stand_in
 from tensorgraft.compiler.hosted import Hosted, HostedWorkshop
 from tensorgraft.compiler.project import Project, plan
 from tensorgraft.compiler.request import Request
@@ -17,6 +17,8 @@ from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import DeviceError, InputError, ModelError
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.collect import collect
 from tensorgraft.quantize.data import Batch
 from tensorgraft.runtime.inputs import host_inputs
 from tensorgraft.summary import Summary
@@ -47,10 +49,7 @@ class Grafted:
 
 def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     """An engine for each region, from one pass over the data and one check of the model's own outputs."""
-    if request.inputs is not None or request.outputs is not None or request.uint8_images:
-        raise InputError(
-            f"`inputs`, `outputs` and `uint8_images` rewrite an ONNX graph. Do that in {hosted.framework}."
-        )
+    _require_no_rewrites(hosted, request)
     request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # the cut has seen to it
     if _is_whole(hosted):
         engine = build(plan(hosted.cut.models[0], request, placement.wanted), placement)
@@ -67,6 +66,20 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     engines = [regions.engine(own, [shop.built(own)]) for shop, own in workshop.regions(recipe)]
     standalone = partial(_standalone, hosted, replace(project, recipe=recipe, alternatives=()), placement)
     return Grafted(hosted, engines, workshop.summary(recipe), standalone)
+
+
+def calibrate(hosted: Hosted, request: Request) -> Calibration:
+    """The statistics that `graft` would collect, under the name by which it will know them."""
+    _require_no_rewrites(hosted, request)
+    data = read_batches(request.calibration, hosted.inputs, request)
+    return collect(hosted.cut.models[0], data) if _is_whole(hosted) else hosted.collect(data)
+
+
+def _require_no_rewrites(hosted: Hosted, request: Request) -> None:
+    if request.inputs is not None or request.outputs is not None or request.uint8_images:
+        raise InputError(
+            f"`inputs`, `outputs` and `uint8_images` rewrite an ONNX graph. Do that in {hosted.framework}."
+        )
 
 
 def _example(hosted: Hosted, request: Request, project: Project) -> Batch:

@@ -14,11 +14,13 @@ from tensorgraft.builder.recipe import Recipe, Scales
 from tensorgraft.compiler.accuracy import Examiner
 from tensorgraft.compiler.choice import fastest
 from tensorgraft.compiler.evidence import Collector, Evidence, gather, with_stand_ins
+from tensorgraft.compiler.frameworks import is_pytorch
 from tensorgraft.compiler.judge import Standard
 from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
 from tensorgraft.compiler.workshop import Workshop
+from tensorgraft.errors import ModelError
 from tensorgraft.frontends.read import read
 from tensorgraft.frontends.tensorflow.source import SavedModel
 from tensorgraft.graph.clean import clean
@@ -61,6 +63,11 @@ class Project:
 
 def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]:
     """The clean float model, and the scales that it came with, if it was quantized by another tool."""
+    if is_pytorch(model):
+        raise ModelError(
+            "This step does not take a PyTorch model. Build an engine from it and export that, or calibrate "
+            "on traffic with torch.compile's option live_calibration."
+        )
     inputs, outputs = (
         None if names is None else as_names(names) for names in (request.inputs, request.outputs)
     )

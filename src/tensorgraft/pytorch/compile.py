@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tensorgraft.compiler import grafted
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import GraftedModel
 from tensorgraft.compiler.request import Request
@@ -19,6 +20,7 @@ from tensorgraft.pytorch.calls import Convention
 from tensorgraft.pytorch.graft import Division, Program, Tensors, as_tensor
 from tensorgraft.pytorch.trace import Trace, tensor_places
 from tensorgraft.pytorch.weights import Structure
+from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.device import resolve
 from tensorgraft.runtime.inputs import UNNAMED, check_shapes, host_input, named
@@ -28,10 +30,29 @@ _REMEMBERED_SHAPES = 1024
 
 
 def compile(model: Any, request: Request, placement: Placement) -> "CompiledModule":
+    on_gpu = placement.place.gpu and torch.cuda.is_available()
+    model, convention, given, division = _divided(model, request, str(placement.place) if on_gpu else "cpu")
+    if request.example_inputs is not None:
+        request = replace(request, example_inputs=given)
+    elif request.shapes is None:
+        request = replace(
+            request, shapes={n: tuple(t.shape) for n, t in zip(convention.inputs, given, strict=True)}
+        )
+    return CompiledModule(model, convention, division, Program(division, given, request, placement))
+
+
+def calibrate(model: Any, request: Request) -> Calibration:
+    *_, division = _divided(model, request, "cpu")
+    return grafted.calibrate(division.hosted(), request)
+
+
+def _divided(
+    model: Any, request: Request, device: str
+) -> tuple[torch.nn.Module, Convention, Tensors, Division]:
+    """The module, how it is called, its example and its regions. A file's weights are read onto `device`."""
     example = request.example_inputs
     if isinstance(model, str | os.PathLike):
-        on_gpu = placement.place.gpu and torch.cuda.is_available()
-        model = archive.read(Path(model), torch.device(str(placement.place) if on_gpu else "cpu"))
+        model = archive.read(Path(model), torch.device(device))
         example = model.example if example is None else example
     elif not isinstance(model, torch.nn.Module):
         raise ModelError(f"The model is a {type(model).__name__}; give a torch.nn.Module or a .pt2 file.")
@@ -55,13 +76,7 @@ def compile(model: Any, request: Request, placement: Placement) -> "CompiledModu
     else:
         free = _declared_axes(request, convention.inputs, given)
         division = divide_with_batch(convention.function(), given, free, divide)
-    if request.example_inputs is not None:
-        request = replace(request, example_inputs=given)
-    elif request.shapes is None:
-        request = replace(
-            request, shapes={n: tuple(t.shape) for n, t in zip(convention.inputs, given, strict=True)}
-        )
-    return CompiledModule(model, convention, division, Program(division, given, request, placement))
+    return model, convention, given, division
 
 
 class CompiledModule(GraftedModel):

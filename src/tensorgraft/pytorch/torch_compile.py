@@ -31,9 +31,16 @@ _programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictiona
 
 
 def backend(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], *, options: dict[str, Any] | None = None
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Each graph that Dynamo captures is built at its first call, when its weights can be seen."""
+    """Each graph that Dynamo captures is built at its first call, when its weights can be seen.
+
+    `mode` has no effect: engines are always tuned, and replayed as CUDA graphs.
+    """
     settings = _Settings.of(options or {})
     capture = Capture(graph, example_inputs)
     if reason := capture.refusal():

@@ -48,7 +48,7 @@ class Function(torch.nn.Module):
 def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]) -> Trace:
     """`free` lists the axes of each input that may vary, if the model lets them."""
     try:
-        with quietly():
+        with quietly(), _frozen_if_inference(module):
             original = export(module, inputs, free)
             program = original.run_decompositions({})
     except Exception as error:  # the model's own code may raise anything
@@ -119,6 +119,23 @@ def share_memory(first: Any, second: Any) -> bool:
 def is_item(node: fx.Node) -> bool:
     """Whether the node only picks one of several results."""
     return node.target is operator.getitem
+
+
+@contextmanager
+def _frozen_if_inference(module: torch.nn.Module) -> Iterator[None]:
+    """Outside inference mode, the exporter cannot copy a weight made inside it that wants gradients."""
+    weights = [weight for weight in module.parameters() if weight.is_inference() and weight.requires_grad]
+
+    @torch.inference_mode()
+    def want_gradients(wanted: bool) -> None:
+        for weight in weights:
+            weight.requires_grad_(wanted)
+
+    want_gradients(False)
+    try:
+        yield
+    finally:
+        want_gradients(True)
 
 
 def _returned_arguments(program: ExportedProgram, changed: Collection[str]) -> Iterator[tuple[int, str]]:
