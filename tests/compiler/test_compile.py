@@ -128,8 +128,8 @@ def unreadable():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "INT8"}, "Did you mean 'int8'"),
-        ({"method": "kl"}, "minmax"),
+        ({"precision": "int-8"}, "Did you mean 'int8'"),
+        ({"method": "best"}, "minmax"),
         ({"device": "tpu"}, "'tpu'"),
         ({"target": "sm_1"}, "sm_90"),
         ({"min_segment_size": 0}, "min_segment_size"),
@@ -156,3 +156,17 @@ def test_a_bad_argument_is_named_before_any_data_is_read(options, message):
 def test_int8_without_data_is_refused():
     with pytest.raises(tg.CalibrationError, match="int8 needs calibration data"):
         tg.compile(RESNET, DATA, precision="int8", device="cpu")
+
+
+@pytest.mark.parametrize(("given", "meant"), [("INT8", "int8"), ("float32", "fp32")])
+def test_a_choice_may_have_its_other_spellings(given, meant):
+    model = networks.chain(depth=2)
+    engine = tg.compile(model, calibration=networks.data(model), precision=given, method="KL", device="cpu")
+    assert engine.summary().precision == meant
+
+
+def test_shapes_may_be_given_in_the_order_of_the_inputs():
+    b = models.Builder()
+    model = b.model(b.op("Concat", b.input("a", (1, "m")), b.input("b", (1, "n")), axis=1))
+    engine = tg.compile(model, shapes=[(1, 2), ((1, 1), (1, 3), (1, 4))], device="cpu")
+    assert engine.summary().shapes == {"a": (1, 2), "b": (1, 3)}

@@ -77,6 +77,10 @@ def test_a_wholly_supported_graph_is_compiled_however_small():
     assert segment(chain("A"), min_size=3) == [Stage((0,), True)]
 
 
+def test_a_raised_minimum_holds_even_for_a_whole_model():
+    assert segment(chain("AAA"), min_size=4) == [Stage((0, 1, 2), False)]
+
+
 def test_parallel_branches_share_their_stages():
     stages = segment(dag("A.AA.A", [(0, 1), (1, 2), (3, 4), (4, 5)]), min_size=1)
     assert stages == [Stage((0, 3), True), Stage((1, 4), False), Stage((2, 5), True)]

@@ -74,8 +74,8 @@ def test_the_steps_have_an_order(whole, tmp_path):
     for step in (converter.convert, lambda: converter.build(batches)):
         with pytest.raises(tg.TensorgraftError, match="already called"):
             step()
-    with pytest.raises(tg.InputError, match="one engine file"):
-        converter.save(tmp_path)
+    converter.save(tmp_path)
+    assert tg.load(tmp_path).inputs == tg.load(tmp_path / "model.tge").inputs
 
 
 def test_ranges_come_from_quantize_nodes_without_calibration(tmp_path):

@@ -73,7 +73,7 @@ def build(
     try:
         summary = engine.summary()
     except tg.ModelError:
-        show(f"Wrote {output}. {o.NOT_BUILT}", None, as_json=as_json)
+        show(f"Wrote {output}. {o.NOT_BUILT}", {"notes": [o.NOT_BUILT]}, as_json=as_json)
     else:
         show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)
 

@@ -142,7 +142,10 @@ def _batches(engine: "tg.Engine", sizes: list[int] | None, files: o.Texts) -> li
         if sizes:
             raise tg.InputError("--input sets the batch size; leave out --batch.")
         return [host_inputs(read_inputs(files), engine.inputs)]
-    built = engine.summary().shapes
+    try:
+        built = engine.summary().shapes
+    except tg.ModelError:
+        raise tg.InputError("The model leaves sizes free. Give real inputs with --input.") from None
     if sizes and all(isinstance(dim, int) for shape in built.values() for dim in shape):
         raise tg.InputError("The model has no free batch dimension; leave out --batch.")
     return [stand_in(engine.inputs, engine.summary().shapes_at(size)) for size in sizes or [1]]

@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, get_args
 
 from tensorgraft.compiler.judge import Metric, MetricName
@@ -14,6 +15,8 @@ from tensorgraft.quantize.precision import Precision
 from tensorgraft.quantize.ranges import Method
 
 Names = str | Sequence[str]
+
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "kl": "entropy"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,13 +41,17 @@ class Request:
     uint8_images: bool | Names = False
 
     def __post_init__(self) -> None:
-        require_choice("precision", self.precision, ("auto", *get_args(Precision)))
-        require_choice("method", self.method, get_args(Method))
+        settle = partial(object.__setattr__, self)
+        settle("precision", _chosen("precision", self.precision, ("auto", *get_args(Precision))))
+        settle("method", _chosen("method", self.method, get_args(Method)))
         require_count("min_segment_size", self.min_segment_size)
         if not isinstance(self.layer_precisions, Mapping):
             raise InputError(f"layer_precisions is {self.layer_precisions!r}; give a dict by node name.")
-        for node, precision in self.layer_precisions.items():
-            require_choice(f"The precision of '{node}'", precision, get_args(Precision))
+        pins = {
+            node: _chosen(f"The precision of '{node}'", precision, get_args(Precision))
+            for node, precision in self.layer_precisions.items()
+        }
+        settle("layer_precisions", pins)
         if not callable(self.metric):
             require_choice("metric", self.metric, get_args(MetricName))
         elif self.tolerance is None:
@@ -78,6 +85,14 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
         nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
         hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
         raise InputError(f"{what} is {value!r}; it must be one of {', '.join(choices)}.{hint}")
+
+
+def _chosen(what: str, value: object, choices: Collection[str]) -> str:
+    """The choice that is meant, in any letter case or under its other common name."""
+    name = _SPELLINGS.get(str(value).lower(), str(value).lower())
+    if name not in choices:
+        require_choice(what, value, choices)
+    return name
 
 
 def require_count(what: str, value: object) -> None:

@@ -20,15 +20,18 @@ class Range(NamedTuple):
 
 
 def declared_ranges(shapes: Any, inputs: Sequence[Spec]) -> dict[str, Range]:
-    """The `shapes` argument, checked. A model with one input need not name it."""
+    """The `shapes` argument, checked. It is by name, in the model's order, or bare for an only input."""
     if shapes is None:
         return {}
     if not isinstance(shapes, Mapping):
-        if len(inputs) != 1:
+        if _holds_shapes(shapes, len(inputs)):
+            shapes = {spec.name: given for spec, given in zip(inputs, shapes, strict=True)}
+        elif len(inputs) == 1:
+            shapes = {inputs[0].name: shapes}
+        else:
             raise InputError(
                 f"shapes is {shapes!r}; the model has {len(inputs)} inputs, so give a dict by name."
             )
-        shapes = {inputs[0].name: shapes}
     require_known(shapes, [spec.name for spec in inputs], "input")
     ranges = {name: _range(name, given) for name, given in shapes.items()}
     for corner in zip(*ranges.values(), strict=True):
@@ -89,9 +92,12 @@ def batches_to_tune(
     return 1, size, max(size, _LARGEST_BATCH)
 
 
+def _holds_shapes(given: object, count: int) -> bool:
+    return isinstance(given, Sequence) and len(given) == count and all(isinstance(s, Sequence) for s in given)
+
+
 def _range(name: str, given: Any) -> Range:
-    three = isinstance(given, Sequence) and len(given) == 3 and all(isinstance(s, Sequence) for s in given)
-    corners = list(given) if three else [given] * 3
+    corners = list(given) if _holds_shapes(given, 3) else [given] * 3
     if not all(
         isinstance(shape, Sequence) and all(isinstance(n, numbers.Integral) and int(n) > 0 for n in shape)
         for shape in corners

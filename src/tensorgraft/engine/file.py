@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tensorgraft.engine import archive
 from tensorgraft.engine.contents import StoredRecipe
@@ -24,7 +25,7 @@ def load(
     """
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(resolve, device)  # CUDA takes longer to start than the file to read
-        contents = archive.read(path)
+        contents = archive.read(located(path))
     policy = contents.policy
     return Engine(
         StoredRecipe(contents.recipe_files),
@@ -39,6 +40,11 @@ def load(
     )
 
 
+def located(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """The engine file that a path means. Scripts written for SavedModels name a folder."""
+    return Path(path, "model.tge") if Path(path).is_dir() else path
+
+
 def summaries(path: str | os.PathLike[str]) -> list[Summary]:
     """What a file's variants were built as. It needs no device, and builds nothing."""
-    return [item.summary for item in archive.read(path).built]
+    return [item.summary for item in archive.read(located(path)).built]

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
+_USUAL_MINIMUM = 3
+
 
 @dataclass(frozen=True)
 class Vertex:
@@ -26,11 +28,12 @@ def segment(dag: Sequence[Vertex], min_size: int) -> list[Stage]:
     """The stages in running order.
 
     Connected nodes of one kind are joined until any further join would close a cycle. Segments smaller than
-    `min_size` go to the host, unless it would otherwise have nothing to do. The host gets as few stages as
-    the segments allow, and segments of one kind that are ready together share a stage.
+    `min_size` go to the host, unless it would otherwise have nothing to do and the minimum was not raised
+    above the usual one. The host gets as few stages as the segments allow, and segments of one kind that are
+    ready together share a stage.
     """
     groups = _grow(dag)
-    if any(vertex.kind is None for vertex in dag):
+    if min_size > _USUAL_MINIMUM or any(vertex.kind is None for vertex in dag):
         for group in groups:
             if sum(dag[node].size for node in group.nodes) < min_size:
                 group.kind = None

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorgraft.compiler.build import Placement
@@ -138,12 +137,7 @@ class Converter:
         engine = self._converted("save").engine
         if options is not None:
             raise InputError("`options` are for a SavedModel, and save() writes an engine file. Omit them.")
-        if Path(output_saved_model_dir).is_dir():
-            raise InputError(
-                f"'{output_saved_model_dir}' is a folder, and save() writes one engine file, not a "
-                "SavedModel. Give a name such as 'model.tge'."
-            )
-        engine.save(output_saved_model_dir)
+        engine.save(file.located(output_saved_model_dir))
 
     def _converted(self, step: str) -> "Function":
         if self._function is None:
