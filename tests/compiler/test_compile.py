@@ -170,3 +170,9 @@ def test_shapes_may_be_given_in_the_order_of_the_inputs():
     model = b.model(b.op("Concat", b.input("a", (1, "m")), b.input("b", (1, "n")), axis=1))
     engine = tg.compile(model, shapes=[(1, 2), ((1, 1), (1, 3), (1, 4))], device="cpu")
     assert engine.summary().shapes == {"a": (1, 2), "b": (1, 3)}
+
+
+def test_an_engine_file_is_not_called_a_truncated_model(tmp_path):
+    tg.compile(networks.chain(depth=1), device="cpu", check=0, exclude_ops=None).save(tmp_path / "e.tge")
+    with pytest.raises(tg.ModelError, match=r"tensorgraft\.load"):
+        tg.compile(tmp_path / "e.tge")

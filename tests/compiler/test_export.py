@@ -58,3 +58,9 @@ def test_a_float_engine_has_nothing_to_export(tmp_path):
     with pytest.raises(tg.CalibrationError, match="no scales"):
         tg.export(tg.compile(MODEL, device="cpu"), tmp_path / "q.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("option", "value"), [("precision", "fp16"), ("device", "cpu")])
+def test_an_option_that_an_export_cannot_follow_is_named(tmp_path, option, value):
+    with pytest.raises(tg.InputError, match=option):
+        tg.export(MODEL, tmp_path / "q.onnx", calibration=DATA, **{option: value})

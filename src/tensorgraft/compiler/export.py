@@ -1,7 +1,7 @@
 """Writing a quantized model in the formats that other tools read."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Literal, get_args
 
 from tensorgraft.backends.cpu import graft
@@ -65,7 +65,11 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
 
 def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
     target = TENSORRT_TARGET if for_tensorrt else "cpu"
-    project = prepare(model, Request(precision="int8", **options), target)
+    for name in options:
+        require_choice("An option", name, [field.name for field in fields(Request)])
+    request = Request(**{"precision": "int8", **options})
+    require_choice("The precision of an export", request.precision, ["int8"])
+    project = prepare(model, request, target)
     if project.shapes is None:
         raise InputError("The model leaves dimensions other than the batch free. Fix them with `shapes`.")
     workshop = Workshop(target, project.shapes)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from tensorgraft.compiler.judge import Metric, MetricName
 from tensorgraft.errors import InputError
 from tensorgraft.quantize.images import Preprocessing
@@ -44,6 +46,8 @@ class Request:
         settle = partial(object.__setattr__, self)
         settle("precision", _chosen("precision", self.precision, ("auto", *get_args(Precision))))
         settle("method", _chosen("method", self.method, get_args(Method)))
+        if self.check is None or isinstance(self.check, int | np.bool_):
+            settle("check", self.check is None or bool(self.check))
         require_count("min_segment_size", self.min_segment_size)
         if not isinstance(self.layer_precisions, Mapping):
             raise InputError(f"layer_precisions is {self.layer_precisions!r}; give a dict by node name.")
@@ -76,7 +80,9 @@ class Request:
         return not {"fp16", "bf16"}.isdisjoint((self.precision, *self.layer_precisions.values()))
 
 
-def as_names(names: Names) -> tuple[str, ...]:
+def as_names(names: Names | None) -> tuple[str, ...]:
+    if names is None:
+        return ()
     return (names,) if isinstance(names, str) else tuple(map(str, names))
 
 

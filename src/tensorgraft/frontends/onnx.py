@@ -22,7 +22,10 @@ def read(model: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
         path, label = Path(model), f"'{model}'"
         proto = _parse(path)
     else:
-        raise ModelError(f"The model is a {type(model).__name__}; give a path or an onnx.ModelProto.")
+        raise ModelError(
+            f"The model is a {type(model).__name__}; give a path or an onnx.ModelProto, a torch.nn.Module "
+            "or a Keras model."
+        )
     try:
         _check_header(proto)
         _check_names(proto.graph, ChainMap())
@@ -52,6 +55,11 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise ModelError(f"The model file '{path}' is empty. Export or download it again.")
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"'{path}' is a Git LFS pointer, not an ONNX model. Fetch it with `git lfs pull`.")
+    if data.startswith(b"PK\x03\x04"):
+        raise ModelError(
+            f"'{path}' is a zip archive, not an ONNX model. Open an engine file with `tensorgraft.load`; "
+            "save a PyTorch model with `torch.export.save`, as a .pt2 file."
+        )
     try:
         return onnx.load_model_from_string(data)
     except DecodeError:

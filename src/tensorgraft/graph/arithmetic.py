@@ -113,7 +113,7 @@ def _product(node: ir.Node, data: Terms, axes: Terms | None = None) -> Term:
     idle = node.attributes.get_int("noop_with_empty_axes") and (axes is None or not axes.size)
     if data.ndim != 1 or idle:
         return None
-    return data.prod(keepdims=bool(node.attributes.get_int("keepdims", 1)))
+    return data.prod(keepdims=True) if node.attributes.get_int("keepdims", 1) else data.prod()
 
 
 def _anything() -> Term:

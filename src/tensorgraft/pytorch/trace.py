@@ -126,10 +126,10 @@ def _frozen_if_inference(module: torch.nn.Module) -> Iterator[None]:
     """Outside inference mode, the exporter cannot copy a weight made inside it that wants gradients."""
     weights = [weight for weight in module.parameters() if weight.is_inference() and weight.requires_grad]
 
-    @torch.inference_mode()
     def want_gradients(wanted: bool) -> None:
-        for weight in weights:
-            weight.requires_grad_(wanted)
+        with torch.inference_mode():
+            for weight in weights:
+                weight.requires_grad_(wanted)
 
     want_gradients(False)
     try:
