@@ -50,6 +50,13 @@ def test_the_tensors_of_a_residual_sum_share_a_profile(scheme):
     np.testing.assert_allclose(ratio, ratio[0], rtol=1e-6)
 
 
+def test_channels_that_are_much_alike_get_one_scale_on_the_cpu():
+    b = models.Builder()
+    proto = b.model(b.conv(b.input("x", IMAGE), 8, 8, name="conv"))
+    data = {"x": models.feeds(proto, 64)["x"].clip(-1, 1) * per_channel(np.linspace(1, 1.1, 8))}
+    assert np.ptp(quantize(proto, CPU, data=data).input_of("conv").encoding.scale) == 0
+
+
 def test_a_max_pool_keeps_an_encoding_that_suits_the_reader_behind_it():
     b = models.Builder()
     x = b.op("MaxPool", b.op("Relu", b.conv(b.input("x", IMAGE), 8, 8)), kernel_shape=[2, 2], name="pool")

@@ -24,6 +24,7 @@ from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Reals, Statistics
 
 _COMMON_PROFILE_COST = 3.0  # how many times the noise may grow before a tensor keeps its own profile
+_NEARLY_EVEN = 1.25  # the coarsest step over the finest
 _FINEST_SHARE = 1e-6  # of the tensor's coarsest step
 _EMPTY_STEP = 1 / 128  # for a tensor that was 0 throughout
 
@@ -69,7 +70,10 @@ class _Choice:
         if not self._scheme.channel_scales:
             return np.ones(len(self._symmetric))
         variance = np.concatenate([statistics.variance for statistics, _ in self._sources])
-        return self.readers.balanced(_finest_steps(self.extent, self._zeros(self.extent)), variance)
+        best = self.readers.balanced(_finest_steps(self.extent, self._zeros(self.extent)), variance)
+        # Integer operators need a pass of their own to apply a profile to floats, such as an image.
+        needless = self._scheme.integer_operators and best.max() <= _NEARLY_EVEN * best.min()
+        return np.full_like(best, best.max()) if needless else best
 
     def noise(self, profile: Reals) -> Reals:
         """For each channel, in proportion to the rounding error that reaches the readers' results."""
