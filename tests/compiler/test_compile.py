@@ -176,3 +176,9 @@ def test_an_engine_file_is_not_called_a_truncated_model(tmp_path):
     tg.compile(networks.chain(depth=1), device="cpu", check=0, exclude_ops=None).save(tmp_path / "e.tge")
     with pytest.raises(tg.ModelError, match=r"tensorgraft\.load"):
         tg.compile(tmp_path / "e.tge")
+
+
+def test_zeros_of_either_sign_are_alike():
+    model = networks.chain(depth=1)
+    with pytest.raises(tg.TensorgraftError, match="all alike"):
+        tg.calibrate(model, networks.data(model) * 0)

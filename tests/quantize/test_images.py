@@ -72,3 +72,17 @@ def test_options_and_models_that_do_not_suit_images_get_a_message(tmp_path):
         read(tmp_path, ("batch", 3, 8, 8), Preprocessing(mean=(0, 0)))
     with pytest.raises(CalibrationError, match="cannot be 0"):
         Preprocessing(std=(0,))
+
+
+def test_a_link_back_to_the_folder_repeats_nothing(tmp_path):
+    IMAGE.save(tmp_path / "a.png")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert len(read(tmp_path, ("batch", 8, 8, 3), Preprocessing(np.int64(9), np.int64(8)))) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"mean": (124, 117, 104)}, "by 255"), ({"resize": 256 / 0.9}, "whole numbers")]
+)
+def test_steps_in_the_wrong_units_are_refused(options, message):
+    with pytest.raises(CalibrationError, match=message):
+        Preprocessing(**options)

@@ -119,7 +119,8 @@ class Recorder:
             if len(self._distinct) >= ENOUGH_SAMPLES:
                 return
             parts = (array[index] if array.shape[:1] == (samples,) else array for array in batch.values())
-            self._distinct.add(hashlib.sha256(b"".join(np.asarray(p).tobytes() for p in parts)).digest())
+            values = (p + 0 if p.dtype.kind == "f" else p for p in map(np.asarray, parts))  # -0.0 becomes 0.0
+            self._distinct.add(hashlib.sha256(b"".join(value.tobytes() for value in values)).digest())
 
 
 def _size(arrays: Mapping[str, np.ndarray]) -> int:

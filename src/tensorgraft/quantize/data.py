@@ -128,7 +128,9 @@ def _files(path: Path, inputs: Sequence[Spec], preprocessing: Preprocessing | No
 def _visible_files(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+        # A link to a folder that the walk is already in would repeat every file.
+        above = {path.resolve() for path in (Path(parent), *Path(parent).parents)}
+        folders[:] = [n for n in folders if not n.startswith(".") and Path(parent, n).resolve() not in above]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(files)
 

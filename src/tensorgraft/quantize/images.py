@@ -30,8 +30,15 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         for name, size in (("resize", self.resize), ("crop", self.crop)):
-            if size is not None and (np.shape(size) not in ((), (2,)) or np.min(size) < 1):
-                raise CalibrationError(f"{name} is {size}; give a number of pixels, or a height and a width.")
+            sides = np.asarray(1 if size is None else size)
+            if sides.dtype.kind not in "iu" or sides.shape not in ((), (2,)) or sides.min() < 1:
+                raise CalibrationError(
+                    f"{name} is {size!r}; give a number of pixels, or a height and a width, in whole numbers."
+                )
+        if np.max(np.abs(self.mean)) > 1:
+            raise CalibrationError(
+                f"mean is {self.mean}, and pixels run from 0 to 1 here. Divide the mean and the std by 255."
+            )
         if not np.all(self.std):
             raise CalibrationError(f"std is {self.std}; pixels are divided by it, so it cannot be 0.")
 
@@ -96,11 +103,11 @@ def _decode(path: Path, mode: str) -> Image.Image:
 
 def _fit(image: Image.Image, steps: Preprocessing, size: tuple[int, int] | None) -> Image.Image:
     bilinear = Image.Resampling.BILINEAR
-    if isinstance(steps.resize, int):
+    if isinstance(steps.resize, int | np.integer):
         image = ImageOps.cover(image, (steps.resize, steps.resize), bilinear)
     elif steps.resize is not None:
         image = image.resize((steps.resize[1], steps.resize[0]), bilinear)
-    crop = (steps.crop, steps.crop) if isinstance(steps.crop, int) else steps.crop or size
+    crop = (steps.crop, steps.crop) if isinstance(steps.crop, int | np.integer) else steps.crop or size
     if crop is None:
         return image
     height, width = crop
