@@ -181,7 +181,7 @@ def _common_profile(members: Sequence[_Member]) -> Reals:
     return functools.reduce(np.maximum, scaled)
 
 
-def _spanning_zeros(low: Reals, high: Reals) -> NDArray[np.int32]:
+def _spanning_zeros(low: Reals | np.float64, high: Reals | np.float64) -> NDArray[np.int32]:
     """Zero points that share the levels between the two signs in proportion, with one at least for each."""
     below = np.rint(255 * -low / np.where(high > low, high - low, 1))
     return np.asarray(np.clip(below, low < 0, 255 - (high > 0)) - 128, np.int32)

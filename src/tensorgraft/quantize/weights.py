@@ -90,7 +90,7 @@ def _compensated(weight: Floats, covariance: Reals, size: tuple[int, int]) -> Fl
     return rounded[:, np.argsort(order)].transpose(2, 0, 1)
 
 
-def _feedback(covariance: Reals) -> Floats:
+def _feedback(covariance: NDArray[np.floating]) -> Floats:
     """Row i says how much of each earlier weight's error weight i should take on."""
     factor = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
     return np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
