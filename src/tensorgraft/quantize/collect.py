@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 ENOUGH_SAMPLES = 32
+_ENOUGH_RECORDED = 24  # what is left of those once the accuracy check has taken its share
+_THREADS = min(4, os.cpu_count() or 1)
 _BYTES_A_RUN = 256 << 20  # of recorded values, which all exist at once
 
 
@@ -90,7 +94,7 @@ class Recorder:
             raise CalibrationError(f"One calibration sample is too few. {advice}")
         if distinct == 1:
             raise CalibrationError(f"The {calibration.samples} calibration samples are all alike. {advice}")
-        if distinct < ENOUGH_SAMPLES:
+        if distinct < _ENOUGH_RECORDED:
             message = f"Calibrated on {distinct} different samples, too few for trustworthy scales. {advice}"
             warnings.warn(message, stacklevel=2)
         return replace(calibration, statistics={o: s.anonymous() for o, s in calibration.statistics.items()})
@@ -105,14 +109,15 @@ class Recorder:
         if self._computed:
             values.update(zip(self._computed, host.run(self._session, batch, self._computed), strict=True))
         self._growth = max(1, _size(values) / max(1, _size(batch)))
-        measured = {}
-        for (name, axis), factor in self._taps.items():
-            array = values[name]
-            if not array.size or array.ndim < -axis:
-                continue
-            if statistics := Statistics.measure(array, axis, factor=factor):
-                measured[Origin(name, array.ndim + axis)] = statistics
-        return measured
+        with ThreadPoolExecutor(_THREADS) as threads:
+            measuring = {
+                Origin(name, array.ndim + axis): threads.submit(
+                    Statistics.measure, array, axis, factor=factor
+                )
+                for (name, axis), factor in self._taps.items()
+                if (array := values[name]).size and array.ndim >= -axis
+            }
+        return {origin: found for origin, future in measuring.items() if (found := future.result())}
 
     def _note_distinct(self, batch: Batch, samples: int) -> None:
         for index in range(samples):

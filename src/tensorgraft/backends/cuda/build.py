@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tensorgraft.backends.cuda import targets, tuner
@@ -41,14 +42,13 @@ def build(
     too_large: set[str] = set()
 
     def choose(job: Job, batch: int) -> tuner.Choice | None:
-        choices = tuner.ranked(
-            job, batch, card, timed.get((job.shape, job.images * batch)) or table.lookup(job, batch)
-        )
+        known = timed.get((job.shape, job.images * batch)) or table.lookup(job, batch)
+        choices = partial(tuner.ranked, job, batch, card, known)
         if stock:
-            stocked = next((c for c in choices if kernel_key(job.description(c.tactic)) in stock), None)
+            stocked = next((c for c in choices() if kernel_key(job.description(c.tactic)) in stock), None)
             if stocked or len(job.layers) > 1:  # fusing is not worth a compilation
                 return stocked
-        return next((c for c in choices if job.description(c.tactic) not in too_large), None)
+        return next((c for c in choices() if job.description(c.tactic) not in too_large), None)
 
     # How much shared memory a kernel needs is only known for certain once it is compiled.
     while True:

@@ -7,7 +7,7 @@ the shipped table answers for the shapes it holds, and the cost model for the re
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -63,11 +63,13 @@ class Table:
         self._path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> list[Choice]:
+def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> Iterator[Choice]:
     """Every tactic, the likeliest first. One that is `known` from a timing leads, if this job can use it."""
-    choices = [Choice(tactic, job.estimate(tactic, batch, target)) for tactic in job.tactics(target)]
-    choices.sort(key=lambda choice: choice.microseconds)
-    return [known, *choices] if known and any(c.tactic == known.tactic for c in choices) else choices
+    tactics = job.tactics(target)
+    if known and known.tactic in tactics:
+        yield known
+    choices = (Choice(tactic, job.estimate(tactic, batch, target)) for tactic in tactics)
+    yield from sorted(choices, key=lambda choice: choice.microseconds)
 
 
 def measure(
@@ -121,12 +123,13 @@ def _time_short_lists(
     return timings
 
 
-def _varied(choices: list[Choice]) -> list[Choice]:
+def _varied(choices: Iterable[Choice]) -> list[Choice]:
     """The same, with no tile a third time before every tile has had its turn: estimates err by the tile."""
-    seen: dict[tuple[int, ...], int] = {}
-    turns = []
-    for choice in choices:
+    seen: Counter[tuple[int, ...]] = Counter()
+
+    def turn(choice: Choice) -> int:
         tile = choice.tactic.rows, choice.tactic.columns, choice.tactic.warps
-        seen[tile] = seen.get(tile, -1) + 1
-        turns.append(seen[tile] // 2)
-    return [choice for _, choice in sorted(zip(turns, choices, strict=True), key=lambda pair: pair[0])]
+        seen[tile] += 1
+        return (seen[tile] - 1) // 2
+
+    return sorted(choices, key=turn)
