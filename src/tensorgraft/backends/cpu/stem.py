@@ -56,11 +56,19 @@ def _space_to_depth(dense: Correlation, emit: Nodes) -> Correlation | None:
     if weight[0].size > window.taps * (channels + -channels % LANES):
         return None
     filters, rows, columns = len(weight), weight.shape[1] // block, weight.shape[2] // block
-    weight = weight.reshape(filters, rows, block, columns, block, channels).transpose(0, 1, 3, 2, 4, 5)
-    value = emit("SpaceToDepth", dense.image.to(Layout.NCHW, emit), blocksize=block)
+    weight = weight.reshape(filters, rows, block, columns, block, channels).transpose(0, 1, 3, 4, 5, 2)
+    # ONNX Runtime is quick to move whole rows, and to put channels last: the two take half the time of
+    # SpaceToDepth and a Transpose. A block's elements end up by column, then channel, then row.
+    bands = emit.reshape(
+        dense.image.to(Layout.NCHW, emit), (images * channels, height // block, block, width)
+    )
+    planes = emit.reshape(
+        emit.transpose(bands, (0, 2, 1, 3)), (images, channels * block, height // block, width)
+    )
+    shape = images, height // block, width // block, channels * block**2
     top, left = (-(-before // block) for before in window.before)
     return Correlation(
-        Placed(value, (images, height // block, width // block, channels * block**2), Layout.NCHW),
+        Placed(emit.reshape(emit.transpose(planes, (0, 2, 3, 1)), shape), shape),
         weight.reshape(filters, rows, columns, -1),
         Window((rows, columns), before=(top, left)),
     )
