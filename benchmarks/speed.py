@@ -38,7 +38,7 @@ GPU_PEERS = ("torch-compile-fp16", "torch-eager-fp16")
 # The relative error beyond which an output is taken for a fault rather than for rounding.
 LIMITS = {"int8": 0.2, "bf16": 0.1, "fp16": 0.03, "fp32": 0.001}
 DISTINCT_SAMPLES = 7  # repeated to fill a batch; no tile size is a multiple of it
-CPU_ROUNDS = 25
+CPU_ROUNDS = 15
 CPU_ROUND_SECONDS = 0.1
 
 

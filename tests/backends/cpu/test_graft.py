@@ -72,11 +72,11 @@ def test_a_resnet_agrees_with_the_layer_reference(write, scheme, precision):
     assert to_bytes(model) == before
 
 
-def test_a_resnet_runs_on_integer_operators_and_changes_layout_only_at_its_input():
+def test_a_resnet_runs_on_integer_operators_with_one_change_of_layout():
     found = operators(onnx.load_from_string(graft(*quantized(models.resnet(width=16), CPU)).onnx).graph)
     assert not {"Conv", "Add", "Relu", "Max", "MaxPool"} & set(found)
     assert found.count("QLinearAdd") == 3
-    assert "Transpose" not in found[found.index("QLinearConv") :]
+    assert found.count("Transpose") == 1
 
 
 def test_float_segments_keep_their_nodes():

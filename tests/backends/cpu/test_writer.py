@@ -27,6 +27,8 @@ CONVS = {
     "odd depthwise": ((1, 6, 6, 5), 5, SAME, 5),
     "one-dimensional": ((1, 11, 4), 8, Window((1, 3), (1, 2), before=(0, 1), after=(0, 1)), 1),
     "stem": ((1, 16, 12, 3), 8, Window((7, 7), (2, 2), before=(3, 3), after=(3, 3)), 1),
+    "stem of patches": ((1, 8, 16, 3), 8, Window((4, 4), (4, 4)), 1),
+    "stem of stride 1": ((1, 6, 8, 2), 8, Window((3, 5), before=(1, 2), after=(1, 2)), 1),
     "stem of odd size": ((1, 15, 13, 3), 8, Window((7, 7), (2, 2), before=(3, 3), after=(3, 3)), 1),
     "small stem": ((1, 8, 8, 3), 8, Window((3, 3), (2, 2), after=(1, 1)), 1),
     "grey stem": ((1, 8, 8, 1), 8, SAME, 1),

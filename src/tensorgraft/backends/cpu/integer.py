@@ -123,18 +123,20 @@ class IntegerWriter(Writer):
             self.stored[layer.input].reshaped(source.image, self.emit), layer.weight, layer.window
         )
         if layer.groups == 1:
-            sums = aligned(sums, self.emit)
+            sums = aligned(sums, output.image[2], self.emit)
+        images, height, width, channels = output.image
+        steps = replace(output, shape=(images, height, width // sums.pixels, channels * sums.pixels))
         value = self._products.conv(
             sums.image.to(Layout.NHWC, self.emit),
             self.zero_point(before.zero),
             sums.weight,
-            bias.astype(np.int32),
-            multiplier,
+            np.tile(bias.astype(np.int32), sums.pixels),
+            np.tile(multiplier, sums.pixels),
             self.zero_point(after.zero),
             group=layer.groups,
-            **windows.attributes(sums.window, sums.image.shape, output),
+            **windows.attributes(sums.window, sums.image.shape, steps),
         )
-        return Placed(value, output.image)
+        return Placed(value, steps.shape).reshaped(output.image, self.emit)
 
     def _transposed_conv(self, layer: Conv) -> Placed | None:
         """A plain convolution gives the pixels of a cell as channels, which are then spread out."""

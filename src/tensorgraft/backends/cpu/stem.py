@@ -1,5 +1,6 @@
 """Fits a convolution over few channels, as a network's first is, to kernels that take four at a time."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from tensorgraft.backends.cpu.nodes import Nodes, integers
 from tensorgraft.layers.layer import Window
 
 LANES = 4
+_DEEPER_TAPS = 1.4  # how many more products in the same time, when a tap has more than four channels
 
 
 @dataclass(frozen=True)
@@ -17,19 +19,19 @@ class Correlation:
     image: Placed
     weight: NDArray[np.int8]
     window: Window
+    pixels: int = 1  # how many neighbouring output pixels each step gives, their channels side by side
 
 
-def aligned(dense: Correlation, emit: Nodes) -> Correlation:
-    """The same sums over a multiple of four channels, by whichever way takes fewer products."""
+def aligned(dense: Correlation, output_width: int, emit: Nodes) -> Correlation:
+    """The same sums over a multiple of four channels, by whichever way is quicker."""
     if dense.weight.shape[3] % LANES == 0:
         return dense
-    return _with_spare_channels(_space_to_depth(dense, emit) or dense, emit)
+    return _over_cells(dense, output_width, emit) or _with_spare_channels(dense, emit)
 
 
 def _with_spare_channels(dense: Correlation, emit: Nodes) -> Correlation:
     image, channels = dense.image, dense.weight.shape[3]
-    if not (spare := -channels % LANES):
-        return dense
+    spare = -channels % LANES
     value = emit("Pad", image.value, integers(0, 0, 0, 0, *image.layout.shape((0, 0, 0, spare))))
     weight = np.pad(dense.weight, ((0, 0), (0, 0), (0, 0), (0, spare)))
     return Correlation(
@@ -37,38 +39,26 @@ def _with_spare_channels(dense: Correlation, emit: Nodes) -> Correlation:
     )
 
 
-def _space_to_depth(dense: Correlation, emit: Nodes) -> Correlation | None:
-    """Each block of pixels as wide as the stride becomes one pixel, and the stride becomes 1."""
-    window, block = dense.window, dense.window.stride[0]
-    images, height, width, channels = dense.image.shape
-    if (
-        block == 1
-        or window.stride[1] != block
-        or window.dilation != (1, 1)
-        or height % block
-        or width % block
-    ):
+def _over_cells(dense: Correlation, output_width: int, emit: Nodes) -> Correlation | None:
+    """Neighbouring pixels of a row count as one cell. With the channels last, that moves no data."""
+    window, (images, height, width, channels) = dense.window, dense.image.shape
+    stride = window.stride[1]
+    cell = math.lcm(LANES // math.gcd(LANES, channels), stride)
+    pixels, cells_before = cell // stride, -(-window.before[1] // cell)
+    first = cells_before * cell - window.before[1]
+    cells = -(-(first + (pixels - 1) * stride + window.size[1]) // cell)
+    if width % cell or output_width % pixels or window.dilation != (1, 1):
         return None
-    # Zero taps before and after the window bring its edges onto the edges of blocks.
-    leading = [-before % block for before in window.before]
-    extra = [(lead, -(lead + size) % block) for lead, size in zip(leading, window.size, strict=True)]
-    weight = np.pad(dense.weight, ((0, 0), *extra, (0, 0)))
-    if weight[0].size > window.taps * (channels + -channels % LANES):
+    if cells * cell * channels > _DEEPER_TAPS * window.size[1] * (channels + -channels % LANES):
         return None
-    filters, rows, columns = len(weight), weight.shape[1] // block, weight.shape[2] // block
-    weight = weight.reshape(filters, rows, block, columns, block, channels).transpose(0, 1, 3, 4, 5, 2)
-    # ONNX Runtime is quick to move whole rows, and to put channels last: the two take half the time of
-    # SpaceToDepth and a Transpose. A block's elements end up by column, then channel, then row.
-    bands = emit.reshape(
-        dense.image.to(Layout.NCHW, emit), (images * channels, height // block, block, width)
-    )
-    planes = emit.reshape(
-        emit.transpose(bands, (0, 2, 1, 3)), (images, channels * block, height // block, width)
-    )
-    shape = images, height // block, width // block, channels * block**2
-    top, left = (-(-before // block) for before in window.before)
+    weight = np.zeros((pixels, *dense.weight.shape[:2], cells * cell, channels), np.int8)
+    for pixel in range(pixels):
+        start = first + pixel * stride
+        weight[pixel, :, :, start : start + window.size[1]] = dense.weight
+    shape = images, height, width // cell, cell * channels
     return Correlation(
-        Placed(emit.reshape(emit.transpose(planes, (0, 2, 3, 1)), shape), shape),
-        weight.reshape(filters, rows, columns, -1),
-        Window((rows, columns), before=(top, left)),
+        Placed(emit.reshape(dense.image.to(Layout.NHWC, emit), shape), shape),
+        weight.reshape(-1, window.size[0], cells, cell * channels),
+        Window((window.size[0], cells), (window.stride[0], 1), before=(window.before[0], cells_before)),
+        pixels,
     )
