@@ -97,8 +97,9 @@ def round_trips(engines: Engines) -> Rows:
 def sanitizer(engines: Engines) -> Rows:
     # Left out: allocations that fail on purpose, and tests that mostly time a framework or a compiler.
     chosen = ["-m", "gpu", "-k", "not (out_of_memory or 5000 or frameworks or test_file)"]
-    tests = [*PYTEST, *chosen, "tests/runtime", "tests/transfer", "tests/engine"]
-    yield passes(["compute-sanitizer", "--error-exitcode", "1", *tests])
+    tests = [*PYTEST, *chosen, "tests/runtime", "tests/transfer", "tests/engine", "tests/backends/cuda"]
+    # Its backtraces keep Python's frames alive, and with them memory that the tests expect to be freed.
+    yield passes(["compute-sanitizer", "--error-exitcode", "1", "--show-backtrace", "no", *tests])
 
 
 def copies(engines: Engines) -> Rows:
