@@ -125,7 +125,7 @@ class IntegerWriter(Writer):
         if layer.groups == 1:
             sums = aligned(sums, output.image[2], self.emit)
         images, height, width, channels = output.image
-        steps = replace(output, shape=(images, height, width // sums.pixels, channels * sums.pixels))
+        cells = replace(output, shape=(images, height, width // sums.pixels, channels * sums.pixels))
         value = self._products.conv(
             sums.image.to(Layout.NHWC, self.emit),
             self.zero_point(before.zero),
@@ -134,9 +134,9 @@ class IntegerWriter(Writer):
             np.tile(multiplier, sums.pixels),
             self.zero_point(after.zero),
             group=layer.groups,
-            **windows.attributes(sums.window, sums.image.shape, steps),
+            **windows.attributes(sums.window, sums.image.shape, cells),
         )
-        return Placed(value, steps.shape).reshaped(output.image, self.emit)
+        return Placed(value, cells.shape).reshaped(output.image, self.emit)
 
     def _transposed_conv(self, layer: Conv) -> Placed | None:
         """A plain convolution gives the pixels of a cell as channels, which are then spread out."""
