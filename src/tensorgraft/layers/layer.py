@@ -187,6 +187,46 @@ class MatMul(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Normalise(Layer):
+    """An expression's float32 values over the output's shape, each row scaled to a mean square of 1.
+
+    The result is `x / sqrt(mean(x * x) + epsilon)` along the channels. Gain and bias are in the epilogue.
+    """
+
+    operand: Expression  # with no `Result` in it; its loads and constants broadcast to the output's shape
+    centred: bool  # whether each row first loses its mean, as in layer normalisation
+    epsilon: float
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*loads(self.operand), *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Layer):
+    """`softmax(query @ key.T * scale + mask) @ value` for each head, with the softmax in float32.
+
+    All four tensors are (sequences, tokens, channels), with the heads side by side in the channels. The three
+    that it reads are floats of one type.
+    """
+
+    query: str
+    key: str
+    value: str
+    heads: int
+    scale: float
+    # With no `Result` in it. Its loads and constants broadcast to (sequences, heads, queries, keys).
+    mask: Expression | None = None
+    causal: bool = False  # whether query i sees only keys 0 to i
+    guarded: bool = False  # whether a row whose scores are all -inf gives zeros, and not NaN
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        masks = () if self.mask is None else loads(self.mask)
+        return tuple(dict.fromkeys((self.query, self.key, self.value, *masks, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Composite(InputLayer):
     """A node such as Softmax, for a backend that runs it whole. For the others, fusion puts in its steps."""
 
