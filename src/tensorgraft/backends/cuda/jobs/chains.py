@@ -67,7 +67,7 @@ def chain(storage: Storage, links: Sequence[Convolution]) -> Chain | None:
     # The kernel takes the hidden tensor's type from a pointer that it never writes through.
     hidden = hidden._replace(pointer=x.pointer)
     return Chain(
-        kernel="products.chain",
+        kernel="chains.chain",
         storage=storage,
         layers=tuple(link.layers[0] for link in links),
         arguments=(x, first_filter, hidden, second_filter, out, third_filter, last, len(links)),
