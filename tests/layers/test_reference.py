@@ -5,7 +5,7 @@ import numpy as np
 from tensorgraft.layers import reference
 from tensorgraft.layers.layer import Conv, Window
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT32, INT8, Encoding, Origin, Tensor
+from tensorgraft.layers.tensor import FLOAT8, FLOAT32, INT8, Encoding, Origin, Tensor
 from tests import models
 
 ORIGIN = Origin("x", 1)
@@ -43,3 +43,9 @@ def test_an_int8_convolution_sums_exactly_and_pads_with_the_zero_point():
     tensors = {"x": int8((1, 5, 4, 512), [7] * 512, [-125] * 512), "y": Tensor((1, 5, 4, 3), FLOAT32, ORIGIN)}
     (actual,) = reference.run(Program(tensors, (conv,), ("x",), ("y",), batched=True), [stored])
     np.testing.assert_array_equal(actual, sums.transpose(0, 2, 3, 1).astype(np.float32) / 2)
+
+
+def test_fp8_rounds_ties_to_even_and_saturates():
+    tensor = Tensor((6,), FLOAT8, None, Encoding(np.full(6, 2, np.float32), np.zeros(6, np.int32)))
+    stored = reference.encode(np.array([34, 38, 0.7, 1000, -np.inf, 2**-10]), tensor)
+    assert reference.decode(stored, tensor).tolist() == [32, 40, 0.6875, 896, -896, 0]

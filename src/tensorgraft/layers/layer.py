@@ -1,6 +1,7 @@
 """The kinds of layer. Each computes a result in real numbers, applies its epilogue, and stores one tensor.
 
 Storing rounds to the output's type; for int8 that is `round_half_even(real / scale + zero)`, saturated.
+For fp8 (E4M3) it is `real / scale`, saturated at +-448 and rounded to the nearest, ties to even.
 """
 
 from dataclasses import dataclass
@@ -70,13 +71,13 @@ class Conv(InputLayer):
     """A convolution over `Tensor.image`. With the default window it is a matrix product by a constant.
 
     The weight has the input's type. With floats the result is `correlate(input, weight) + bias`. With int8
-    it is `correlate(stored - zero, weight) * scale + bias`: the input's scales are already in the weight.
-    Padding is a real zero either way.
+    or fp8 it is `correlate(stored - zero, weight) * scale + bias`: the input's scales are already in the
+    weight. Padding is a real zero either way.
     """
 
     weight: NDArray[Any]  # output channels, height, width, input channels in a group
     bias: NDArray[np.float32]
-    scale: NDArray[np.float32] | None = None  # for each output channel, with int8 weights alone
+    scale: NDArray[np.float32] | None = None  # for each output channel, with 8-bit weights alone
     window: Window = Window()
     groups: int = 1
     supplied: str | None = None  # the parameter that stands in for `weight` at each run, already packed

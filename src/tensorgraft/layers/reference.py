@@ -25,7 +25,7 @@ from tensorgraft.layers.layer import (
     Window,
 )
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import INT8, Tensor
+from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, INT8, Tensor
 
 Array = NDArray[Any]
 
@@ -135,6 +135,8 @@ def encode(real: Array, tensor: Tensor) -> Array:
         real = real.astype(np.float32) / tensor.encoding.scale + tensor.encoding.zero.astype(np.float32)
     if tensor.dtype == INT8:
         real = np.nan_to_num(np.clip(np.rint(real), -128, 127))
+    if tensor.dtype == FLOAT8:
+        real = np.clip(real, -FLOAT8_MAX, FLOAT8_MAX)
     return real.astype(tensor.dtype, order="C")
 
 
@@ -197,7 +199,9 @@ def reduce(layer: Reduce, operand: Array, batch: int) -> NDArray[np.float32]:
 
 
 def _centred(stored: Array, tensor: Tensor) -> Array:
-    return stored if tensor.encoding is None else stored.astype(np.int32) - tensor.encoding.zero
+    if tensor.encoding is None or tensor.dtype == FLOAT8:
+        return stored
+    return stored.astype(np.int32) - tensor.encoding.zero
 
 
 def _spread(image: Array, window: Window) -> Array:

@@ -9,14 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 INT8 = np.dtype(np.int8)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 
+FLOAT8_MAX = 448.0
+
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """How int8 stands for real numbers, for each channel: `real = (stored - zero) * scale`, `scale > 0`."""
+    """How 8 bits stand for real numbers, for each channel: `real = (stored - zero) * scale`, `scale > 0`.
+
+    With fp8, `zero` is 0.
+    """
 
     scale: NDArray[np.float32]
     zero: NDArray[np.int32]
@@ -35,7 +41,7 @@ class Tensor:
     """A row-major array of rank 1 or more whose last axis counts as channels.
 
     In a batched program `shape` is the shape at batch 1, its rank is at least 2, and the first axis grows
-    in proportion to the batch. Only an int8 tensor has an encoding; without one it holds plain integers.
+    in proportion to the batch. Only int8 and fp8 have an encoding; int8 without one holds plain integers.
     """
 
     shape: tuple[int, ...]
