@@ -62,6 +62,12 @@ def test_bench_times_each_batch_size(built):
     assert [timing["batch"] for timing in timings] == [1, 3]
 
 
+def test_bench_times_each_layer(built):
+    (profile,) = parsed("bench model.tge --layers --batch 3 --seconds 0 --device cpu")["profiles"]
+    assert profile["shapes"] == {"x": [3, 4, 6, 6]}
+    assert "[bold]lrn[/nothing]" in [kernel["name"] for kernel in profile["kernels"]]
+
+
 def test_check_fails_an_engine_beyond_the_tolerance(built):
     assert parsed("check model.tge --data data.npy --device cpu")["passed"]
     result = tensorgraft("check model.tge --data data.npy --device cpu --tolerance 1e-6")

@@ -57,10 +57,17 @@ def bench(
         o.Texts, Option("--input", metavar="[NAME=]FILE", help="Inputs in place of noise.")
     ] = None,
     seconds: Annotated[float, Option(min=0, help="How long to time each case.")] = 1.0,
+    layers: Annotated[bool, Option("--layers", help="Time each kernel, beside its floor.")] = False,
     device: o.Device = "auto",
     as_json: o.Json = False,
 ) -> None:
     """Time an engine."""
+    if layers:
+        with tg.load(engine, device, fallback=False) as loaded, working("Timing"):
+            found = [loaded.profile(arrays, seconds=seconds) for arrays in _batches(loaded, batch, inputs)]
+        fields = {"profiles": [profile.to_json() for profile in found]}
+        show("\n\n\n".join(map(str, found)), fields, as_json=as_json)
+        return
     rows = []
     with tg.load(engine, device, fallback=False) as loaded, working("Timing"):
         for arrays in track(_batches(loaded, batch, inputs), "Batch sizes"):

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorgraft.engine import pytorch
+from tensorgraft.engine import profiling, pytorch
 from tensorgraft.engine.call import Call
 from tensorgraft.engine.contents import Built, Policy, Recipe
 from tensorgraft.engine.resources import Resources
 from tensorgraft.engine.runner import Runner
 from tensorgraft.engine.variants import Variants
 from tensorgraft.errors import DeviceError
+from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.inputs import UNNAMED, Shape, named
 from tensorgraft.runtime.platform import on_collection
@@ -86,6 +87,12 @@ class Dispatcher:
             return start(self._workers, finish)
         except RuntimeError as error:
             raise DeviceError("The engine was closed during the call.") from error
+
+    def profile(self, arrays: Mapping[str, Any], seconds: float) -> Profile:
+        with self._call_streams.borrow() as stream:
+            call = Call(self._resources, stream)
+            shapes = call.accept(arrays, self._inputs)
+            return profiling.profile(self.variants.prepare(shapes), call, shapes, self._resources, seconds)
 
     def close(self) -> None:
         self._workers.shutdown()

@@ -8,6 +8,7 @@ from tensorgraft.engine import archive
 from tensorgraft.engine.contents import Built, Contents, Policy, Recipe
 from tensorgraft.engine.dispatch import Dispatcher
 from tensorgraft.errors import DeviceError, InputError, ModelError
+from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.inputs import Shape, as_shape, check_shapes, named
 from tensorgraft.runtime.variant import Spec, Variant
@@ -90,6 +91,10 @@ class Engine:
         if not built:
             raise ModelError("Nothing is built yet. Call the engine, or engine.prepare, with some shapes.")
         return next((item for item in built if item.target == self.device.target), built[0]).summary
+
+    def profile(self, inputs: Any, *, seconds: float = 0.5) -> Profile:
+        """Time each kernel of a call on these inputs, for about so long, beside the least it could take."""
+        return self._open().profile(named(inputs, self.inputs), seconds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything built so far, and the recipe for other devices and shapes."""

@@ -13,7 +13,8 @@ from tensorgraft.runtime.variant import HostModel, Variant
 class Runner:
     def __init__(self, variant: Variant, outputs: Sequence[str], resources: Resources) -> None:
         self.used = 0.0  # when it last served a call
-        self._steps = [
+        self.variant = variant
+        self.steps = [
             resources.executor(step) if isinstance(step, Plan) else _host_step(step) for step in variant.steps
         ]
         reads = [
@@ -30,14 +31,14 @@ class Runner:
     @property
     def only_executor(self) -> Executor | None:
         """The one plan that is the whole variant, if it is so."""
-        match self._steps:
+        match self.steps:
             case [Executor() as executor]:
                 return executor
         return None
 
     def run(self, call: Call) -> None:
         spent: Sequence[str] = ()
-        for step, last_reads in zip(self._steps, self._spent, strict=True):
+        for step, last_reads in zip(self.steps, self._spent, strict=True):
             call.forget(spent)
             if isinstance(step, Executor):
                 call.launch(step)

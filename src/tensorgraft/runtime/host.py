@@ -15,8 +15,10 @@ _BFLOAT16 = 16  # ONNX's number for the type
 _FATAL_ONLY = 4  # its errors reach the user as ours, and need not be printed as well
 
 
-def session(onnx: bytes, *, optimise: bool = True) -> ort.InferenceSession:
+def session(onnx: bytes, *, optimise: bool = True, trace: str = "") -> ort.InferenceSession:
+    """Given `trace`, the start of a file's path, the session records each node's time there."""
     options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = bool(trace), trace
     options.log_severity_level = _FATAL_ONLY
     # Each session has threads of its own, which would otherwise spin while the next session works.
     options.add_session_config_entry("session.force_spinning_stop", "1")

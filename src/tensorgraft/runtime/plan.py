@@ -53,11 +53,24 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class Work:
+    """What a launch has to do, from which a profile works out the least time that it could take."""
+
+    shape: str = ""  # in words; launches that agree in it do the same work
+    tactic: str = ""
+    traffic: int = 0  # bytes of tensors read and written, at batch 1
+    weight_bytes: int = 0
+    macs: int = 0  # at batch 1
+    factors: str = ""  # the type that is multiplied: a dtype's name, or "tf32"
+
+
+@dataclass(frozen=True)
 class Launch:
     label: str
     kernel: str  # a key of `Plan.kernels`
     arguments: tuple[Pointer | int, ...]  # an int is a size, or the bits of a float32
     grid: Grid
+    work: Work = Work()
 
     def values(self, weights: int, arena: int, ports: Sequence[int], batch: int) -> list[int]:
         """What the kernel is called with, given where things are. The batch size comes last."""

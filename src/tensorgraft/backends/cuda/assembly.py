@@ -8,6 +8,7 @@ from tensorgraft.backends.cuda import arena
 from tensorgraft.backends.cuda.aliases import ALIGNMENT, round_up
 from tensorgraft.backends.cuda.arguments import Output, Packed, Stored, Supplied, Tactic, passed
 from tensorgraft.backends.cuda.jobs.job import Job
+from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.errors import InputError
 from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule
@@ -107,6 +108,7 @@ def _schedule(
             kernel=kernel_key(job.description(tactic)),
             arguments=(*map(argument, passed((job.arguments, job.rows))), step % 2),
             grid=job.grid(tactic),
+            work=work(job, tactic),
         )
         for step, (job, tactic) in enumerate(route)
     )

@@ -15,7 +15,7 @@ except ImportError as error:
         "Running on a GPU needs tensorgraft's 'cuda' extra. Install it, or use device='cpu'."
     ) from error
 
-__all__ = ["Gpu", "check", "cu", "open_gpu"]
+__all__ = ["Gpu", "check", "cu", "device_attribute", "open_gpu"]
 
 _UNCHANGED = nullcontext()
 
@@ -59,6 +59,11 @@ class Gpu:
             cu.cuCtxPopCurrent()
 
 
+def device_attribute(index: int, name: str) -> int:
+    key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute(key, check(cu.cuDeviceGet(index)))))
+
+
 @functools.cache
 def open_gpu(index: int) -> Gpu:
     try:
@@ -72,11 +77,7 @@ def open_gpu(index: int) -> Gpu:
     if index >= count:
         raise DeviceError(f"There is no device 'cuda:{index}': the last GPU here is 'cuda:{count - 1}'.")
     device = check(cu.cuDeviceGet(index))
-
-    def attribute(name: str) -> int:
-        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(check(cu.cuDeviceGetAttribute(key, device)))
-
+    attribute = functools.partial(device_attribute, index)
     return Gpu(
         index=index,
         name=check(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(),

@@ -55,6 +55,15 @@ class GraphExecutor(Executor):
         self._recordings: dict[int, OrderedDict[int, _Recording]] = {}
         on_collection(self, _release, gpu, self._functions, self._recordings)
 
+    def calls(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> list[Call]:
+        """What a run launches. The caller makes the GPU current."""
+        schedule = self.plan.schedule(batch)
+        bases = self._weights.address, workspace.arena(schedule.arena_bytes * batch), addresses
+        return [
+            Call(self._function(launch.kernel), launch.grid.blocks(batch), launch.values(*bases, batch))
+            for launch in schedule.launches
+        ]
+
     def _launch(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> None:
         with self._gpu.current():
             self._recording(batch, workspace).graph(tuple(addresses)).launch(workspace.stream)
@@ -76,11 +85,7 @@ class GraphExecutor(Executor):
     def _record(self, batch: int, workspace: Workspace) -> _Recording:
         schedule = self.plan.schedule(batch)
         arena = workspace.arena(schedule.arena_bytes * batch)
-        bases = self._weights.address, arena, [0] * len(self._ports)  # ports are set before each launch
-        calls = [
-            Call(self._function(launch.kernel), launch.grid.blocks(batch), launch.values(*bases, batch))
-            for launch in schedule.launches
-        ]
+        calls = self.calls([0] * len(self._ports), batch, workspace)  # ports are set before each launch
         return _Recording(self._gpu, schedule, calls, arena, batch)
 
     def _function(self, kernel: str) -> Function:

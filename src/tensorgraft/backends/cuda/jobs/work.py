@@ -1,0 +1,25 @@
+"""What a plan records of each job, for profiles."""
+
+from tensorgraft.backends.cuda.arguments import Packed, Tactic, passed
+from tensorgraft.backends.cuda.jobs.job import Job
+from tensorgraft.layers.tensor import FLOAT32
+from tensorgraft.runtime.plan import Work
+
+
+def work(job: Job, tactic: Tactic) -> Work:
+    program = job.storage.program
+    tiles = f"{tactic.rows}x{tactic.columns}x{tactic.depth} w{tactic.warps} s{tactic.stages}"
+    largest = max(job.layers, key=program.macs)
+    if not program.macs(largest):  # of a table, such a job reads no more than it writes
+        return Work(job.shape, tiles, job.traffic)
+    dtype = program.tensors[largest.reads[0]].dtype
+    return Work(
+        job.shape,
+        tiles,
+        job.traffic,
+        weight_bytes=sum(
+            leaf.array.nbytes for leaf in set(passed(job.arguments)) if isinstance(leaf, Packed)
+        ),
+        macs=sum(map(program.macs, job.layers)),
+        factors="tf32" if dtype == FLOAT32 and program.tf32 else dtype.name,
+    )

@@ -1,0 +1,110 @@
+"""Running a call step by step, and timing the kernels of each."""
+
+import re
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tensorgraft.engine.call import Call
+from tensorgraft.engine.resources import Resources
+from tensorgraft.engine.runner import Runner
+from tensorgraft.errors import DeviceError, InputError
+from tensorgraft.profile import KernelTime, Profile
+from tensorgraft.runtime.executor import Executor
+from tensorgraft.runtime.inputs import Shape
+from tensorgraft.runtime.peaks import Peaks
+from tensorgraft.runtime.plan import Launch
+from tensorgraft.runtime.variant import HostModel
+
+Timed = tuple[list[KernelTime], float]  # a step's kernels, and its microseconds as a whole
+
+_FEWEST_RUNS, _MOST_RUNS = 3, 30
+# ONNX Runtime's trace is not always valid JSON: version 1.30 does not escape the names in it.
+_EVENT = re.compile(r'"dur" ?: ?(\d+),.*?"name" ?: ?"((?s:.*?))","args" ?:(.*)')
+_OP = re.compile(r'"op_name" ?: ?"(.*?)"')
+
+
+def profile(
+    runner: Runner, call: Call, shapes: Mapping[str, Shape], resources: Resources, seconds: float
+) -> Profile:
+    device = resources.device
+    if device.kind == "interpreter":
+        raise DeviceError("The interpreter's times say nothing about a GPU's. Profile on 'cuda' or 'cpu'.")
+    if any(shape[:1] == (0,) for shape in shapes.values()):
+        raise InputError("The batch is empty, so there is nothing to time.")
+    kernels, total = [], 0.0
+    share = seconds / max(len(runner.steps), 1)
+    for step, loaded in zip(runner.variant.steps, runner.steps, strict=True):
+        if isinstance(loaded, Executor):
+            found, whole = _on_gpu(loaded, call, resources, share)
+        else:
+            assert isinstance(step, HostModel)
+            found, whole = _on_host(step, call, share)
+        kernels += found
+        total += whole
+    return Profile(device.gpu.name if device.gpu else str(device), dict(shapes), tuple(kernels), total)
+
+
+def against_floor(launch: Launch, batch: int, microseconds: float, peaks: Peaks) -> KernelTime:
+    work = launch.work
+    nbytes, macs = work.traffic * batch + work.weight_bytes, work.macs * batch
+    moving, multiplying = nbytes / peaks.bytes_a_microsecond, macs / peaks.macs_a_microsecond(work.factors)
+    return KernelTime(
+        name=launch.label,
+        work=work.shape,
+        time=microseconds,
+        floor=max(moving, multiplying),
+        bound="memory" if moving >= multiplying else "products",
+        bytes=nbytes,
+        macs=macs,
+        tactic=work.tactic,
+    )
+
+
+def _on_gpu(executor: Executor, call: Call, resources: Resources, seconds: float) -> Timed:
+    from tensorgraft.runtime.cuda import profiler
+    from tensorgraft.runtime.cuda.executor import GraphExecutor
+
+    gpu, plan, workspace = resources.device.gpu, executor.plan, resources.workspace(call.stream)
+    assert gpu and isinstance(executor, GraphExecutor)
+    call.launch(executor)  # which gives its outputs their memory
+    arrays = [call.device(port.name) for port in plan.inputs + plan.outputs]
+    batch = executor.batch(arrays[: len(plan.inputs)])
+    part = min(batch, plan.max_batch)  # a larger batch runs in slices
+    with workspace.lock, gpu.current():
+        calls = executor.calls([array.address for array in arrays], part, workspace)
+        each, whole = profiler.microseconds(gpu, calls, call.stream, seconds)
+    peaks, timed = profiler.peaks(gpu), zip(plan.schedule(part).launches, each, strict=True)
+    kernels = [against_floor(launch, batch, taken * batch / part, peaks) for launch, taken in timed]
+    return kernels, whole * batch / part
+
+
+def _on_host(model: HostModel, call: Call, seconds: float) -> Timed:
+    from tensorgraft.runtime import host
+
+    feeds = {name: call.host(name) for name in model.inputs}
+    with TemporaryDirectory(prefix="tensorgraft-") as folder:
+        session = host.session(model.onnx, trace=str(Path(folder, "trace")))
+        try:
+            call.store(zip(model.outputs, host.run(session, feeds, model.outputs), strict=True))
+            runs, deadline = 1, time.perf_counter() + seconds
+            while runs < _FEWEST_RUNS or (runs < _MOST_RUNS and time.perf_counter() < deadline):
+                host.run(session, feeds, model.outputs)
+                runs += 1
+        finally:
+            trace = Path(session.end_profiling())
+        text = trace.read_text("utf-8", "replace")
+
+    times: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    calls = []
+    for taken, name, arguments in _EVENT.findall(text):
+        if name.endswith("_kernel_time") and (op := _OP.search(arguments)):
+            times[name.removesuffix("_kernel_time"), op[1]].append(int(taken))
+        elif name == "model_run":
+            calls.append(int(taken))
+    # A node in a loop runs many times in a call.
+    kernels = [KernelTime(*node, statistics.median(each) * len(each) / runs) for node, each in times.items()]
+    return kernels, statistics.median(calls)
