@@ -1,6 +1,7 @@
 import json
 import math
 
+from tensorgraft.engine import codec
 from tensorgraft.summary import Check, Fallback, FusedLayer, Score, Segment, Summary
 
 SUMMARY = Summary(
@@ -16,7 +17,7 @@ SUMMARY = Summary(
 
 
 def test_a_summary_survives_json():
-    assert Summary.from_json(json.loads(json.dumps(SUMMARY.to_json()))) == SUMMARY
+    assert codec.decode(Summary, json.loads(json.dumps(codec.encode(SUMMARY, None))), None) == SUMMARY
 
 
 def test_the_table_states_every_fact():

@@ -93,24 +93,6 @@ class Summary:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Self:
-        def segment(fields: dict[str, Any]) -> Segment:
-            layers = (FusedLayer(**layer | {"nodes": tuple(layer["nodes"])}) for layer in fields["layers"])
-            inputs, outputs = tuple(fields["inputs"]), tuple(fields["outputs"])
-            return Segment(fields["node_count"], inputs, outputs, tuple(layers))
-
-        return cls(
-            device=fields["device"],
-            precision=fields["precision"],
-            shapes={name: tuple(shape) for name, shape in fields["shapes"].items()},
-            segments=tuple(map(segment, fields["segments"])),
-            fallbacks=tuple(Fallback(**fallback) for fallback in fields["fallbacks"]),
-            mac_fraction=dict(fields["mac_fraction"]),
-            check=Check.from_json(fields["check"]),
-            notes=tuple(fields["notes"]),
-        )
-
     def format(self, *, layers: bool = False) -> str:
         """The summary as plain text, with a row for each layer if asked."""
         return "\n\n".join(self._blocks(layers))

@@ -44,7 +44,7 @@ def assert_same(actual, expected):
 def assert_claims_hold(model, feeds, batch):
     claims = {value: shape for node in model.graph for value in node.outputs if (shape := known_shape(value))}
     if claims:
-        arrays = models.run(extract(model, list(model.graph), model.graph.inputs, list(claims)), feeds)
+        arrays = models.run(extract(model, list(model.graph), model.graph.inputs, list(claims)).onnx, feeds)
         for value, shape in claims.items():
             expected = (shape.dims[0] * batch, *shape.dims[1:]) if shape.batched else shape.dims
             assert arrays[value.name].shape == expected, value.name

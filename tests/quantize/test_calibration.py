@@ -78,7 +78,7 @@ def test_the_file_holds_no_value_of_a_sample(samples):
     proto = b.model(b.gemm(b.input("x", ("batch", 12)), 12, 4))
     data = models.feeds(proto, batch=samples)
     written = calibrate(proto, data).to_bytes()
-    content = zlib.decompress(written.partition(b"\n")[2])
+    content = zlib.decompress(written.split(b"\n", 2)[2])
     assert not any(value.tobytes() in content for value in data["x"].ravel())
     statistics = Calibration.from_bytes(written).statistics[Origin("x", 1)]
     assert (len(set(statistics.high)) == 1 and not statistics.total.any()) == (samples == 2)

@@ -22,7 +22,7 @@ from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT, Scheme
 from tensorgraft.runtime.plan import Kernel
-from tensorgraft.runtime.variant import HostModel, Variant
+from tensorgraft.runtime.variant import Blob, Variant
 from tensorgraft.summary import Check, Fallback, Summary
 
 if TYPE_CHECKING:
@@ -63,9 +63,7 @@ class Recipe:
 
     def host(self) -> Variant:
         """The float model, wholly in ONNX Runtime."""
-        inputs, outputs = signature(self.model)
-        input_names, output_names = (tuple(spec.name for spec in specs) for specs in (inputs, outputs))
-        return Variant(inputs, (HostModel(input_names, output_names, serialise.to_bytes(self.model)),))
+        return Variant(signature(self.model)[0], (serialise.whole(self.model),))
 
     def quantize(self, cut: Outline) -> Segments:
         if self.host_only:
@@ -122,7 +120,7 @@ class Recipe:
             notes=notes,
         )
 
-    def to_files(self) -> dict[str, bytes]:
+    def to_files(self) -> Mapping[str, Blob]:
         stock = self.stock or {}
         decisions = {
             "options": asdict(self.options),
@@ -134,7 +132,8 @@ class Recipe:
             "notes": self.notes,
             "stock": {key: [k.entry, k.threads, k.shared_bytes] for key, k in stock.items()},
         }
-        files = {"recipe.json": json.dumps(decisions).encode(), "model.onnx": serialise.to_bytes(self.model)}
+        model = serialise.whole(self.model)
+        files = {"recipe.json": json.dumps(decisions).encode(), "model.onnx": model.onnx, **model.weights}
         files |= {f"kernels/{key}": kernel.code for key, kernel in stock.items()}
         for name, kind in _SCALE_FILES.items():
             if isinstance(self.scales, kind):
@@ -153,7 +152,7 @@ class Recipe:
             for key, (entry, *sizes) in decisions["stock"].items()
         }
         return cls(
-            model=serialise.from_bytes(files["model.onnx"]),
+            model=serialise.from_bytes(files["model.onnx"], files),
             options=Options(**options),
             scales=next(scales, None),
             precisions=Precisions(decisions["default"], decisions["overrides"]),

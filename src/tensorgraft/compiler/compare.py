@@ -80,7 +80,7 @@ def _layer_errors(recipe: Recipe, target: str, samples: Sequence[Batch]) -> Iter
     cut = workshop.outline(recipe)
     segments = workshop.segments(recipe, cut)
     names = [layer.output for _, program in cut.segments for layer in program.layers] if segments else []
-    sessions = [host.session(simulate(cut.model, side, names).onnx) for side in (cut.segments, segments)]
+    sessions = [host.session(simulate(cut.model, side, names)) for side in (cut.segments, segments)]
 
     noise: Counter[str] = Counter()
     signal: Counter[str] = Counter()

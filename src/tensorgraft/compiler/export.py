@@ -11,7 +11,7 @@ from tensorgraft.compiler.request import Request, require_choice
 from tensorgraft.compiler.workshop import Workshop, recipe_of
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import CalibrationError, InputError
-from tensorgraft.files import replacing
+from tensorgraft.graph import serialise
 from tensorgraft.quantize.tensorrt import write_cache
 from tensorgraft.summary import Summary
 
@@ -44,8 +44,7 @@ def export(
     summary = workshop.summary(recipe)
     if format == "onnx":
         cut = workshop.outline(recipe)
-        with replacing(path) as file:
-            file.write(graft.export(cut.model, workshop.segments(recipe, cut)).onnx)
+        serialise.save(graft.export(cut.model, workshop.segments(recipe, cut)), path)
         return summary
     write_cache(path, recipe.scales, recipe.options.method)
     if recipe.precisions.overrides:

@@ -119,7 +119,7 @@ def float_model(recipe: Recipe) -> Callable[[Batch], Batch]:
 
 
 def _on_host(model: HostModel) -> Callable[[Batch], Batch]:
-    session = host.session(model.onnx)
+    session = host.session(model)
 
     def answer(batch: Batch) -> Batch:
         feed = {name: batch[name] for name in model.inputs if name in batch}

@@ -1,42 +1,35 @@
 """The engine file: an uncompressed zip archive, which docs/file-formats.md describes."""
 
 import functools
+import hashlib
 import json
 import os
 import zipfile
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
-import safetensors.numpy
-
-from tensorgraft import files
+from tensorgraft import files, limits
 from tensorgraft.engine import codec
-from tensorgraft.engine.contents import Built, Contents, Policy
+from tensorgraft.engine.contents import Built, Contents, Policy, damaged
 from tensorgraft.errors import FileError
-from tensorgraft.runtime.variant import Spec, Variant
+from tensorgraft.runtime.variant import Blob, Spec, Variant
 from tensorgraft.summary import Summary
 
 FORMAT = "tensorgraft-engine"
 VERSION = 1
 
 _MANIFEST = "engine.json"
-_MEMBER_NAMES = {"code": "kernels/{}.cubin", "weights": "weights/{}.safetensors", "onnx": "host/{}.onnx"}
+_MEMBER_NAMES = {"code": "kernels/{}.cubin", "weights": "weights/{}.bin", "onnx": "host/{}.onnx"}
 _ZIP_MAGIC = b"PK\x03\x04"
-_REMEDY = "Copy it again, or rebuild it with 'tensorgraft build'."
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     members = {f"recipe/{name}": data for name, data in contents.recipe_files.items()}
-    names = {data: name for name, data in members.items()}
+    names = {hashlib.sha256(data).digest(): name for name, data in members.items()}
 
-    def store(field: str, data: bytes) -> str:
-        if data not in names:
-            name = names[data] = _MEMBER_NAMES[field].format(len(members))
-            packed = field == "weights"
-            members[name] = safetensors.numpy.save({field: np.frombuffer(data, np.uint8)}) if packed else data
-        return names[data]
+    def store(field: str, data: Blob) -> str:
+        name = names.setdefault(hashlib.sha256(data).digest(), _MEMBER_NAMES[field].format(len(members)))
+        members.setdefault(name, data)
+        return name
 
     manifest = {
         "format": FORMAT,
@@ -46,22 +39,26 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "policy": codec.encode(contents.policy, store),
         "recipe": list(contents.recipe_files),
         "built": [
-            {"target": target, "variant": codec.encode(variant, store), "summary": summary.to_json()}
+            {
+                "target": target,
+                "variant": codec.encode(variant, store),
+                "summary": codec.encode(summary, store),
+            }
             for target, variant, summary in contents.built
         ],
     }
+    members = {_MANIFEST: json.dumps(manifest, separators=(",", ":")).encode(), **members}
+    # What could not be loaded again is not written.
+    limits.TEXT.require(len(members[_MANIFEST]), f"The manifest for '{path}'", FileError)
+    limits.FILE.require(sum(map(len, members.values())), f"The engine for '{path}'", FileError)
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, data in {_MANIFEST: json.dumps(manifest).encode(), **members}.items():
+        for name, data in members.items():
             archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal engines give equal files
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
     """All of a file, checked, so that nothing depends on the file afterwards."""
-    try:
-        file = Path(path).open("rb")  # noqa: SIM115
-    except OSError as error:
-        raise FileError(f"Cannot read '{path}': {error.strerror}.") from error
-    with file:
+    with files.reading(path, limits.FILE) as file:
         try:
             if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
                 raise _foreign(path)
@@ -69,7 +66,6 @@ def read(path: str | os.PathLike[str]) -> Contents:
                 return _contents(path, archive, os.fstat(file.fileno()).st_size)
         except (
             zipfile.BadZipFile,
-            safetensors.SafetensorError,
             OSError,
             EOFError,
             RuntimeError,
@@ -79,7 +75,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
             AttributeError,
             OverflowError,
         ) as error:
-            raise FileError(f"'{path}' is a damaged or truncated engine file ({error}). {_REMEDY}") from error
+            raise damaged(path, error) from error
 
 
 def _contents(path: object, archive: zipfile.ZipFile, file_size: int) -> Contents:
@@ -91,12 +87,9 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int) -> Content
     if sum(max(member.file_size, member.compress_size) for member in members) > file_size:
         raise ValueError("its members are larger than the file")
 
-    @functools.cache
-    def fetch(name: str) -> bytes:
-        data = archive.read(name)  # which verifies the member's checksum
-        return safetensors.numpy.load(data)["weights"].tobytes() if name.startswith("weights/") else data
-
-    manifest = json.loads(fetch(_MANIFEST))
+    limits.TEXT.require(archive.getinfo(_MANIFEST).file_size, f"The manifest of '{path}'", FileError)
+    fetch = functools.cache(archive.read)  # which verifies the member's checksum
+    manifest = json.loads(archive.read(_MANIFEST))
     _check_format(path, manifest)
     return Contents(
         inputs=codec.decode(tuple[Spec, ...], manifest["inputs"], fetch),
@@ -104,20 +97,22 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int) -> Content
         policy=codec.decode(Policy, manifest["policy"], fetch),
         built=tuple(
             Built(
-                item["target"],
+                codec.decode(str, item["target"], fetch),
                 codec.decode(Variant, item["variant"], fetch),
-                Summary.from_json(item["summary"]),
+                codec.decode(Summary, item["summary"], fetch),
             )
             for item in manifest["built"]
         ),
-        recipe_files={name: fetch(f"recipe/{name}") for name in manifest["recipe"]},
+        recipe_files={
+            name: fetch(f"recipe/{name}") for name in codec.decode(tuple[str, ...], manifest["recipe"], fetch)
+        },
     )
 
 
 def _check_format(path: object, manifest: Any) -> None:
     if manifest.get("format") != FORMAT:
         raise _foreign(path)
-    if manifest["version"] > VERSION:
+    if codec.decode(int, manifest["version"], str.encode) > VERSION:
         raise FileError(
             f"'{path}' is an engine file of format {manifest['version']}; this tensorgraft reads up to "
             f"format {VERSION}. Upgrade tensorgraft, or rebuild the engine."

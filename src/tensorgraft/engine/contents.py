@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from tensorgraft.errors import InputError
+from tensorgraft.errors import FileError, InputError
 from tensorgraft.runtime.inputs import Shape
-from tensorgraft.runtime.variant import Spec, Variant
+from tensorgraft.runtime.variant import Blob, Spec, Variant
 from tensorgraft.summary import Summary
 
 if TYPE_CHECKING:
@@ -23,20 +23,25 @@ class Recipe(Protocol):
 
     def host(self) -> Variant: ...
 
-    def to_files(self) -> dict[str, bytes]: ...
+    def to_files(self) -> Mapping[str, Blob]: ...
 
 
 class StoredRecipe:
     """A recipe from a file. Parsing it takes the whole compiler, so that waits until a build needs it."""
 
-    def __init__(self, files: dict[str, bytes]) -> None:
-        self._files = files
+    def __init__(self, files: Mapping[str, Blob], path: object) -> None:
+        self._files, self._path = files, path
 
     @cached_property
     def parsed(self) -> Recipe:
         from tensorgraft.builder import recipe
 
-        return recipe.Recipe.from_files(self._files)
+        try:
+            return recipe.Recipe.from_files({name: bytes(blob) for name, blob in self._files.items()})
+        except MemoryError:
+            raise
+        except Exception as error:  # its parts' parsers share no narrower base
+            raise damaged(self._path, f"its recipe: {error!r:.200}") from error
 
     def build(
         self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
@@ -46,8 +51,15 @@ class StoredRecipe:
     def host(self) -> Variant:
         return self.parsed.host()
 
-    def to_files(self) -> dict[str, bytes]:
+    def to_files(self) -> Mapping[str, Blob]:
         return self._files
+
+
+def damaged(path: object, problem: object) -> FileError:
+    return FileError(
+        f"'{path}' is a damaged or truncated engine file ({problem}). "
+        "Copy it again, or rebuild it with 'tensorgraft build'."
+    )
 
 
 class Built(NamedTuple):
@@ -76,4 +88,4 @@ class Contents:
     outputs: tuple[Spec, ...]
     policy: Policy
     built: tuple[Built, ...]
-    recipe_files: dict[str, bytes]
+    recipe_files: Mapping[str, Blob]

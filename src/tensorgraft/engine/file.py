@@ -28,7 +28,7 @@ def load(
         contents = archive.read(located(path))
     policy = contents.policy
     return Engine(
-        StoredRecipe(contents.recipe_files),
+        StoredRecipe(contents.recipe_files, path),
         starting.result(),
         contents.inputs,
         contents.outputs,

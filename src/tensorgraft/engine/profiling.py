@@ -87,7 +87,7 @@ def _on_host(model: HostModel, call: Call, seconds: float) -> Timed:
 
     feeds = {name: call.host(name) for name in model.inputs}
     with TemporaryDirectory(prefix="tensorgraft-") as folder:
-        session = host.session(model.onnx, trace=str(Path(folder, "trace")))
+        session = host.session(model, trace=str(Path(folder, "trace")))
         try:
             call.store(zip(model.outputs, host.run(session, feeds, model.outputs), strict=True))
             runs, deadline = 1, time.perf_counter() + seconds

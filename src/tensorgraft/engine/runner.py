@@ -50,7 +50,7 @@ class Runner:
 def _host_step(model: HostModel) -> Callable[[Call], None]:
     from tensorgraft.runtime import host  # an engine that is all GPU never pays for this import
 
-    run = partial(host.run, host.session(model.onnx), outputs=model.outputs)
+    run = partial(host.run, host.session(model), outputs=model.outputs)
 
     def step(call: Call) -> None:
         results = run({name: call.host(name) for name in model.inputs})

@@ -1,6 +1,6 @@
 """Cutting a specialised ONNX model into segments to compile and parts for ONNX Runtime."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx
@@ -73,9 +73,7 @@ def too_small(min_segment_size: int) -> str:
 
 
 def host_model(model: ir.Model, part: Part) -> HostModel:
-    return HostModel(
-        _names(part.inputs), _names(part.outputs), extract(model, part.nodes, part.inputs, part.outputs)
-    )
+    return extract(model, part.nodes, part.inputs, part.outputs)
 
 
 def exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) -> dict[ir.Node, str]:
@@ -112,7 +110,3 @@ def _parts(
         )
         needed.update(inputs)
     return tuple(reversed(parts))
-
-
-def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
-    return tuple(value.name or "" for value in values)

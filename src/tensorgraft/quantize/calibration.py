@@ -1,7 +1,8 @@
 """The statistics of one model's tensors, and the file that holds them.
 
-The file is a line of text that names the format and its version, then one zlib stream, whose checksum shows
-damage: a line of JSON and a safetensors file. Each array is named `<field>/<axis>/<value>`.
+The file is a line of text that names the format and its version, a line with the size of what follows,
+then one zlib stream, whose checksum shows damage: a line of JSON and a safetensors file. Each array is named
+`<field>/<axis>/<value>`.
 """
 
 import json
@@ -11,14 +12,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import safetensors.numpy
 
+from tensorgraft import files, limits
 from tensorgraft.errors import CalibrationError, FileError
-from tensorgraft.files import replacing
 from tensorgraft.layers.tensor import Origin, Tensor
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
@@ -67,12 +67,12 @@ class Calibration:
         return Calibration(self.model, self.samples + other.samples, statistics)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with replacing(path) as file:
+        with files.replacing(path) as file:
             file.write(self.to_bytes())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
-        return cls.from_bytes(read_file(path), f"'{path}'")
+        return cls.from_bytes(files.read(path, limits.FILE), f"'{path}'")
 
     def to_bytes(self) -> bytes:
         arrays = {
@@ -82,13 +82,12 @@ class Calibration:
             if array is not None
         }
         header = json.dumps({"model": self.model, "samples": self.samples}).encode()
-        return b"%s %d\n" % (MAGIC, VERSION) + zlib.compress(
-            header + b"\n" + safetensors.numpy.save(arrays), 1
-        )
+        content = header + b"\n" + safetensors.numpy.save(arrays)
+        return b"%s %d\n%d\n" % (MAGIC, VERSION, len(content)) + zlib.compress(content, 1)
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "The calibration") -> "Calibration":
-        first_line = re.match(MAGIC + rb" (\d+)\n", data)
+        first_line = re.match(MAGIC + rb" (\d{1,9})(\r?)\n", data)
         if not first_line:
             raise FileError(f"{name} is not a calibration file. `tensorgraft calibrate` writes one.")
         if (version := int(first_line[1])) != VERSION:
@@ -96,21 +95,45 @@ class Calibration:
                 f"{name} has format version {version}, and this tensorgraft reads version {VERSION}. "
                 "Upgrade tensorgraft, or calibrate again."
             )
+        if first_line[2]:
+            raise FileError(f"{name} was copied as text, which changed its bytes. Copy it again, as binary.")
         try:
-            header, _, body = zlib.decompress(data[first_line.end() :]).partition(b"\n")
+            header, _, body = _inflate(data[first_line.end() :], name).partition(b"\n")
             fields: dict[Origin, dict[str, Any]] = defaultdict(dict)
             for key, array in sorted(safetensors.numpy.load(body).items()):
                 field, axis, value = key.split("/", 2)
                 fields[Origin(value, int(axis))][field] = array
             statistics = {origin: Statistics(**arrays) for origin, arrays in fields.items()}
-            return cls(**json.loads(header), statistics=statistics)
-        except (zlib.error, safetensors.SafetensorError, TypeError, ValueError) as error:
+            loaded = cls(**json.loads(header), statistics=statistics)
+            if not loaded._is_sound():
+                raise ValueError("no data gives these statistics")
+        except (
+            zlib.error,
+            safetensors.SafetensorError,
+            LookupError,
+            RecursionError,
+            TypeError,
+            ValueError,
+        ) as error:
             raise FileError(f"{name} is truncated or damaged. Copy it again, or calibrate again.") from error
+        return loaded
+
+    def _is_sound(self) -> bool:
+        counted = type(self.samples) is int and 0 <= self.samples < 2**63
+        return (
+            counted
+            and isinstance(self.model, str)
+            and all(map(Statistics.is_sound, self.statistics.values()))
+        )
 
 
-def read_file(path: str | os.PathLike[str], size: int = -1) -> bytes:
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(size)
-    except OSError as error:
-        raise FileError(f"Cannot read '{path}': {error.strerror}.") from error
+def _inflate(data: bytes, name: str) -> bytes:
+    line, _, packed = data.partition(b"\n")
+    if (size := int(line)) < 1:
+        raise ValueError("it is empty")
+    limits.require_growth(len(packed), size, name, FileError)
+    stream = zlib.decompressobj()
+    content = stream.decompress(packed, size + 1)
+    if len(content) != size or not stream.eof:
+        raise ValueError("it is not of its stated size")
+    return content

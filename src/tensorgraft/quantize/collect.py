@@ -25,6 +25,7 @@ from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.quantize.taps import taps
 from tensorgraft.runtime import host
+from tensorgraft.runtime.variant import HostModel
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -102,7 +103,7 @@ class Recorder:
     @cached_property
     def _plain_session(self) -> "InferenceSession":
         # Exposing inner values stops ONNX Runtime from fusing, which would change the outputs' rounding.
-        return host.session(serialise.to_bytes(self._model))
+        return host.session(serialise.whole(self._model))
 
     def _measure(self, batch: Batch) -> dict[Origin, Statistics]:
         values = dict(batch)
@@ -132,9 +133,9 @@ def _size(arrays: Mapping[str, np.ndarray]) -> int:
     return sum(array.nbytes for array in arrays.values())
 
 
-def _exposing(model: ir.Model, names: list[str]) -> bytes:
+def _exposing(model: ir.Model, names: list[str]) -> HostModel:
     """The model with these values among its outputs."""
     copy = model.clone()
     values = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
     copy.graph.outputs.extend([values[name] for name in names if not values[name].is_graph_output()])
-    return serialise.to_bytes(copy)
+    return serialise.whole(copy)

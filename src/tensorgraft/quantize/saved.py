@@ -6,19 +6,22 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from tensorgraft import files, limits
 from tensorgraft.errors import CalibrationError
 from tensorgraft.quantize import tensorrt
-from tensorgraft.quantize.calibration import MAGIC, Calibration, read_file
+from tensorgraft.quantize.calibration import MAGIC, Calibration
 from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.taps import taps
 
 _NAMES_SHOWN = 5
+_ANY_SIZE = limits.Limit(2**63, "bytes")  # data is streamed
 
 
 def read(source: object, model: ir.Model) -> Calibration | FixedScales | None:
     """The calibration or the scales that `source` is or names. None means that it is data."""
     if isinstance(source, str | os.PathLike) and Path(source).is_file():
-        start = read_file(source, 256)
+        with files.reading(source, _ANY_SIZE) as file:
+            start = file.read(256)
         if start.startswith(MAGIC):
             source = Calibration.load(source)
         elif tensorrt.is_cache(start):

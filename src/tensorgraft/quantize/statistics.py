@@ -132,6 +132,35 @@ class Statistics:
         histogram = joined(self.histogram, other.histogram)
         return Statistics(low, high, self.total + other.total, histogram, signs, products)
 
+    def is_sound(self) -> bool:
+        """Whether some data could have given these arrays, as those of a damaged file may not."""
+        rows = len(self.low)
+        forms: list[tuple[NDArray[Any] | None, Any, tuple[int, ...]]] = [
+            (self.low, np.float32, (rows,)),
+            (self.high, np.float32, (rows,)),
+            (self.total, np.float64, (rows,)),
+            (self.histogram, np.int64, (rows, BINS)),
+            (self.signs, np.int64, (rows, BINS)),
+            (self.products, np.float64, (rows, rows)),
+        ]
+        if not rows or any(a is not None and (a.dtype, a.shape) != (kind, shape) for a, kind, shape in forms):
+            return False
+        if not (0 <= self.histogram.min() <= self.histogram.max() < 2**55):
+            return False
+        most = 2 * self.count * self.largest  # of any sum, with room for rounding
+        return bool(
+            math.isfinite(most)
+            and self.low.max() <= 0 <= self.high.min()
+            and (self.histogram.sum(axis=1) == self.count).all()
+            and (np.abs(self.total) <= most).all()
+            and (
+                self.signs is None or ((-self.histogram <= self.signs) & (self.signs <= self.histogram)).all()
+            )
+            and (
+                self.products is None or (self.count and (np.abs(self.products) <= most * self.largest).all())
+            )
+        )
+
     def anonymous(self) -> "Statistics":
         """These statistics, or only the whole tensor's extremes if each channel has seen few values.
 

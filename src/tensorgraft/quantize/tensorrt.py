@@ -6,9 +6,9 @@ import struct
 
 import numpy as np
 
+from tensorgraft import files, limits
 from tensorgraft.errors import FileError
-from tensorgraft.files import replacing
-from tensorgraft.quantize.calibration import Calibration, read_file
+from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.fixed import FixedScales, Scale
 from tensorgraft.quantize.ranges import Method, kept_fraction
 
@@ -21,7 +21,7 @@ def is_cache(start: bytes) -> bool:
 
 
 def read_cache(path: str | os.PathLike[str]) -> FixedScales:
-    data = read_file(path)
+    data = files.read(path, limits.TEXT)
     if not is_cache(data):
         raise FileError(f"'{path}' is not a TensorRT calibration cache: it does not start like '{HEADER}'.")
     lines = enumerate(data.decode("utf-8-sig", "replace").splitlines(), start=1)
@@ -48,7 +48,7 @@ def write_cache(
     lines = [
         f"{name}: {struct.pack('>f', scale.symmetric().scale).hex()}" for name, scale in activations.items()
     ]
-    with replacing(path) as file:
+    with files.replacing(path) as file:
         file.write("\n".join([HEADER, *lines, ""]).encode())
 
 

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.runtime import dlpack
+from tensorgraft.runtime.variant import HostModel
 
 _BFLOAT16 = 16  # ONNX's number for the type
 _FATAL_ONLY = 4  # its errors reach the user as ours, and need not be printed as well
 
 
-def session(onnx: bytes, *, optimise: bool = True, trace: str = "") -> ort.InferenceSession:
+def session(model: HostModel | bytes, *, optimise: bool = True, trace: str = "") -> ort.InferenceSession:
     """Given `trace`, the start of a file's path, the session records each node's time there."""
     options = ort.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = bool(trace), trace
@@ -24,7 +25,13 @@ def session(onnx: bytes, *, optimise: bool = True, trace: str = "") -> ort.Infer
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnx, weights = (model, {}) if isinstance(model, bytes) else (model.onnx, model.weights)
     try:
+        if weights:
+            blobs = list(weights.values())
+            options.add_external_initializers_from_files_in_memory(
+                list(weights), blobs, list(map(len, blobs))
+            )
         return ort.InferenceSession(onnx, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its exception types share no other base
         raise ModelError(f"ONNX Runtime cannot load the model: {error}") from error

@@ -1,8 +1,11 @@
 """A model built for one device and one set of input shapes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tensorgraft.runtime.plan import Plan
+
+Blob = bytes | memoryview
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class HostModel:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     onnx: bytes
+    weights: Mapping[str, Blob] = field(default_factory=dict)  # a large model's external data, by location
 
 
 @dataclass(frozen=True)

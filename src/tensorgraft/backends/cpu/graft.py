@@ -10,7 +10,7 @@ from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
 from tensorgraft.backends.cpu.qdq import QdqWriter
 from tensorgraft.backends.cpu.writer import Writer
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.serialise import to_bytes
+from tensorgraft.graph.serialise import whole
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import INT8
 from tensorgraft.partition.onnx import Part
@@ -71,5 +71,4 @@ def _rewritten(
         model.opset_imports.setdefault(CONTRIB, 1)
     graph.sort()
     editor.prune()  # nothing reads the segments' own nodes any more
-    inputs, outputs = (tuple(str(value.name) for value in side) for side in (graph.inputs, graph.outputs))
-    return HostModel(inputs, outputs, to_bytes(model))
+    return whole(model)
