@@ -1,6 +1,7 @@
 """Time ResNet-50 on a GPU by each route into tensorgraft, against the ONNX route.
 
     python benchmarks/frameworks.py --batch 1 128 --engines tensorflow.tge mxnet.tge
+    python benchmarks/frameworks.py --overhead
 
 The engine files are ResNet-50s built from other frameworks in the same precision. Exits with 1 if a route is
 wrong, is not one segment, or is too slow. Needs PyTorch on a GPU, and timm.
@@ -46,7 +47,8 @@ def routes(args: argparse.Namespace, subject: subjects.Subject, model: Any, x: t
     options = {"precision": args.precision, "calibration": data, "check": False}
     # Tuned for the same batch sizes, the routes share their kernels and tactics through the cache.
     shapes = [(batch, *x.shape[1:]) for batch in (min(args.batch), min(args.batch), max(args.batch))]
-    for name, source in (("onnx", subject.onnx), ("tg.compile(module)", model)):
+    sources = {"onnx": subject.onnx} | ({} if args.overhead else {"tg.compile(module)": model})
+    for name, source in sources.items():
         engine = tg.compile(source, x[:1], shapes=shapes, **options)
         yield name, engine, engine.summary(), args.batch
     compiled = torch.compile(model, backend=tg.pytorch.backend, options=options)
@@ -64,8 +66,9 @@ def main() -> int:
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 128])
     parser.add_argument("--precision", choices=["int8", "fp16"], default="int8")
     parser.add_argument("--engines", type=Path, nargs="*", default=[])
+    parser.add_argument("--overhead", action="store_true", help="only what torch.compile adds at batch 1")
     args = parser.parse_args()
-    args.batch = sorted({1, *args.batch})
+    args.batch = [1] if args.overhead else sorted({1, *args.batch})
 
     rows, base, failed = [], {}, False
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 import tensorgraft as tg
-from tests.pytorch.modules import Net, assert_close, error, images, mirror, torch
+from tests.pytorch.modules import Net, assert_close, error, images, mirror, nn, torch
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +123,20 @@ def test_an_input_that_is_changed_in_place_is_changed_even_if_it_overlaps_anothe
         assert_close(found, function(theirs, theirs[:] if overlap else images(2, seed=1)))
         assert found[1] is ours
     assert segments() == [1]
+
+
+def test_weights_are_followed_however_the_code_reaches_them():
+    layers = [nn.Linear(4, 4).eval() for _ in range(2)]
+    table = {"first": nn.ParameterList([torch.randn(4)]), 7: nn.Parameter(torch.randn(4))}
+
+    def function(x, last):
+        return last(layers[1](layers[0](x) * table["first"][0]).relu() + table[7])
+
+    fast = compiled(function, device="cpu")
+    x, last = torch.randn(2, 4), nn.Linear(4, 3).eval()
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(fast(x, last), function(x, last))
+        last.bias = nn.Parameter(torch.randn(3))
+        with pytest.warns(UserWarning, match="weights have changed"):
+            torch.testing.assert_close(fast(x, last), function(x, last))

@@ -4,7 +4,7 @@ import itertools
 import operator
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from tensorgraft.pytorch.lookups import defer
 from tensorgraft.pytorch.sizes import expression, is_free
 from tensorgraft.pytorch.trace import Function
 from tensorgraft.pytorch.weights import getter
@@ -35,13 +36,14 @@ class Capture:
         weights = [i for i in self._tensors if _is_weight(nodes[i], examples[i])]
         self._inputs = {i: _name(nodes[i]) for i in self._tensors if i not in weights}
 
-        self.arguments = getter(self._tensors)
+        self.arguments = tuple if len(self._tensors) == len(nodes) else getter(self._tensors)
         self.names = {self._tensors.index(i): name for i, name in self._inputs.items()}  # of the inputs
         self.free = [
             [axis for axis, dim in enumerate(traced[i].shape) if is_free(dim)] for i in self._tensors
         ]
         # Dynamo serves every instance of a class with one graph. Their first weights tell them apart.
         self.owner = operator.itemgetter(weights[0]) if weights else lambda given: graph
+        self._late = {i for i in weights[1:] if not any(map(is_free, traced[i].shape))}
 
         axes = ((i, axis) for i, free in zip(self._tensors, self.free, strict=True) for axis in free)
         places = {expression(traced[i].shape[axis]): (i, axis) for i, axis in axes}
@@ -67,6 +69,10 @@ class Capture:
             return NEEDS_GRADIENTS
         modes = [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
         return "It turns gradients on or off." if modes and modes[-1] != torch.is_grad_enabled() else None
+
+    def defer_weights(self) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+        """From now on, `given` lacks its weights, but for the `owner`. The result puts them in."""
+        return defer(self.eager.graph.find_nodes(op="placeholder"), self._late)
 
     def is_thawed(self, given: Sequence[Any]) -> bool:
         """Whether a weight has come to need gradients since the capture."""

@@ -119,21 +119,23 @@ class _Compiled:
 
     def __init__(self, capture: Capture, settings: _Settings) -> None:
         self._capture, self._settings = capture, settings
+        self._with_weights = capture.defer_weights()
         self._instances: dict[int, _Instance] = {}  # by the identity of the first weight
         self._lock = threading.RLock()
 
     def answer(self, *given: Any) -> Sequence[Any]:
         capture = self._capture
+        instance = self._instances.get(id(capture.owner(given)))
+        program = instance and instance.programs.get(capture.signature(given))
+        # First, so that the GPU works while the weights are found and checked.
+        outputs = program(capture.arguments(given)) if program and program.repeatable else None
+        given = self._with_weights(given)
+        arguments = capture.arguments(given)
         if capture.is_thawed(given):
             _leave(NEEDS_GRADIENTS)
             return capture.eager(*given)
-        arguments = capture.arguments(given)
-        instance = self._instances.get(id(capture.owner(given)))
-        program = instance and instance.programs.get(capture.signature(given))
-        if program and program.repeatable:
-            outputs = program(arguments)  # first, so that the GPU works while the weights are checked
-            if program.is_current(arguments):
-                return outputs
+        if outputs is not None and program and program.is_current(arguments):
+            return outputs
         with self._lock:
             program = self._program(self._instance(capture.owner(given)), given)
         if program is None or program.changes_shared_memory(arguments):
