@@ -47,7 +47,7 @@ def inferred(b, *outputs):
         (IMAGE, lambda b, x: b.op("Gather", x, [0]), "free batch"),
         (IMAGE, lambda b, x: b.op("Gather", x, [4], axis=1), "out of range"),
         (IMAGE, lambda b, x: b.op("Slice", x, [-1], [-(2**62)], [0], [-1]), "free batch"),
-        (IMAGE, lambda b, x: b.op("Transpose", b.op("ArgMax", x, axis=1), perm=[0, 2, 3, 1]), "type int64"),
+        (IMAGE, lambda b, x: b.op("Div", b.op("ArgMax", x, axis=1), 2), "type int64"),
         (
             (1, 1, 99),
             lambda b, x: b.op("Resize", x, "", "", [1, 1, 2], mode="linear", antialias=1),

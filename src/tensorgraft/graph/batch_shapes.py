@@ -95,6 +95,13 @@ def _resize(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Ter
     return sizes if sizes and len(sizes) == len(dims) else None
 
 
+def _range(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Term] | None:
+    start, end, step = (arithmetic.terms(value) for value in node.inputs)
+    if start is None or end is None or step is None or start.item() != 0 or step.item() != 1:
+        return None
+    return [end.item()]
+
+
 def _slice(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Term] | None:
     starts, ends, axes, steps = (_vector(node, index, arithmetic) for index in range(1, 5))
     if (
@@ -117,6 +124,7 @@ _RULES: dict[str | None, Callable[[ir.Node, list[Term], Arithmetic], list[Term] 
     "Expand": _expand,
     "Flatten": _flatten,
     "Pad": _pad,
+    "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
     "Slice": _slice,

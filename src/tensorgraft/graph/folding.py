@@ -88,6 +88,14 @@ def fix_reshape_target(editor: Editor, node: ir.Node) -> None:
         editor.set_input(node, 1, np.array(sizes, np.int64))
 
 
+def skip_flattening(node: ir.Node) -> None:
+    """Reshapes what was there before it was made a vector, which with a free batch no segment can hold."""
+    data, target = operand(node, 0), constant(operand(node, 1))
+    earlier = data.producer() if data is not None and len(data.shape or ()) == 1 else None
+    if earlier is not None and standard_op(earlier) == "Reshape" and target is not None and target.all():
+        node.replace_input_with(0, earlier.inputs[0])
+
+
 def squeeze_range_bounds(editor: Editor, node: ir.Node) -> None:
     """ONNX Runtime takes a vector of one for a scalar, but only until it can see that shape at load time."""
     for index, value in enumerate(node.inputs):

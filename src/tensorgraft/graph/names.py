@@ -29,6 +29,19 @@ def absorb(node: ir.Node, folded: ir.Node) -> None:
     _record(node, names_of(node) | names_of(folded))
 
 
+def stand_in(value: ir.Value, old: ir.Value) -> None:
+    """Records that `value` has the rows of `old`, in another order."""
+    assert old.shape is not None
+    value.meta[_KEY] = source_of(old, len(old.shape) - 1)
+
+
+def source_of(value: ir.Value, axis: int) -> tuple[str, int]:
+    """The clean model's value and axis that have the same elements at each place along this axis."""
+    last = value.shape is not None and axis == len(value.shape) - 1
+    source: tuple[str, int] = value.meta[_KEY] if last and _KEY in value.meta else (str(value.name), axis)
+    return source
+
+
 def select(model: ir.Model, names: Collection[str]) -> set[ir.Node]:
     """The nodes that do the work of the named ones. A node that was folded to nothing selects none."""
     if not names:

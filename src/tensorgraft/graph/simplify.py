@@ -58,6 +58,7 @@ def _fold(model: ir.Model, editor: Editor, arithmetic: Arithmetic, node: ir.Node
         editor.replace(node, [editor.constant(f"{value.name}/folded", array) for value, array in pairs])
     elif op == "Reshape":
         folding.fix_reshape_target(editor, node)
+        folding.skip_flattening(node)
     elif op == "Expand":
         folding.fix_expand_target(editor, node)
     elif op == "Resize":

@@ -5,7 +5,12 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from tensorgraft.errors import InputError, ModelError
+from tensorgraft.graph.batch_first import keep_batch_first
+from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.indices import settle_indices
 from tensorgraft.graph.names import require_known
+from tensorgraft.graph.opset import OLDEST
+from tensorgraft.graph.repeats import settle_repeats
 from tensorgraft.graph.simplify import simplify
 
 
@@ -22,4 +27,10 @@ def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> 
         simplify(model)
     except ModelError as error:
         raise InputError(f"The model cannot take input shapes {dict(shapes)}. {error}") from error
+    if model.opset_imports[""] >= OLDEST:
+        editor = Editor(model.graph)
+        settle_indices(model, editor)
+        keep_batch_first(model, editor)
+        settle_repeats(model, editor)
+        editor.prune()
     return model

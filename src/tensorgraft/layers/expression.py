@@ -14,12 +14,12 @@ T = TypeVar("T")
 
 # Each is named for the ONNX operator of the same meaning. Max and Min take two operands and pass NaN on.
 # Truth is 1 and falsehood 0: comparisons give those, and Where takes any condition but 0 as true.
-# Fma, which ONNX lacks, is `a * b + c` rounded once.
+# Fma, which ONNX lacks, is `a * b + c` rounded once. GeluTanh is Gelu with `approximate="tanh"`.
 Operator = Literal[
     "Add", "Sub", "Mul", "Div", "Max", "Min",
     "Neg", "Abs", "Exp", "Log", "Sqrt", "Sigmoid", "Tanh", "Erf", "Floor", "Ceil", "Round", "Pow",
     "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh",
-    "Less", "LessOrEqual", "Equal", "Where", "Fma",
+    "Less", "LessOrEqual", "Equal", "Where", "Fma", "Gelu", "GeluTanh",
 ]  # fmt: skip
 
 

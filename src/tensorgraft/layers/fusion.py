@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tensorgraft.layers.activations import with_gelu
 from tensorgraft.layers.expression import (
     RESULT,
     Apply,
@@ -23,8 +24,21 @@ from tensorgraft.layers.expression import (
     walk,
 )
 from tensorgraft.layers.folding import fold_affine
-from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample, Window
+from tensorgraft.layers.layer import (
+    Concat,
+    Conv,
+    Copy,
+    Layer,
+    Lookup,
+    Normalise,
+    Pointwise,
+    Pool,
+    Reduce,
+    Resample,
+    Window,
+)
 from tensorgraft.layers.program import Program
+from tensorgraft.layers.projections import with_projections_merged
 from tensorgraft.layers.rewriting import composed, inlined, redirected, with_load_replaced
 from tensorgraft.layers.schedule import schedule
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16
@@ -50,14 +64,15 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
             pass
     layers = schedule(fusion.writer, program.outputs)
     live = (*program.inputs, *(layer.output for layer in layers))
-    return replace(program, layers=layers, tensors={name: program.tensors[name] for name in live})
+    tensors = {name: fusion.tensors[name] for name in live}
+    return with_projections_merged(replace(program, layers=layers, tensors=tensors))
 
 
 class _Fusion:
     """The layers as they stand. A merged layer takes the output of the later of its two parts."""
 
     def __init__(self, program: Program, side_inputs: bool) -> None:
-        self.tensors, self.outputs, self.side_inputs = program.tensors, program.outputs, side_inputs
+        self.tensors, self.outputs, self.side_inputs = dict(program.tensors), program.outputs, side_inputs
         self.writer: dict[str, Layer] = {}
         self.readers: defaultdict[str, set[Layer]] = defaultdict(set)
         self.depth: defaultdict[str, int] = defaultdict(int)  # convolutions on the longest path to a tensor
@@ -74,12 +89,26 @@ class _Fusion:
             if merged is not None and self._allowed(merged) and not self._loses_a_cast(first, layer):
                 self._remove(first)
                 self._remove(layer)
-                self._add(replace(merged, output=layer.output))
+                self._add(self._tidied(replace(merged, output=layer.output)))
                 for reader in list(self.readers[first.output]):
                     self._remove(reader)
                     self._add(redirected(reader, first.output, layer.output))
                 return True
         return False
+
+    def _tidied(self, layer: Layer) -> Layer:
+        """A merged layer in its plainest form."""
+        output = self.tensors[layer.output]
+        idle = (
+            isinstance(layer, Copy)
+            and self.tensors[layer.input].shape == output.shape
+            and _keeps_order(layer)
+        )
+        if idle and not isinstance(layer.epilogue, Result):
+            loaded = Load(layer.reads[0])
+            epilogue = substitute(layer.epilogue, lambda x: loaded if isinstance(x, Result) else x)
+            layer = Pointwise(nodes=layer.nodes, output=layer.output, epilogue=epilogue)
+        return replace(layer, epilogue=with_gelu(layer.epilogue, output.dtype))
 
     def _preference(self, writer: Layer) -> tuple[bool, bool, int]:
         """Pointwise writers first, which closes diamonds; then the main branch before a shortcut."""
@@ -90,6 +119,8 @@ class _Fusion:
         middle, output = self.tensors[first.output], self.tensors[second.output]
         renames = isinstance(second, Copy) and _only_reshapes(second) and middle.shape == output.shape
         if renames and middle.dtype == output.dtype:
+            if output.origin is None:
+                self.tensors[second.output] = middle
             return _standing_for(first, second)  # whatever else reads the tensor can read it by its new name
         if self.readers[first.output] != {second}:
             return None
@@ -97,16 +128,31 @@ class _Fusion:
             epilogue = with_load_replaced(second.epilogue, first.output, first.epilogue)
             return fold_affine(replace(_standing_for(first, second), epilogue=epilogue))
         if first.output in loads(second.epilogue):
-            return None
+            return _summed(first, second) if middle.shape == output.shape else None
         match first, second:
+            case Copy(), Copy() if self._cancel(first, second):
+                order = tuple(range(len(first.order)))
+                return replace(_standing_for(second, first), input=first.input, order=order)
             case _, Copy():
                 return self._reshaped(first, second) or self._moved_after(first, second)
             case Pointwise(), Reduce() if middle.shape == second.shape and first.reads and self.side_inputs:
                 operand = with_load_replaced(second.operand, first.output, first.epilogue)
                 return replace(_standing_for(second, first), operand=operand)
+            case Pointwise(), Normalise() if middle.shape == output.shape and self.side_inputs:
+                operand = with_load_replaced(second.operand, first.output, first.epilogue)
+                return replace(_standing_for(second, first), operand=operand)
             case Resample(), Resample() if both := composed(first, second):
                 return _standing_for(both, first)
         return None
+
+    def _cancel(self, first: Copy, second: Copy) -> bool:
+        """Whether the second puts the elements back in the order that the first found them in."""
+        if _keeps_order(first) or _keeps_order(second) or not isinstance(first.epilogue, Result):
+            return False
+        source, middle = self.tensors[first.input], self.tensors[first.output]
+        places = np.arange(source.rows * source.channels, dtype=np.int32)
+        moved = places.reshape(source.shape).transpose(first.order).reshape(middle.shape)
+        return source.dtype == middle.dtype and np.array_equal(moved.transpose(second.order).ravel(), places)
 
     def _reshaped(self, first: Layer, copy: Copy) -> Layer | None:
         """`first` writing in the shape that the copy would give."""
@@ -145,7 +191,9 @@ class _Fusion:
         return substitute(epilogue, carry)
 
     def _allowed(self, layer: Layer) -> bool:
-        formulas = [layer.epilogue, layer.operand] if isinstance(layer, Reduce) else [layer.epilogue]
+        formulas = (
+            [layer.epilogue, layer.operand] if isinstance(layer, Reduce | Normalise) else [layer.epilogue]
+        )
         small = all(
             len(loads(f)) <= MAX_LOADS and sum(1 for _ in walk(f)) <= MAX_EPILOGUE_NODES for f in formulas
         )
@@ -170,6 +218,15 @@ class _Fusion:
             self.readers[name].remove(layer)
 
 
+def _summed(first: Layer, second: Layer) -> Lookup | None:
+    """One look-up for both, if the second only adds the first."""
+    match first, second, second.epilogue:
+        case Lookup(epilogue=Result()), Lookup(), Apply("Add", (Result(), Load()) | (Load(), Result())):
+            indices, tables = first.indices + second.indices, first.tables + second.tables
+            return replace(_standing_for(first, second), indices=indices, tables=tables)
+    return None
+
+
 def _is_one_operator(layer: Layer) -> bool:
     core = _unclamped(layer.epilogue)
     if isinstance(layer, Pointwise):
@@ -177,7 +234,9 @@ def _is_one_operator(layer: Layer) -> bool:
             isinstance(core, Apply) and all(isinstance(o, Load) for o in core.operands)
         )
     is_product = isinstance(layer, Conv) and layer.window == Window() and layer.groups == 1
-    return not loads(core) if is_product or isinstance(layer, Copy) else isinstance(core, Result)
+    if isinstance(layer, Lookup):
+        return True
+    return not loads(core) if is_product or isinstance(layer, Copy | Normalise) else isinstance(core, Result)
 
 
 def _unclamped(expression: Expression) -> Expression:
@@ -188,7 +247,11 @@ def _unclamped(expression: Expression) -> Expression:
 
 
 def _only_reshapes(copy: Copy) -> bool:
-    return isinstance(copy.epilogue, Result) and list(copy.order) == sorted(copy.order)
+    return isinstance(copy.epilogue, Result) and _keeps_order(copy)
+
+
+def _keeps_order(copy: Copy) -> bool:
+    return list(copy.order) == sorted(copy.order)
 
 
 def _standing_for(layer: L, other: Layer) -> L:

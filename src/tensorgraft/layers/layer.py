@@ -228,6 +228,21 @@ class Attention(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Lookup(Layer):
+    """The sum of a row from each table, chosen by an integer tensor of the output's shape less its channels.
+
+    A negative index counts from the end, and one that is out of range gives NaN.
+    """
+
+    indices: tuple[str, ...]
+    tables: tuple[NDArray[Any], ...]  # of floats: rows, channels
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.indices, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Composite(InputLayer):
     """A node such as Softmax, for a backend that runs it whole. For the others, fusion puts in its steps."""
 

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from tensorgraft.graph.nodes import reads
+from tensorgraft.graph.repeats import batch_source
 from tensorgraft.layers.operators import (  # noqa: F401  they fill the table
+    attention,
+    embeddings,
+    integers,
     logic,
     movement,
     normalization,
@@ -16,15 +21,13 @@ from tensorgraft.layers.operators import (  # noqa: F401  they fill the table
     windows,
 )
 from tensorgraft.layers.operators.draft import Draft
+from tensorgraft.layers.operators.pieces import RECOGNISERS
 from tensorgraft.layers.operators.table import LOWERINGS, Unsupported, is_constant
 from tensorgraft.layers.program import Program
 
-__all__ = ["LOWERINGS", "lower", "refusal"]
+__all__ = ["LOWERINGS", "activations", "lower", "refusal"]
 
-_TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.BOOL
-# Kernels compute in float32, so integers get no further than these ways in and out.
-_READS = {"Cast": ir.DataType.UINT8}
-_WRITES = {"ArgMax": ir.DataType.INT64, "ArgMin": ir.DataType.INT64}
+_TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.BOOL, *integers.TYPES
 
 
 def lower(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Program:
@@ -34,8 +37,15 @@ def lower(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequenc
     """
     draft = Draft(nodes, inputs)
     for node in nodes:
-        LOWERINGS[node.op_type](draft, node)
+        if node.op_type not in RECOGNISERS or not RECOGNISERS[node.op_type](draft, node):
+            LOWERINGS[node.op_type](draft, node)
     return draft.finish(outputs)
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    """What a segment must hold to run the node. To repeat a constant, it needs only to know the batch."""
+    source = batch_source(node)
+    return [source] if source else [value for value in reads(node) if not is_constant(value)]
 
 
 def refusal(node: ir.Node) -> str | None:
@@ -46,15 +56,15 @@ def refusal(node: ir.Node) -> str | None:
     for extra in node.outputs[len(outputs) :]:
         if extra.uses() or extra.is_graph_output():
             return f"its extra output '{extra.name}' is used"
-    inputs = list(
-        dict.fromkeys(value for value in node.inputs if value is not None and not is_constant(value))
-    )
-    for values, exceptions in ((inputs, _READS), (outputs, _WRITES)):
-        for value in values:
-            if value.dtype is None or not isinstance(value.type, ir.TensorType):
-                return f"'{value.name}' is not known to be a tensor"
-            if value.dtype not in (*_TYPES, exceptions.get(node.op_type)):
-                return f"'{value.name}' has type {value.dtype.name.lower()}"
+    inputs = activations(node)
+    for value in (*inputs, *outputs):
+        if value.dtype is None or not isinstance(value.type, ir.TensorType):
+            return f"'{value.name}' is not known to be a tensor"
+        pixels = value.dtype == ir.DataType.UINT8 and value in inputs and node.op_type in ("Cast", "Expand")
+        if value.dtype not in _TYPES and not pixels:
+            return f"'{value.name}' has type {value.dtype.name.lower()}"
+    if (large := integers.inexact(node)) and large.dtype:
+        return f"'{large.name}' has type {large.dtype.name.lower()}, and float32 may not compute it exactly"
     try:
         lower([node], inputs, outputs)
     except Unsupported as reason:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorgraft.layers.layer import Conv, Layer, MatMul
+from tensorgraft.layers.layer import Attention, Conv, Layer, MatMul
 from tensorgraft.layers.tensor import Tensor
 
 
@@ -15,7 +15,7 @@ class Program:
 
     Inputs and outputs are ONNX values: they have that value's name, shape, axis order and type. Layers may
     read an output. No tensor is both an input and an output, and none is empty. Tensors may also be
-    bool; uint8 pixels may come in, and int64 indices go out.
+    bool, int32 or int64, and uint8 pixels may come in.
     """
 
     tensors: Mapping[str, Tensor]
@@ -42,6 +42,9 @@ class Program:
         output = self.tensors[layer.output]
         if isinstance(layer, MatMul):
             return math.prod(output.shape) * self.tensors[layer.left].channels
+        if isinstance(layer, Attention):
+            key = self.tensors[layer.key]
+            return output.rows * key.shape[1] * (key.channels + output.channels)
         if isinstance(layer, Conv):
             return output.rows * layer.weight.size // math.prod(layer.window.spread)
         return 0

@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 
 from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Operator, fold
 from tensorgraft.layers.layer import (
+    Attention,
     Composite,
     Concat,
     Conv,
     Copy,
     Layer,
+    Lookup,
     MatMul,
+    Normalise,
     Pool,
     Reduce,
     Resample,
@@ -38,6 +41,16 @@ def _fma(a: Array, b: Array, c: Array) -> Array:
     lost = (product - (total - added)) + (c - added)
     wrong = (np.abs(lost) > 0) & (total.view(np.int64) & 1 == 0)
     return np.where(wrong, np.nextafter(total, lost * np.inf), total).astype(np.float32)
+
+
+def _gelu(x: Array) -> Array:
+    tail = np.vectorize(math.erfc, otypes=[np.float64])(np.multiply(x, -math.sqrt(0.5), dtype=np.float64))
+    return np.asarray(x * tail / 2, np.float32)
+
+
+def _gelu_tanh(x: Array) -> Array:
+    x = np.asarray(x, np.float64)
+    return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2, np.float32)
 
 
 OPERATORS: Mapping[Operator, Callable[..., Array]] = {
@@ -75,6 +88,8 @@ OPERATORS: Mapping[Operator, Callable[..., Array]] = {
     "Equal": lambda a, b: np.equal(a, b).astype(np.float32),
     "Where": np.where,
     "Fma": _fma,
+    "Gelu": _gelu,
+    "GeluTanh": _gelu_tanh,
 }
 
 
@@ -116,6 +131,15 @@ def run_layer(layer: Layer, tensors: Mapping[str, Tensor], stored: Mapping[str, 
         case MatMul():
             left, right = (real[name].astype(np.float64) for name in (layer.left, layer.right))
             result = (left @ (right.mT if layer.transposed else right)).astype(np.float32)
+        case Normalise():
+            result = normalise(layer, np.broadcast_to(evaluate(layer.operand, None, real, batch), shape))
+        case Attention():
+            mask = None if layer.mask is None else evaluate(layer.mask, None, real, batch)
+            result = attention(layer, real, mask)
+        case Lookup():
+            result = functools.reduce(
+                np.add, map(look_up, layer.tables, map(stored.__getitem__, layer.indices))
+            )
         case Composite(steps=steps):
             inner = trace(steps, [encode(real[layer.input], steps.tensors[steps.inputs[0]])])
             result = inner[steps.outputs[0]].astype(np.float32)
@@ -196,6 +220,34 @@ def reduce(layer: Reduce, operand: Array, batch: int) -> NDArray[np.float32]:
     shape = (layer.shape[0] * batch, *layer.shape[1:])
     runs = np.broadcast_to(operand, shape).reshape(*shape[: layer.axes.start], -1, *shape[layer.axes.stop :])
     return np.asarray(getattr(runs.astype(np.float64), layer.kind)(layer.axes.start), np.float32)
+
+
+def normalise(layer: Normalise, operand: Array) -> NDArray[np.float32]:
+    x = operand.astype(np.float64)
+    x = x - x.mean(-1, keepdims=True) if layer.centred else x
+    return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + layer.epsilon), np.float32)
+
+
+def attention(layer: Attention, real: Mapping[str, Array], mask: Array | None) -> NDArray[np.float32]:
+    query, key, value = (
+        real[name].astype(np.float64).reshape(*real[name].shape[:2], layer.heads, -1).swapaxes(1, 2)
+        for name in (layer.query, layer.key, layer.value)
+    )
+    scores = (query @ key.mT * layer.scale).astype(np.float32)
+    scores = scores if mask is None else scores + mask  # in float32, where a huge mask swallows the score
+    if layer.causal:
+        scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
+    top = scores.max(-1, keepdims=True)
+    weights = np.exp(scores.astype(np.float64) - top)
+    weights = np.where(layer.guarded & (top == -np.inf), 0, weights / weights.sum(-1, keepdims=True))
+    return np.asarray((weights @ value).swapaxes(1, 2), np.float32)
+
+
+def look_up(table: Array, indices: Array) -> NDArray[np.float32]:
+    valid = (indices >= -len(table)) & (indices < len(table))
+    return np.where(
+        valid[..., None], table[np.where(valid, indices, 0)].astype(np.float32), np.float32("nan")
+    )
 
 
 def _centred(stored: Array, tensor: Tensor) -> Array:

@@ -5,7 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from tensorgraft.layers.expression import Expression, Load, Result, substitute, walk
-from tensorgraft.layers.layer import Composite, Concat, InputLayer, Layer, MatMul, Reduce, Resample, Taps
+from tensorgraft.layers.layer import (
+    Attention,
+    Composite,
+    Concat,
+    InputLayer,
+    Layer,
+    Lookup,
+    MatMul,
+    Normalise,
+    Reduce,
+    Resample,
+    Taps,
+)
 from tensorgraft.layers.program import Program
 
 
@@ -33,7 +45,13 @@ def redirected(layer: Layer, old: str, new: str) -> Layer:
             layer = replace(layer, inputs=tuple(map(renamed, layer.inputs)))
         case MatMul():
             layer = replace(layer, left=renamed(layer.left), right=renamed(layer.right))
-        case Reduce():
+        case Lookup():
+            layer = replace(layer, indices=tuple(map(renamed, layer.indices)))
+        case Attention():
+            mask = layer.mask and with_load_replaced(layer.mask, old, Load(new))
+            query, key, value = map(renamed, (layer.query, layer.key, layer.value))
+            layer = replace(layer, query=query, key=key, value=value, mask=mask)
+        case Reduce() | Normalise():
             layer = replace(layer, operand=with_load_replaced(layer.operand, old, Load(new)))
     return replace(layer, epilogue=with_load_replaced(layer.epilogue, old, Load(new)))
 

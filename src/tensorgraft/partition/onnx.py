@@ -11,7 +11,7 @@ from tensorgraft.graph.nodes import reads, standard_op, writes
 from tensorgraft.graph.opset import OLDEST
 from tensorgraft.graph.serialise import extract
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.layers.lowering import refusal
+from tensorgraft.layers.lowering import activations, refusal
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.runtime.variant import HostModel
 from tensorgraft.summary import Fallback
@@ -48,7 +48,7 @@ def partition(
     writer = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     dag = []
     for node, values in zip(nodes, operands, strict=True):
-        batched = {shape.batched for shape in map(known_shape, (*values, *writes(node))) if shape}
+        batched = {shape.batched for shape in map(known_shape, (*activations(node), *writes(node))) if shape}
         if node not in reasons and (reason := _refusal(model, node, values, batched)):
             reasons[node] = reason
         sources = [writer[value] for value in values if value in writer]
@@ -61,11 +61,12 @@ def partition(
         )
     stages = segment(dag, min_segment_size)
     small = too_small(min_segment_size)
-    left = (
-        nodes[index] for index in sorted(i for stage in stages if not stage.compiled for i in stage.nodes)
+    parts = _parts(model, nodes, operands, stages)
+    hosted = {node for part in parts if not part.compiled for node in part.nodes}
+    left = (node for node in nodes if node in hosted)
+    return Partition(
+        parts, tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
     )
-    fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
-    return Partition(_parts(model, nodes, operands, stages), fallbacks)
 
 
 def too_small(min_segment_size: int) -> str:
@@ -100,11 +101,16 @@ def _parts(
 ) -> tuple[Part, ...]:
     parts, needed = [], set(model.graph.outputs)
     for stage in reversed(stages):
-        members = tuple(nodes[index] for index in stage.nodes)
+        # Shape arithmetic is dropped when the only node that read it is compiled.
+        live, read = set(needed), {}
+        for index in reversed(stage.nodes):
+            if not live.isdisjoint(nodes[index].outputs):
+                read[nodes[index]] = activations(nodes[index]) if stage.compiled else operands[index]
+                live.update(read[nodes[index]])
+        if not (members := tuple(reversed(read))):
+            continue
         written = dict.fromkeys(value for node in members for value in node.outputs)
-        inputs = dict.fromkeys(
-            value for index in stage.nodes for value in operands[index] if value not in written
-        )
+        inputs = dict.fromkeys(value for node in members for value in read[node] if value not in written)
         parts.append(
             Part(members, tuple(inputs), tuple(value for value in written if value in needed), stage.compiled)
         )

@@ -13,7 +13,20 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorgraft.layers.expression import Load
-from tensorgraft.layers.layer import Composite, Concat, Conv, Layer, MatMul, Pointwise, Pool, Reduce, Resample
+from tensorgraft.layers.layer import (
+    Attention,
+    Composite,
+    Concat,
+    Conv,
+    Layer,
+    Lookup,
+    MatMul,
+    Normalise,
+    Pointwise,
+    Pool,
+    Reduce,
+    Resample,
+)
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32, INT8, Tensor
 from tensorgraft.quantize.calibration import Calibration
@@ -77,6 +90,8 @@ def assign_types(
     for group in sharing_memory(program):
         dtype = _widest(wanted[name] for name in group)
         for name in group:
+            if tensors[name].dtype.kind == "i":  # they may be indices
+                continue
             if name in beside_product or (dtype == INT8 and scheme.integer_operators):
                 tensors[name] = replace(tensors[name], dtype=dtype)
     return _with_conversions(replace(program, tensors=tensors), computing)
@@ -120,7 +135,7 @@ def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:
     """
     steps = layer.steps.layers if isinstance(layer, Composite) else (layer,)
     if not any(isinstance(step, Reduce) for step in steps):
-        return not isinstance(layer, MatMul)
+        return not isinstance(layer, Attention | Lookup | MatMul | Normalise)
     writer = program.writer.get(layer.reads[0])
     return scheme.integer_operators and isinstance(writer, Conv) and writer.window.taps > 1
 
@@ -129,6 +144,8 @@ def _factors(layer: Layer) -> tuple[str, ...]:
     """The tensors that must have the very type that the layer computes in."""
     if isinstance(layer, MatMul):
         return layer.left, layer.right
+    if isinstance(layer, Attention):
+        return layer.query, layer.key, layer.value
     return (layer.input,) if isinstance(layer, Conv) else ()
 
 
@@ -199,4 +216,6 @@ def _with_conversions(program: Program, computing: Mapping[Layer, DType]) -> Pro
 def _with_factors(layer: Layer, names: Sequence[str]) -> Layer:
     if isinstance(layer, MatMul):
         return replace(layer, left=names[0], right=names[1])
+    if isinstance(layer, Attention):
+        return replace(layer, query=names[0], key=names[1], value=names[2])
     return replace(layer, input=names[0]) if isinstance(layer, Conv) else layer

@@ -1,12 +1,14 @@
 """An epilogue as ONNX nodes. Each is a pass over memory, so activations get their own operators back."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.backends.cpu.nodes import Nodes
-from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Operator, Result, walk
+from tensorgraft.layers.activations import spelled_out
+from tensorgraft.layers.expression import RESULT, Apply, Constant, Expression, Load, Operator, Result, walk
 
 
 def write(
@@ -18,6 +20,10 @@ def write(
         if not isinstance(node, Apply):
             values[node] = leaf(node)
             continue
+        if node.operator in ("Gelu", "GeluTanh"):
+            leaves = partial(_in_gelu, emit, values[node.operands[0]])
+            values[node] = write(emit, spelled_out(node.operator, RESULT), leaves)
+            continue
         match _scalar_steps(node):
             case [("Min", 1, _), ("Max", 0, _), ("Add", beta, _), ("Mul", alpha, x), *_]:
                 values[node] = emit("HardSigmoid", values[x], alpha=alpha, beta=beta)
@@ -28,6 +34,10 @@ def write(
             case _:
                 values[node] = _apply(emit, node.operator, [values[operand] for operand in node.operands])
     return values[epilogue]
+
+
+def _in_gelu(emit: Nodes, x: ir.Value, leaf: Result | Load | Constant) -> ir.Value:
+    return emit.constant(leaf.value) if isinstance(leaf, Constant) else x
 
 
 def _apply(emit: Nodes, operator: Operator, operands: list[ir.Value]) -> ir.Value:

@@ -10,12 +10,25 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cpu import epilogue, movement, windows
+from tensorgraft.backends.cpu import epilogue, movement, transformers, windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import Nodes, Operand, integers
 from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias
 from tensorgraft.layers.expression import Constant, Expression, Load, Result, loads
-from tensorgraft.layers.layer import Composite, Concat, Conv, Copy, Layer, MatMul, Pool, Reduce, Resample
+from tensorgraft.layers.layer import (
+    Attention,
+    Composite,
+    Concat,
+    Conv,
+    Copy,
+    Layer,
+    Lookup,
+    MatMul,
+    Normalise,
+    Pool,
+    Reduce,
+    Resample,
+)
 from tensorgraft.layers.operators.table import dims
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT32, Tensor
@@ -66,6 +79,17 @@ class Writer:
                 return self._reduce(layer)
             case MatMul():
                 return self._matmul(layer)
+            case Normalise():
+                shape = self.tensors[layer.output].shape
+                rows = self.evaluate(layer.operand, None, shape).to(Layout.NHWC, self.emit)
+                return Placed(transformers.normalise(self.emit, rows, layer, shape[-1]), shape)
+            case Attention():
+                return self._attention(layer)
+            case Lookup():
+                indices = [self.stored[name].to(Layout.NHWC, self.emit) for name in layer.indices]
+                return Placed(
+                    transformers.look_up(self.emit, indices, layer), self.tensors[layer.output].shape
+                )
             case Composite():
                 return self._composite(layer)
         return None
@@ -191,6 +215,17 @@ class Writer:
             right = right.permuted([*range(len(shape) - 2), len(shape) - 1, len(shape) - 2], self.emit)
         factors = (placed.to(Layout.NHWC, self.emit) for placed in (self.real(layer.left), right))
         return Placed(self.emit("MatMul", *factors), shape)
+
+    def _attention(self, layer: Attention) -> Placed:
+        def leaf(node: Result | Load | Constant) -> ir.Value:
+            assert not isinstance(node, Result)
+            if isinstance(node, Load):
+                return self.real(node.tensor).to(Layout.NHWC, self.emit)
+            return self._constant(node.value)
+
+        factors = [self.real(name) for name in (layer.query, layer.key, layer.value)]
+        mask = None if layer.mask is None else epilogue.write(self.emit, layer.mask, leaf)
+        return transformers.attention(self.emit, factors, mask, layer)
 
     def _composite(self, layer: Composite) -> Placed:
         """The model's own node, on the tensor as the model had it."""

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensorgraft.graph.names import source_of
 from tensorgraft.graph.shapes import batch_dim
 from tensorgraft.layers.expression import Constant, Expression, Load, compact
 from tensorgraft.layers.layer import Composite, Copy, Layer, Pointwise
@@ -49,6 +50,9 @@ class View:
 class Draft:
     def __init__(self, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value]) -> None:
         self.batched = any(map(is_batched, inputs))
+        self.nodes = frozenset(nodes)
+        self.repeated: dict[ir.Value, NDArray[Any]] = {}  # the constants that these values broadcast
+        self.masks: dict[object, str] = {}  # the tensors that hold attention masks, by their formulas
         self.reshaped_from: dict[ir.Value, ir.Value] = {}  # the same elements, in an earlier shape
         self._steps: set[ir.Value] = set()
         self._layers: list[Layer] = []
@@ -63,6 +67,12 @@ class Draft:
 
     def pointwise(self, node: ir.Node, output: ir.Value, order: Order, epilogue: Expression) -> None:
         self.add(Pointwise(nodes=(str(node.name),), output=self.write(output, order), epilogue=epilogue))
+
+    def fill(self, node: ir.Node, output: ir.Value, array: NDArray[Any]) -> None:
+        """Write a value that repeats a constant. Most readers take the constant instead."""
+        order = natural(len(dims(output)))
+        self.pointwise(node, output, order, self.broadcast(array, order))
+        self.repeated[output] = array.reshape((1,) * (len(order) - array.ndim) + array.shape)
 
     def step(self, like: ir.Value, shape: Sequence[int]) -> ir.Value:
         """A value of the same type that the model lacks, for a node that takes several steps."""
@@ -146,6 +156,7 @@ class Draft:
     def cheapest_order(self, values: Sequence[ir.Value], rank: int) -> Order:
         """The order that copies the fewest elements. On a tie, one that an earlier layer asked for wins."""
         held = {value: self.orders(value) for value in values if not is_constant(value)}
+        held = {value: orders for value, orders in held.items() if value not in self.repeated} or held
         if not held:
             raise Unsupported("every input is a constant")
 
@@ -161,6 +172,8 @@ class Draft:
         """An operand of a value that is held in this order."""
         if is_constant(value):
             return self.broadcast(constant_array(value, "an operand"), order)
+        if value in self.repeated:
+            return self.broadcast(self.repeated[value], order)
         return Load(self.read(value, order))
 
     def copy(self, nodes: tuple[str, ...], source: str, moves: Order, output: str) -> None:
@@ -200,7 +213,7 @@ class Draft:
     def _declare(self, value: ir.Value, order: Order) -> str:
         name, rank = str(value.name), len(dims(value))
         axis = order[-1] - (len(order) - rank)
-        origin = None if value in self._steps or axis < 0 else Origin(name, axis)
+        origin = None if value in self._steps or axis < 0 else Origin(*source_of(value, axis))
         if order != natural(rank):
             name = self._fresh(f"{name}@{''.join(map(str, order))}")
         assert value.dtype is not None

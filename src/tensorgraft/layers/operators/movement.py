@@ -97,6 +97,14 @@ def concat(draft: Draft, node: ir.Node) -> None:
     draft.add(Concat(nodes=(str(node.name),), inputs=tuple(inputs), output=joined, axis=order.index(axis)))
 
 
+def reshaped(draft: Draft, node: ir.Node, source: ir.Value, shape: tuple[int, ...]) -> ir.Value:
+    if dims(source) == shape:
+        return source
+    output = draft.step(source, shape)
+    write_reshaped(draft, node, source, output)
+    return output
+
+
 def write_reshaped(draft: Draft, node: ir.Node, source: ir.Value, output: ir.Value) -> None:
     view = draft.view(source)
     before, after = _reshape_orders(dims(source), dims(output), view.order)

@@ -1,4 +1,4 @@
-"""Softmax and the normalisations: reductions, then one pointwise step over the input.
+"""Softmax and the normalisations. All but those of single rows are reductions, then one pointwise step.
 
 Softmax subtracts the maximum first, and a variance is the mean square of the deviations, so that neither
 overflows or cancels.
@@ -12,18 +12,24 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.layers.expression import RESULT, Expression, Load, apply
+from tensorgraft.layers.layer import Normalise
 from tensorgraft.layers.operators.draft import Draft, Order, channels_last, natural
 from tensorgraft.layers.operators.movement import write_reshaped
+from tensorgraft.layers.operators.pieces import Pieces, either_way, recognises, scalar
 from tensorgraft.layers.operators.reductions import Reducer, Step, along, square
 from tensorgraft.layers.operators.table import (
     Unsupported,
     axis_of,
     constant_array,
     dims,
+    integers,
+    is_constant,
     lowers,
     operand,
     optional_operand,
 )
+
+MAX_ROW = 16384  # a kernel holds a whole row
 
 
 @lowers("Softmax", "LogSoftmax")
@@ -56,11 +62,103 @@ def lp_normalization(draft: Draft, node: ir.Node) -> None:
 def layer_normalization(draft: Draft, node: ir.Node) -> None:
     """Constant scale and bias; without the extra outputs."""
     source = operand(node, 0)
-    order, x, reducer = along(draft, node, source, range(axis_of(node, -1), len(dims(source))))
+    axes, centred = range(axis_of(node, -1), len(dims(source))), node.op_type == "LayerNormalization"
+    if len(axes) == 1 and _fits_a_kernel(draft, source, axes[0]):
+        order = _rows(draft, source, axes[0])
+        layer = Normalise(
+            nodes=(str(node.name),),
+            operand=Load(draft.read(source, order)),
+            output=draft.write(node.outputs[0], order),
+            centred=centred,
+            epsilon=node.attributes.get_float("epsilon", 1e-5),
+            epilogue=_affine(draft, node, RESULT, order, lambda array: array),
+        )
+        draft.add(layer)
+        return
+    order, x, reducer = along(draft, node, source, axes)
     with draft.composite(node, x.tensor, order):
-        centred = x if node.op_type == "RMSNormalization" else apply("Sub", x, reducer.mean(x))
-        result = _scaled(draft, node, centred, reducer.mean, order, lambda array: array)
+        deviations = apply("Sub", x, reducer.mean(x)) if centred else x
+        result = _scaled(draft, node, deviations, reducer.mean, order, lambda array: array)
         draft.pointwise(node, node.outputs[0], order, result)
+
+
+@recognises("Div", "Mul")
+def in_pieces(draft: Draft, node: ir.Node) -> bool:
+    """`x / sqrt(mean(x * x) + epsilon)` along one axis, where x may first have lost its mean."""
+    for x, factor in either_way(node):
+        pieces = Pieces(draft, node)
+        total = _under_root(pieces, factor, inverted=node.op_type == "Mul")
+        addition = total and pieces.take(total, "Add")
+        for variance, number in either_way(addition) if addition else ():
+            epsilon, mean = scalar(number), _mean(pieces, variance)
+            if epsilon is None or mean is None or (squared := _squared(pieces, mean[0])) is None:
+                continue
+            (source, centred), axis = _uncentred(pieces, x, mean[1]), mean[1]
+            same = (source, centred) == _uncentred(pieces, squared, axis)
+            if same and source.shape == node.outputs[0].shape and _fits_a_kernel(draft, source, axis):
+                order = _rows(draft, source, axis)
+                loaded, output = Load(draft.read(source, order)), draft.write(node.outputs[0], order)
+                draft.add(
+                    Normalise(
+                        nodes=pieces.names, operand=loaded, output=output, centred=centred, epsilon=epsilon
+                    )
+                )
+                return True
+    return False
+
+
+def _under_root(pieces: Pieces, value: ir.Value, *, inverted: bool) -> ir.Value | None:
+    """What the value is the square root of, or one over the square root of."""
+    match pieces.take(value, "Sqrt", "Pow", "Reciprocal", "Div"):
+        case ir.Node(op_type="Sqrt") as node if not inverted:
+            return operand(node, 0)
+        case ir.Node(op_type="Pow") as node if scalar(operand(node, 1)) == (-0.5 if inverted else 0.5):
+            return operand(node, 0)
+        case ir.Node(op_type="Reciprocal") as node if inverted:
+            return _under_root(pieces, operand(node, 0), inverted=False)
+        case ir.Node(op_type="Div") as node if inverted and scalar(operand(node, 0)) == 1:
+            return _under_root(pieces, operand(node, 1), inverted=False)
+    return None
+
+
+def _mean(pieces: Pieces, value: ir.Value) -> tuple[ir.Value, int] | None:
+    """What the value is the mean of, and along which axis."""
+    node = pieces.take(value, "ReduceMean")
+    if not node or not node.attributes.get_int("keepdims", 1) or len(axes := integers(node, 1, "axes")) != 1:
+        return None
+    return operand(node, 0), axes[0] % len(dims(value))
+
+
+def _squared(pieces: Pieces, value: ir.Value) -> ir.Value | None:
+    node = pieces.take(value, "Mul", "Pow")
+    if not node:
+        return None
+    x, other = operand(node, 0), operand(node, 1)
+    return x if (x is other if node.op_type == "Mul" else scalar(other) == 2) else None
+
+
+def _uncentred(pieces: Pieces, value: ir.Value, axis: int) -> tuple[ir.Value, bool]:
+    """The value before it lost its mean, and whether it did."""
+    value, trial = _unwidened(pieces, value), pieces.branch()
+    node = trial.take(value, "Sub")
+    if not node or _mean(trial, operand(node, 1)) != (operand(node, 0), axis):
+        return value, False
+    pieces.nodes = trial.nodes
+    return operand(node, 0), True
+
+
+def _unwidened(pieces: Pieces, value: ir.Value) -> ir.Value:
+    return pieces.uncast(value) if value.dtype == ir.DataType.FLOAT else value
+
+
+def _fits_a_kernel(draft: Draft, source: ir.Value, axis: int) -> bool:
+    return not is_constant(source) and dims(source)[axis] <= MAX_ROW and not (draft.batched and axis == 0)
+
+
+def _rows(draft: Draft, source: ir.Value, axis: int) -> Order:
+    """An order with this axis last."""
+    held = (order for order in draft.orders(source) if order[-1] == axis)
+    return next(held, channels_last(len(dims(source)), axis))
 
 
 @lowers("InstanceNormalization", "GroupNormalization")
@@ -128,7 +226,16 @@ def _scaled(
     """Deviations over their root mean square, with the node's scale and bias."""
     epsilon = node.attributes.get_float("epsilon", 1e-5)
     factor = mean(square(centred), lambda x: apply("Div", 1, apply("Sqrt", apply("Add", x, epsilon))))
-    result = apply("Mul", centred, factor)
+    return _affine(draft, node, apply("Mul", centred, factor), order, shaped)
+
+
+def _affine(
+    draft: Draft,
+    node: ir.Node,
+    result: Expression,
+    order: Order,
+    shaped: Callable[[NDArray[Any]], NDArray[Any]],
+) -> Expression:
     if ((gain := constant_array(operand(node, 1), "scale")) != 1).any():
         result = apply("Mul", result, draft.broadcast(shaped(gain), order))
     if (given := optional_operand(node, 2)) is not None and (bias := constant_array(given, "bias")).any():

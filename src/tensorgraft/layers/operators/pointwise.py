@@ -21,6 +21,7 @@ from tensorgraft.layers.operators.table import (
 
 # Takes the node, then an expression for each input that is present.
 Formula = Callable[..., Expression]
+FORMULAS: dict[str, Formula] = {}
 
 FOLDED: dict[str, Operator] = {
     "Add": "Add", "Sub": "Sub", "Mul": "Mul", "Div": "Div", "Max": "Max", "Min": "Min", "Sum": "Add",
@@ -44,6 +45,7 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
             leaves = {value: draft.leaf(value, order) for value in values}
             draft.pointwise(node, node.outputs[0], order, build(node, *(leaves[value] for value in values)))
 
+        FORMULAS.update(dict.fromkeys(op_types, build))
         return build
 
     return register
@@ -87,7 +89,7 @@ def mean(node: ir.Node, *operands: Expression) -> Expression:
 
 @formula("Cast")
 def cast(node: ir.Node, x: Expression) -> Expression:
-    """Between floats and bool, and from uint8."""
+    """Between floats and bool; from uint8; from int32 and int64, and to those from anything but a float."""
     return apply("Where", x, 1, 0) if node.outputs[0].dtype == ir.DataType.BOOL else x
 
 
@@ -195,12 +197,7 @@ def mish(node: ir.Node, x: Expression) -> Expression:
 
 @formula("Gelu")
 def gelu(node: ir.Node, x: Expression) -> Expression:
-    if node.attributes.get_string("approximate", "none") == "tanh":
-        cubic = apply("Add", x, apply("Mul", _fold("Mul", [x] * 3), 0.044715))
-        sign = apply("Tanh", apply("Mul", cubic, math.sqrt(2 / math.pi)))
-    else:
-        sign = apply("Erf", apply("Mul", x, math.sqrt(0.5)))
-    return apply("Mul", apply("Mul", x, 0.5), apply("Add", sign, 1))
+    return apply("GeluTanh" if node.attributes.get_string("approximate", "none") == "tanh" else "Gelu", x)
 
 
 def _scalar(expression: Expression) -> float | None:

@@ -8,9 +8,10 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.layers.expression import RESULT, Expression, Load, apply
+from tensorgraft.layers.expression import RESULT, Expression, Load, apply, compact
 from tensorgraft.layers.layer import Reduce
 from tensorgraft.layers.operators.draft import Draft, Order, channels_last, natural
+from tensorgraft.layers.operators.pieces import is_float
 from tensorgraft.layers.operators.selection import select
 from tensorgraft.layers.operators.table import Unsupported, axis_of, dims, integers, lowers, operand
 from tensorgraft.layers.operators.windows import add_global_pool
@@ -19,6 +20,7 @@ Kind = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
 Step = Callable[[Expression], Expression]
 
 _EXACT_INDICES = 2**24  # in float32
+_LONGEST_RUNNING_SUM = 1024  # each result is summed on its own
 _FINITE = float(np.finfo(np.float32).max)
 
 
@@ -89,7 +91,7 @@ def reduce(draft: Draft, node: ir.Node) -> None:
         raise Unsupported("a reduction over no axes")
     axes = axes or set(range(rank))
     kept = [axis for axis in range(rank) if axis not in axes]
-    pools = node.op_type in ("ReduceMax", "ReduceMean") and source.dtype != ir.DataType.BOOL
+    pools = node.op_type in ("ReduceMax", "ReduceMean") and is_float(source)
     if pools and len(kept) == 2 and kept[0] == 0 and channels_last(rank, kept[1]) in draft.orders(source):
         add_global_pool(draft, node, kept[1])
         return
@@ -106,7 +108,7 @@ def reduce(draft: Draft, node: ir.Node) -> None:
 
 @lowers("ArgMax", "ArgMin")
 def place_of_extreme(draft: Draft, node: ir.Node) -> None:
-    """Not along a free batch. Whatever reads the indices stays with the host."""
+    """Not along a free batch."""
     source, axis = operand(node, 0), axis_of(node, 0)
     size = dims(source)[axis]
     if size > _EXACT_INDICES:
@@ -117,6 +119,30 @@ def place_of_extreme(draft: Draft, node: ir.Node) -> None:
     order, x, reducer = along(draft, node, source, [axis])
     kind: Kind = "argmax" if node.op_type == "ArgMax" else "argmin"
     _write(draft, node, reducer(kind, x, apply("Sub", size - 1, RESULT) if last else RESULT), order, [axis])
+
+
+@lowers("CumSum")
+def running_sum(draft: Draft, node: ir.Node) -> None:
+    """Of integers, along a constant axis of up to 1,024 elements."""
+    source, output = operand(node, 0), node.outputs[0]
+    shape = dims(source)
+    axis = integers(node, 1, "axis")[0] % len(shape)
+    draft.keep_batch([axis])
+    if is_float(source) or shape[axis] > _LONGEST_RUNNING_SUM:
+        raise Unsupported(
+            "a running sum of floats" if is_float(source) else f"an axis of {shape[axis]:,} elements"
+        )
+    order, length = channels_last(len(shape), axis), shape[axis]
+    rows = draft.shape(tensor := draft.read(source, order))[:-1]
+    terms = draft.scratch(node, (*rows, 1, length))
+    draft.copy((), tensor, natural(len(shape)), terms)
+    places = np.arange(length) * (-1 if node.attributes.get_int("reverse", 0) else 1)
+    term, total = (compact(places.reshape(*[1] * len(rows), *sizes)) for sizes in ((1, -1), (-1, 1)))
+    counts = apply("Less" if node.attributes.get_int("exclusive", 0) else "LessOrEqual", term, total)
+    sums = Reducer(draft, node, (*rows, length, length), [len(shape)])(
+        "sum", apply("Mul", counts, Load(terms))
+    )
+    draft.copy((), sums.tensor, natural(len(shape) + 1), draft.write(output, order))
 
 
 def along(

@@ -16,6 +16,7 @@ from tensorgraft.layers.operators.table import (
     constant_array,
     dims,
     integers,
+    is_constant,
     lowers,
     operand,
     optional_operand,
@@ -73,9 +74,7 @@ def pad(draft: Draft, node: ir.Node) -> None:
     select(draft, node, source, node.outputs[0], places, fill)
 
 
-@lowers("Gather")
 def gather(draft: Draft, node: ir.Node) -> None:
-    """Constant indices; not along a free batch."""
     source, output, axis = operand(node, 0), node.outputs[0], axis_of(node, 0)
     draft.keep_batch([axis])
     shape, indices = dims(source), constant_array(operand(node, 1), "indices")
@@ -91,8 +90,11 @@ def gather(draft: Draft, node: ir.Node) -> None:
 
 @lowers("Tile", "Expand")
 def tile(draft: Draft, node: ir.Node) -> None:
-    """Constant counts; not along a free batch."""
-    repeat(draft, node, operand(node, 0), node.outputs[0])
+    """Constant counts; along a free batch only for a constant, such as a class token."""
+    if node.op_type == "Expand" and is_constant(operand(node, 0)):
+        draft.fill(node, node.outputs[0], constant_array(operand(node, 0), "an operand"))
+    else:
+        repeat(draft, node, operand(node, 0), node.outputs[0])
 
 
 def repeat(draft: Draft, node: ir.Node, source: ir.Value, output: ir.Value) -> None:

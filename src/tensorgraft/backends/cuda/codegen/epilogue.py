@@ -14,7 +14,7 @@ from tensorgraft.backends.cuda.codegen import movement
 from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Parameter, Result, loads
-from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Resample
+from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Lookup, Resample
 from tensorgraft.layers.tensor import FLOAT32, INT8
 
 _LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
@@ -26,6 +26,8 @@ _TEMPLATES = {
     "Pow": "libdevice.pow(*tl.broadcast({}, {}))", "Where": "tl.where({} != 0, {}, {})",
     "Less": "({} < {}).to(tl.float32)", "LessOrEqual": "({} <= {}).to(tl.float32)",
     "Equal": "({} == {}).to(tl.float32)", "Fma": "fma({}, {}, {})",
+    "Gelu": "{0} * 0.5 * (1.0 + tl.erf({0} * 0.7071067811865476))",
+    "GeluTanh": "{0} * tl.sigmoid({0} * (1.5957691216057308 + 0.07135481627260025 * {0} * {0}))",
 } | {name: f"libdevice.{name.lower()}({{}})" for name in _LIBRARY}  # fmt: skip
 # Quotients that are rounded or compared have to be exact, and those that end in 8 bits can be rough.
 _EXACT = _TEMPLATES | {"Div": "tl.div_rn(*tl.broadcast({}, {}))"}
@@ -77,6 +79,8 @@ def _result(f: Function, layer: Layer, computed: Affine) -> tuple[str, Affine]:
             return movement.copied(f, layer)
         case Resample():
             return movement.resampled(f, layer)
+        case Lookup():
+            return movement.looked_up(f, layer)
         case Concat():
             return movement.joined(f, layer)
     return "result", computed

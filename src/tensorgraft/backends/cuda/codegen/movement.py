@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda.arguments import Packed
+from tensorgraft.backends.cuda.arguments import Number, Packed
 from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding, per_channel, strides_of
-from tensorgraft.layers.layer import Concat, Copy, Resample, Taps
+from tensorgraft.layers.layer import Concat, Copy, Lookup, Resample, Taps
 
 
 def copied(f: Function, copy: Copy) -> tuple[str, Affine]:
@@ -89,6 +89,20 @@ def _look_up(f: Function, axis: int, taps: Taps, stride: int) -> list[tuple[str,
         )
         for tap in range(taps.index.shape[1])
     ]
+
+
+def looked_up(f: Function, layer: Lookup) -> tuple[str, Affine]:
+    rows = []
+    for name, table in zip(layer.indices, layer.tables, strict=True):
+        strides = strides_of(f.storage.program.tensors[name].shape, f.storage.pitch(name))
+        address = f.assign(f"{f.address([*strides, 0])} + channel * 0")
+        index = f.assign(f"tl.load({f.operand(f.storage.pointer(name))} + {address}, mask, 0)")
+        count = f.operand(Number(len(table)))
+        valid = f.assign(f"({index} >= -{count}) & ({index} < {count})")
+        row = f.assign(f"tl.where({index} < 0, {index} + {count}, {index}).to(tl.int32)")
+        found = f.load(Packed(table), f"{row} * {table.shape[1]} + channel", f"mask & {valid}")
+        rows.append(f.assign(f"tl.where({valid}, {found}, {f.operand(Number(math.nan))})"))
+    return f.assign(" + ".join(rows)), Affine()
 
 
 def joined(f: Function, layer: Concat) -> tuple[str, Affine]:

@@ -1,0 +1,47 @@
+"""Attention, normalisation and look-up as standard ONNX in float32."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.backends.cpu.layout import Layout, Placed
+from tensorgraft.backends.cpu.nodes import Nodes
+from tensorgraft.layers.layer import Attention, Lookup, Normalise
+from tensorgraft.layers.tensor import FLOAT32
+
+_HAS_LAYER_NORMALIZATION = 17
+
+
+def normalise(emit: Nodes, x: ir.Value, layer: Normalise, channels: int) -> ir.Value:
+    if layer.centred and emit.opset >= _HAS_LAYER_NORMALIZATION:
+        return emit("LayerNormalization", x, np.ones(channels, np.float32), epsilon=layer.epsilon)
+    x = emit("Sub", x, emit.reduce("ReduceMean", x, -1)) if layer.centred else x
+    variance = emit.reduce("ReduceMean", emit("Pow", x, np.float32(2)), -1)
+    return emit("Div", x, emit("Sqrt", emit("Add", variance, np.float32(layer.epsilon))))
+
+
+def attention(emit: Nodes, factors: Sequence[Placed], mask: ir.Value | None, layer: Attention) -> Placed:
+    def by_head(x: Placed, order: tuple[int, ...]) -> ir.Value:
+        shape = (*x.shape[:2], layer.heads, x.shape[2] // layer.heads)
+        return emit.transpose(emit.reshape(x.to(Layout.NHWC, emit), shape), order)
+
+    query, key, value = factors
+    scores = emit("MatMul", by_head(query, (0, 2, 1, 3)), by_head(key, (0, 2, 3, 1)))
+    scores = emit("Mul", scores, np.float32(layer.scale))
+    scores = scores if mask is None else emit("Add", scores, mask)
+    if layer.causal:
+        scores = emit("Where", np.tri(query.shape[1], key.shape[1], dtype=bool), scores, np.float32(-np.inf))
+    weights = emit("Softmax", scores, axis=-1)
+    if layer.guarded:
+        weights = emit("Where", emit("IsNaN", weights), np.float32(0), weights)
+    mixed = emit.transpose(emit("MatMul", weights, by_head(value, (0, 2, 1, 3))), (0, 2, 1, 3))
+    shape = (*query.shape[:2], value.shape[2])
+    return Placed(emit.reshape(mixed, shape), shape)
+
+
+def look_up(emit: Nodes, indices: Sequence[ir.Value], layer: Lookup) -> ir.Value:
+    """ONNX Runtime refuses an index that is out of range."""
+    rows = (emit("Gather", table, each) for table, each in zip(layer.tables, indices, strict=True))
+    return functools.reduce(functools.partial(emit, "Add"), (emit.cast(row, FLOAT32) for row in rows))

@@ -1,0 +1,170 @@
+"""Keeps the batch first where a model moves it away for a while, since a segment holds it nowhere else.
+
+Attention does so to unpack (3, batch, heads, ...) into queries, keys and values, and PyTorch's own works on
+(tokens, batch, channels). From such a Transpose on, values are followed as views. Work on single rows is done
+before the move instead, and a view is written out only when some other node reads it.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.names import stand_in
+from tensorgraft.graph.nodes import constant, operand, standard_op, writes
+from tensorgraft.graph.rebuilding import Rebuilder
+from tensorgraft.graph.views import View, by_stride, sizes_of
+
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_ELEMENTWISE = (
+    "Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Neg", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid",
+    "Relu", "Gelu", "Cast",
+)  # fmt: skip
+
+
+def keep_batch_first(model: ir.Model, editor: Editor) -> None:
+    views: dict[ir.Value | None, View] = {}
+    plain: set[ir.Value] = set()  # views that cannot be written more simply than they are
+
+    def write_out(value: ir.Value | None) -> None:
+        if value in views and value not in plain and value and (node := value.producer()):
+            new = Rebuilder(model, editor, node).substitute(value, views[value].written)
+            views[new] = views[value]
+            plain.add(new)
+
+    for node in list(model.graph):
+        data = operand(node, 0)
+        if data not in views and (start := _start(node)):
+            found = _moved(node, start)
+            plain.update(node.outputs)
+        else:
+            found = _moved(node, views[data]) if data in views else None
+            found = found or _on_rows(Rebuilder(model, editor, node), views)
+        if found:
+            views |= zip(node.outputs, found, strict=False)
+        else:
+            for value in node.inputs:
+                write_out(value)
+    for value in list(model.graph.outputs):
+        write_out(value)
+
+
+def _start(node: ir.Node) -> View | None:
+    """The input of a Transpose that moves the first axis, as it was before any reshapes."""
+    data = operand(node, 0)
+    if standard_op(node) != "Transpose" or not data or not (sizes := sizes_of(data)):
+        return None
+    if not node.attributes.get_ints("perm", [1])[0]:
+        return None
+    while (source := data.producer()) and standard_op(source) in _RESHAPES:
+        if not (earlier := source.inputs[0]) or not sizes_of(earlier):
+            break
+        data = earlier
+    return View.of(data).reshaped(sizes)
+
+
+def _moved(node: ir.Node, view: View) -> list[View] | None:
+    """The outputs of a node that only moves or picks elements."""
+    op, shapes = standard_op(node), [sizes_of(value) or [] for value in node.outputs]
+    axis, found = node.attributes.get_int("axis", 0), list[View | None]()
+    if not all(shapes):
+        return None
+    if op in _RESHAPES:
+        found = [view.reshaped(shapes[0])]
+    elif op == "Transpose":
+        found = [view.transposed(node.attributes.get_ints("perm") or range(len(view.axes))[::-1])]
+    elif op == "Split":
+        sizes = [shape[axis] for shape in shapes]
+        found = [view.sliced(axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+    elif op == "Gather" and (index := constant(node.inputs[1])) is not None and index.size == 1:
+        place, size = int(index.item()), view.sizes[axis]
+        picked = view.sliced(axis, place % size, 1) if -size <= place < size else None
+        found = [picked and picked.reshaped(shapes[0])]
+    elif op == "Slice":
+        found = [_sliced(node, view, shapes[0])]
+    regular = [each for each in found if each and each.is_regular]
+    return regular if len(regular) == len(shapes) else None
+
+
+def _sliced(node: ir.Node, view: View, sizes: list[int]) -> View | None:
+    starts, _, axes, steps = (constant(operand(node, index)) for index in range(1, 5))
+    if any(value and value.const_value is None for value in node.inputs[1:]) or starts is None:
+        return None
+    if starts.size != 1 or (steps is not None and steps.item() != 1):
+        return None
+    axis = 0 if axes is None else int(axes.item())
+    return view.sliced(axis, slice(int(starts.item()), None).indices(view.sizes[axis])[0], sizes[axis])
+
+
+def _on_rows(builder: Rebuilder, views: dict[ir.Value | None, View]) -> list[View] | None:
+    """The output of a node that treats each row alike, computed on the rows in their stored order."""
+    node = builder.node
+    moving = [value for value in node.inputs if value and value.const_value is None]
+    if not moving or any(value not in views for value in moving) or not _treats_rows_alike(node, moving):
+        return None
+    first = views[moving[0]]
+    rows = replace(first, axes=first.axes[:-1]).runs
+    if (
+        not rows
+        or by_stride(first.runs)[0] not in rows[1:]
+        or len({_row_order(views[x]) for x in moving}) > 1
+    ):
+        return None
+    given: dict[ir.Value | None, ir.Value] = {}
+    for value in dict.fromkeys(moving):
+        view = views[value]
+        leading = by_stride(run for axis in view.axes[:-1] for run in axis)
+        given[value] = replace(view, axes=(*((run,) for run in leading), view.axes[-1])).written(builder)
+        if given[value] is not view.base:
+            stand_in(given[value], value)
+    result = _repeated_on(builder, [given.get(value, value) for value in node.inputs if value])
+    stand_in(result, node.outputs[0])
+    *stored, last = View.of(result).axes
+    runs = dict(zip(by_stride(rows), (run for (run,) in stored), strict=True))
+    return [View(result, (*(tuple(runs[run] for run in axis) for axis in first.axes[:-1]), last))]
+
+
+def _row_order(view: View) -> object:
+    rows = by_stride(run for axis in view.axes[:-1] for run in axis)
+    return tuple(tuple((run.size, rows.index(run)) for run in axis) for axis in view.axes[:-1])
+
+
+def _treats_rows_alike(node: ir.Node, moving: list[ir.Value]) -> bool:
+    op, attributes = standard_op(node), node.attributes
+    ranks = [len(value.shape or ()) for value in node.inputs if value and value not in moving]
+    if len(writes(node)) > 1 or not sizes_of(node.outputs[0]):
+        return False
+    if op in _ELEMENTWISE:
+        return all(rank <= 1 for rank in ranks)
+    if moving != [node.inputs[0]]:
+        return False
+    last = (-1, len(moving[0].shape or ()) - 1)
+    if op == "ReduceMean":
+        given = constant(operand(node, 1))
+        axes = attributes.get_ints("axes", ()) if given is None else given.ravel().tolist()
+        return len(axes) == 1 and axes[0] in last and attributes.get_int("keepdims", 1) == 1
+    if op in ("LayerNormalization", "RMSNormalization"):
+        return attributes.get_int("axis", -1) in last and all(rank <= 1 for rank in ranks)
+    unscaled = attributes.get_float("alpha", 1.0) == attributes.get_float("beta", 1.0) == 1
+    return (
+        op in ("Gemm", "MatMul")
+        and ranks in ([2], [2, 1])
+        and unscaled
+        and not attributes.get_int("transA", 0)
+    )
+
+
+def _repeated_on(builder: Rebuilder, inputs: list[Any]) -> ir.Value:
+    """The node's work on inputs that may have another rank."""
+    node = builder.node
+    if node.op_type == "Gemm":
+        weights = inputs[1].const_value.numpy().T if node.attributes.get_int("transB", 0) else inputs[1]
+        product = builder.add("MatMul", inputs[0], weights)
+        return builder.add("Add", product, inputs[2]) if len(inputs) > 2 else product
+    attributes: dict[str, Any] = dict(node.attributes)
+    attributes |= {name: last for name, last in (("axis", -1), ("axes", [-1])) if name in attributes}
+    if node.op_type == "ReduceMean" and len(inputs) > 1:
+        inputs[1] = np.array([-1], np.int64)
+    return builder.add(node.op_type, *inputs, **attributes)

@@ -1,0 +1,52 @@
+"""Constants that are repeated for each sample of a free batch, such as a class token.
+
+Exporters take the batch size from whichever tensor is at hand. Each becomes an Expand that takes it from an
+input of the model, so that a segment, which knows its batch, needs none of that arithmetic.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.inference import infer
+from tensorgraft.graph.nodes import constant, standard_op
+from tensorgraft.graph.shapes import KnownShape, known_shape
+
+_SOURCE = "tensorgraft.batch_source"
+
+
+def settle_repeats(model: ir.Model, editor: Editor) -> None:
+    batched = [v for v in model.graph.inputs if (s := known_shape(v)) and s.batched and len(s.dims) > 1]
+    for node in list(model.graph) if batched else ():
+        shape = known_shape(node.outputs[0]) if node.outputs else None
+        if not shape or not shape.batched or (unit := _repeated(node, shape)) is None:
+            continue
+        start = len(editor.added)
+        size = editor.insert(node, "Gather", editor.insert(node, "Shape", batched[0]), np.zeros(1, np.int64))
+        size = editor.insert(node, "Mul", size, np.array(shape.dims[:1], np.int64))
+        target = editor.insert(node, "Concat", size, np.array(shape.dims[1:], np.int64), axis=0)
+        for added in editor.added[start:]:
+            infer(model, added)
+        node.op_type = "Expand"
+        node.attributes.clear()
+        editor.set_input(node, 0, unit)
+        node.resize_inputs(2)
+        node.replace_input_with(1, target)
+        node.meta[_SOURCE] = batched[0]
+
+
+def batch_source(node: ir.Node) -> ir.Value | None:
+    """The model's input whose batch the node repeats a constant for."""
+    source: ir.Value | None = node.meta.get(_SOURCE)
+    return source
+
+
+def _repeated(node: ir.Node, shape: KnownShape) -> np.ndarray | None:
+    op = standard_op(node)
+    if op == "ConstantOfShape":
+        value = node.attributes.get_tensor("value")
+        return np.zeros((), np.float32) if value is None else value.numpy().reshape(())
+    unit = constant(node.inputs[0]) if op in ("Expand", "Tile") else None
+    if op == "Tile" and unit is not None and unit.shape != (1, *shape.dims[1:]):
+        return None
+    return unit

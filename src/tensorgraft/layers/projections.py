@@ -1,0 +1,46 @@
+"""Merges the products that make queries, keys and values from one tensor into one wider product."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from tensorgraft.layers.expression import Result
+from tensorgraft.layers.layer import Attention, Conv, Layer, Resample, Taps, Window
+from tensorgraft.layers.program import Program
+from tensorgraft.layers.schedule import schedule
+
+
+def with_projections_merged(program: Program) -> Program:
+    """Each old result becomes a slice of the new one's channels."""
+    siblings: defaultdict[object, list[Conv]] = defaultdict(list)
+    for layer in program.layers:
+        if isinstance(layer, Conv) and (reader := _attention_after(program, layer)):
+            siblings[layer.input, reader].append(layer)
+    tensors, writer = dict(program.tensors), dict(program.writer)
+    for convs in (convs for convs in siblings.values() if len(convs) > 1):
+        name, first = f"{convs[0].output}@merged", tensors[convs[0].output]
+        while name in tensors:
+            name += "'"
+        weight, bias = (
+            np.concatenate(parts) for parts in zip(*((c.weight, c.bias) for c in convs), strict=True)
+        )
+        nodes = tuple(dict.fromkeys(node for conv in convs for node in conv.nodes))
+        writer[name] = replace(convs[0], nodes=nodes, output=name, weight=weight, bias=bias)
+        tensors[name] = replace(first, shape=(*first.shape[:-1], len(weight)), origin=None)
+        start = 0
+        for conv in convs:
+            channels = Taps(np.arange(start, start := start + len(conv.weight), dtype=np.int32)[:, None])
+            writer[conv.output] = Resample(
+                nodes=(), input=name, output=conv.output, axes=(None, None, channels)
+            )
+    return replace(program, tensors=tensors, layers=schedule(writer, program.outputs))
+
+
+def _attention_after(program: Program, conv: Conv) -> Layer | None:
+    """The attention that alone reads a plain product."""
+    plain = conv.window == Window() and conv.groups == 1 and isinstance(conv.epilogue, Result)
+    match program.readers[conv.output]:
+        case [Attention() as reader] if plain and conv.output not in program.outputs:
+            return reader if conv.output in (reader.query, reader.key, reader.value) else None
+    return None
