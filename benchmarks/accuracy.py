@@ -27,7 +27,6 @@ from tensorgraft.runtime.device import resolve
 from tensorgraft.summary import table
 
 import cpu_peers
-import subjects
 from subjects import Batch, Subject
 
 MODELS = ("resnet18", "resnet50", "mobilenetv2_100", "mobilenetv3_large_100", "efficientnet_b0")
@@ -45,6 +44,12 @@ class Row:
     engine: str
     agreement: float
     int8_macs: float | None  # the peers do not say
+
+
+def split(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The photographs that calibrate, and those that evaluate."""
+    paths = sorted(path for path in folder.glob("*.*") if path.stem.isdecimal())
+    return [x for x in paths if int(x.stem) % 8 == 0], [x for x in paths if int(x.stem) % 8]
 
 
 def read(paths: Sequence[Path]) -> list[Batch]:
@@ -112,15 +117,13 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
-    paths = sorted(path for path in args.images.glob("*.*") if path.stem.isdecimal())
-    for_calibration = [path for path in paths if int(path.stem) % 8 == 0]
-    for_evaluation = [path for path in paths if int(path.stem) % 8]
+    for_calibration, for_evaluation = split(args.images)
     if not for_calibration or not for_evaluation:
         parser.error(f"'{args.images}' needs images whose number divides by 8, and others")
     calibration, evaluation, rows = read(for_calibration), read(for_evaluation), []
     with tempfile.TemporaryDirectory() as folder:
         for name in args.models:
-            subject = subjects.load(name, Path(folder), size=CROP, pretrained=True)
+            subject = Subject(name, Path(folder), CROP, pretrained=True)
             for row in measure(subject, calibration, evaluation):
                 print(*cells(row), sep="  ", file=sys.stderr, flush=True)  # progress, on a run of minutes
                 rows.append(row)

@@ -43,7 +43,7 @@ def alone_ms(call: Callable[[], object]) -> float:
 
 def routes(args: argparse.Namespace, subject: subjects.Subject, model: Any, x: torch.Tensor) -> Iterator[Any]:
     """For each: its name, what to call, its summary, and the batch sizes that it serves."""
-    data = subject.noise(32, 224, seed=1)["x"] if args.precision == "int8" else None
+    data = subject.noise(32, seed=1)["x"] if args.precision == "int8" else None
     options = {"precision": args.precision, "calibration": data, "check": False}
     # Tuned for the same batch sizes, the routes share their kernels and tactics through the cache.
     shapes = [(batch, *x.shape[1:]) for batch in (min(args.batch), min(args.batch), max(args.batch))]
@@ -72,8 +72,8 @@ def main() -> int:
 
     rows, base, failed = [], {}, False
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        subject = subjects.load("resnet50", Path(folder), size=224, pretrained=False)
-        model = torch.load(subject.module, weights_only=False).cuda()
+        subject = subjects.Subject("resnet50", Path(folder), 224)
+        model = subject.module().cuda()
         images = torch.randn(max(args.batch), 3, 224, 224, device="cuda")
         expected = model(images)
         for name, call, summary, batches in routes(args, subject, model, images):

@@ -1,82 +1,117 @@
-"""PyTorch on the GPU in FP16, channels last, replayed as a CUDA graph; and the clock for all GPU timings."""
+"""PyTorch in FP16 or FP8, channels last, replayed as a CUDA graph; and the clock for calls on its tensors."""
 
-import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
+from torch import Tensor, nn
 
 _ROUNDS = 15
-_QUEUED_CALLS = 20
-_forward: Callable[[], torch.Tensor]  # in a peer's own process, its model applied to its input
+_ROUND_MS = 30
+_FEWEST_CALLS, _MOST_CALLS = 2, 20
+_FP8 = torch.float8_e4m3fn
+_FP8_LARGEST = torch.finfo(_FP8).max
 
 
-def median_ms(call: Callable[[], object]) -> float:
+def median_ms(call: Callable[[], object], device: str = "cuda") -> float:
     """The time for a call, with several queued on the current stream between two CUDA events."""
-    times = []
-    for _ in range(1 + _ROUNDS):
+
+    def round_ms(calls: int) -> float:
+        if device == "cpu":
+            began = time.perf_counter()
+            call()
+            return 1000 * (time.perf_counter() - began)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        call()  # so that the GPU is not waiting for the host as the clock starts
         start.record()
-        for _ in range(_QUEUED_CALLS):
+        for _ in range(calls):
             call()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) / _QUEUED_CALLS)
-    return statistics.median(times[1:])  # the first round warms up
+        return start.elapsed_time(end) / calls
+
+    calls = min(max(round(_ROUND_MS / round_ms(_FEWEST_CALLS)), _FEWEST_CALLS), _MOST_CALLS)
+    return statistics.median(round_ms(calls) for _ in range(_ROUNDS))
 
 
-class Peer:
-    """Starts to build at once, in a process of its own, and then leaves the GPU alone until it is timed."""
-
-    def __init__(self, module: Path, images: NDArray[Any], *, compiled: bool) -> None:
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.built = self._process.submit(_build, module, images, compiled)
-
-    def median_ms(self) -> float:
-        with self._process:
-            return self._process.submit(_time).result()
+def half(model: nn.Module, inputs: Sequence[Tensor]) -> tuple[nn.Module, list[Tensor]]:
+    last = torch.channels_last
+    halved = [x.to(torch.half, memory_format=last) if x.is_floating_point() else x for x in inputs]
+    return model.to(inputs[0].device, torch.half, memory_format=last), halved
 
 
-def _build(module: Path, images: NDArray[Any], compiled: bool) -> tuple[float, NDArray[Any]]:
-    """The seconds that it took, and the output."""
-    global _forward
-    place = {"device": "cuda", "dtype": torch.half, "memory_format": torch.channels_last}
-    model = torch.load(module, weights_only=False).to(**place)
-    x = torch.from_numpy(images).to(**place)
-    start = time.perf_counter()
-    if compiled:
-        from torch._inductor import config
+class Fp8Linear(nn.Module):
+    """With one fixed scale for the input and one for the weight, which is PyTorch's fastest form."""
 
-        config.freezing = True
-        config.compile_threads = 4
-        model = torch.compile(model, dynamic=False)
+    def __init__(self, linear: nn.Linear, largest_input: Tensor) -> None:
+        super().__init__()
+        self.bias = linear.bias
+        self.input_scale = largest_input.float() / _FP8_LARGEST
+        self.inverse_scale = 1 / float(self.input_scale)
+        self.weight_scale = linear.weight.abs().max().float() / _FP8_LARGEST
+        self.narrow = (linear.weight.float() / self.weight_scale).to(_FP8)
 
-    def forward() -> torch.Tensor:
-        with torch.no_grad():
-            return model(x)
-
-    _forward = forward
-    output = forward().float().cpu().numpy()
-    return time.perf_counter() - start, output
+    def forward(self, x: Tensor) -> Tensor:
+        rows = (x.flatten(0, -2) * self.inverse_scale).clamp(-_FP8_LARGEST, _FP8_LARGEST).to(_FP8)
+        scales = self.input_scale, self.weight_scale
+        y = torch._scaled_mm(
+            rows, self.narrow.t(), *scales, self.bias, out_dtype=x.dtype, use_fast_accum=True
+        )
+        return y.unflatten(0, x.shape[:-1])
 
 
-def _time() -> float:
+def use_fp8(model: nn.Module, samples: Sequence[Tensor]) -> None:
+    """Replace each linear layer whose sizes allow it, with the range that its input has on these samples."""
+    largest: dict[str, Tensor] = {}
+
+    def record(name: str, _: nn.Module, arguments: tuple[Tensor]) -> None:
+        largest[name] = arguments[0].abs().max()
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear) and not layer.in_features % 16 and not layer.out_features % 16:
+            layer.register_forward_pre_hook(partial(record, name))
+    model(*samples)
+    for name, value in largest.items():
+        model.set_submodule(name, Fp8Linear(model.get_submodule(name), value))
+
+
+def compiled(model: nn.Module, turn: Callable[[], AbstractContextManager[None]]) -> Callable[..., Tensor]:
+    """`torch.compile` with frozen weights. It runs only in its turn, since its first run times kernels."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+
+    config.freezing = True
+    config.compile_threads = 4
+
+    def backend(graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
+        run = compile_fx(graph, example)
+
+        def in_turn(*arguments: Any) -> Any:
+            with turn():
+                return run(*arguments)
+
+        return in_turn
+
+    return torch.compile(model, backend=backend, dynamic=False)
+
+
+def replay_ms(forward: Callable[[], object]) -> float:
+    def measure() -> float:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        with torch.no_grad(), torch.cuda.stream(stream):
+            for _ in range(3):
+                forward()
+            with torch.cuda.graph(graph, stream=stream):
+                forward()
+            return median_ms(graph.replay)
+
+    torch.cuda.synchronize()
     torch.backends.cudnn.benchmark = True
-    # cuDNN remembers its kernels by thread: a new one chooses them again, now that the GPU is quiet.
+    # cuDNN remembers its kernels by thread: a new one chooses them again, by timing them.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_time_replay).result()
-
-
-def _time_replay() -> float:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            _forward()
-        with torch.cuda.graph(graph, stream=stream):
-            _forward()
-        return median_ms(graph.replay)
+        return thread.submit(measure).result()

@@ -1,32 +1,37 @@
 """Time tensorgraft beside its peers in one run, after checking every output against the float model.
 
     python benchmarks/speed.py resnet50 mobilenetv2_100 --batch 1 128 --precision int8 fp16
+    python benchmarks/speed.py --suite table --results table.jsonl --minutes 5
+    python benchmarks/speed.py --suite wide --only 'swin*' '*:64:*' --skip '*-cli'
 
-Exits with 1 if an output is wrong. Needs PyTorch on a GPU, and timm for models given by name.
+On a GPU, engines are built side by side and timed one at a time; --workers 1 gives true build times.
+Exits with 1 if tensorgraft fails or is wrong. Needs PyTorch on a GPU, and timm for models given by name.
 """
 
 import argparse
-import json
+import math
 import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatch
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import tensorgraft as tg
 from tensorgraft.runtime.device import resolve
-from tensorgraft.summary import table
 
 import cpu_peers
-import subjects
-from subjects import Batch, Subject
+import parallel
+import results
+from contenders import Settings, options
+from results import OURS, Case, Row
+from subjects import Subject, usual_size
+from suites import SUITES, Entry
 
 CPU_PEERS = {
     "ort-fp32": cpu_peers.ort_fp32,
@@ -34,53 +39,10 @@ CPU_PEERS = {
     "ort-int8-qoperator": cpu_peers.ort_int8_qoperator,
     "openvino-int8": cpu_peers.openvino_int8,
 }
-GPU_PEERS = ("torch-compile-fp16", "torch-eager-fp16")
-# The relative error beyond which an output is taken for a fault rather than for rounding.
-LIMITS = {"int8": 0.2, "bf16": 0.1, "fp16": 0.03, "fp32": 0.001}
-DISTINCT_SAMPLES = 7  # repeated to fill a batch; no tile size is a multiple of it
+GPU_PEERS = ("torch-compile-fp16", "torch-compile-fp8", "torch-eager-fp16", "xla-fp16")
+LIBRARIES = {"torch", "triton", "jax", "timm", "transformers", "onnxruntime", "openvino", "nvidia-cudnn-cu13"}
 CPU_ROUNDS = 15
 CPU_ROUND_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Case:
-    subject: Subject
-    batch: int
-    calibration: list[Batch]
-    inputs: Batch
-    expected: list[Any]
-
-    def error(self, outputs: Sequence[Any]) -> float:
-        """The largest relative error of any output."""
-        pairs = [(np.float64(a), np.float64(e)) for a, e in zip(outputs, self.expected, strict=True)]
-        return float(np.max([np.linalg.norm(a - e) / (np.linalg.norm(e) or 1) for a, e in pairs]))
-
-
-@dataclass
-class Row:
-    model: str
-    batch: int
-    engine: str
-    build_s: float
-    cached_build_s: float | None = None
-    fallbacks: int | None = None
-    mac_fraction: dict[str, float] = field(default_factory=dict)
-    error: float = np.nan
-    ms: float = np.nan
-
-    @property
-    def wrong(self) -> bool:
-        return not self.error <= next(limit for name, limit in LIMITS.items() if name in self.engine)
-
-
-def cases(subject: Subject, args: argparse.Namespace) -> Iterator[Case]:
-    calibration = [subject.noise(8, args.size, seed) for seed in range(1, 7)]
-    samples = subject.noise(DISTINCT_SAMPLES, args.size, seed=0)
-    answers = subject.session().run(None, samples)
-    for batch in args.batch:
-        rows = np.arange(batch) % DISTINCT_SAMPLES
-        inputs = {name: array[rows] for name, array in samples.items()}
-        yield Case(subject, batch, calibration, inputs, [answer[rows] for answer in answers])
 
 
 def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
@@ -88,67 +50,22 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     return function(*args), time.perf_counter() - start
 
 
-def build(case: Case, precision: str, args: argparse.Namespace) -> tuple[tg.Engine, Row]:
-    compile_model = partial(
-        tg.compile,
-        case.subject.onnx,
-        shapes={name: array.shape for name, array in case.inputs.items()},
-        calibration=case.calibration if precision == "int8" else None,
-        precision=precision,
-        device=args.device,
-        target=args.target,
-        check=False,  # on noise, it would raise the precision of layers at random
-    )
-    if args.cold:
-        os.environ["TENSORGRAFT_CACHE"] = tempfile.mkdtemp(dir=args.folder)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=args.folder)
-    engine, seconds = timed(compile_model)
-    row = Row(case.subject.name, case.batch, f"tensorgraft-{precision}", seconds)
-    row.fallbacks, row.mac_fraction = len(engine.summary().fallbacks), engine.summary().mac_fraction
-    if args.cold:
-        row.cached_build_s = timed(lambda: compile_model().close())[1]
-    return engine, row
-
-
-def on_gpu(all_cases: Sequence[Case], args: argparse.Namespace) -> Iterator[Row]:
-    import torch
-
-    import gpu_peers
-
-    # These builds time their own tactics, so they come before any peer's process starts.
-    for case in all_cases:
-        inputs = [torch.from_numpy(array).cuda() for array in case.inputs.values()]
-        for precision in args.precision:
-            engine, row = build(case, precision, args)
-            with engine:
-                row.error = case.error([output.cpu().numpy() for output in engine.run(inputs).values()])
-                row.ms = gpu_peers.median_ms(partial(engine, *inputs))
-            yield row
-
-    peers = [
-        (case, name, gpu_peers.Peer(case.subject.module, case.inputs["x"], compiled="compile" in name))
-        for case in all_cases
-        for name in args.peers
-        if case.subject.module
-    ]
-    built = [peer.built.result() for _, _, peer in peers]
-    for (case, name, peer), (seconds, output) in zip(peers, built, strict=True):
-        yield Row(
-            case.subject.name, case.batch, name, seconds, error=case.error([output]), ms=peer.median_ms()
-        )
-
-
-def on_cpu(all_cases: Sequence[Case], args: argparse.Namespace) -> Iterator[Row]:
-    for case in all_cases:
-        contenders = []
-        for precision in args.precision:
-            engine, row = build(case, precision, args)
-            row.error = case.error(list(engine.run(case.inputs).values()))
-            contenders.append((row, partial(engine.run, case.inputs), []))
-        for name in args.peers:
-            run, seconds = timed(CPU_PEERS[name], case.subject, case.calibration)
-            row = Row(case.subject.name, case.batch, name, seconds, error=case.error(run(case.inputs)))
-            contenders.append((row, partial(run, case.inputs), []))
+def on_cpu(entries: Sequence[Entry], settings: Settings) -> Iterator[Row]:
+    for case in dict.fromkeys(case for case, _ in entries):
+        subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
+        inputs, contenders = subject.inputs(case.batch), []
+        for name in (name for other, names in entries if other == case for name in names):
+            row = Row(case, name)
+            if row.ours:
+                chosen = options(subject, name.removeprefix(f"{OURS}-"), inputs, settings)
+                run, row.build_s = timed(partial(tg.compile, subject.onnx, **chosen))
+                row.fallbacks, row.mac_fraction = len(run.summary().fallbacks), run.summary().mac_fraction
+                call, outputs = partial(run.run, inputs), run.run(inputs).values()
+            else:
+                run, row.build_s = timed(CPU_PEERS[name], subject, subject.calibration_data())
+                call, outputs = partial(run, inputs), run(inputs)
+            row.error = subject.error(list(outputs))
+            contenders.append((row, call, []))
         # Taking turns spreads whatever else the machine is doing over all of them.
         for _ in range(CPU_ROUNDS):
             for _, call, times in contenders:
@@ -161,63 +78,89 @@ def on_cpu(all_cases: Sequence[Case], args: argparse.Namespace) -> Iterator[Row]
             yield row
 
 
-def cells(row: Row) -> tuple[object, ...]:
-    cached = "" if row.cached_build_s is None else f" cold, {row.cached_build_s:.1f} cached"
-    return (
-        row.model,
-        row.batch,
-        row.engine,
-        f"{row.ms:.4g}",
-        f"{1000 * row.batch / row.ms:,.0f}",
-        f"{row.error:.2g}{' WRONG' if row.wrong else ''}",
-        f"{row.build_s:.1f}{cached}",
-        "" if row.fallbacks is None else row.fallbacks,
-        ", ".join(f"{share:.1%} {name}" for name, share in row.mac_fraction.items()),
+def selected(args: argparse.Namespace) -> Iterator[Entry]:
+    def wanted(case: Case, engine: str) -> bool:
+        name = f"{case.model}:{case.size}:{case.batch}:{engine}"
+        only, skip = (any(fnmatch(name, each) for each in patterns) for patterns in (args.only, args.skip))
+        return only and not skip
+
+    ours = [
+        tuple(f"{OURS}-{p}-{route}".removesuffix("-api") for route in args.routes) for p in args.precision
+    ]
+    named = (
+        (Case(model, args.size or usual_size(model), batch), engines)
+        for model in args.models
+        for batch in args.batch
+        for engines in (*ours, *zip(args.peers))
     )
+    for case, engines in SUITES[args.suite]() if args.suite else named:
+        if kept := tuple(filter(partial(wanted, case), engines)):
+            yield case, kept
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("models", nargs="*", default=["resnet50"], help="timm names, or ONNX files with a free batch")
+    add("models", nargs="*", default=["resnet50"], help="timm names, ours, or ONNX files with a free batch")
     add("--batch", nargs="+", type=int, default=[1], help="batch sizes")
-    add("--precision", nargs="+", choices=LIMITS, default=["int8"], help="tensorgraft's precisions")
-    add("--peers", nargs="*", choices=[*GPU_PEERS, *CPU_PEERS], help="all by default; no name for none")
+    add("--size", type=int, help="the side of an image (224), tokens (128), or any other free dimension")
+    add("--precision", nargs="+", choices=results.LIMITS, default=["int8"], help="tensorgraft's precisions")
+    add("--routes", nargs="+", choices=["api", "cli", "dynamo"], default=["api"], help="into it, on a GPU")
+    add("--peers", nargs="*", choices=[*GPU_PEERS, *CPU_PEERS], help="no name for none")
+    add("--suite", choices=SUITES, help="in place of all the above, the cases and engines in suites.py")
+    add("--only", nargs="+", default=["*"], metavar="PATTERN", help="of MODEL:SIZE:BATCH:ENGINE")
+    add("--skip", nargs="+", default=[], metavar="PATTERN")
+    add("--list", action="store_true", help="show what would be timed")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add("--rehearse", action="store_true", help="run the GPU's contenders on the CPU, to test these scripts")
     add("--target", help="such as sm_90: take tactics from the shipped table instead of timing them")
-    add("--size", type=int, default=224, help="the side of an image, and any other free dimension")
     add("--pretrained", action="store_true", help="download timm's weights in place of random ones")
     add("--cold", action="store_true", help="build from an empty cache, and then again from the full one")
-    add("--json", action="store_true")
+    add("--workers", type=int, default=len(os.sched_getaffinity(0)) * 5 // 4, help="builds at once")
+    add("--minutes", type=float, default=math.inf, help="stop after so long, and report what is done")
+    add("--results", type=Path, help="a file that takes each row at once, as a line of JSON")
+    add("--layers", metavar="FILE", help="a file that takes the time of each of tensorgraft's kernels")
+    add("--folder", type=Path, help="keeps the models for another run, and log.txt")
     args = parser.parse_args()
 
-    args.device = resolve(args.device).kind
+    args.place = resolve("cpu" if args.rehearse else args.device)
+    args.in_parallel = bool(args.place.gpu) or args.rehearse
     installed = [name for name in CPU_PEERS if "openvino" not in name or cpu_peers.has_openvino()]
-    available = GPU_PEERS if args.device == "cuda" else installed
+    available = GPU_PEERS if args.in_parallel else installed
     if args.peers is None:
-        args.peers = available
+        args.peers = available[:1] if args.in_parallel else available
     elif missing := set(args.peers) - set(available):
-        parser.error(
-            f"{', '.join(missing)} cannot run here; on {args.device} there are {', '.join(available)}"
-        )
+        parser.error(f"{', '.join(missing)} cannot run here; there are {', '.join(available)}")
+    if not args.in_parallel and not args.list and (args.suite or args.routes != ["api"]):
+        parser.error("--suite and --routes need a GPU, or --rehearse")
+    if missing := [name for name in args.models if name.endswith(".onnx") and not Path(name).is_file()]:
+        parser.error(f"there is no file '{missing[0]}'")
     return args
 
 
 def main() -> None:
-    args, rows = arguments(), []
-    with tempfile.TemporaryDirectory() as args.folder:
-        load = partial(subjects.load, folder=Path(args.folder), size=args.size, pretrained=args.pretrained)
-        all_cases = [case for name in args.models for case in cases(load(name), args)]
-        for row in (on_gpu if args.device == "cuda" else on_cpu)(all_cases, args):
-            print(*cells(row), sep="  ", file=sys.stderr, flush=True)  # progress, on a run of minutes
+    args, rows, start = arguments(), [], time.monotonic()
+    entries = list(selected(args))
+    if args.list:
+        print("\n".join(f"{c.model}:{c.size}:{c.batch}:{name}" for c, names in entries for name in names))
+        return
+    versions = sorted(f"{x.name} {x.version}" for x in metadata.distributions() if x.name in LIBRARIES)
+    print(args.place.gpu.name if args.place.gpu else "CPU", *versions, sep=", ", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = Settings(
+            str(folder), args.place.kind, args.target, args.pretrained, args.cold, args.layers
+        )
+        run = partial(parallel.run, workers=args.workers, seconds=60 * args.minutes)
+        for row in (run if args.in_parallel else on_cpu)(entries, settings):
             rows.append(row)
-    rows.sort(key=lambda row: (row.model, row.batch))
-    if args.json:
-        print(json.dumps({"device": args.device, "rows": [asdict(r) | {"wrong": r.wrong} for r in rows]}))
-    else:
-        header = "Model", "Batch", "Engine", "ms", "Samples/s", "Error", "Build s", "Fallbacks", "MACs"
-        print(table([header, *map(cells, rows)]))
-    sys.exit(any(row.wrong for row in rows if row.engine.startswith("tensorgraft")))
+            print(f"{time.monotonic() - start:3.0f} s", *row.cells(), file=sys.stderr, flush=True)
+            if args.results:
+                with args.results.open("a") as file:
+                    print(row.line(), file=file)
+    print(results.report(rows))
+    sys.exit(any(row.ours and (row.wrong or row.failure) for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,42 @@
+"""Taking turns on one GPU, among processes that compile side by side."""
+
+import fcntl
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+class Turns:
+    """This process keeps to `cores`, but may use any in its turn: one is kept free for that."""
+
+    def __init__(self, folder: Path, cores: Collection[int]) -> None:
+        self.waited = 0.0  # seconds
+        self._lock = (folder / "gpu.lock").open("w")
+        self._held = False
+        self._all_cores, self._cores = os.sched_getaffinity(0), cores
+        _move_to(cores)
+
+    @contextmanager
+    def take(self, *, shared: bool = False) -> Iterator[None]:
+        if self._held:
+            yield
+            return
+        start = time.perf_counter()
+        fcntl.flock(self._lock, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        self.waited += time.perf_counter() - start
+        self._held = True
+        _move_to(self._cores if shared else self._all_cores)
+        try:
+            yield
+        finally:
+            _move_to(self._cores)
+            self._held = False
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+
+def _move_to(cores: Collection[int]) -> None:
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
