@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tensorgraft.cli import making, using
+from tensorgraft.cli import cache, making, using
 from tensorgraft.cli.terminal import reported
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     using.check,
     making.calibrate,
     making.export,
+    cache.cache,
 ):
     app.command()(reported(command))
 

@@ -6,8 +6,10 @@ is imported, for the whole process. A worker ends when its input closes, so none
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -18,11 +20,12 @@ class WorkerError(RuntimeError):
 
 class Worker:
     def __init__(self, *, interpret: bool) -> None:
-        self._scratch = TemporaryDirectory(prefix="tensorgraft-")
+        self._scratch = TemporaryDirectory(prefix="tensorgraft-", ignore_cleanup_errors=True)
         settings = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "TRITON_INTERPRET": str(int(interpret)),
             "TRITON_CACHE_DIR": self._scratch.name,
+            "TMPDIR": self._scratch.name,
             "TRITON_DISABLE_LINE_INFO": "1",  # it would put this machine's paths into every engine
             "OPENBLAS_NUM_THREADS": "1",
         }
@@ -47,5 +50,7 @@ class Worker:
         return reply["value"]
 
     def close(self) -> None:
-        with self._scratch, self._process:
-            self._process.kill()
+        # An interrupted request may still be buffered, with nobody left to read it.
+        with self._scratch, suppress(BrokenPipeError), self._process:
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, signal.SIGKILL)  # with the assembler, if it has started one

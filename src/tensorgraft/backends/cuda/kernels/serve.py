@@ -8,6 +8,7 @@ import importlib
 import json
 import linecache
 import os
+import signal
 import sys
 import traceback
 import types
@@ -135,6 +136,7 @@ def _function(text: str) -> Any:
 
 
 def serve() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the parent was killed, end quietly
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever Triton prints is not a reply
     actions: dict[str, Callable[..., Any]] = {"compile": compile_kernel, "interpret": interpret}
