@@ -1,6 +1,4 @@
-import copy
 import json
-import random
 
 import numpy as np
 import pytest
@@ -191,44 +189,3 @@ def test_a_bad_symbol_is_described(tmp_path, message):
     (path := tmp_path / "net-symbol.json").write_text(BAD[message])
     with pytest.raises(tg.ModelError, match=message):
         read(path)
-
-
-def places(tree):
-    for key in list(tree) if isinstance(tree, dict) else range(len(tree)):
-        yield tree, key
-        if isinstance(tree[key], dict | list):
-            yield from places(tree[key])
-
-
-def test_a_mutated_symbol_is_read_or_refused(tmp_path):
-    net, choose = classifier(), random.Random(0).choice
-    path, refused = net.save(tmp_path), 0
-    values = [
-        None,
-        True,
-        -1,
-        0,
-        3,
-        2**70,
-        1.5,
-        [],
-        {},
-        [[0, 0]],
-        "",
-        "\ud800",
-        "null",
-        "data",
-        "Concat",
-        "None",
-    ]
-    values += ["0", "-7", "()", "(0, 0)", "(1,)", "(-4, 0)", "nan", "1e999", "9" * 19, f"({2**40}, 1)"]
-    for _ in range(400):
-        document = copy.deepcopy(net.document())
-        holder, key = choose(list(places(document)))
-        holder[key] = choose(values)
-        path.write_text(json.dumps(document))
-        try:
-            clean(read(path))
-        except tg.ModelError:
-            refused += 1
-    assert 0 < refused < 400

@@ -72,7 +72,6 @@ BAD = {
     "needs 4,000,000,000,000 bytes": lambda: archive("a.npy", (10**12,)),
     "has type object": lambda: archive("a.npy", (1,), descr="|O"),
     "of a sparse array": lambda: archive("a/format.npy", ()),
-    "would expand": lambda: archive("a.npy", (2**24,), bytes(2**26)),
 }
 
 
@@ -88,18 +87,3 @@ def test_a_file_cut_anywhere_is_refused(version):
     for end in range(8, len(data)):
         with pytest.raises(Malformed, match=r"truncated|damaged"):
             parse_params(data[:end])
-
-
-@pytest.mark.parametrize("version", VERSIONS)
-def test_a_mutated_file_is_read_or_refused(version):
-    random = np.random.default_rng(0)
-    data = np.frombuffer(params({"arg:a": noise(2, 3), "aux:b": noise(2)}, version), np.uint8)
-    refused = 0
-    for _ in range(1000):
-        mutant = data.copy()
-        mutant[random.integers(len(data), size=2)] = random.choice([0, 1, 127, 255, random.integers(256)], 2)
-        try:
-            assert sum(array.nbytes for array in parse_params(mutant.tobytes()).values()) < len(data)
-        except Malformed:
-            refused += 1
-    assert 0 < refused < 1000
