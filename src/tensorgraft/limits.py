@@ -30,7 +30,7 @@ FILE = Limit(64 * GIB, "bytes")
 PROTOBUF = Limit(2 * GIB - 1, "bytes")
 TEXT = Limit(256 * MIB, "bytes")
 TENSOR = Limit(16 * GIB, "bytes")
-NODES = Limit(500_000, "nodes")
+NODES = Limit(1_000_000, "nodes")
 NESTING = Limit(30, "levels of nesting")
 
 # Deflate's fastest level, which calibration files use, packs nothing tighter than 230 to 1.
@@ -51,7 +51,7 @@ def require_tensor(
 
 def require_growth(stored: int, expanded: int, subject: str, error: Error = ModelError) -> None:
     """For what is compressed, sparse or repeated: a small file must not fill the memory."""
-    most = min(max(GROWTH * stored, HARMLESS_BYTES), FILE.most)
+    most = max(GROWTH * stored, HARMLESS_BYTES)
     Limit(most, f"bytes that would expand from {stored:,}").require(expanded, subject, error)
 
 

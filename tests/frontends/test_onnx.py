@@ -65,6 +65,45 @@ def test_external_data_linked_into_a_download_cache_is_read(external, tmp_path):
     assert_reads_as(tmp_path / "snapshot" / "model.onnx", small())
 
 
+@pytest.mark.parametrize("shared", [[], ["weights.bin"], ["weights.bin", "model.onnx"]])
+def test_a_model_in_hugging_faces_cache_is_read(external, tmp_path, shared):
+    hub = tmp_path / "hub"
+    snapshot, blobs = hub / "models--a--b/snapshots/main/onnx", hub / "models--a--b/blobs"
+    for folder in (snapshot, blobs, hub / "blobs/0", hub / "blobs/1"):
+        folder.mkdir(parents=True)
+    (hub / "blobs/.huggingface-shared-blobs").write_text("1")
+    for index, name in enumerate(("weights.bin", "model.onnx")):
+        (snapshot / name).symlink_to(f"../../../blobs/{index}")
+        (external.parent / name).rename(blobs / str(index))
+        if name in shared:
+            (blobs / str(index)).rename(hub / f"blobs/{index}/hash")
+            (blobs / str(index)).symlink_to(f"../../blobs/{index}/hash")
+    assert_reads_as(snapshot / "model.onnx", small())
+    (snapshot / "weights.bin").resolve().rename(tmp_path / "private")
+    (snapshot / "weights.bin").resolve().symlink_to(tmp_path / "private")
+    with pytest.raises(ModelError, match="outside the folder"):
+        read(snapshot / "model.onnx")
+
+
+@pytest.mark.parametrize("kind", ["sparse", "string", "list"])
+def test_tensors_that_a_library_would_read_from_anywhere_are_refused(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private").write_bytes(b"1234")
+    proto, tensor = small(), numpy_helper.from_array(np.float32([0]), "w")
+    onnx.external_data_helper.set_external_data(tensor, "private")
+    tensor.ClearField("raw_data")
+    if kind == "sparse":
+        indices = numpy_helper.from_array(np.int64([0]))
+        proto.graph.sparse_initializer.append(helper.make_sparse_tensor(tensor, indices, (1,)))
+    elif kind == "string":
+        tensor.data_type = onnx.TensorProto.STRING
+        proto.graph.initializer.append(tensor)
+    else:
+        proto.graph.node[0].attribute.append(helper.make_attribute("tensors", [tensor]))
+    with pytest.raises(ModelError, match="cannot be external data"):
+        read(proto)
+
+
 def test_missing_external_data_is_named(external):
     (external.parent / "weights.bin").unlink()
     with pytest.raises(ModelError, match=r"'weights\.bin', which is missing"):

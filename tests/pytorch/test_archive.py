@@ -5,6 +5,7 @@ import zipfile
 import pytest
 
 import tensorgraft as tg
+from tests.capped import claim_size, memory_cap, sparse_file
 from tests.pytorch.modules import Net, assert_close, images, torch
 
 
@@ -71,3 +72,48 @@ def test_a_missing_or_truncated_file_is_named(saved, tmp_path):
         tg.compile(tmp_path / "cut.pt2")
     with pytest.raises(tg.ModelError, match="damaged"):
         tg.compile(edited(saved, tmp_path / "short.pt2", "weight_0", lambda data: data[:8]))
+
+
+def widen_input(program):
+    program["graph_module"]["graph"]["tensor_values"]["x"]["sizes"][1] = {"as_int": 2**40}
+
+
+def repeat_weights(config):
+    for entry in config["config"].values():
+        entry["tensor_meta"] |= {"sizes": [{"as_int": 2**29}], "strides": [{"as_int": 0}]}
+
+
+def add_nodes(program):
+    program["graph_module"]["graph"]["nodes"] += [0] * 1_000_000
+
+
+def nest(program):
+    for _ in range(31):
+        body = {"as_graph": {"graph": program["graph_module"]["graph"]}}
+        program["graph_module"]["graph"] = {"nodes": [{"inputs": [{"arg": body}]}]}
+
+
+@pytest.mark.parametrize(
+    ("member", "change", "message"),
+    [
+        ("model.json", widen_input, "Input 'x'.*past the limit"),
+        ("model.json", add_nodes, "nodes, past the limit"),
+        ("model.json", nest, "levels of nesting"),
+        ("weights_config.json", repeat_weights, "would expand"),
+    ],
+)
+def test_a_program_past_a_limit_is_refused(saved, tmp_path, member, change, message):
+    def edit(data):
+        change(document := json.loads(data))
+        return json.dumps(document)
+
+    path = edited(saved, tmp_path / "large.pt2", member, edit)
+    with pytest.raises(tg.ModelError, match=message), memory_cap():
+        tg.compile(path, device="cpu")
+
+
+def test_a_file_past_a_limit_is_refused(saved, tmp_path):
+    packed = claim_size(edited(saved, tmp_path / "packed.pt2", "", bytes), 3 << 30)
+    for path in (packed, sparse_file(tmp_path / "large.pt2", 65 << 30)):
+        with pytest.raises(tg.ModelError, match="past the limit"), memory_cap():
+            tg.compile(path, device="cpu")

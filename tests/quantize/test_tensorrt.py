@@ -29,6 +29,17 @@ def test_a_cache_reads_however_an_editor_saved_it(tmp_path, text):
     assert scales == pytest.approx({"x": 0.00787594, "(Unnamed Layer* 0) [Scale]_output:0": 1})
 
 
+def test_two_scales_for_one_tensor_are_refused(tmp_path):
+    (tmp_path / "cache").write_text(CACHE + "x: 3c010a14\nx: 3f800000\n")
+    with pytest.raises(FileError, match=r"Line 5 .* 'x' a second scale"):
+        read_cache(tmp_path / "cache")
+
+
+def test_a_name_that_would_become_two_lines_is_not_written(tmp_path):
+    with pytest.raises(FileError, match="cannot hold the name"):
+        write_cache(tmp_path / "cache", FixedScales({"x: 3f800000\ny": Scale(1)}))
+
+
 def test_a_truncated_cache_names_the_line(tmp_path):
     (tmp_path / "cache").write_text(CACHE[:-3])
     with pytest.raises(FileError, match="Line 3"):

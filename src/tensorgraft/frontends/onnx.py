@@ -9,7 +9,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from tensorgraft import files, limits
 from tensorgraft.errors import ModelError
+from tensorgraft.frontends import bounds
 from tensorgraft.frontends.weights import load_weights
 
 
@@ -27,6 +29,8 @@ def read(model: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
             "or a Keras model."
         )
     try:
+        bounds.require_structure(proto, label)
+        bounds.require_tensors(proto, label)
         _check_header(proto)
         _check_names(proto.graph, ChainMap())
         _densify(proto.graph)
@@ -45,12 +49,9 @@ def read(model: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
 def _parse(path: Path) -> onnx.ModelProto:
     if path.is_dir():
         raise ModelError(f"'{path}' is a folder; give the path of the .onnx file, or of a SavedModel.")
-    try:
-        data = path.read_bytes()
-    except FileNotFoundError:
-        raise ModelError(f"The model file '{path}' does not exist. Check the path.") from None
-    except OSError as error:
-        raise ModelError(f"Cannot read the model file '{path}': {error.strerror}.") from error
+    if not path.exists():
+        raise ModelError(f"The model file '{path}' does not exist. Check the path.")
+    data = files.read(path, limits.PROTOBUF, ModelError)
     if not data:
         raise ModelError(f"The model file '{path}' is empty. Export or download it again.")
     if data.startswith(b"version https://git-lfs"):
@@ -62,7 +63,11 @@ def _parse(path: Path) -> onnx.ModelProto:
         )
     try:
         return onnx.load_model_from_string(data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(
+                f"'{path}' is damaged, or has over {limits.NESTING.most} levels of nesting."
+            ) from None
         raise ModelError(
             f"'{path}' is not an ONNX model, or is truncated ({len(data):,} bytes). "
             "Export or download it again."

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from tensorgraft.frontends.bounds import require_inputs
 from tensorgraft.frontends.tensorflow.source import is_tensorflow
 
 Names = Sequence[str] | None
@@ -17,7 +18,9 @@ def read(model: Any, outputs: Names = None, inputs: Names = None) -> ir.Model:
     if isinstance(model, ir.Model):
         return model
     reader = next((reader for takes, reader in _FRONTENDS if takes(model)), _onnx)
-    return reader(model, outputs, inputs)
+    loaded = reader(model, outputs, inputs)
+    require_inputs(loaded)
+    return loaded
 
 
 def _path_ending(*suffixes: str) -> Callable[[Any], bool]:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensorgraft import limits
 from tensorgraft.errors import TensorgraftError
 from tensorgraft.graph.arithmetic import to_terms
 from tensorgraft.graph.editor import Editor
@@ -42,6 +43,9 @@ def evaluate(model: ir.Model, node: ir.Node) -> list[NDArray[Any]] | None:
     limit = sum(tensor.size for tensor in tensors if tensor is not None) + _GROWTH
     shapes = [value.shape for value in node.outputs if value.shape is not None and value.shape.is_static()]
     if sum(math.prod(shape.numpy()) for shape in shapes) > limit:
+        for value in node.outputs:  # ONNX Runtime would fold it as it loads the model
+            assert value.dtype is not None
+            limits.require_tensor(value.shape or (), value.dtype.itemsize, f"Constant '{value.name}'")
         return None
     try:
         results = host.run(host.session(extract(model, [node], [], node.outputs), optimise=False), {})

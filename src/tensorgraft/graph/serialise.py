@@ -12,6 +12,7 @@ from google.protobuf.message import EncodeError
 
 from tensorgraft.errors import ModelError
 from tensorgraft.files import replacing
+from tensorgraft.frontends.weights import from_raw
 from tensorgraft.graph.nodes import reads
 from tensorgraft.runtime.variant import Blob, HostModel
 
@@ -59,7 +60,7 @@ def from_bytes(data: bytes, weights: Mapping[str, Blob] | None = None) -> ir.Mod
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(data))
     for value in model.graph.initializers.values():
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
-            value.const_value = _tensor((weights or {})[str(tensor.location)], tensor)
+            value.const_value = from_raw((weights or {})[str(tensor.location)], tensor)
     return model
 
 
@@ -105,13 +106,6 @@ def _raw(tensor: ir.TensorProtocol) -> Blob:
     if tensor.dtype.bitwidth < 8:  # packed in a file, and not in NumPy
         return tensor.tobytes()
     return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
-
-
-def _tensor(raw: Blob, like: ir.ExternalTensor) -> ir.TensorProtocol:
-    if like.dtype.bitwidth < 8:
-        return ir.PackedTensor(np.frombuffer(raw, np.uint8), like.dtype, shape=like.shape, name=like.name)
-    array = np.frombuffer(raw, like.dtype.numpy()).reshape(like.shape.numpy())
-    return ir.Tensor(array, like.dtype, name=like.name)
 
 
 def _names(values: Sequence[ir.Value]) -> tuple[str, ...]:

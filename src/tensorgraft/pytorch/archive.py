@@ -6,6 +6,7 @@ and executes the file's guards as Python. This reads the graph's JSON and the ra
 
 import inspect
 import json
+import math
 import zipfile
 import zlib
 from collections import OrderedDict
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from tensorgraft import files, limits
 from tensorgraft.errors import ModelError
 from tensorgraft.pytorch.replay import DTYPES, Replay, Unreadable, tagged
 
@@ -48,6 +50,8 @@ class Archived(torch.nn.Module):
         self._replay = Replay(next(iter(self._inputs.values()))["device"], device)
         self._replay.verify(self._graph)
 
+        for name, meta in self._inputs.items():
+            limits.require_tensor(_sizes(meta["sizes"]), DTYPES[meta["dtype"]].itemsize, f"Input '{name}'")
         self.example = tuple(
             torch.zeros(_sizes(meta["sizes"]), dtype=DTYPES[meta["dtype"]], device=device)
             for meta in self._inputs.values()
@@ -85,20 +89,22 @@ class Archived(torch.nn.Module):
 def read(path: Path, device: torch.device) -> Archived:
     """The program, with its tensors on the device."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with files.reading(path, limits.FILE, ModelError) as file, zipfile.ZipFile(file) as archive:
+            limits.require_archive(archive, f"'{path}'")
             members = {str(PurePosixPath(name)).partition("/")[2]: name for name in archive.namelist()}
             if "models/model.json" not in members:
                 raise Unreadable("it holds no exported program, or is of a format before PyTorch 2.9")
 
             def member(name: str) -> bytes:
+                if name.endswith(".json"):
+                    limits.TEXT.require(archive.getinfo(members[name]).file_size, f"'{name}' in '{path}'")
                 return archive.read(members[name])
 
             program = json.loads(member("models/model.json"))
             if (version := program["schema_version"]["major"]) != _SCHEMA:
                 raise Unreadable(f"its schema has version {version}, not {_SCHEMA}")
+            limits.NODES.require(_count(program["graph_module"]["graph"], 0, f"'{path}'"), f"'{path}'")
             return Archived(program, _tensors(member, "weights") | _tensors(member, "constants"), device)
-    except OSError as error:
-        raise ModelError(f"Cannot read the model file '{path}': {error.strerror}.") from error
     except Unreadable as error:
         raise ModelError(
             f"Cannot read '{path}': {error}. If you trust the file, compile the module that it was made from."
@@ -109,8 +115,15 @@ def read(path: Path, device: torch.device) -> Archived:
         ) from error
 
 
+def _count(graph: Mapping[str, Any], depth: int, label: str) -> int:
+    limits.NESTING.require(depth, label)
+    limits.NODES.require(len(graph["nodes"]), label)
+    bodies = (item["arg"].get("as_graph") for node in graph["nodes"] for item in node["inputs"])
+    return len(graph["nodes"]) + sum(_count(body["graph"], depth + 1, label) for body in bodies if body)
+
+
 def _tensors(member: Callable[[str], bytes], folder: str) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors, stored, expanded = {}, {}, 0
     for name, entry in json.loads(member(f"data/{folder}/model_{folder}_config.json"))["config"].items():
         if entry["use_pickle"]:
             raise Unreadable(f"'{name}' is stored as a pickle, which could run any code")
@@ -118,6 +131,10 @@ def _tensors(member: Callable[[str], bytes], folder: str) -> dict[str, torch.Ten
         dtype = DTYPES[meta["dtype"]]
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
         (offset,) = _sizes([meta["storage_offset"]])
+        limits.require_tensor(_sizes(meta["sizes"]), dtype.itemsize, f"Tensor '{name}'")
+        stored[entry["path_name"]] = len(data)
+        expanded += math.prod(_sizes(meta["sizes"])) * dtype.itemsize  # a stride of 0 repeats an element
+        limits.require_growth(sum(stored.values()), expanded, f"The program, up to tensor '{name}',")
         tensors[name] = flat.as_strided(_sizes(meta["sizes"]), _sizes(meta["strides"]), offset).clone()
     return tensors
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from tensorgraft import limits
 from tensorgraft.errors import FileError
 
 SUFFIXES = (".npy", ".npz")
@@ -20,16 +21,19 @@ SUFFIXES = (".npy", ".npz")
 class StoredArray:
     """An array in an open file, which can be sliced along its first axis."""
 
-    def __init__(self, file: IO[bytes], path: Path) -> None:
+    def __init__(self, file: IO[bytes], size: int, path: Path) -> None:
         self._file, self._path = file, path
         read_header = (
             npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         )
         self.shape, self._column_major, self.dtype = read_header(file)
         self._start = file.tell()
+        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize > size - self._start:
+            raise ValueError(f"its {size:,} bytes cannot hold shape {self.shape}")
 
     def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
         with _explaining(self._path):
+            self._require(self.shape)
             self._file.seek(0)
             return npy.read_array(self._file, allow_pickle=False)
 
@@ -37,11 +41,15 @@ class StoredArray:
         if self._column_major or self.dtype.hasobject:
             return np.asarray(self)[rows]
         start, stop, _ = rows.indices(self.shape[0])
+        self._require((stop - start, *self.shape[1:]))
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         with _explaining(self._path):
             self._file.seek(self._start + start * row_bytes)
             data = self._file.read((stop - start) * row_bytes)
             return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
+
+    def _require(self, shape: tuple[int, ...]) -> None:
+        limits.require_tensor(shape, self.dtype.itemsize, f"An array in '{self._path}'", FileError)
 
 
 @contextmanager
@@ -52,12 +60,15 @@ def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
         with _explaining(path):
             if path.suffix.lower() == ".npz":
                 archive = stack.enter_context(zipfile.ZipFile(path))
-                members = {name: stack.enter_context(archive.open(name)) for name in archive.namelist()}
+                limits.require_archive(archive, f"'{path}'", FileError)
                 arrays = {
-                    name.removesuffix(".npy"): StoredArray(file, path) for name, file in members.items()
+                    each.filename.removesuffix(".npy"): StoredArray(
+                        stack.enter_context(archive.open(each)), each.file_size, path
+                    )
+                    for each in archive.infolist()
                 }
             else:
-                arrays = StoredArray(stack.enter_context(path.open("rb")), path)
+                arrays = StoredArray(stack.enter_context(path.open("rb")), path.stat().st_size, path)
         yield arrays
 
 

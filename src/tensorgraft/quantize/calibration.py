@@ -132,6 +132,7 @@ def _inflate(data: bytes, name: str) -> bytes:
     if (size := int(line)) < 1:
         raise ValueError("it is empty")
     limits.require_growth(len(packed), size, name, FileError)
+    limits.FILE.require(size, name, FileError)
     stream = zlib.decompressobj()
     content = stream.decompress(packed, size + 1)
     if len(content) != size or not stream.eof:

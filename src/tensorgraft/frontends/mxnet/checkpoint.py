@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
+from tensorgraft import files, limits
 from tensorgraft.errors import ModelError
 from tensorgraft.frontends.mxnet.convert import convert
 from tensorgraft.frontends.mxnet.params import parse_params
@@ -52,13 +53,9 @@ def _newest_params(symbol: Path) -> Path:
 
 
 def _load(path: Path, kind: str, parse: Callable[[bytes], Parsed]) -> Parsed:
-    try:
-        if not path.is_file():
-            problem = "is not a file" if path.exists() else "does not exist"
-            raise ModelError(f"The {kind} file '{path}' {problem}. Check the path.")
-        data = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"Cannot read the {kind} file '{path}': {error.strerror}.") from error
+    if not path.exists():
+        raise ModelError(f"The {kind} file '{path}' does not exist. Check the path.")
+    data = files.read(path, limits.TEXT if kind == "symbol" else limits.FILE, ModelError)
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"'{path}' is a Git LFS pointer, not a {kind} file. Fetch it with `git lfs pull`.")
     try:

@@ -11,6 +11,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft import limits
+from tensorgraft.errors import ModelError
 from tensorgraft.frontends.mxnet.symbol import Malformed
 
 Array = NDArray[Any]
@@ -26,8 +28,6 @@ _MAGIC = struct.pack("<Q", 0x112)
 _V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _SPARSE = {1: "row-sparse", 2: "CSR"}
 _MAX_RANK = 32
-# Weights hardly compress, so an archive that grows this much and this large is not one of weights.
-_MAX_GROWTH, _HARMLESS_BYTES = 100, 1 << 26
 
 
 class _Cursor:
@@ -72,6 +72,7 @@ def _read_list(cursor: _Cursor) -> list[tuple[str, Array]]:
     _, _, count = cursor.numbers("3Q", "the header")
     if count > len(cursor.rest) // 12:  # an empty record and the length of its name
         raise Malformed(f"it is truncated: {count:,} arrays do not fit in {len(cursor.rest):,} bytes")
+    limits.NODES._replace(unit="arrays").require(count, "The parameter file")
     arrays = [_read_record(cursor, f"array {index + 1} of {count}") for index in range(count)]
     (named,) = cursor.numbers("Q", "the list of names")
     if named != count:
@@ -108,11 +109,9 @@ def _read_npz(data: bytes) -> list[tuple[str, Array]]:
     """Unlike `np.load`, this does not allocate what a header asks for."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members = archive.infolist()
-            if (size := sum(m.file_size for m in members)) > max(_MAX_GROWTH * len(data), _HARMLESS_BYTES):
-                raise Malformed(f"its {len(data):,} bytes would expand to {size:,}")
-            return [(m.filename.removesuffix(".npy"), _read_npy(archive, m)) for m in members]
-    except (Malformed, MemoryError):
+            limits.require_archive(archive, "The parameter file")
+            return [(m.filename.removesuffix(".npy"), _read_npy(archive, m)) for m in archive.infolist()]
+    except (Malformed, MemoryError, ModelError):
         raise
     except Exception as error:  # zipfile, zlib and NumPy's header parser share no narrower base
         raise Malformed(f"it is not an NPZ archive, or is damaged ({error})") from None
@@ -122,8 +121,6 @@ def _read_npy(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     what = f"member {member.filename!r}"
     if member.filename.endswith("/format.npy"):
         raise Malformed(f"{what} is of a sparse array, which must be made dense with `tostype('default')`")
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others expand without limit
-        raise Malformed(f"{what} has a compression that NPZ does not use")
     with archive.open(member) as file, warnings.catch_warnings(action="ignore"):
         npy = np.lib.format
         header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
+from tensorgraft import limits
+
 VARIABLE = "null"
 
 
@@ -33,6 +35,7 @@ class Symbol:
 
 
 def parse_symbol(data: bytes) -> Symbol:
+    limits.NODES.require(data.count(b'"op"'), "The symbol")  # parsed, a node takes ten times its text
     try:
         document = json.loads(data)  # given bytes, it also takes a byte order mark and UTF-16
     except (ValueError, RecursionError) as error:
@@ -40,6 +43,7 @@ def parse_symbol(data: bytes) -> Symbol:
     entries = document.get("nodes") if isinstance(document, dict) else None
     if not isinstance(entries, list):
         raise Malformed("it has no list of 'nodes'")
+    limits.NODES.require(len(entries), "The symbol")
     versioned = isinstance(document.get("attrs"), dict) and "mxnet_version" in document["attrs"]
     nodes = [_node(index, entry, len(entries), versioned) for index, entry in enumerate(entries)]
     heads = _references(document.get("heads"), "'heads'", len(nodes))

@@ -39,7 +39,8 @@ def declare(
     if missing := [node.name for node in others if node.name in weights or _looks_like_weight(node)]:
         raise _missing(missing, arrays.keys() - stored, source)
     values = {node.name: _input(node) for node in sorted(others, key=_gluon_position)}
-    return values | {node.name: _weight(node, arrays[node.name]) for node in variables if node.name in stored}
+    named = {node.name: node for node in variables if node.name in stored}
+    return values | {name: _weight(node, arrays[name]) for name, node in named.items()}
 
 
 def _looks_like_weight(node: Node) -> bool:

@@ -5,7 +5,9 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from tensorgraft import files, limits
 from tensorgraft.errors import ModelError
+from tensorgraft.frontends.tensorflow.bounds import require_graph
 from tensorgraft.frontends.tensorflow.frozen import Frozen, node_name
 from tensorgraft.frontends.tensorflow.quiet import tf
 
@@ -13,7 +15,7 @@ _SOURCES = ("Const", "Placeholder", "PlaceholderWithDefault")
 
 
 def open_file(path: Path) -> Any:
-    data = path.read_bytes()
+    data = files.read(path, limits.PROTOBUF, ModelError)
     try:
         definition = tf.compat.v1.GraphDef.FromString(data)
     except DecodeError:
@@ -28,6 +30,7 @@ def open_file(path: Path) -> Any:
 
 def read(definition: Any) -> Frozen:
     """Its inputs are the placeholders, and its outputs the results of the nodes that nothing reads."""
+    require_graph(definition, "The graph")
     read = {node_name(edge) for node in definition.node for edge in node.input}
     ops = Frozen(definition, {}, {}).graph.get_operations()
     inputs = [op.outputs[0].name for op in ops if op.type == "Placeholder"]

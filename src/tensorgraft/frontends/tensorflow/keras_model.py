@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgraft import files, limits
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.frozen import Frozen
 from tensorgraft.frontends.tensorflow.quiet import keras, problem, tf
@@ -23,8 +24,13 @@ def open_file(path: Path) -> Any:
             f"'{path}' is in Keras's old format, which cannot be read safely. If you trust it, load it with "
             "Keras and give the model, or save that as a .keras file."
         )
-    if not zipfile.is_zipfile(path):
-        raise ModelError(f"'{path}' is not a .keras file, or is truncated. Save or download it again.")
+    try:
+        with files.reading(path, limits.FILE, ModelError) as file, zipfile.ZipFile(file) as archive:
+            limits.require_archive(archive, f"'{path}'")
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise ModelError(
+            f"'{path}' is not a .keras file, or is truncated. Save or download it again."
+        ) from None
     try:
         return keras.saving.load_model(path.absolute(), compile=False, safe_mode=True)
     except Exception as error:  # each layer raises what it likes

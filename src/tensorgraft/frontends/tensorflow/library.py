@@ -13,11 +13,16 @@ def callees(nodes: Iterable[Any], library: Any) -> list[Any]:
     found, pending = [], list(nodes) if unseen else []
     while pending:
         node = pending.pop()
-        for name in (node.op, *(reference.name for reference in _references(node))):
+        for name in called(node):
             if name in unseen:
                 found.append(unseen.pop(name))
                 pending += found[-1].node_def
     return found
+
+
+def called(node: Any) -> list[str]:
+    """The names of the functions that the node may call."""
+    return [node.op, *(reference.name for reference in _references(node))]
 
 
 def all_nodes(nodes: Iterable[Any], library: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorgraft.errors import InputError, ModelError, TensorgraftError
 from tensorgraft.frontends.tensorflow import graph_def, keras_model, saved_model
+from tensorgraft.frontends.tensorflow.bounds import require_no_files
 from tensorgraft.frontends.tensorflow.frozen import Frozen, tensor_name, upstream
 from tensorgraft.frontends.tensorflow.quiet import problem, quietly, tf
 from tensorgraft.frontends.tensorflow.simplify import simplify
@@ -23,7 +24,9 @@ _BEFORE_CONVOLUTIONS = ("Add", "AddV2", "Cast", "Identity", "Mul", "Pad", "Mirro
 def load(model: Any, inputs: Names = None, outputs: Names = None, example: Any = None) -> Frozen:
     try:
         with quietly(), tf.init_scope():
-            frozen = simplify(_cut(_open(model, example), inputs, outputs))
+            frozen = _cut(_open(model, example), inputs, outputs)
+            require_no_files(frozen.definition.node, frozen.definition.library)  # folding would run them
+            frozen = simplify(frozen)
     except TensorgraftError:
         raise
     except (tf.errors.OpError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError) as error:

@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorgraft import limits
 from tensorgraft.errors import InputError, ModelError
+from tensorgraft.frontends.tensorflow.bounds import require_graph, require_no_files
 from tensorgraft.frontends.tensorflow.frozen import Frozen, cpu_session, upstream
 from tensorgraft.frontends.tensorflow.library import all_nodes, with_own_functions
 from tensorgraft.frontends.tensorflow.quiet import loader, problem, tf
@@ -24,6 +26,9 @@ def read(source: SavedModel) -> Frozen:
     path = Path(source.path).absolute()
     folder = path.parent if path.name in SAVED_MODEL_FILES else path
     meta = _tagged(_parse(folder), source)
+    require_graph(meta.graph_def, f"'{source.path}'")
+    if restore := meta.saver_def.restore_op_name:
+        require_no_files(upstream(meta.graph_def, [restore], (), control=True), meta.graph_def.library)
     signature = _signature(meta, source)
     inputs, outputs = _ports(signature.inputs), _ports(signature.outputs)
     nodes = upstream(meta.graph_def, outputs.values(), inputs.values(), control=True)
@@ -62,6 +67,8 @@ def _captured(value: Any) -> Any:
 def _parse(folder: Path) -> Sequence[Any]:
     if not is_saved_model(folder):
         raise ModelError(f"'{folder}' is not a SavedModel: it holds no saved_model.pb. Check the path.")
+    for path in filter(Path.is_file, (folder / name for name in SAVED_MODEL_FILES)):
+        limits.PROTOBUF.require(path.stat().st_size, f"'{path}'")
     try:
         graphs: Sequence[Any] = loader.parse_saved_model(str(folder)).meta_graphs
     except OSError:
