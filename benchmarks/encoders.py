@@ -4,6 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import AttentionInterface, AutoConfig, AutoModel, ViTConfig, ViTForImageClassification
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+# The library makes no mask for a kind that it does not know. For its own, when traced, it makes one that
+# hides nothing, and that keeps PyTorch from its fastest kernel.
+AttentionInterface.register("unmasked", sdpa_attention_forward)
 
 
 class Encoder(nn.Module):
@@ -20,11 +26,10 @@ class TextEncoder(Encoder):
         return self.model(input_ids, attention_mask=attention_mask)[0]
 
 
-def text(family: str, **settings: Any) -> Callable[[int], nn.Module]:
+def text(family: str, attention: str = "sdpa", **settings: Any) -> Callable[[int], nn.Module]:
     def create(tokens: int) -> nn.Module:
-        from transformers import AutoConfig, AutoModel
-
-        model = AutoModel.from_config(AutoConfig.for_model(family, use_cache=False, **settings))
+        config = AutoConfig.for_model(family, use_cache=False, **settings)
+        model = AutoModel.from_config(config, attn_implementation=attention)
         model.pooler = None
         return TextEncoder(model)
 
@@ -33,9 +38,8 @@ def text(family: str, **settings: Any) -> Callable[[int], nn.Module]:
 
 def vision(**settings: Any) -> Callable[[int], nn.Module]:
     def create(side: int) -> nn.Module:
-        from transformers import ViTConfig, ViTForImageClassification
-
-        return Encoder(ViTForImageClassification(ViTConfig(image_size=side, num_labels=1000, **settings)))
+        config = ViTConfig(image_size=side, num_labels=1000, attn_implementation="unmasked", **settings)
+        return Encoder(ViTForImageClassification(config))
 
     return create
 
@@ -44,7 +48,7 @@ _TINY = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "
 
 # Each is made for a size of input. `subjects.TEXT_MODELS` lists those that take tokens.
 ENCODERS = {
-    "bert_base": text("bert"),
+    "bert_base": text("bert", "unmasked"),
     "bert_tiny": text("bert", **_TINY),
     "distilbert": text("distilbert"),
     "roberta_base": text("roberta"),

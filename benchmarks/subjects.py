@@ -105,19 +105,23 @@ class Subject:
         import timm
         import torch
 
+        from networks import NETWORKS
+
         torch.manual_seed(0)
         if timm.is_model(self.name):
             fixed = timm.get_pretrained_cfg(self.name).fixed_input_size
             model = timm.create_model(self.name, self.pretrained, img_size=self.size if fixed else None)
         elif self.pretrained:
             raise SystemExit(f"There are no pretrained weights for '{self.name}'.")
+        elif self.name in NETWORKS:
+            model = NETWORKS[self.name]()
         else:
             from encoders import ENCODERS
-            from networks import NETWORKS
 
-            if self.name not in (own := NETWORKS | ENCODERS):
-                raise SystemExit(f"'{self.name}' is not a timm model, a .onnx file or in {', '.join(own)}.")
-            model = own[self.name](self.size) if self.name in ENCODERS else own[self.name]()
+            if self.name not in ENCODERS:
+                own = ", ".join([*NETWORKS, *ENCODERS])
+                raise SystemExit(f"'{self.name}' is not a timm model, a .onnx file or one of {own}.")
+            model = ENCODERS[self.name](self.size)
         if not self.pretrained:
             _enliven(model, tensors(self.noise(8, seed=0)))
         return model.eval().requires_grad_(False)
