@@ -13,7 +13,7 @@ demo: $(DEMO_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/python examples/demo.py
 
 test: $(TEST_EXTRAS:%=$(VENV)/has-%)
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 lint: $(TEST_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/ruff check .

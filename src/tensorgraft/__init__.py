@@ -19,6 +19,7 @@ from tensorgraft.errors import (
 if TYPE_CHECKING:
     from tensorgraft import ops, transfer
     from tensorgraft import pytorch as pytorch
+    from tensorgraft import ray as ray
     from tensorgraft import tensorflow as tensorflow
     from tensorgraft.compiler.calibrate import LiveCalibration, calibrate
     from tensorgraft.compiler.compare import compare
@@ -70,7 +71,7 @@ _HOMES = {
     "export": "compiler.export",
     "load": "engine.file",
 }
-_FRAMEWORKS = ("pytorch", "tensorflow")  # not in `__all__`, as each needs an extra
+_FRAMEWORKS = ("pytorch", "ray", "tensorflow")  # not in `__all__`, as each needs an extra
 
 
 def __getattr__(name: str) -> Any:

@@ -28,3 +28,10 @@ def test_its_failures_are_ours_and_print_nothing(capfd):
     with pytest.raises(InputError, match="Reshape"):
         host.run(session, {"x": np.ones(3, np.float32)})
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("", 0), ("4,2", 0)])
+def test_a_session_keeps_to_the_share_of_the_cores_that_the_process_was_given(setting, threads, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    session = host.session(models.resnet().SerializeToString())
+    assert session.get_session_options().intra_op_num_threads == threads

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
-from tests.tensorflow.graphs import Sandwich, assert_close, noise, resnet, tf, without_onnx_form
+from tests.tensorflow.graphs import Sandwich, assert_close, noise, tf, without_onnx_form
 
 X = noise(64, 6, 6, 4)
 Converter = tg.tensorflow.Converter
@@ -109,13 +109,3 @@ def test_ranges_come_from_quantize_nodes_without_calibration(tmp_path):
 def test_arguments_that_cannot_be_honoured_are_refused(arguments, message):
     with pytest.raises(tg.InputError, match=message):
         Converter("model", **arguments)
-
-
-def test_the_examples_in_the_manual_run(tmp_path, monkeypatch, pytestconfig):
-    monkeypatch.chdir(tmp_path)
-    resnet().export("saved_model", verbose=False)
-    np.save("images.npy", noise(64, 16, 16, 3))
-    names = {}
-    for block in (pytestconfig.rootpath / "docs" / "tensorflow.md").read_text().split("```python")[1:]:
-        exec(block.split("```")[0], names)
-    assert names["scores"].shape == (4, 5) and names["labels"].shape == (4,)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgraft.builder.recipe import Recipe
 from tensorgraft.compiler.compile import compile
-from tensorgraft.compiler.evidence import read_batches
+from tensorgraft.compiler.evidence import collector_for, read_batches
 from tensorgraft.compiler.frameworks import hosting, is_pytorch
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.project import Model, open_model
@@ -17,7 +17,7 @@ from tensorgraft.compiler.request import Names, Request
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.collect import Recorder, collect
+from tensorgraft.quantize.collect import Recorder
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.inputs import host_inputs
@@ -48,7 +48,7 @@ def calibrate(
         found: Calibration = host.calibrate(model, request)
         return found
     graph, _ = open_model(model, request)
-    return collect(graph, read_batches(calibration, signature(graph)[0], request))
+    return collector_for(graph, request)(read_batches(calibration, signature(graph)[0], request))
 
 
 class LiveCalibration:

@@ -16,7 +16,7 @@ from tensorgraft.errors import CalibrationError
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize import saved
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.collect import collect
+from tensorgraft.quantize.collect import Delegated, collect
 from tensorgraft.quantize.data import Batch, batches, count_samples
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.runtime.inputs import shapes_of
@@ -46,7 +46,7 @@ def gather(
     if not isinstance(request.check, bool):
         found = _all_judge(found, read_batches(request.check, inputs, request), inputs, "the check data")
     if request.calibration is not None and from_file is None:
-        found = _with_data(found, inputs, request, collector or partial(collect, model))
+        found = _with_data(found, inputs, request, collector or collector_for(model, request))
     if request.needs_scales and found.scales is None:
         raise CalibrationError(
             "int8 needs calibration data, and none was given. Pass a hundred or so real samples as "
@@ -82,7 +82,14 @@ def stand_in(inputs: Sequence[Spec], shapes: Shapes, samples: Sequence[Batch] = 
     return {spec.name: values(spec) for spec in inputs}
 
 
+def collector_for(model: ir.Model, request: Request) -> Collector:
+    data = request.calibration
+    return partial(data.collect if isinstance(data, Delegated) else collect, model)
+
+
 def read_batches(data: object, inputs: Sequence[Spec], request: Request) -> Iterator[Batch]:
+    if isinstance(data, Delegated):
+        data = data.data(inputs)
     steps = request.preprocessing
     if steps and request.uint8_images:  # the mean and deviation are in the model by now
         steps = Preprocessing(steps.resize, steps.crop) if steps.resize or steps.crop else None

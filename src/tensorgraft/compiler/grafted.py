@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from tensorgraft.compiler.build import Placement, build
-from tensorgraft.compiler.evidence import read_batches, stand_in
+from tensorgraft.compiler.evidence import collector_for, read_batches, stand_in
 from tensorgraft.compiler.hosted import Hosted, HostedWorkshop
 from tensorgraft.compiler.project import Project, plan
 from tensorgraft.compiler.request import Request
@@ -18,7 +18,6 @@ from tensorgraft.errors import DeviceError, InputError, ModelError
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.collect import collect
 from tensorgraft.quantize.data import Batch
 from tensorgraft.runtime.inputs import host_inputs
 from tensorgraft.summary import Summary
@@ -72,7 +71,8 @@ def calibrate(hosted: Hosted, request: Request) -> Calibration:
     """The statistics that `graft` would collect, under the name by which it will know them."""
     _require_no_rewrites(hosted, request)
     data = read_batches(request.calibration, hosted.inputs, request)
-    return collect(hosted.cut.models[0], data) if _is_whole(hosted) else hosted.collect(data)
+    collect = collector_for(hosted.cut.models[0], request) if _is_whole(hosted) else hosted.collect
+    return collect(data)
 
 
 def _require_no_rewrites(hosted: Hosted, request: Request) -> None:

@@ -74,11 +74,11 @@ class Calibration:
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
         return cls.from_bytes(files.read(path, limits.FILE), f"'{path}'")
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, *, anonymous: bool = True) -> bytes:
         arrays = {
             f"{field}/{origin.axis}/{origin.value}": array
             for origin, statistics in self.statistics.items()
-            for field, array in vars(statistics.anonymous()).items()
+            for field, array in vars(statistics.anonymous() if anonymous else statistics).items()
             if array is not None
         }
         header = json.dumps({"model": self.model, "samples": self.samples}).encode()

@@ -1,20 +1,16 @@
 """Runs the float model on data and records statistics."""
 
-import hashlib
 import logging
 import os
-import threading
-import warnings
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.errors import CalibrationError
 from tensorgraft.graph import serialise
 from tensorgraft.graph.signature import signature
 from tensorgraft.layers.tensor import Origin
@@ -23,17 +19,16 @@ from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data import Batch, count_samples, has_free_batch, split
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
+from tensorgraft.quantize.tally import Tally
 from tensorgraft.quantize.taps import taps
 from tensorgraft.runtime import host
-from tensorgraft.runtime.variant import HostModel
+from tensorgraft.runtime.variant import HostModel, Spec
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 logger = logging.getLogger(__name__)
 
-ENOUGH_SAMPLES = 32
-_ENOUGH_RECORDED = 24  # what is left of those once the accuracy check has taken its share
 _THREADS = min(4, os.cpu_count() or 1)
 _BYTES_A_RUN = 256 << 20  # of recorded values, which all exist at once
 
@@ -44,6 +39,18 @@ def collect(model: ir.Model, batches: Iterable[Batch]) -> Calibration:
     for batch in track(batches, "Calibrating"):
         recorder.record(batch)
     return recorder.calibration()
+
+
+class Delegated(ABC):
+    """Calibration data that brings its own way to be measured, such as on other machines."""
+
+    @abstractmethod
+    def data(self, inputs: Sequence[Spec]) -> object:
+        """The data itself, in any form that `data.batches` reads."""
+
+    @abstractmethod
+    def collect(self, model: ir.Model, batches: Iterable[Batch]) -> Calibration:
+        """What `collect` would return."""
 
 
 class Recorder:
@@ -57,9 +64,7 @@ class Recorder:
         given = {spec.name for spec in self._inputs}
         self._computed = list(dict.fromkeys(name for name, _ in self._taps if name not in given))
         self._session = host.session(_exposing(model, self._computed))
-        self._lock = threading.Lock()
-        self._calibration: Calibration | None = None
-        self._distinct: set[bytes] = set()
+        self.tally = Tally()
         self._growth = float(_BYTES_A_RUN)  # recorded bytes for each byte of input, once that is known
 
     def run(self, batch: Batch) -> Batch:
@@ -80,25 +85,12 @@ class Recorder:
         size = max(1, int(_BYTES_A_RUN / (self._growth * sample_bytes)))
         for piece in split(batch, size) if has_free_batch(self._inputs) else [batch]:
             measured = Calibration(self._fingerprint, count_samples(piece), self._measure(piece))
-            with self._lock:
-                self._calibration = self._calibration.merge(measured) if self._calibration else measured
-                self._note_distinct(piece, measured.samples)
+            self.tally.note(piece)
+            self.tally.add(measured)
 
     def calibration(self) -> Calibration:
         """What has been recorded so far. Recording may go on."""
-        with self._lock:
-            calibration, distinct = self._calibration, len(self._distinct)
-        if calibration is None:
-            raise CalibrationError("The calibration data is empty. Give a hundred or so real samples.")
-        advice = f"Give at least {ENOUGH_SAMPLES} different samples of real data; a hundred or more is best."
-        if calibration.samples == 1:
-            raise CalibrationError(f"One calibration sample is too few. {advice}")
-        if distinct == 1:
-            raise CalibrationError(f"The {calibration.samples} calibration samples are all alike. {advice}")
-        if distinct < _ENOUGH_RECORDED:
-            message = f"Calibrated on {distinct} different samples, too few for trustworthy scales. {advice}"
-            warnings.warn(message, stacklevel=2)
-        return replace(calibration, statistics={o: s.anonymous() for o, s in calibration.statistics.items()})
+        return self.tally.calibration()
 
     @cached_property
     def _plain_session(self) -> "InferenceSession":
@@ -119,14 +111,6 @@ class Recorder:
                 if (array := values[name]).size and array.ndim >= -axis
             }
         return {origin: found for origin, future in measuring.items() if (found := future.result())}
-
-    def _note_distinct(self, batch: Batch, samples: int) -> None:
-        for index in range(samples):
-            if len(self._distinct) >= ENOUGH_SAMPLES:
-                return
-            parts = (array[index] if array.shape[:1] == (samples,) else array for array in batch.values())
-            values = (p + 0 if p.dtype.kind == "f" else p for p in map(np.asarray, parts))  # -0.0 becomes 0.0
-            self._distinct.add(hashlib.sha256(b"".join(value.tobytes() for value in values)).digest())
 
 
 def _size(arrays: Mapping[str, np.ndarray]) -> int:

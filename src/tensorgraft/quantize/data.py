@@ -33,7 +33,7 @@ def batches(
         for place, item in _items(calibration, inputs, preprocessing)
         for batch in _checked(place, item, inputs)
     )
-    size = _fixed_batch(inputs)
+    size = fixed_batch(inputs)
     empty = True
     for batch in _regrouped(checked, size) if size else checked:
         empty = False
@@ -62,7 +62,7 @@ def has_free_batch(inputs: Sequence[Spec]) -> bool:
     return all(spec.shape and isinstance(spec.shape[0], str) for spec in inputs)
 
 
-def _fixed_batch(inputs: Sequence[Spec]) -> int | None:
+def fixed_batch(inputs: Sequence[Spec]) -> int | None:
     first, *others = (spec.shape[0] if spec.shape else None for spec in inputs)
     return first if isinstance(first, int) and all(other == first for other in others) else None
 
@@ -137,7 +137,7 @@ def _visible_files(folder: Path) -> list[Path]:
 
 def _checked(place: str, item: object, inputs: Sequence[Spec]) -> Iterator[Batch]:
     # Any number of samples will do where the model fixes the batch: they are regrouped afterwards.
-    regroups = _fixed_batch(inputs) is not None
+    regroups = fixed_batch(inputs) is not None
     specs = [Spec(s.name, ("batch", *s.shape[1:]), s.dtype) if regroups and s.shape else s for s in inputs]
     try:
         for piece in _pieces(named(_without_labels(item, inputs), specs), specs):

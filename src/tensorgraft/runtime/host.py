@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU: the one place that opens its sessions."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ def session(model: HostModel | bytes, *, optimise: bool = True, trace: str = "")
     options = ort.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = bool(trace), trace
     options.log_severity_level = _FATAL_ONLY
+    # Ray, Slurm and others give a process its share of the cores this way, which ONNX Runtime ignores.
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
     # Each session has threads of its own, which would otherwise spin while the next session works.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:

@@ -36,9 +36,9 @@ def start(threads: concurrent.futures.Executor, work: Callable[[], T]) -> Future
     return future
 
 
-def in_order(futures: Iterator[Future[T]], depth: int) -> Iterator[T]:
+def in_order(futures: Iterator[concurrent.futures.Future[T]], depth: int) -> Iterator[T]:
     """The results, drawing up to `depth` futures ahead. A failure to draw is raised in its turn."""
-    pending: deque[Future[T]] = deque()
+    pending: deque[concurrent.futures.Future[T]] = deque()
     while True:
         try:
             pending.append(next(futures))

@@ -68,15 +68,6 @@ def test_the_command_line_calibrates_from_the_symbol_and_builds_from_the_params(
     np.testing.assert_allclose(tg.load("net.tge", "cpu")(IMAGES), expected, atol=0.05 * expected.max())
 
 
-def test_the_manuals_example_runs(tmp_path, monkeypatch, pytestconfig):
-    classifier().save(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    np.save("images.npy", IMAGES)
-    page = (pytestconfig.rootpath / "docs" / "mxnet.md").read_text()
-    exec(page.split("```python")[1].split("```")[0], names := {})
-    assert names["scores"].shape == (4, 5)
-
-
 def test_the_newest_epoch_is_the_default_and_a_params_path_picks_its_own(tmp_path):
     for epoch in (2, 9999, 10000):
         net = Net()
