@@ -43,7 +43,7 @@ def main() -> None:
     target = replace(targets.find(gpu.target), processors=gpu.processors)
     table = tuner.Table(target)
     every = [storage for model in arguments.models for storage in storages(model, arguments.precisions)]
-    jobs = [(job, BATCHES) for storage in every for start in options(storage) for job in start]
+    jobs = [(job, BATCHES) for storage in every for start in options(storage, target) for job in start]
     table.update(tuner.measure(jobs, target, table, gpu))
 
 

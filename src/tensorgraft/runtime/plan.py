@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 INTERPRETER = "interpreter"
 
@@ -41,15 +41,39 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """A kernel argument: a matrix in the weights or the arena, described to the GPU's copy engine."""
+
+    pointer: Pointer
+    itemsize: int
+    rows: int  # in the arena, at batch 1
+    width: int
+    pitch: int
+    tile: tuple[int, int]
+
+    def at(self, address: int, batch: int) -> "Mapped":
+        return Mapped(self, address, self.rows * (batch if self.pointer.space == "arena" else 1))
+
+
+class Mapped(NamedTuple):
+    """A `TensorMap` as one call has it."""
+
+    map: TensorMap
+    address: int
+    rows: int
+
+
+@dataclass(frozen=True)
 class Grid:
     """How many blocks a kernel is launched with."""
 
     rows: int  # at batch 1
     tile_rows: int
     tiles_across: int
+    most: int = 2**31 - 1  # a kernel that sets this has each block take several tiles
 
     def blocks(self, batch: int) -> int:
-        return -(-self.rows * batch // self.tile_rows) * self.tiles_across
+        return min(-(-self.rows * batch // self.tile_rows) * self.tiles_across, self.most)
 
 
 @dataclass(frozen=True)
@@ -68,11 +92,11 @@ class Work:
 class Launch:
     label: str
     kernel: str  # a key of `Plan.kernels`
-    arguments: tuple[Pointer | int, ...]  # an int is a size, or the bits of a float32
+    arguments: tuple[Pointer | TensorMap | int, ...]  # an int is a size, or the bits of a float32
     grid: Grid
     work: Work = Work()
 
-    def values(self, weights: int, arena: int, ports: Sequence[int], batch: int) -> list[int]:
+    def values(self, weights: int, arena: int, ports: Sequence[int], batch: int) -> list[int | Mapped]:
         """What the kernel is called with, given where things are. The batch size comes last."""
 
         def value(argument: Pointer | int) -> int:
@@ -85,7 +109,10 @@ class Launch:
                     return ports[number]
             return argument
 
-        return [*map(value, self.arguments), batch]
+        values = (
+            a.at(value(a.pointer), batch) if isinstance(a, TensorMap) else value(a) for a in self.arguments
+        )
+        return [*values, batch]
 
 
 @dataclass(frozen=True)

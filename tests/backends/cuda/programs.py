@@ -16,7 +16,8 @@ from tensorgraft.layers.layer import (
     Window,
 )
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT32, INT8, Encoding, Origin, Tensor
+from tensorgraft.layers.tensor import FLOAT8, FLOAT32, INT8, Encoding, Origin, Tensor
+from tests.backends.cuda import encoders
 
 RELU = apply("Max", RESULT, 0)
 
@@ -36,7 +37,8 @@ class Builder:
 
     def tensor(self, shape, dtype=None, zero_points=True):
         name, dtype, encoding = f"t{len(self.tensors)}", dtype or self.dtype, None
-        if dtype == INT8:
+        if dtype in (INT8, FLOAT8):
+            zero_points &= dtype == INT8
             scale = self.random.uniform(0.02, 0.04, shape[-1]).astype(np.float32)
             encoding = Encoding(scale, self.random.integers(-40, 40, shape[-1], np.int32) * zero_points)
             if self.uniform:
@@ -59,8 +61,8 @@ class Builder:
     def conv(self, x, channels, window=Window(), groups=1, epilogue=RESULT, **output):  # noqa: B008
         shape = (channels, *window.size, self.tensors[x].channels // groups)
         spread, scale = np.prod(shape[1:]) ** -0.5, None
-        if self.dtype == INT8:
-            weight = self.random.integers(-127, 128, shape, np.int8)
+        if self.dtype in (INT8, FLOAT8):
+            weight = self.random.integers(-127, 128, shape, np.int8).astype(self.dtype)
             scale = (self.random.uniform(0.5, 1, channels) * spread / (73 * 40)).astype(np.float32)
         else:
             weight = self.random.normal(0, spread, shape).astype(self.dtype)
@@ -325,7 +327,7 @@ def first_of_equal_extremes(b):
 
 
 def products_of_activations(b):
-    b.dtype = FLOAT32 if b.dtype == INT8 else b.dtype
+    b.dtype = FLOAT32 if b.dtype.itemsize == 1 else b.dtype
     left, scaled = b.input(2, 70, 37), apply("Mul", RESULT, 0.1)
     return [
         b.add(MatMul, (1, 2, 70, 9), left=left, right=b.input(2, 37, 9), epilogue=scaled),
@@ -352,6 +354,7 @@ CASES = [
     padding_above_and_below_alone, padding_without_zero_points,
     window_too_large_to_unroll, slices_pads_and_resizes, concatenations_that_have_to_copy,
     channels_shared_in_place, reductions, first_of_equal_extremes, products_of_activations,
+    *encoders.CASES,
 ]  # fmt: skip
 
 
@@ -375,6 +378,8 @@ def assert_matches(program, actual, expected):
         assert np.abs(want).max() > 0.1
         if inner.encoding is not None:
             steps = np.abs(got - want) / inner.encoding.scale
+            if inner.dtype == FLOAT8:  # three bits of mantissa; its tensor cores also sum less exactly
+                steps /= np.maximum(np.abs(want) / inner.encoding.scale / 8, 2)
             assert steps.max() < 1.01
             assert (steps > 0.01).mean() < 0.02
         else:
@@ -383,4 +388,4 @@ def assert_matches(program, actual, expected):
             np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
 
 
-TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2, "int8": 1e-5}
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2, "int8": 1e-5, "float8_e4m3fn": 4e-3}

@@ -12,7 +12,7 @@ from tensorgraft.errors import DeviceError
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import RESULT, Load, apply
 from tensorgraft.runtime.device import resolve
-from tests.backends.cuda import programs
+from tests.backends.cuda import encoders, programs
 from tests.backends.cuda.running import run
 
 
@@ -132,7 +132,7 @@ def test_worker_reports_a_failure_and_goes_on():
 def test_shipped_table_holds_tactics_that_jobs_offer():
     b = programs.Builder("int8")
     b.conv(b.input(14, 14, 256, zero_points=False), 256, programs.window(3, before=1))
-    [job] = building.options(building.Storage(b.program("t2"), flexible=False))[1]
+    [job] = building.options(building.Storage(b.program("t2"), flexible=False), targets.find("sm_80"))[1]
     target = targets.find("sm_90")
     small, large = (tuner.Table(target).lookup(job, batch).tactic for batch in (1, 100))
     assert {small, large} <= set(job.tactics(target))
@@ -151,12 +151,20 @@ def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
     np.testing.assert_equal(run(plan, inputs, "cuda"), run(plan, inputs, "cuda"))
 
 
+@pytest.mark.parametrize("case", encoders.LARGE_PRODUCTS[:2])
+def test_resident_blocks_compile_and_fit_hopper(case):
+    target, storage = targets.find("sm_90"), building.Storage(programs.make(case, "int8"), flexible=False)
+    [job] = [job for jobs in building.options(storage, target) for job in jobs[1:]]
+    [kernel] = compiler.compile_all(map(job.description, job.tactics(target)), target).values()
+    assert kernel.threads == 384
+
+
 def test_integer_products_overlap_their_loads_as_float_ones_do(tmp_path):
     triton = pytest.importorskip("triton")
 
     def waits(dtype):
         program = programs.make(programs.padded_convolution, dtype)
-        [job] = building.options(building.Storage(program, flexible=False))[1]
+        [job] = building.options(building.Storage(program, flexible=False), targets.find("sm_80"))[1]
         tactic = next(t for t in job.tactics(targets.find("sm_90")) if t.stages == 3)
         [kernel] = compiler.compile_all([job.description(tactic)], targets.find("sm_90")).values()
         (tmp_path / "kernel.cubin").write_bytes(kernel.code)

@@ -13,7 +13,7 @@ from tensorgraft.layers import reference
 from tensorgraft.layers.expression import Load, apply
 from tensorgraft.layers.layer import Pointwise
 from tensorgraft.runtime.device import resolve
-from tests.backends.cuda import programs
+from tests.backends.cuda import encoders, programs
 from tests.backends.cuda.running import run
 
 DEVICES = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,7 +34,9 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["int8", "float16", "bfloat16", "float32", "tf32", "flexible"])
+@pytest.fixture(
+    scope="module", params=["int8", "float8_e4m3fn", "float16", "bfloat16", "float32", "tf32", "flexible"]
+)
 def built(request, device):
     dtype = {"tf32": "float32", "flexible": "int8"}.get(request.param, request.param)
     made = [programs.make(case, dtype, tf32=request.param == "tf32") for case in programs.CASES]
@@ -50,7 +52,7 @@ def test_kernel_matches_the_reference(case, built, device):
 def each_way(program, device, limit):
     """Plans that between them use each job of the program, with up to `limit` of its tactics."""
     storage, target = Storage(program, flexible=False), targets.find(resolve(device).target)
-    starts, random, routes = options(storage), np.random.default_rng(0), []
+    starts, random, routes = options(storage, target), np.random.default_rng(0), []
     plain = [(jobs[0], jobs[0].tactics(target)[0]) for jobs in starts]
     for position, jobs in enumerate(starts):
         for job in (job for job in jobs if not isinstance(job.layers[0], Pointwise)):
@@ -85,6 +87,20 @@ def test_chains_of_other_widths_match_the_reference(width, following, device):
     shortest = min(each_way(program, device, limit=1), key=lambda plan: len(plan.schedules[0].launches))
     assert any(launch.label.count("+") == 2 for launch in shortest.schedules[0].launches)
     assert_runs_right(program, shortest, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "float16", "bfloat16"])
+@pytest.mark.parametrize("case", encoders.LARGE_PRODUCTS)
+def test_resident_blocks_give_the_bits_of_the_portable_product(case, dtype):
+    if resolve("cuda").target != "sm_90":
+        pytest.skip("needs Hopper")
+    program = programs.make(case, dtype)
+    portable, resident = each_way(program, "cuda", limit=1)
+    assert "product" in {kernel.entry for kernel in resident.kernels.values()}
+    assert_runs_right(program, resident, "cuda")
+    inputs = programs.inputs(program, 150)  # several tiles for each processor
+    np.testing.assert_equal(run(resident, inputs, "cuda"), run(portable, inputs, "cuda"))
 
 
 def test_int8_rounds_half_to_even_and_saturates(device):

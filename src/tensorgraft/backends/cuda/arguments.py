@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.runtime.plan import Pointer, TensorMap
+
 _TRITON_TYPES = {
     "bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64",
-    "float16": "fp16", "bfloat16": "bf16", "float32": "fp32",
+    "float8_e4m3fn": "fp8e4nv", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32",
 }  # fmt: skip
 
 BORDER_COPIES = 128  # many loads of one address would queue up in the cache
@@ -40,6 +42,29 @@ class Supplied(Packed):
     """The address of a parameter, which has the shape and type of `array`. At rank 0, its value."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A matrix that the copy engine moves a tile at a time. Beyond the edges it reads zeros."""
+
+    pointer: Stored | Packed
+    rows: int  # of a tensor, at batch 1
+    width: int
+    pitch: int
+    tile: tuple[int, int]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.pointer.dtype if isinstance(self.pointer, Stored) else self.pointer.array.dtype
+
+    @property
+    def buffer(self) -> str:
+        assert isinstance(self.pointer, Stored)
+        return self.pointer.buffer
+
+    def map(self, pointer: Pointer) -> TensorMap:
+        return TensorMap(pointer, self.dtype.itemsize, self.rows, self.width, self.pitch, self.tile)
 
 
 @dataclass(frozen=True)
@@ -131,6 +156,43 @@ class Factors(NamedTuple):
     tf32: bool
 
 
+class Heads(NamedTuple):
+    """The tensors of attention: a row for each token, with the heads side by side."""
+
+    query: Rows
+    key: Rows
+    value: Rows
+    heads: int
+    queries: Any  # in one sequence
+    keys: Any
+    depth: int  # of one head's queries and keys
+    value_depth: int
+    lanes: int  # the power of two that holds `depth`
+    last_keys: int  # the power of two that holds the keys left after the whole steps
+    tf32: bool
+
+
+class Scores(NamedTuple):
+    """What is done to the products of queries and keys."""
+
+    scale: Any
+    mask: Formula | None  # its rows count sequences, then the heads and the queries if it varies with them
+    by_head: bool
+    by_query: bool
+    causal: bool
+    guarded: bool
+
+
+class Spread(NamedTuple):
+    """Rows to normalise."""
+
+    operand: Formula
+    length: int
+    parts: int
+    centred: bool
+    epsilon: Any
+
+
 class Output(NamedTuple):
     """Where a layer's result goes, and the epilogue on its way there."""
 
@@ -142,6 +204,14 @@ class Output(NamedTuple):
     epilogue: Formula
     zero_fill: bool  # whether to clear the channels between `channels` and `width`
     tf32: bool  # whether to round for a TF32 product, which would truncate
+
+
+class Copies(NamedTuple):
+    """The factors of a product, for the copy engine."""
+
+    x: Any
+    weights: Any
+    steps: int
 
 
 class Tactic(NamedTuple):
@@ -180,6 +250,9 @@ def describe(argument: Any) -> Any:
             return {"type": "fp32"}
         case Stored(dtype=dtype) | Packed(array=np.ndarray(dtype=dtype)):
             return {"type": f"*{_TRITON_TYPES[dtype.name]}"}
+        case Tiled(dtype=dtype, tile=(rows, columns)):
+            layout = f"NVMMASharedLayout({columns * dtype.itemsize}, {8 * dtype.itemsize}, 2)"
+            return {"type": f"tensordesc<{_TRITON_TYPES[dtype.name]}[{rows}, {columns}],{layout}>"}
         case Number(value=value):
             return {"type": "fp32" if isinstance(value, float) else "i32"}
         case Source(text=text):
@@ -187,7 +260,7 @@ def describe(argument: Any) -> Any:
     return argument
 
 
-def passed(argument: Any) -> Iterator[Stored | Packed | int]:
+def passed(argument: Any) -> Iterator[Stored | Packed | Tiled | int]:
     """The leaves that are passed at run time, in order, with numbers as their 32 bits."""
     match argument:
         case tuple():
@@ -195,5 +268,14 @@ def passed(argument: Any) -> Iterator[Stored | Packed | int]:
                 yield from passed(item)
         case Stored() | Packed():
             yield argument
+        case Tiled():
+            yield from (argument, 0, 0, 0, 0)  # Triton adds the shape and strides, which no kernel reads
         case Number(value=value):
             yield int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value % 2**32
+
+
+def pointers(argument: Any) -> Iterator[Stored | Packed]:
+    """All the memory that is passed."""
+    for leaf in passed(argument):
+        if not isinstance(leaf, int):
+            yield leaf.pointer if isinstance(leaf, Tiled) else leaf

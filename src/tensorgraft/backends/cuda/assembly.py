@@ -6,12 +6,21 @@ from collections.abc import Mapping, Sequence
 
 from tensorgraft.backends.cuda import arena
 from tensorgraft.backends.cuda.aliases import ALIGNMENT, round_up
-from tensorgraft.backends.cuda.arguments import Output, Packed, Stored, Supplied, Tactic, passed
+from tensorgraft.backends.cuda.arguments import (
+    Output,
+    Packed,
+    Stored,
+    Supplied,
+    Tactic,
+    Tiled,
+    passed,
+    pointers,
+)
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.errors import InputError
-from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule
+from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule, TensorMap
 
 Route = Sequence[tuple[Job, Tactic]]
 
@@ -89,7 +98,7 @@ def _schedule(
 ) -> Schedule:
     offsets, arena_bytes = _place(storage, [job for job, _ in route])
 
-    def argument(leaf: Stored | Packed | int) -> Pointer | int:
+    def pointer(leaf: Stored | Packed) -> Pointer:
         match leaf:
             case Supplied(name=name):
                 return Pointer("port", ports.index(name))
@@ -97,10 +106,12 @@ def _schedule(
                 return Pointer("weights", weights.offset(leaf))
             case Stored(name, _, within) if name in offsets:
                 return Pointer("arena", offsets[name], within)
-            case Stored(name):
-                return Pointer("port", ports.index(name))
-        assert isinstance(leaf, int)
-        return leaf
+        return Pointer("port", ports.index(leaf.buffer))
+
+    def argument(leaf: Stored | Packed | Tiled | int) -> Pointer | TensorMap | int:
+        if isinstance(leaf, Tiled):
+            return leaf.map(pointer(leaf.pointer))
+        return leaf if isinstance(leaf, int) else pointer(leaf)
 
     launches = tuple(
         Launch(
@@ -119,7 +130,7 @@ def _place(storage: Storage, jobs: Sequence[Job]) -> tuple[dict[str, int], int]:
     """Each buffer's offset in the arena, and the arena's size."""
     uses: dict[str, list[int]] = {}
     for step, job in enumerate(jobs):
-        for leaf in passed(job.arguments):
+        for leaf in pointers(job.arguments):
             if isinstance(leaf, Stored) and leaf.buffer not in storage.ports:
                 uses.setdefault(leaf.buffer, []).append(step)
 

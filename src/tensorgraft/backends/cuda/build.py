@@ -36,7 +36,9 @@ def build(
         card = replace(card, processors=gpu.processors)
     table, kernels = tuner.Table(card), dict(stock or {})
     storages = [Storage(program, flexible=stock is not None) for program in programs]
-    work = [(each, options(each), _ladder(*batches) if each.program.batched else [1]) for each in storages]
+    work = [
+        (each, options(each, card), _ladder(*batches) if each.program.batched else [1]) for each in storages
+    ]
     jobs = [(job, sizes) for _, starts, sizes in work for start in starts for job in start]
     timed = tuner.measure(jobs, card, table, gpu) if gpu and stock is None else {}
     too_large: set[str] = set()

@@ -11,7 +11,7 @@ from tensorgraft.backends.cuda import aliases
 from tensorgraft.backends.cuda.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
 from tensorgraft.layers.expression import loads
-from tensorgraft.layers.layer import Conv, Copy, Pointwise, Pool
+from tensorgraft.layers.layer import Attention, Conv, Copy, Normalise, Pointwise, Pool
 from tensorgraft.layers.program import Program
 
 
@@ -42,9 +42,15 @@ class Storage:
         return Number(value) if self.flexible else value
 
     def channel_size(self, name: str, value: int) -> int | Number:
-        """Like `size`, for a tensor's last axis, which is fixed wherever a window meets it."""
-        neighbours = [self.program.writer.get(name), *self.program.readers[name]]
-        return value if any(isinstance(layer, Conv | Pool) for layer in neighbours) else self.size(value)
+        """Like `size`, for a tensor's last axis, which is fixed wherever a layer takes it for features."""
+        users = [self.program.writer.get(name), *self.program.readers[name]]
+        fixed = any(
+            name in (layer.output, layer.query, layer.key, layer.value)
+            if isinstance(layer, Attention)
+            else isinstance(layer, Conv | Pool | Normalise)
+            for layer in users
+        )
+        return value if fixed else self.size(value)
 
     def width(self, name: str) -> int:
         """The elements in a row of the tensor, with its padding."""

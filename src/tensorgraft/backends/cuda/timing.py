@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from tensorgraft.backends.cuda.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, passed
+from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, Tiled, passed, pointers
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu
 from tensorgraft.runtime.cuda.graph import Call, Function, Graph
-from tensorgraft.runtime.plan import Kernel
+from tensorgraft.runtime.plan import Kernel, Mapped, Pointer
 
 # Zeros draw less power than real data, and run faster. With this bit clear, bytes are finite in any type.
 _NOISE = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8) & 0xBF
@@ -24,8 +24,7 @@ def footprint(job: Job, batch: int) -> dict[Stored | Packed, int]:
             leaf.array.nbytes if isinstance(leaf, Packed) else job.storage.buffer_bytes(leaf.buffer) * batch,
             1024,
         )
-        for leaf in passed(job.arguments)
-        if not isinstance(leaf, int)
+        for leaf in pointers(job.arguments)
     }
 
 
@@ -52,8 +51,14 @@ class Stopwatch:
         for leaf, address in addresses.items():  # tables of indices cannot be noise
             if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:
                 check(cu.cuMemcpyHtoDAsync(address, leaf.array.ctypes.data, leaf.array.nbytes, self._stream))
-        leaves = passed((job.arguments, job.rows))
-        arguments = [leaf if isinstance(leaf, int) else addresses[leaf] for leaf in leaves]
+
+        def value(leaf: Stored | Packed | Tiled | int) -> int | Mapped:
+            if isinstance(leaf, Tiled):
+                space = Pointer("arena" if isinstance(leaf.pointer, Stored) else "weights", 0)
+                return leaf.map(space).at(addresses[leaf.pointer], batch)
+            return leaf if isinstance(leaf, int) else addresses[leaf]
+
+        arguments = list(map(value, passed((job.arguments, job.rows))))
         turns = range(4 if end - self._memory > 1 << 25 else 12)
         times = {}
         for tactic, kernel in kernels.items():

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu
@@ -27,14 +28,14 @@ class _Launcher:
         config.sharedMemBytes = function.kernel.shared_bytes
         config.attrs, config.numAttrs = [overlap], int(gpu.overlaps)
 
-    def launch(self, blocks: int, values: Sequence[int], stream: int) -> None:
+    def launch(self, blocks: int, values: Sequence[Any], stream: int) -> None:
         self._arguments.values[: len(values)] = list(values)
         self._config.gridDimX, self._config.hStream = blocks, stream
         check(cu.cuLaunchKernelEx(self._config, self._handle, self._arguments.address, 0))
 
 
 class DirectExecutor(Executor):
-    """For a plan of one schedule."""
+    """For a plan of one schedule, with no `TensorMap`."""
 
     def __init__(self, plan: Plan, gpu: Gpu, weights: DeviceArray) -> None:
         super().__init__(plan)

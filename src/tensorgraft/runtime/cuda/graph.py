@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu
-from tensorgraft.runtime.plan import Kernel
+from tensorgraft.runtime.plan import Kernel, Mapped
 
 _DYNAMIC_SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
@@ -28,19 +28,43 @@ class Function:
 class Call:
     function: Function
     blocks: int
-    arguments: Sequence[int]
+    arguments: Sequence[int | Mapped]
 
 
 class Arguments:
     """The host memory from which the driver reads a kernel's arguments."""
 
-    def __init__(self, arguments: Sequence[int]) -> None:
+    def __init__(self, arguments: Sequence[int | Mapped]) -> None:
         # Triton appends two scratch pointers. A 32-bit argument is the low half of its slot.
-        values = (*arguments, 0, 0)
+        values = (*(0 if isinstance(each, Mapped) else each for each in arguments), 0, 0)
         self.values = (ctypes.c_uint64 * len(values))(*values)
         start = ctypes.addressof(self.values)
         self._slots = (ctypes.c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
+        self._maps = {
+            place: _encode(each) for place, each in enumerate(arguments) if isinstance(each, Mapped)
+        }
+        for place, encoded in self._maps.items():
+            self._slots[place] = encoded.getPtr()
         self.address = ctypes.addressof(self._slots)
+
+
+def _encode(mapped: Mapped) -> Any:
+    matrix, kinds, swizzles = mapped.map, cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
+    rows, columns = matrix.tile
+    encoded = cu.cuTensorMapEncodeTiled(
+        getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * matrix.itemsize}"),
+        2,
+        mapped.address,
+        [cu.cuuint64_t(matrix.width), cu.cuuint64_t(mapped.rows)],
+        [cu.cuuint64_t(matrix.pitch * matrix.itemsize)],
+        [cu.cuuint32_t(columns), cu.cuuint32_t(rows)],
+        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{columns * matrix.itemsize}B"),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return check(encoded)
 
 
 class _Node(Arguments):

@@ -5,7 +5,8 @@ a few multiply-adds, and are passed at run time, so that layers of one shape sha
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from tensorgraft.backends.cuda.codegen.function import Affine, Function, decodin
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Parameter, Result, loads
 from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Lookup, Resample
-from tensorgraft.layers.tensor import FLOAT32, INT8
+from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 
 _LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
 _TEMPLATES = {
@@ -31,7 +32,16 @@ _TEMPLATES = {
 } | {name: f"libdevice.{name.lower()}({{}})" for name in _LIBRARY}  # fmt: skip
 # Quotients that are rounded or compared have to be exact, and those that end in 8 bits can be rough.
 _EXACT = _TEMPLATES | {"Div": "tl.div_rn(*tl.broadcast({}, {}))"}
-_ROUGH = _TEMPLATES | {"Sigmoid": "rough_sigmoid({})"}
+_ROUGH = _TEMPLATES | {
+    "Sigmoid": "rough_sigmoid({})",
+    "Gelu": "rough_gelu({}, 0.80015707, 0.03470090)",  # a minimax fit, right to 3e-4
+    "GeluTanh": "rough_gelu({}, 0.79788456, 0.03567741)",
+}
+_SIXTEEN_BITS = _EXACT | {
+    "Gelu": "close_gelu({}, 0.79750788, 0.03700565, -0.00035151730)",  # right to 3e-5
+    "GeluTanh": "close_gelu({}, 0.79788456, 0.03567741, 0)",
+}
+_BY_OUTPUT = {INT8: _ROUGH, FLOAT8: _ROUGH, FLOAT16: _SIXTEEN_BITS, BFLOAT16: _SIXTEEN_BITS}
 
 
 def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes: int = 1) -> Output:
@@ -44,12 +54,14 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
     f = Function(storage, tensor.shape, len(tensor.shape) - axes, exact=tensor.encoding is None)
     whole = [other for other in loads(layer.epilogue) if tensors[other].shape == tensor.shape]
     side = whole[0] if whole and axes == 1 and name not in storage.cells else None
-    translator = _Translator(f, lambda: _result(f, layer, result or Affine()), side)
+    translator = _Translator(
+        f, lambda: _result(f, layer, result or Affine()), side, _BY_OUTPUT.get(tensor.dtype, _EXACT)
+    )
     if tensor.encoding is None:
         value = translator.real(layer.epilogue)
     else:
         encode = Affine(1 / tensor.encoding.scale.astype(np.float64), tensor.encoding.zero)
-        value = translator.encoded(layer.epilogue, encode)
+        value = translator.encoded(layer.epilogue, encode, tensor.dtype)
 
     repeats = math.prod(tensor.shape[f.split : -1])
     sizes = storage.pitch(name), storage.width(name), tensor.channels
@@ -70,7 +82,7 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
 def formula(storage: Storage, expression: Expression, shape: tuple[int, ...]) -> Formula:
     """An expression of loads and constants, evaluated over that shape."""
     f = Function(storage, shape, len(shape) - 1, exact=True)
-    return f.returning(_Translator(f, lambda: ("result", Affine()), None).real(expression))
+    return f.returning(_Translator(f, lambda: ("result", Affine()), None, _EXACT).real(expression))
 
 
 def _result(f: Function, layer: Layer, computed: Affine) -> tuple[str, Affine]:
@@ -95,9 +107,14 @@ def _is_multiplied(storage: Storage, name: str) -> bool:
 
 
 class _Translator:
-    def __init__(self, f: Function, result: Callable[[], tuple[str, Affine]], side: str | None) -> None:
-        self._f, self._result, self._side = f, result, side
-        self._templates = _EXACT if f.exact else _ROUGH
+    def __init__(
+        self,
+        f: Function,
+        result: Callable[[], tuple[str, Affine]],
+        side: str | None,
+        templates: Mapping[str, str],
+    ) -> None:
+        self._f, self._result, self._side, self._templates = f, result, side, templates
         self._values: dict[Expression | str, str] = {}
 
     def real(self, node: Expression) -> str:
@@ -115,13 +132,14 @@ class _Translator:
             self._values[key] = value
         return self._values[key]
 
-    def encoded(self, node: Expression, encode: Affine) -> str:
-        """Code for the node's value in steps of the int8 output."""
+    def encoded(self, node: Expression, encode: Affine, dtype: np.dtype[Any]) -> str:
+        """Code for the node's value in steps of the 8-bit output."""
         match node:
             case Apply("Max" | "Min" as operator, (inner, Constant(bound)) | (Constant(bound), inner)):
                 if bound.ndim < 2:
-                    value, limit = self.encoded(inner, encode), bound * encode.scale + encode.offset
-                    if np.all(limit < -127.5) if operator == "Max" else np.all(limit > 126.5):
+                    value, limit = self.encoded(inner, encode, dtype), bound * encode.scale + encode.offset
+                    beyond = np.all(limit < -127.5) if operator == "Max" else np.all(limit > 126.5)
+                    if beyond and dtype == INT8:
                         return value  # storing it saturates the same way
                     return self._f.assign(_TEMPLATES[operator].format(value, self._f.constant(limit)))
         # Only the outermost sum is taken apart: reordering deeper ones could cancel.

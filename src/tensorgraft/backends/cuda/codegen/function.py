@@ -91,7 +91,7 @@ class Function:
             address = self.broadcast(value.shape, value.shape[-1], repeats=True)
             return self.load(Packed(np.ascontiguousarray(value)), address)
         if not value.any():
-            return self.assign("tl.zeros((), tl.float32)")
+            return self.assign("real(0.0)")
         # Ratios of scales that are equal by design differ in their last bits.
         if value.ndim == 0 or np.allclose(value, value[0], rtol=0 if self.exact else 5e-7, atol=0):
             return self.operand(Number(float(value.flat[0])))

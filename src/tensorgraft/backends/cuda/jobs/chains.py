@@ -10,7 +10,7 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.expression import loads
-from tensorgraft.layers.tensor import FLOAT32
+from tensorgraft.layers.tensor import FLOAT8, FLOAT32
 
 # Rows, bytes of the second convolution's output in one step, and warps.
 _TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
@@ -101,4 +101,4 @@ def _fit(links: Sequence[Convolution]) -> bool:
         if out.side and link is not second:
             return False
     widths = first.width in (32, 64, 128) and second.width % 64 == 0
-    return dtype != FLOAT32 and widths and all(link.width in (64, 128, 256) for link in rest)
+    return dtype not in (FLOAT8, FLOAT32) and widths and all(link.width in (64, 128, 256) for link in rest)

@@ -29,6 +29,8 @@ CYCLES_A_LOAD = 29
 CYCLES_A_WINDOW_LOAD = 38
 CYCLES_A_RESULT = 2
 CHAIN_FACTOR = 0.85
+RESIDENT_LAUNCH = 2500
+RESIDENT_BYTES_A_CYCLE = 3300
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,15 @@ def microseconds(block: Block, blocks: int, traffic: int, target: Target) -> flo
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
     cycles = _slowest(each * block.busy, rounds * (BLOCK_LATENCY + block.latency), memory)
     return (LAUNCH + cycles) / CYCLES_A_MICROSECOND
+
+
+def resident(tactic: Tactic, steps: int, side: bool, tiles: int, traffic: int, target: Target) -> float:
+    """Microseconds for blocks that stay on their processors, and overlap each epilogue with a product."""
+    multiply = tactic.rows * tactic.columns * steps * 128 / RESIDENT_BYTES_A_CYCLE
+    finish = tactic.rows * tactic.columns * (SIDE_FACTOR if side else 1) / RESULTS_A_CYCLE
+    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
+    cycles = _slowest(-(-tiles // target.processors) * _slowest(multiply, finish), memory)
+    return (RESIDENT_LAUNCH + finish + cycles) / CYCLES_A_MICROSECOND
 
 
 def _slowest(*times: float) -> float:

@@ -1,23 +1,40 @@
 """Every job that a program's layers could become."""
 
-from tensorgraft.backends.cuda.jobs import chains, convolutions, matmul, reductions, streaming, windows
+from tensorgraft.backends.cuda.jobs import (
+    attention,
+    chains,
+    convolutions,
+    hopper,
+    matmul,
+    normalisation,
+    reductions,
+    streaming,
+    windows,
+)
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.layer import Conv, Layer, MatMul, Pool, Reduce
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.layer import Attention, Conv, Layer, MatMul, Normalise, Pool, Reduce
 
 
-def options(storage: Storage) -> list[list[Job]]:
+def options(storage: Storage, target: Target) -> list[list[Job]]:
     """For each layer that needs a kernel, the jobs that start with it. A job covers consecutive layers."""
     layers = [layer for layer in storage.program.layers if layer.output not in storage.aliases.free]
     singles = [_single(storage, layer) for layer in layers]
     found = [[job] for job in singles]
     for start, jobs in enumerate(found):
+        if isinstance(jobs[0], convolutions.Convolution) and (resident := hopper.product(jobs[0], target)):
+            jobs.append(resident)
         for length in (2, 3):
             links = [
                 job for job in singles[start : start + length] if isinstance(job, convolutions.Convolution)
             ]
             if len(links) == length and (chain := chains.chain(storage, links)):
                 jobs.append(chain)
+        if start + 1 < len(layers) and (
+            both := normalisation.with_following(storage, *layers[start : start + 2])
+        ):
+            jobs.append(both)
     return found
 
 
@@ -35,4 +52,8 @@ def _single(storage: Storage, layer: Layer) -> Job:
             return reductions.reduce(storage, layer)
         case MatMul():
             return matmul.matmul(storage, layer)
+        case Attention():
+            return attention.attention(storage, layer)
+        case Normalise():
+            return normalisation.normalise(storage, layer)
     return streaming.pointwise(storage, layer)

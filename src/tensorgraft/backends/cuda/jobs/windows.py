@@ -13,7 +13,7 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Conv, Pool
-from tensorgraft.layers.tensor import INT8
+from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, INT8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -57,7 +57,7 @@ def _windows(storage: Storage, layer: Conv | Pool, kind: str, packed: Rows | Non
     source, output = (storage.program.tensors[name] for name in (layer.input, layer.output))
     padding = stored_zero(source)
     if kind == "max":
-        padding = np.full(source.channels, -128 if source.dtype == INT8 else -np.inf)
+        padding = np.full(source.channels, {INT8: -128, FLOAT8: -FLOAT8_MAX}.get(source.dtype, -np.inf))
     x = geometry.image(storage, layer.input, layer.window, output.image[1:3])
     # The last few lines of a tile may lie below the output, and their windows below the input.
     x = x._replace(down=x.down._replace(overhangs=True))

@@ -1,6 +1,6 @@
 """What a plan records of each job, for profiles."""
 
-from tensorgraft.backends.cuda.arguments import Packed, Tactic, passed
+from tensorgraft.backends.cuda.arguments import Packed, Tactic, pointers
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.layers.tensor import FLOAT32
 from tensorgraft.runtime.plan import Work
@@ -18,7 +18,7 @@ def work(job: Job, tactic: Tactic) -> Work:
         tiles,
         job.traffic,
         weight_bytes=sum(
-            leaf.array.nbytes for leaf in set(passed(job.arguments)) if isinstance(leaf, Packed)
+            leaf.array.nbytes for leaf in set(pointers(job.arguments)) if isinstance(leaf, Packed)
         ),
         macs=sum(map(program.macs, job.layers)),
         factors="tf32" if dtype == FLOAT32 and program.tf32 else dtype.name,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-# The interpreter runs no inline assembly, and cannot round to bfloat16 or multiply in it.
+# The interpreter runs no inline assembly, and cannot round to bfloat16 or float8 or multiply in them.
 INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
 
 # Between 2**23 and 2**24 a float32 is an integer, held in the low bits of the mantissa.
@@ -26,10 +26,16 @@ MULTIPLY_BYTES = tl.constexpr("""{
 
 
 @triton.jit
+def real(number: tl.constexpr) -> tl.tensor:
+    """A scalar. Code that Gluon kernels share cannot use `tl.full`, which needs a layout there."""
+    return tl.cast(number, tl.float32)
+
+
+@triton.jit
 def multiply_each(x: tl.tensor, factor: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`x * factor + total`, in the type of `total`."""
     if x.dtype != tl.int8:
-        total = fma(x.to(tl.float32), factor.to(tl.float32), total)
+        total = fma(widen(x), widen(factor), total)
     elif INTERPRETING:
         total += x.to(tl.int32) * factor.to(tl.int32)
     else:
@@ -45,19 +51,33 @@ def widen(x: tl.tensor) -> tl.tensor:
     """A stored value as float32."""
     if x.dtype == tl.int8:
         # The conversion instruction for bytes has a quarter of the throughput of these two.
-        bits = multiply_each(x, tl.full(x.shape, 1, tl.int8), tl.full(x.shape, INTEGERS_BITS, tl.int32))
+        bits = multiply_each(x, tl.cast(1, tl.int8), tl.cast(INTEGERS_BITS, tl.int32))
         x = bits.to(tl.float32, bitcast=True) - INTEGERS
+    elif INTERPRETING and x.dtype == tl.float8e4nv:
+        bits = x.to(tl.int8, bitcast=True).to(tl.int32)
+        size = ((bits & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
+        x = tl.where((bits & 0x7F) == 0x7F, float("nan"), tl.where(bits < 0, -size, size))
     return x.to(tl.float32)
 
 
 @triton.jit
+def interpreted_float8(x: tl.tensor) -> tl.tensor:
+    """Scaled by 2**-120, a float32 has the exponent of a float8, and is subnormal when that is."""
+    bits = (tl.minimum(tl.abs(x), 448.0) * 2.0**-120).to(tl.int32, bitcast=True)
+    bits = tl.where(x == x, (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20, 0x7F)
+    return tl.where(x < 0, bits | 0x80, bits).to(tl.int8).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr) -> tl.tensor:
-    """Round a float32 to nearest, ties to even. Integers saturate."""
+    """Round a float32 to nearest, ties to even. The 8-bit types saturate."""
     if dtype == tl.uint8:  # how bool is stored
         x = x != 0
     elif INTERPRETING:
         if dtype == tl.int8:
             x = (tl.clamp(x, -128.0, 127.0) + INTEGERS).to(tl.int32, bitcast=True)
+        elif dtype == tl.float8e4nv:
+            x = interpreted_float8(x)
         elif dtype == tl.bfloat16:
             bits = x.to(tl.int32, bitcast=True)
             x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
@@ -70,8 +90,8 @@ def narrow(x: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
-    if INTERPRETING and left.dtype == tl.bfloat16:
-        left, right = left.to(tl.float32), right.to(tl.float32)
+    if INTERPRETING and (left.dtype == tl.bfloat16 or left.dtype == tl.float8e4nv):
+        left, right = widen(left), widen(right)
     return tl.dot(left, right, total, input_precision="tf32" if tf32 else "ieee", out_dtype=total.dtype)
 
 
@@ -86,9 +106,10 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`a * b + c`, rounded once. Saying so keeps the answer from depending on what the compiler fuses."""
     a, b = tl.broadcast(a, b)
     a, c = tl.broadcast(a, c)
+    a, b = tl.broadcast(a, b)
     if INTERPRETING:  # it would round the product
         a, b, c = a.to(tl.float64), b.to(tl.float64), c.to(tl.float64)
-    return tl.fma(a, tl.broadcast_to(b, a.shape), c).to(tl.float32)
+    return tl.fma(a, b, c).to(tl.float32)
 
 
 @triton.jit
@@ -102,13 +123,42 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rough_sigmoid(x: tl.tensor) -> tl.tensor:
-    """Right to 3e-4, in half the time."""
+def rough_tanh(x: tl.tensor) -> tl.tensor:
+    """One instruction, right to 5e-4."""
     if INTERPRETING:
-        value = tl.sigmoid(x)
+        value = 2 / (1 + tl.exp(-2 * x)) - 1
     else:
-        tanh = tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [x * 0.5], tl.float32, True, pack=1
+        value = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, pack=1)
+    return value
+
+
+@triton.jit
+def rough_sigmoid(x: tl.tensor) -> tl.tensor:
+    return fma(rough_tanh(x * 0.5), real(0.5), real(0.5))
+
+
+@triton.jit
+def rough_gelu(x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr) -> tl.tensor:
+    """`x / 2 * (1 + tanh(linear * x + cubic * x**3))`."""
+    half = x * 0.5
+    return fma(half, rough_tanh(x * fma(x * x, real(cubic), real(linear))), half)
+
+
+@triton.jit
+def close_gelu(x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr, quintic: tl.constexpr) -> tl.tensor:
+    """As `rough_gelu` with one more term, and a tanh that is right to float32's last few bits."""
+    base_2: tl.constexpr = -2 * 1.4426950408889634
+    square = x * x
+    if quintic == 0:
+        slope = real(cubic * base_2)
+    else:  # the polynomial turns back beyond this, where tanh has long been 1
+        square = tl.minimum(square, 36.0)
+        slope = fma(square, real(quintic * base_2), real(cubic * base_2))
+    divisor = 1 + tl.exp2(x * fma(square, slope, real(linear * base_2)))
+    if INTERPRETING:
+        value = x / divisor
+    else:
+        value = x * tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1
         )
-        value = fma(tanh, tl.full((), 0.5, tl.float32), tl.full((), 0.5, tl.float32))
     return value

@@ -22,7 +22,7 @@ _PRODUCT = re.compile(
 
 def add_to_stages(backend: Any = None, stages: Any = None, *_: Any) -> tuple[str, str]:
     """Triton's hook on its pipeline. It is also called with no arguments, for a part of the cache key."""
-    if stages is not None:
+    if stages is not None and "ttir" in stages:  # a Gluon kernel places its own waits
         lower = stages["ttgir"]
 
         def lower_and_overlap(source: Any, metadata: Any) -> Any:

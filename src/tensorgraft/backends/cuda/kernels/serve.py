@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import TensorHandle
 
@@ -48,9 +49,8 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
     tactic = arguments[-2]["fields"]
     options = {"num_warps": tactic["warps"], "num_stages": tactic["stages"], "enable_fp_fusion": False}
     triton.knobs.runtime.add_stages_inspection_hook = overlap.add_to_stages
-    done = triton.compile(
-        ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", capability, 32), options
-    )
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+    done = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     return {
         "entry": done.metadata.name,
         "code": base64.b64encode(done.asm["cubin"]).decode(),

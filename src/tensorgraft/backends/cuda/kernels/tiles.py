@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
 from tensorgraft.backends.cuda.arguments import Formula, Output, Run, Tactic
-from tensorgraft.backends.cuda.kernels.numbers import narrow, widen
+from tensorgraft.backends.cuda.kernels.numbers import fma, narrow, real, widen
 
 
 @triton.jit
@@ -127,8 +127,7 @@ def finish(
         side = from_lines(widen(side), tactic)
     # Triton would turn `product + bias` into a sum that starts from the bias, in some tactics and not others.
     # This changes no value and compiles to nothing, but keeps the two apart.
-    minus_zero = tl.full(result.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
-    result = tl.fma(result, tl.full(result.shape, 1, tl.float32), minus_zero)
+    result = fma(result, real(1.0), tl.cast(-(2**31), tl.int32).to(tl.float32, bitcast=True))
     value = evaluate(out.epilogue, result, side, vectors, row, channel, exists & (channel < out.channels))
     value, _ = tl.broadcast(value, result)
     if out.zero_fill:
@@ -163,9 +162,9 @@ def block_places(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> tupl
 def write(
     out: Output, result: tl.tensor, vectors: tl.tuple, row: tl.tensor, channel: tl.tensor, exists: tl.tensor,
     tactic: Tactic,
-) -> None:  # fmt: skip
-    """Finish and store a result that is not dealt."""
+) -> tl.tensor:  # fmt: skip
+    """Finish and store a result that is not dealt, and return it as it was written."""
     tile = finish(
         out, result, load_side(out, row, channel, exists, True), vectors, row, channel, exists, tactic
     )
-    store(out, tile, row, channel, exists & (channel < out.width), tactic)
+    return store(out, tile, row, channel, exists & (channel < out.width), tactic)

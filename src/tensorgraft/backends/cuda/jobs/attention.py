@@ -1,0 +1,117 @@
+"""Attention."""
+
+from dataclasses import dataclass
+
+from tensorgraft.backends.cuda.arguments import Heads, Number, Output, Scores, Tactic, value_of
+from tensorgraft.backends.cuda.codegen import epilogue
+from tensorgraft.backends.cuda.jobs import cost
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.expression import Constant, Expression, Load, constant, walk
+from tensorgraft.layers.layer import Attention
+
+_NARROWEST = 16  # a tensor core's tile
+_STEP_BYTES = 16384  # of keys, and of values
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attending(Job):
+    arguments: tuple[Heads, Scores, Output]
+    columns: int
+    step: int  # keys at a time; it orders the sums, so every tactic has the same
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.arguments[0].query.pointer.dtype.itemsize)
+
+    @property
+    def exact(self) -> bool:
+        return self.itemsize == 4 and not self.arguments[0].tf32
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        if self.itemsize == 4:
+            return [Tactic(32, self.columns, self.step, 4, stages) for stages in (2, 1)]
+        tiles = [(64, 4), (128, 8)] + [(128, 4)] * (self.columns <= 64)
+        return [
+            Tactic(n, self.columns, self.step, warps, stages) for n, warps in tiles for stages in (2, 3, 1)
+        ]
+
+    def grid(self, tactic: Tactic) -> Grid:
+        x = self.arguments[0]
+        return Grid(value_of(self.rows), 1, x.heads * -(-value_of(x.queries) // tactic.rows))
+
+    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+        x = self.arguments[0]
+        step = cost.product(
+            tactic._replace(depth=x.lanes + self.columns),
+            self.step,
+            self.itemsize,
+            x.lanes + self.columns,
+            exact=self.exact,
+            windowed=False,
+            side=False,
+        )
+        shared_bytes = (
+            tactic.rows * x.lanes + self.step * (x.lanes + self.columns) * tactic.stages
+        ) * self.itemsize
+        registers = step.registers + tactic.rows * self.columns / step.threads
+        block = cost.in_turn([step] * -(-value_of(x.keys) // self.step), registers, shared_bytes)
+        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+
+
+def attention(storage: Storage, layer: Attention) -> Attending:
+    query, key, value = (storage.program.tensors[name] for name in (layer.query, layer.key, layer.value))
+    output = storage.program.tensors[layer.output]
+    (sequences, queries, _), keys = query.shape, key.shape[1]
+    depth, value_depth = query.channels // layer.heads, value.channels // layer.heads
+    lanes = max(power_above(depth), _NARROWEST)
+    columns = max(power_above(value_depth + storage.width(layer.output) - output.channels), _NARROWEST)
+    step = max(min(64, _STEP_BYTES // (max(lanes, columns) * query.dtype.itemsize)), _NARROWEST)
+    key_count = storage.size(keys)
+    x = Heads(
+        query=storage.rows(layer.query),
+        key=storage.rows(layer.key),
+        value=storage.rows(layer.value),
+        heads=layer.heads,
+        queries=storage.size(queries),
+        keys=key_count,
+        depth=depth,
+        value_depth=value_depth,
+        lanes=lanes,
+        last_keys=max(power_above(keys % step or 1), _NARROWEST) if isinstance(key_count, int) else step,
+        tf32=storage.program.tf32 and query.dtype.itemsize == 4,
+    )
+    scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))
+    kind = "causal " * layer.causal + "masked " * (scores.mask is not None) + "attention" + " tf32" * x.tf32
+    return Attending(
+        kernel="attention.attention",
+        storage=storage,
+        layers=(layer,),
+        arguments=(x, scores, epilogue.output(storage, layer)),
+        rows=storage.size(sequences),
+        shape=f"{kind} {query.dtype} {queries}x{keys}x{layer.heads}x{depth} > {output.dtype} {value_depth}",
+        columns=columns,
+        step=step,
+    )
+
+
+def _scores(storage: Storage, layer: Attention, shape: tuple[int, int, int, int]) -> Scores:
+    # With no mask the kernel finds the highest score before scaling, which takes a positive scale.
+    mask = constant(0) if layer.mask is None and layer.scale <= 0 else layer.mask
+    scale = Number(float(layer.scale))
+    if mask is None:
+        return Scores(scale, None, False, False, layer.causal, layer.guarded)
+    by_head, by_query = (_varies(storage, mask, axis) for axis in (1, 2))
+    evaluated = shape[0], shape[1] if by_head else 1, shape[2] if by_query else 1, shape[3]
+    formula = epilogue.formula(storage, mask, evaluated)
+    return Scores(scale, formula, by_head, by_query, layer.causal, layer.guarded)
+
+
+def _varies(storage: Storage, mask: Expression, axis: int) -> bool:
+    shapes = (
+        storage.program.tensors[leaf.tensor].shape if isinstance(leaf, Load) else leaf.value.shape
+        for leaf in walk(mask)
+        if isinstance(leaf, Load | Constant)
+    )
+    return any(len(shape) > 1 and shape[axis] > 1 for shape in shapes)

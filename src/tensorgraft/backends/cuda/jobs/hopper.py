@@ -1,0 +1,77 @@
+"""Plain matrix products on Hopper's copy engine."""
+
+from dataclasses import dataclass
+
+from tensorgraft.backends.cuda.arguments import Copies, Image, Output, Rows, Supplied, Tactic, Tiled, value_of
+from tensorgraft.backends.cuda.jobs import cost
+from tensorgraft.backends.cuda.jobs.convolutions import Convolution
+from tensorgraft.backends.cuda.jobs.job import Grid, Job
+from tensorgraft.backends.cuda.targets import Target
+
+_TILE = 128, 128  # smaller ones wait for the cache, and a larger one has too few registers
+_STEP_BYTES = 128
+_PIECE = 64  # columns that the epilogue takes at a time
+_MOST_STAGES = 6
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Resident(Job):
+    arguments: tuple[Copies, Output]
+    tactic: Tactic
+    processors: int
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        return [self.tactic]
+
+    def grid(self, tactic: Tactic) -> Grid:
+        across = -(-self.arguments[1].width // tactic.columns)
+        return Grid(value_of(self.rows), tactic.rows, across, most=self.processors)
+
+    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+        copies, out = self.arguments
+        tiles = -(-value_of(self.rows) * batch // tactic.rows) * -(-out.width // tactic.columns)
+        return cost.resident(tactic, copies.steps, out.side is not None, tiles, self.traffic * batch, target)
+
+
+def product(plain: Convolution, target: Target) -> Resident | None:
+    """The same work, if it is a matrix product between tensors in the arena that is wide and deep enough."""
+    rows, columns = _TILE
+    storage, (x, weights, out, cells) = plain.storage, plain.arguments
+    tensors: list[Image | Output | Rows] = [x, out, *([out.side] if out.side else [])]
+    if (
+        target.name != "sm_90"
+        or storage.flexible
+        or not x.direct
+        or cells
+        or weights.groups > 1
+        or isinstance(weights.pointer, Supplied)
+    ):
+        return None
+    if any(each.pointer.buffer in storage.ports or each.pointer.dtype.itemsize > 2 for each in tensors):
+        return None
+    if plain.width <= columns // 2 or plain.depth_bytes < _STEP_BYTES or out.epilogue.supplied:
+        return None
+    depth = _STEP_BYTES // plain.itemsize
+
+    def tiled(tensor: Image | Output | Rows, width: int) -> Tiled:
+        return Tiled(tensor.pointer, value_of(plain.rows), tensor.width, tensor.pitch, (rows, width))
+
+    copies = Copies(
+        x=tiled(x, depth),
+        weights=Tiled(weights.pointer, weights.channels, weights.pitch, weights.pitch, (columns, depth)),
+        steps=-(-weights.pitch // depth),
+    )
+    side = out.side and out.side._replace(pointer=tiled(out.side, _PIECE))
+    result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in tensors[1:]})
+    fixed_bytes = 2 * rows * columns * result_bytes + (2 * len(out.epilogue.vectors) + 1) * columns * 4 + 256
+    stages = min((target.shared_bytes - fixed_bytes) // ((rows + columns) * _STEP_BYTES), _MOST_STAGES)
+    return Resident(
+        kernel="hopper.product",
+        storage=storage,
+        layers=plain.layers,
+        arguments=(copies, out._replace(pointer=tiled(out, _PIECE), side=side)),
+        rows=plain.rows,
+        shape=f"resident {plain.shape}",
+        tactic=Tactic(rows, columns, depth, 4, stages),
+        processors=target.processors,
+    )

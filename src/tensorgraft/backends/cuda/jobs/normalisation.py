@@ -1,0 +1,73 @@
+"""Layer and RMS normalisation, alone or with the pointwise layer that follows."""
+
+from dataclasses import replace
+
+from tensorgraft.backends.cuda.arguments import Number, Spread, Tactic
+from tensorgraft.backends.cuda.codegen import epilogue
+from tensorgraft.backends.cuda.codegen.function import decoding
+from tensorgraft.backends.cuda.jobs.job import Grid, power_above
+from tensorgraft.backends.cuda.jobs.streaming import Streaming
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.layers.expression import RESULT
+from tensorgraft.layers.layer import Layer, Normalise, Pointwise
+from tensorgraft.layers.rewriting import with_load_replaced
+
+_BLOCK_ELEMENTS = 128 * 8  # one load by each thread
+_MOST_HELD = 96  # values in one thread
+
+
+class Normalising(Streaming):
+    """A block takes whole rows."""
+
+    def grid(self, tactic: Tactic) -> Grid:
+        return replace(super().grid(tactic), tiles_across=1)
+
+
+def normalise(storage: Storage, layer: Normalise, following: Pointwise | None = None) -> Normalising:
+    tensors = storage.program.tensors
+    layers: tuple[Layer, ...] = (layer, following) if following else (layer,)
+    tensor, width = tensors[layer.output], max(storage.width(each.output) for each in layers)
+    columns = _columns(tensor.channels)
+    parts, fewest_rows = -(-width // columns), max(_BLOCK_ELEMENTS // columns, 1)
+    operand = epilogue.formula(storage, layer.operand, tensor.shape)
+    x = Spread(operand, tensor.channels, parts, layer.centred, Number(float(layer.epsilon)))
+    again = None
+    if following:
+        of_result = replace(following, epilogue=with_load_replaced(following.epilogue, layer.output, RESULT))
+        again = epilogue.output(storage, of_result, decoding(tensor))
+    # More rows only give each thread more of the same places, so the order of the sums stays.
+    choices = [Tactic(fewest_rows * n, columns) for n in (1, 2, 4) if n == 1 or n * parts * 8 <= _MOST_HELD]
+    sources, results = (
+        ", ".join(tensors[name].dtype.name for name in names)
+        for names in (layer.reads, [each.output for each in layers])
+    )
+    return Normalising(
+        kernel="normalisation.normalise",
+        storage=storage,
+        layers=layers,
+        arguments=(x, epilogue.output(storage, layer), again, again is not None),
+        rows=storage.size(tensor.rows),
+        shape=f"{'layer' if layer.centred else 'rms'} norm {sources} > {results} {tensor.shape[1:]}",
+        choices=tuple(choices),
+        width=width,
+        work=parts,
+    )
+
+
+def with_following(storage: Storage, layer: Layer, following: Layer) -> Normalising | None:
+    """Both in one kernel, if the second is a function of the first alone."""
+    if not isinstance(layer, Normalise) or not isinstance(following, Pointwise):
+        return None
+    tensors = storage.program.tensors
+    alone = (
+        following.reads == (layer.output,) and tensors[following.output].shape == tensors[layer.output].shape
+    )
+    return normalise(storage, layer, following) if alone and following.output not in storage.cells else None
+
+
+def _columns(channels: int) -> int:
+    """The channels in one part of a row: what a warp loads at once, or less if that wastes less."""
+    if channels > 2048:  # all four warps share a row
+        return _BLOCK_ELEMENTS
+    sizes = [size for size in (256, 128, 64, 32) if channels <= 8 * size and size <= power_above(channels)]
+    return min(sizes, key=lambda size: -channels % size, default=32)

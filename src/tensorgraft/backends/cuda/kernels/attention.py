@@ -1,0 +1,96 @@
+"""Attention in one pass over the keys, with a running softmax. The scores never leave the registers."""
+
+import triton
+import triton.language as tl
+
+from tensorgraft.backends.cuda.arguments import Heads, Output, Rows, Run, Scores, Tactic
+from tensorgraft.backends.cuda.kernels.numbers import INTERPRETING, fma, multiply_add
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, load_vectors, write
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NEVER = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def load_head(
+    tensor: Rows, row: tl.tensor, exists: tl.tensor, head: tl.tensor, depth: tl.constexpr, lanes: tl.constexpr
+) -> tl.tensor:
+    lane = tl.arange(0, lanes)[None, :]
+    mask = exists if depth == lanes else exists & (lane < depth)
+    return tl.load(tensor.pointer + (row * tensor.pitch + head * depth + lane), mask, 0.0)
+
+
+@triton.jit
+def attend(
+    x: Heads, scores: Scores, state: tl.tuple, queries: tl.tensor, place: tl.tuple, first: tl.tensor,
+    count: tl.constexpr, ragged: tl.constexpr, tactic: Tactic,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Take `count` more keys into each query's highest score, sum of weights and weighted sum of values."""
+    highest, weight, total = state
+    sequence, head, query = place
+    key = first + tl.arange(0, count)
+    row, exists = sequence * x.keys + key[:, None], (key[:, None] < x.keys) if ragged else True
+    keys = load_head(x.key, row, exists, head, x.depth, queries.shape[1])
+    score = multiply_add(queries, tl.trans(keys), tl.zeros((tactic.rows, count), tl.float32), x.tf32)
+
+    key = key[None, :]
+    if scores.mask is not None:
+        line = tl.zeros((1, 1), tl.int32) + (sequence * x.heads + head if scores.by_head else sequence)
+        if scores.by_query:
+            line = line * x.queries + tl.minimum(query, x.queries - 1)
+        vectors = [tl.load(vector + key) for vector in scores.mask.vectors]
+        mask = evaluate(scores.mask, 0.0, 0.0, vectors, line, key, key < x.keys if ragged else key >= 0)
+        score = fma(score, scores.scale, mask)
+    if scores.causal:
+        score = tl.where(key <= query, score, NEVER)
+    if ragged:
+        score = tl.where(key < x.keys, score, NEVER)
+
+    new_highest = tl.maximum(highest, tl.max(score, 1))
+    if scores.mask is None:
+        factor = scores.scale * LOG2_E
+        weights = tl.exp2(fma(score, factor, (new_highest * -factor)[:, None]))
+        fade = tl.exp2((highest - new_highest) * factor)
+    else:  # a huge mask would overflow if it were scaled before the subtraction
+        base = tl.where(new_highest == NEVER, 0.0, new_highest)
+        weights, fade = tl.exp2((score - base[:, None]) * LOG2_E), tl.exp2((highest - base) * LOG2_E)
+    values = load_head(x.value, row, exists, head, x.value_depth, tactic.columns)
+    total = multiply_add(weights.to(values.dtype), values, total * fade[:, None], x.tf32)
+    return new_highest, fma(weight, fade, tl.sum(weights, 1)), total
+
+
+@triton.jit
+def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tactic: Tactic, run: Run) -> None:
+    """A block takes `tactic.rows` queries of one head, `tactic.depth` keys at a time."""
+    down = (x.queries + tactic.rows - 1) // tactic.rows
+    block = block_number(run)
+    sequence, head, first_query = (
+        block // (down * x.heads),
+        block // down % x.heads,
+        block % down * tactic.rows,
+    )
+    query = first_query + tl.arange(0, tactic.rows)[:, None]
+    row, exists = sequence * x.queries + query, query < x.queries
+    await_inputs(run)
+    queries = load_head(x.query, row, exists, head, x.depth, x.lanes)
+
+    highest = tl.full((tactic.rows,), NEVER, tl.float32)
+    state = highest, tl.zeros_like(highest), tl.zeros((tactic.rows, tactic.columns), tl.float32)
+    place = sequence, head, query
+    whole = x.keys // tactic.depth * tactic.depth
+    end = tl.minimum(whole, first_query + tactic.rows) if scores.causal else whole
+    for first in range(0, x.keys if INTERPRETING else end, tactic.depth):
+        if (first < end) if INTERPRETING else True:  # Triton 3.6's interpreter takes no computed bound
+            state = attend(x, scores, state, queries, place, first, tactic.depth, False, tactic)
+    if whole < x.keys:
+        state = attend(x, scores, state, queries, place, whole, x.last_keys, True, tactic)
+
+    _, weight, total = state
+    result = total * (1 / weight)[:, None]
+    if scores.guarded:
+        result = tl.where(weight[:, None] > 0, result, 0.0)
+    lane = tl.arange(0, tactic.columns)
+    if x.value_depth != tactic.columns:  # the last head also clears the row's padding
+        exists = exists & ((lane < x.value_depth) | (head == x.heads - 1))[None, :]
+    channel = head * x.value_depth + lane
+    write(out, result, load_vectors(out, channel, tactic), row, channel[None, :], exists, tactic)

@@ -1,0 +1,74 @@
+"""Normalising rows that are held whole in registers, as a few parts of `tactic.columns` channels."""
+
+import triton
+import triton.language as tl
+
+from tensorgraft.backends.cuda.arguments import Formula, Output, Run, Spread, Tactic
+from tensorgraft.backends.cuda.kernels.numbers import fma, widen
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, write
+
+
+@triton.jit
+def channels_of(part: tl.constexpr, tactic: Tactic) -> tl.tensor:
+    """For every row. So loaded, a vector is laid out as the tile is, and avoids shared memory.
+
+    A thread holds eight channels of any type, or it would have to trade them before storing bytes.
+    """
+    channel = part * tactic.columns + tl.max_contiguous(tl.arange(0, tactic.columns), 8)
+    return tl.broadcast_to(channel[None, :], (tactic.rows, tactic.columns))
+
+
+@triton.jit
+def vectors_at(x: Spread, formula: Formula, channel: tl.tensor) -> tl.tuple:
+    mask = channel < (x.length + 15) // 16 * 16
+    return [tl.load(vector + channel, mask, 0.0) for vector in formula.vectors]
+
+
+@triton.jit
+def clipped(x: Spread, value: tl.tensor, part: tl.constexpr, tactic: Tactic) -> tl.tensor:
+    if (part + 1) * tactic.columns > x.length:
+        value = tl.where(channels_of(part, tactic) < x.length, value, 0.0)
+    return value
+
+
+@triton.jit
+def load_part(x: Spread, part: tl.constexpr, row: tl.tensor, exists: tl.tensor, tactic: Tactic) -> tl.tensor:
+    channel = channels_of(part, tactic)
+    vectors = vectors_at(x, x.operand, channel)
+    value = evaluate(x.operand, 0.0, 0.0, vectors, row, channel, exists & (channel < x.length))
+    return clipped(x, tl.broadcast_to(value, channel.shape), part, tactic)
+
+
+@triton.jit
+def normalise(
+    x: Spread, out: Output, again: Output, twice: tl.constexpr, rows: tl.tensor, tactic: Tactic, run: Run
+) -> None:
+    """With `twice`, `again` stores a function of what `out` stored: the same in 8 bits, as a rule."""
+    row = block_number(run) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
+    exists = row < rows * run.batch
+    await_inputs(run)
+    parts = ()  # type: tuple[tl.tensor, ...]
+    for part in tl.static_range(x.parts):
+        parts += (load_part(x, part, row, exists, tactic),)
+
+    if x.centred:
+        total = parts[0]
+        for part in tl.static_range(1, x.parts):
+            total += parts[part]
+        mean = tl.sum(total, 1)[:, None] * (1 / x.length)
+        centred = ()  # type: tuple[tl.tensor, ...]
+        for part in tl.static_range(x.parts):
+            centred += (clipped(x, parts[part] - mean, part, tactic),)
+        parts = centred
+    squares = parts[0] * parts[0]
+    for part in tl.static_range(1, x.parts):
+        squares = fma(parts[part], parts[part], squares)
+    factor = tl.rsqrt(tl.sum(squares, 1)[:, None] * (1 / x.length) + x.epsilon)
+
+    for part in tl.static_range(x.parts):
+        channel = channels_of(part, tactic)
+        stored = write(
+            out, parts[part] * factor, vectors_at(x, out.epilogue, channel), row, channel, exists, tactic
+        )
+        if twice:
+            write(again, widen(stored), vectors_at(x, again.epilogue, channel), row, channel, exists, tactic)
