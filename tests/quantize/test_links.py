@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorgraft.layers.tensor import FLOAT16, FLOAT32, INT8
+from tensorgraft.layers.tensor import FLOAT16, INT8
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tests import models
 from tests.layers.checks import started
@@ -76,13 +76,12 @@ def test_the_bias_of_a_transposed_convolution_makes_up_for_rounding():
     assert np.abs(drift.mean(axis=(0, 2, 3))).mean() < np.abs(drift).mean() / 3
 
 
-def test_attention_multiplies_in_one_float_type_and_sums_in_float32():
+def test_attention_multiplies_in_one_float_type():
     b, x = started(("batch", 6, 8))
     queries, keys = (b.op("MatMul", x, b.weight(8, 8, scale=0.3)) for _ in range(2))
     scores = b.op("MatMul", queries, b.op("Transpose", keys, perm=[0, 2, 1]), name="scores")
     quantized = quantize(b.model(b.op("MatMul", b.op("Softmax", scores), x, name="mix")))
     tensors = quantized.program.tensors
-    for layer in map(quantized.layer, ("scores", "mix")):
-        assert tensors[layer.left].dtype == tensors[layer.right].dtype == FLOAT16
-    assert {tensor.dtype for tensor in tensors.values() if tensor.origin is None} == {FLOAT32}
+    layer = quantized.layer("scores")
+    assert {tensors[name].dtype for name in (layer.query, layer.key, layer.value)} == {FLOAT16}
     assert quantized.error() < 0.05

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -30,7 +32,8 @@ def seen(rows):
 
 def test_the_bias_makes_the_mean_input_come_out_right():
     mean = np.float32([5, -3, 2, 9])
-    layer = round_weights(conv(), STEPS, Statistics.measure(mean[None], 1))
+    measured = Statistics.measure(mean[None], 1)
+    layer = round_weights(conv(), STEPS, replace(measured, signs=0 * measured.signs))  # as if it were exact
     found = (real_weight(layer) * mean).sum((1, 2, 3)) + layer.bias
     np.testing.assert_allclose(found, (WEIGHT * mean).sum((1, 2, 3)), atol=1e-4)
 

@@ -15,7 +15,14 @@ from tensorgraft.layers.tensor import FLOAT32
 from tensorgraft.partition.onnx import Part
 from tensorgraft.summary import FusedLayer, Segment
 
-_PRECISIONS = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "uint8": "int8"}
+_PRECISIONS = {
+    "float8_e4m3fn": "fp8",
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "uint8": "int8",
+}
 
 # The inputs that hold the two factors of each product.
 _FACTORS = {

@@ -20,7 +20,7 @@ from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.precision import Precision, Precisions
-from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT, Scheme
+from tensorgraft.quantize.scheme import CPU, GPU, OLDER_GPU, TENSORRT, Scheme
 from tensorgraft.runtime.plan import Kernel
 from tensorgraft.runtime.variant import Blob, Variant
 from tensorgraft.summary import Check, Fallback, Summary
@@ -32,6 +32,7 @@ Scales = Calibration | FixedScales
 Segments = Sequence[tuple[Part, Program]]
 
 TENSORRT_TARGET = "tensorrt"  # for export alone
+FIRST_WITH_FP8 = 89
 
 _SCALE_FILES: dict[str, type[Scales]] = {"calibration": Calibration, "scales": FixedScales}
 NO_DATA = Check("unchecked", "no data was given to compare it with the float model")
@@ -39,6 +40,8 @@ _NOT_NEEDED = Check("not needed", "no layer has a lower precision than in the mo
 
 
 def scheme_for(target: str) -> Scheme:
+    if target.startswith("sm_") and int(target.removeprefix("sm_")) < FIRST_WITH_FP8:
+        return OLDER_GPU
     return {"cpu": CPU, TENSORRT_TARGET: TENSORRT}.get(target, GPU)
 
 
@@ -108,6 +111,7 @@ class Recipe:
         precision, notes = self.precisions.default, self.notes if target == self.target else ()
         if precision is not None and precision not in used:
             why = ": the CPU has no 16-bit arithmetic" if target == "cpu" and "16" in precision else ""
+            why = f": {target} lacks it" if precision == "fp8" and not cut.scheme.float8 else why
             notes += (f"No layer runs in {precision}{why}.",)
         return Summary(
             device=target,
@@ -126,6 +130,7 @@ class Recipe:
             "options": asdict(self.options),
             "default": self.precisions.default,
             "overrides": dict(self.precisions.overrides),
+            "mixed": self.precisions.mixed,
             "host_only": self.host_only,
             "target": self.target,
             "check": asdict(self.check),
@@ -155,7 +160,7 @@ class Recipe:
             model=serialise.from_bytes(files["model.onnx"], files),
             options=Options(**options),
             scales=next(scales, None),
-            precisions=Precisions(decisions["default"], decisions["overrides"]),
+            precisions=Precisions(decisions["default"], decisions["overrides"], decisions["mixed"]),
             host_only=decisions["host_only"],
             target=decisions["target"],
             check=Check.from_json(decisions["check"]),
@@ -168,8 +173,12 @@ class Recipe:
         return replace(program, tf32=own_types and target.startswith("sm_"))
 
     def _claim(self, target: str, lossy: bool) -> Check:
-        """Other GPUs and other shapes get the scales that were checked. The CPU's and a GPU's differ."""
-        same_scheme = scheme_for(target) == scheme_for(self.target)
+        """Other GPUs and shapes get the scales that were checked, fp8 allowing. The CPU's differ."""
+        ours, theirs = scheme_for(self.target), scheme_for(target)
+        same_scheme = ours == theirs or (
+            ours == replace(theirs, float8=ours.float8)
+            and not (self.precisions.mixed or "fp8" in self.precisions.used)
+        )
         if not lossy and not (same_scheme and self.check.raised):
             return _NOT_NEEDED
         if same_scheme:

@@ -15,7 +15,7 @@ def build(
     model: o.Model,
     output: o.Output,
     calibration: o.Calibration = None,
-    precision: Annotated[str, Option(help="auto, fp32, fp16, bf16 or int8.")] = "auto",
+    precision: Annotated[str, Option(help="auto, fp32, fp16, bf16, int8 or fp8.")] = "auto",
     device: o.Device = "auto",
     target: Annotated[str | None, Option(help="Build for this GPU, such as sm_90, without one here.")] = None,
     example: Annotated[o.Texts, Option(metavar="[NAME=]FILE", help="An example input, .npy or .npz.")] = None,

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from tensorgraft.builder.recipe import Recipe, reduced
 from tensorgraft.compiler.evidence import Evidence
-from tensorgraft.compiler.judge import Judge, Standard, uses_int8
+from tensorgraft.compiler.judge import Judge, Standard
 from tensorgraft.compiler.repair import fewest, most_harmful_first
 from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.errors import AccuracyError, InputError
@@ -16,7 +16,7 @@ from tensorgraft.layers.tensor import FLOAT16
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data import Batch
-from tensorgraft.quantize.precision import Precision, Precisions
+from tensorgraft.quantize.precision import Precision
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.summary import Check, Score
 
@@ -81,7 +81,8 @@ class Examiner:
             if self.evidence.real:
                 raise
             return None  # random numbers need not be valid inputs
-        return Judge(self.base.model, expected, self.standard if self.evidence.real else _NO_OVERFLOW)
+        standard = self.standard if self.evidence.real else _NO_OVERFLOW
+        return Judge(self.base.model, expected, standard, self.evidence.samples)
 
     def _beyond_fp16(self, recipe: Recipe) -> list[Nodes]:
         """The readers of tensors that calibration saw overflow, in samples that the judge may not have."""
@@ -129,7 +130,7 @@ class _Search:
 
     def sufficient_precision(self, failed: Sequence[Score]) -> Precision:
         """The cheapest precision that passes when every layer is raised to it."""
-        step = self.workshop.scheme.float_precision if uses_int8(self.recipe.precisions) else "fp32"
+        step = self.workshop.scheme.float_precision if self.recipe.precisions.bits == 8 else "fp32"
         ladder: list[Precision] = [step, "fp32"]
         for precision in dict.fromkeys(ladder):
             if _within(self._scores(self.layers, precision)):
@@ -166,7 +167,7 @@ def _free(recipe: Recipe, nodes: Nodes) -> bool:
 
 def _raised(recipe: Recipe, layers: Sequence[Nodes], precision: Precision) -> Recipe:
     overrides = {node: precision for nodes in layers for node in nodes} | dict(recipe.precisions.overrides)
-    return replace(recipe, precisions=Precisions(recipe.precisions.default, overrides))
+    return replace(recipe, precisions=replace(recipe.precisions, overrides=overrides))
 
 
 def _within(scores: Sequence[Score], margin: float = 1) -> bool:

@@ -13,6 +13,7 @@ from tensorgraft.compiler.workshop import for_usual_batch
 from tensorgraft.errors import AccuracyError, InputError
 from tensorgraft.graph.signature import signature
 from tensorgraft.progress import track
+from tensorgraft.quantize.noise import on_tokens
 from tensorgraft.quantize.precision import Precision, Precisions
 
 log = logging.getLogger(__name__)
@@ -24,11 +25,18 @@ _WORTHWHILE = 0.97  # the share of a more exact build's time that a less exact o
 def fastest(examiner: Examiner, precisions: Sequence[Precision | None]) -> Recipe:
     """`precisions` run from the least exact to the most. Where none can be timed, the first to pass wins.
 
-    A candidate is checked only once it is the fastest left, and races again if the check changed it.
+    A candidate is checked only once it is the fastest left, and races again if the check changed it. Fp8 is
+    no faster than int8, whose single layers may take it anyway, so it races only if int8 fails as it stands.
     """
     base = examiner.base
-    candidates = [replace(base, precisions=Precisions(p, base.precisions.overrides)) for p in precisions]
     cut = examiner.workshop.outline(base)
+    may_mix = "fp8" in precisions and any(on_tokens(p, layer) for _, p in cut.segments for layer in p.layers)
+    recipes = {
+        p: replace(base, precisions=Precisions(p, base.precisions.overrides, mixed=may_mix and p == "int8"))
+        for p in precisions
+    }
+    reserve = recipes.pop("fp8", None)
+    candidates = list(recipes.values())
     if not cut.segments:
         return candidates[-1]
     if base.target != "cpu" and cut.partition.fallbacks and examiner.workshop.device:
@@ -39,6 +47,9 @@ def fastest(examiner: Examiner, precisions: Sequence[Precision | None]) -> Recip
         best, notes = _race(examiner, candidates)
         if best in approved:
             return replace(best, notes=best.notes + notes)
+        if reserve and may_mix and best.precisions.default == "int8":  # for the next race, if there is one
+            candidates.insert(1, reserve)
+            reserve = None
         try:
             checked = examiner.approve(best)
         except AccuracyError as error:

@@ -1,4 +1,4 @@
-"""Telling class scores from other outputs, by where they come from and how they behave.
+"""Telling class scores and embeddings from other outputs, by where they come from and how they behave.
 
 In doubt the answer is no: relative error is the stricter test.
 """
@@ -20,6 +20,9 @@ _NEUTRAL = {
     *("GlobalAveragePool", "ReduceMean", "Add", "Sub", "Mul", "Div", "BatchNormalization"),
 }
 _SIZED = {"Reshape", "Resize"}  # their other inputs may be computed from shapes
+# With any other operands, these leave an embedding one: they pick, pool or scale its vectors.
+_POOLING = {*_NEUTRAL, "Gather", "Slice", "ReduceSum", "ReduceMax"} - {"Resize"}
+_NORMALISING = {"LayerNormalization", "RMSNormalization", "LpNormalization", "ReduceL2", "Sqrt"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,32 @@ def assume(expected: Sequence[NDArray[Any]]) -> ClassScores | None:
         if _sums_to_one(_rows(expected, axis)):
             return ClassScores(axis, probabilities=True)
     return ClassScores(axes[0], probabilities=False) if axes else None
+
+
+def is_embedding(output: ir.Value) -> bool:
+    """Whether the output is normalised vectors, pooled or not. What counts in those is the direction."""
+    pending, seen = [output], set()
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        # A root is a norm only as a divisor.
+        if node.op_type in _NORMALISING and ("Normalization" in node.op_type or _divides(value)):
+            return True
+        if node.op_type in _POOLING or node.op_type in ("Expand", "Max", "Reciprocal"):
+            pending += filter(None, node.inputs[:1] if node.op_type in _SIZED else node.inputs)
+    return False
+
+
+def _divides(value: ir.Value) -> bool:
+    return any(
+        node.op_type == "Reciprocal"
+        or (node.op_type, index) == ("Div", 1)
+        or (node.op_type in ("Clip", "Expand", "Max") and _divides(node.outputs[0]))
+        for node, index in value.uses()
+    )
 
 
 def softmax(logits: Rows) -> Rows:

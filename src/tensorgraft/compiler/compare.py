@@ -70,7 +70,7 @@ def compare(
     for batch in track(samples, "Running the engine"):
         engine.prepare(shapes_of(batch))  # or the host might answer in its place
         answers.append(engine.run(batch))
-    judge = Judge(recipe.model, float_answers(recipe, samples), Standard(metric, tolerance))
+    judge = Judge(recipe.model, float_answers(recipe, samples), Standard(metric, tolerance), samples)
     layers = tuple(_layer_errors(recipe, engine.device.target, samples))
     return Comparison(sum(map(count_samples, samples)), layers, judge.scores(answers, recipe.precisions))
 

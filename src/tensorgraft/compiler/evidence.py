@@ -19,6 +19,7 @@ from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.collect import Delegated, collect
 from tensorgraft.quantize.data import Batch, batches, count_samples
 from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.precision import EIGHT_BITS
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec
 
@@ -49,8 +50,8 @@ def gather(
         found = _with_data(found, inputs, request, collector or collector_for(model, request))
     if request.needs_scales and found.scales is None:
         raise CalibrationError(
-            "int8 needs calibration data, and none was given. Pass a hundred or so real samples as "
-            "`calibration`, or use precision='fp16'."
+            f"{min(request.precisions.intersection(EIGHT_BITS))} needs calibration data, and none was given. "
+            "Pass a hundred or so real samples as `calibration`, or use precision='fp16'."
         )
     return replace(found, samples=(), source="the check was turned off") if request.check is False else found
 

@@ -12,6 +12,7 @@ from tensorgraft.compiler.workshop import Workshop, recipe_of
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
+from tensorgraft.quantize.precision import EIGHT_BITS
 from tensorgraft.quantize.tensorrt import write_cache
 from tensorgraft.summary import Summary
 
@@ -30,7 +31,7 @@ def export(
 
     An engine is written with its own scales. A model is calibrated, checked and repaired first, with the
     `options` of `compile` that do not concern a device. `symmetric` gives the form that TensorRT requires:
-    no zero points, and one scale a tensor. A cache is always so.
+    no zero points, and one scale a tensor. A cache is always so, and so is a model in fp8.
     """
     require_choice("format", format, get_args(Format))
     for_tensorrt = symmetric or format == "tensorrt-cache"
@@ -40,6 +41,11 @@ def export(
         recipe, workshop = _from_model(source, options, for_tensorrt)
     if recipe.scales is None:
         raise CalibrationError("The engine has no scales to export. Build it with calibration data.")
+
+    if format == "tensorrt-cache" and "fp8" in recipe.precisions.used:
+        raise InputError(
+            "A TensorRT calibration cache holds only int8 scales. Export fp8 with format='onnx'."
+        )
 
     summary = workshop.summary(recipe)
     if format == "onnx":
@@ -63,11 +69,11 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
 
 
 def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
-    target = TENSORRT_TARGET if for_tensorrt else "cpu"
     for name in options:
         require_choice("An option", name, [field.name for field in fields(Request)])
     request = Request(**{"precision": "int8", **options})
-    require_choice("The precision of an export", request.precision, ["int8"])
+    require_choice("The precision of an export", request.precision, EIGHT_BITS)
+    target = TENSORRT_TARGET if for_tensorrt or "fp8" in request.precisions else "cpu"
     project = prepare(model, request, target)
     if project.shapes is None:
         raise InputError("The model leaves dimensions other than the batch free. Fix them with `shapes`.")

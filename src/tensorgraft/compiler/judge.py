@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensorgraft.compiler import classes, metrics
 from tensorgraft.compiler.metrics import Arrays
 from tensorgraft.errors import InputError
 from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.padding import Flags, mask_inputs, real_tokens
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.summary import Score
 
@@ -21,6 +23,7 @@ Metric = MetricName | Callable[[Any, Any], float]
 
 # By the number of bits in the engine's narrowest type.
 _RELATIVE_ERROR = {8: 0.05, 16: 0.01}
+_EMBEDDING_ERROR = {8: 0.09, 16: 0.01}  # the first is a cosine of 0.996
 _TOP1_LOSS = {8: 0.015, 16: 0.005}
 
 
@@ -37,6 +40,7 @@ class Judge:
     model: ir.Model
     expected: Sequence[Batch]  # the float model's outputs, for each batch of samples
     standard: Standard
+    samples: Sequence[Batch] = ()  # the inputs, which show where there is only padding
 
     def scores(
         self, actual: Sequence[Batch], precisions: Precisions, *, strict: bool = False
@@ -51,14 +55,15 @@ class Judge:
             return broken
         if callable(metric := self.standard.metric):
             return (self._custom(metric, actual),)
-        bits = 8 if uses_int8(precisions) else 16
-        return tuple(self._score(name, _column(actual, name), bits, strict) for name in self._outputs)
+        return tuple(
+            self._score(name, self._column(actual, name), precisions.bits, strict) for name in self._outputs
+        )
 
     def noise(self, index: int, actual: Batch, outputs: Sequence[str]) -> float:
         """A smooth measure of one batch's errors, in which those of separate layers add up."""
         total = 0.0
         for name in set(outputs) & set(self._outputs) or self._outputs:
-            pair = [self.expected[index][name]], [actual[name]]
+            pair = [self._unpadded(index, self.expected[index][name])], [self._unpadded(index, actual[name])]
             if not metrics.comparable(*pair):
                 return math.inf
             total += (
@@ -80,13 +85,34 @@ class Judge:
             return None
 
         return {
-            name: reading(output, _column(self.expected, name))
+            name: reading(output, self._column(self.expected, name))
             for output in self.model.graph.outputs
             if isinstance(self.expected[0][name := str(output.name)], np.ndarray)
         }
 
+    @cached_property
+    def _real_tokens(self) -> dict[int, Flags | None]:
+        masks = mask_inputs(self.model)
+        return {index: real_tokens(masks, batch) for index, batch in enumerate(self.samples)}
+
+    @cached_property
+    def _embeddings(self) -> set[str | None]:
+        return {output.name for output in self.model.graph.outputs if classes.is_embedding(output)}
+
+    def _column(self, batches: Sequence[Batch], name: str) -> Arrays:
+        return [self._unpadded(index, batch[name]) for index, batch in enumerate(batches)]
+
+    def _unpadded(self, index: int, array: NDArray[Any]) -> NDArray[Any]:
+        """An output with a vector for each token, as one sequence of the tokens that count."""
+        real = self._real_tokens.get(index)
+        return (
+            array[real][None]
+            if real is not None and array.ndim == 3 and array.shape[:2] == real.shape
+            else array
+        )
+
     def _comparable(self, name: str, actual: Sequence[Batch]) -> bool:
-        expected, found = _column(self.expected, name), _column(actual, name)
+        expected, found = self._column(self.expected, name), self._column(actual, name)
         if callable(self.standard.metric):  # it may well expect a detector to find one box more
             return all(
                 e.shape != a.shape or metrics.comparable([e], [a])
@@ -95,14 +121,17 @@ class Judge:
         return metrics.comparable(expected, found)
 
     def _score(self, name: str, actual: Arrays, bits: int, strict: bool) -> Score:
-        expected = _column(self.expected, name)
+        expected = self._column(self.expected, name)
         if reading := self._outputs[name]:
             logits = reading.logits(expected)
             metric, error = "top-1 loss", metrics.top1_loss(logits, reading.logits(actual))
             tolerance, decisions = _TOP1_LOSS[bits], len(logits)
         elif metrics.is_real(expected[0]):
             metric, error = "relative error", metrics.relative_error(expected, actual)
-            tolerance, decisions = _RELATIVE_ERROR[bits], 0
+            tolerance, decisions = (
+                (_EMBEDDING_ERROR if name in self._embeddings else _RELATIVE_ERROR)[bits],
+                0,
+            )
         else:
             metric, error = "changed labels", metrics.mismatch(expected, actual)
             tolerance, decisions = _RELATIVE_ERROR[bits], sum(e.size for e in expected)
@@ -124,16 +153,8 @@ class Judge:
         return Score(", ".join(self.expected[0]), name, float(np.mean(errors)), self.standard.tolerance)
 
 
-def uses_int8(precisions: Precisions) -> bool:
-    return "int8" in (precisions.default, *precisions.overrides.values())
-
-
-def _column(batches: Sequence[Batch], name: str) -> Arrays:
-    return [batch[name] for batch in batches]
-
-
 def _joined(batches: Sequence[Batch]) -> Batch:
-    return {name: np.concatenate(_column(batches, name)) for name in batches[0]}
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def _as_returned(outputs: Batch) -> Any:

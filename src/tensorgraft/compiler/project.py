@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from tensorgraft.builder.options import Options
 from tensorgraft.builder.outline import Shapes
-from tensorgraft.builder.recipe import Recipe, Scales
+from tensorgraft.builder.recipe import FIRST_WITH_FP8, Recipe, Scales, scheme_for
 from tensorgraft.compiler.accuracy import Examiner
 from tensorgraft.compiler.choice import fastest
 from tensorgraft.compiler.evidence import Collector, Evidence, gather, with_stand_ins
@@ -20,7 +20,7 @@ from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
 from tensorgraft.compiler.workshop import Workshop
-from tensorgraft.errors import ModelError
+from tensorgraft.errors import DeviceError, ModelError
 from tensorgraft.frontends.read import read
 from tensorgraft.frontends.tensorflow.source import SavedModel
 from tensorgraft.graph.clean import clean
@@ -39,7 +39,7 @@ Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model | SavedModel
 @dataclass(frozen=True, eq=False)
 class Project:
     recipe: Recipe  # with the first choice of precision, not yet checked
-    alternatives: tuple[Precision | None, ...]  # what "auto" may choose from, the least exact first
+    alternatives: tuple[Precision | None, ...]  # what "auto" may choose from, the likeliest to be quick first
     ranges: Mapping[str, tuple[Shape, Shape]]  # the smallest and largest shapes, if any were declared
     shapes: Shapes | None  # None if they are not known before the first call
     evidence: Evidence
@@ -95,6 +95,11 @@ def plan(
     inputs = signature(graph)[0]
 
     # Whatever can be wrong with an argument comes out before the data is read.
+    if "fp8" in request.precisions and not scheme_for(target).float8:
+        raise DeviceError(
+            f"fp8 needs a GPU of sm_{FIRST_WITH_FP8} or newer, and this build is for {target}. "
+            "Use precision='int8', or build for such a GPU with `target`."
+        )
     example = None if request.example_inputs is None else host_inputs(request.example_inputs, inputs)
     declared = declared_ranges(request.shapes, inputs)
     excluded = as_names(request.exclude_ops), as_names(request.exclude_nodes)
@@ -133,4 +138,6 @@ def _alternatives(
 ) -> tuple[Precision | None, ...]:
     if request.calibration is None:
         return ("int8",) if own_scales else (None,)
-    return ("int8", "fp16", None) if target != "cpu" and evidence.samples else ("int8", None)
+    if target == "cpu" or not evidence.samples:
+        return "int8", None
+    return ("int8", "fp8", "fp16", None) if scheme_for(target).float8 else ("int8", "fp16", None)

@@ -13,12 +13,12 @@ import numpy as np
 from tensorgraft.compiler.judge import Metric, MetricName
 from tensorgraft.errors import InputError
 from tensorgraft.quantize.images import Preprocessing
-from tensorgraft.quantize.precision import Precision
+from tensorgraft.quantize.precision import EIGHT_BITS, Precision
 from tensorgraft.quantize.ranges import Method
 
 Names = str | Sequence[str]
 
-_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "kl": "entropy"}
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8": "fp8", "kl": "entropy"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +68,12 @@ class Request:
             raise InputError(f"preprocessing is {self.preprocessing!r}; give a tensorgraft.Preprocessing.")
 
     @property
+    def precisions(self) -> set[str]:
+        return {self.precision, *self.layer_precisions.values()}
+
+    @property
     def needs_scales(self) -> bool:
-        return "int8" in (self.precision, *self.layer_precisions.values())
+        return not self.precisions.isdisjoint(EIGHT_BITS)
 
     @property
     def may_use_scales(self) -> bool:
@@ -77,7 +81,7 @@ class Request:
 
     @property
     def may_use_16_bits(self) -> bool:
-        return not {"fp16", "bf16"}.isdisjoint((self.precision, *self.layer_precisions.values()))
+        return not self.precisions.isdisjoint(("fp16", "bf16"))
 
 
 def as_names(names: Names | None) -> tuple[str, ...]:

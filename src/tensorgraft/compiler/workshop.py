@@ -45,14 +45,14 @@ class Workshop:
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
         # Only the latest trial of each default precision is kept: each is as large as the model.
         slot = recipe.precisions.default, recipe.host_only
-        key = cut, recipe.precisions.overrides
+        key = cut, recipe.precisions
         if slot not in self._segments or self._segments[slot][0] != key:
             self._segments[slot] = key, recipe.quantize(cut)
         return self._segments[slot][1]
 
     def variant(self, recipe: Recipe) -> Variant:
         slot = recipe.precisions.default, recipe.host_only
-        key = recipe.precisions.overrides, self.target == "cpu" or recipe.options.batches
+        key = recipe.precisions, self.target == "cpu" or recipe.options.batches
         if slot not in self._variants or self._variants[slot][0] != key:
             cut = self.outline(recipe)
             variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu)

@@ -26,6 +26,10 @@ _BECAME_INPUTS = {
     "Dropout": (12, ("ratio",)),
     "Pad": (11, ("pads", "value")),
     "ReduceSum": (13, ("axes",)),
+    **{
+        f"Reduce{kind}": (18, ("axes",))
+        for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+    },
     "Slice": (10, ("starts", "ends", "axes")),
     "Split": (13, ("split",)),
     "Squeeze": (13, ("axes",)),
@@ -48,6 +52,26 @@ def settle_opset(model: ir.Model) -> None:
     elif _UPGRADABLE <= opset < OLDEST and not any(_is_stuck(node, opset) for node in nodes):
         _upgrade(model, nodes, opset)
         model.opset_imports[""] = OLDEST
+
+
+def raise_opset(model: ir.Model, opset: int) -> None:
+    """Brings a clean model up to an opset of at most 19."""
+    if (own := model.opset_imports[""]) >= opset:
+        return
+    editor = Editor(model.graph)
+    for node in filter(standard_op, list(model.graph.all_nodes())):
+        since, attributes = _BECAME_INPUTS.get(node.op_type, (0, ()))
+        if own < since <= opset:
+            _move_to_inputs(editor, node, attributes)
+        elif node.op_type == "Split" and own < 18 <= opset and operand(node, 1) is None:
+            node.attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
+        elif node.op_type == "RoiAlign" and own < 16 <= opset:
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
+        if own < OLDEST or not _fits(node, opset):
+            raise ModelError(
+                f"'{node.name}' cannot be moved to opset {opset}. Export the model in that opset."
+            )
+    model.opset_imports[""] = opset
 
 
 @functools.cache
@@ -78,7 +102,7 @@ def _upgrade(model: ir.Model, nodes: list[ir.Node], opset: int) -> None:
     editor = Editor(model.graph)
     for node in nodes:
         since, attributes = _BECAME_INPUTS.get(node.op_type, (0, ()))
-        if opset < since:
+        if opset < since <= OLDEST:
             _move_to_inputs(editor, node, attributes)
         elif node.op_type == "Upsample":
             _upsample_to_resize(editor, node)

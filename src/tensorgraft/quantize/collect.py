@@ -18,6 +18,7 @@ from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data import Batch, count_samples, has_free_batch, split
 from tensorgraft.quantize.fingerprint import fingerprint
+from tensorgraft.quantize.padding import mask_inputs, real_tokens
 from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.quantize.tally import Tally
 from tensorgraft.quantize.taps import taps
@@ -63,6 +64,7 @@ class Recorder:
         self._taps = {(str(value.name), axis): factor for (value, axis), factor in taps(model).items()}
         given = {spec.name for spec in self._inputs}
         self._computed = list(dict.fromkeys(name for name, _ in self._taps if name not in given))
+        self._masks = mask_inputs(model)
         self._session = host.session(_exposing(model, self._computed))
         self.tally = Tally()
         self._growth = float(_BYTES_A_RUN)  # recorded bytes for each byte of input, once that is known
@@ -102,11 +104,16 @@ class Recorder:
         if self._computed:
             values.update(zip(self._computed, host.run(self._session, batch, self._computed), strict=True))
         self._growth = max(1, _size(values) / max(1, _size(batch)))
+        samples, real = count_samples(batch), real_tokens(self._masks, batch)
+
+        def measure(array: np.ndarray, axis: int, factor: bool) -> Statistics | None:
+            by_token = real is not None and array.shape[:axis] in (real.shape, (real.size,))
+            counted = real if by_token else None
+            return Statistics.measure(array, axis, factor=factor, samples=samples, counted=counted)
+
         with ThreadPoolExecutor(_THREADS) as threads:
             measuring = {
-                Origin(name, array.ndim + axis): threads.submit(
-                    Statistics.measure, array, axis, factor=factor
-                )
+                Origin(name, array.ndim + axis): threads.submit(measure, array, axis, factor)
                 for (name, axis), factor in self._taps.items()
                 if (array := values[name]).size and array.ndim >= -axis
             }

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from tensorgraft.layers.layer import Conv, Layer
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Encoding, Tensor
+from tensorgraft.layers.tensor import FLOAT8, Encoding, Tensor
+from tensorgraft.quantize import float8
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.encodings import choose_encodings
 from tensorgraft.quantize.fixed import FixedScales
-from tensorgraft.quantize.noise import noisiest
+from tensorgraft.quantize.noise import better_in_float8, noisiest
 from tensorgraft.quantize.precision import Precisions, assign_types, worth_sparing
 from tensorgraft.quantize.ranges import Method
 from tensorgraft.quantize.scheme import Scheme
@@ -42,19 +43,27 @@ def quantize(
 def _calibrated(
     program: Program, precisions: Precisions, calibration: Calibration, scheme: Scheme, method: Method
 ) -> tuple[Program, dict[str, Encoding]]:
-    def encoded(spared: set[Layer]) -> tuple[Program, dict[str, Encoding]]:
-        typed = assign_types(program, precisions, scheme, calibration, spared)
-        return typed, choose_encodings(typed, calibration, scheme, method)
+    def encoded(spared: set[Layer], in_float8: set[Layer]) -> tuple[Program, dict[str, Encoding]]:
+        typed = assign_types(program, precisions, scheme, calibration, spared, in_float8)
+        floats = {
+            name: float8.encoding(calibration.of(tensor), scheme)
+            for name, tensor in typed.tensors.items()
+            if tensor.dtype == FLOAT8
+        }
+        return typed, choose_encodings(typed, calibration, scheme, method) | floats
 
     tiny = worth_sparing(program)
-    first = encoded(tiny)
+    first = encoded(tiny, set())
     spared = worth_sparing(program, noisiest(*first, calibration))
-    return first if spared == tiny else encoded(spared)
+    better = better_in_float8(*first, calibration) if precisions.mixed and scheme.float8 else []
+    return first if spared == tiny and not better else encoded(spared, {program.writer[n] for n in better})
 
 
 def _with_weights_for(layer: Conv, tensor: Tensor, source: Calibration | FixedScales) -> Layer:
     if tensor.encoding is None:
         return replace(layer, weight=layer.weight.astype(tensor.dtype, copy=False))
-    if isinstance(source, Calibration):
-        return round_weights(layer, tensor.encoding.scale, seen=source.of(tensor))
-    return round_weights(layer, tensor.encoding.scale, given=source.weights.get(layer.nodes[0]))
+    seen = source.of(tensor) if isinstance(source, Calibration) else None
+    if tensor.dtype == FLOAT8:
+        return float8.round_weights(layer, tensor.encoding.scale, seen)
+    given = source.weights.get(layer.nodes[0]) if isinstance(source, FixedScales) else None
+    return round_weights(layer, tensor.encoding.scale, seen, given)

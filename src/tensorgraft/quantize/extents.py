@@ -1,5 +1,6 @@
 """The values that each channel must be able to hold: more than calibration saw, less what nothing notices."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,12 +11,12 @@ from tensorgraft.layers.expression import Constant, walk
 from tensorgraft.layers.layer import Pointwise
 from tensorgraft.quantize.statistics import Reals, Statistics
 
-_TAIL_VALUES = 32
-_GAUSSIAN_TAIL = 0.25  # about what `_tail` gives for a bell curve
-_PULL = 0.7  # towards the ceiling, for each unit of tail beyond that
-_MOST_PULL = 0.6
-_HEADROOM = 0.7  # for each unit of tail beyond that, too
-_MOST_HEADROOM = 0.7
+# A channel's extreme is multiplied by a factor, and gains a margin in units of the typical extreme.
+_FACTORS = (1, 1.1, 1.25, 1.5, 2)
+_MARGINS = (0, *np.geomspace(1 / 16, 4, 13))
+_CAUTIOUS = 1.25, 0.5  # for samples that cannot test each other
+_MOSTLY = 0.75
+_CLIPPING_WEIGHT = 3  # against rounding, whose errors cancel over pixels and tokens
 _FEW_VALUES = 1024  # a channel
 _ROUNDING_WEIGHT = 8  # against clipping, which headroom mostly undoes where it does harm
 _TABLE_POINTS = 65
@@ -35,27 +36,63 @@ class Extent:
 def expected(statistics: Statistics, gain: Reals, *, clipping: bool) -> Extent:
     """The extent to expect of new data, given how strongly the readers weigh each channel.
 
-    Late in a network a channel answers to a few kinds of input, which calibration may have lacked. So the
-    heavier a tensor's tails, the further each channel's extremes are pulled towards those of the strongest
-    channel. None passes the extremes of the whole tensor, which may be a clamp's, unless it had few
-    values. With `clipping`, the rarest of very many values are given up first.
+    Late in a network a channel answers to a few kinds of input, which calibration may have lacked. So all
+    extremes are widened by one rule: that with the least error from rounding and clipping, when each sample
+    in turn is taken for new data. With `clipping`, the rarest of very many values are given up first.
     """
-    tail = max(_tail(statistics) - _GAUSSIAN_TAIL, 0)
-    pull, headroom = min(_PULL * tail, _MOST_PULL), min(_HEADROOM * tail, _MOST_HEADROOM)
-    fired = statistics.histogram[:, :-1].sum(axis=1)
-    silence = np.maximum(1 - fired / _tail_values(statistics), 0)
+    limit = _worthwhile(statistics) if clipping else np.inf
+    below, above = sides = [_Side(statistics, sign, gain, limit) for sign in (-1, 1)]
+    rounded = statistics.histogram[:, :-1].sum(axis=1)
 
-    def widened(extreme: Reals) -> Reals:
+    def error(rule: tuple[float, float]) -> float:
+        step = (below.widened(*rule) + above.widened(*rule)) / 255
+        clipped = below.clipped(*rule) + above.clipped(*rule)
+        return float(gain**2 @ (rounded * step**2 / 12 + _CLIPPING_WEIGHT * clipped))
+
+    repeated = np.concatenate([side.repeated for side in sides])
+    untested = not statistics.count or repeated.sum() > _MOSTLY * len(repeated)
+    rule = _CAUTIOUS if untested else min(itertools.product(_FACTORS, _MARGINS), key=error)
+    return Extent(-below.widened(*rule), above.widened(*rule))
+
+
+class _Side:
+    """The magnitudes of a tensor's values of one sign."""
+
+    def __init__(self, statistics: Statistics, sign: int, gain: Reals, limit: Reals | float) -> None:
+        both = (statistics.high, statistics.next_high) if sign > 0 else (statistics.low, statistics.next_low)
+        self._largest, next_largest = np.abs(both, dtype=np.float64)
+        self._kept, self._next_kept = np.minimum([self._largest, next_largest], limit)
         # A channel with small values and large weights is no weak channel.
-        ceiling = np.minimum(extreme.max(), (extreme * gain).max() / gain)
-        typical = np.median(extreme[extreme > 0]) if extreme.any() else 0
-        extreme = np.maximum(extreme, silence * np.minimum(typical, ceiling))
-        pulled: Reals = extreme ** (1 - pull) * ceiling**pull * (1 + headroom)
-        return pulled if statistics.count < _FEW_VALUES else pulled.clip(max=extreme.max())
+        self._unit = np.sqrt(np.mean(np.square(self._kept * gain))) / gain
+        silent = statistics.next_low == statistics.next_high  # for all samples but one at the most
+        self._least = silent * np.minimum(
+            self._unit, np.median(self._kept[~silent]) if not silent.all() else 0
+        )
+        # The whole tensor's extreme may be a clamp's.
+        self._ceiling = np.inf if statistics.count < _FEW_VALUES else self._kept.max()
+        free = (self._largest > 0) & (self._largest < self._largest.max())
+        self.repeated = (next_largest == self._largest)[free]  # as they all are, if each sample came twice
 
-    seen = Extent(statistics.low.astype(np.float64), statistics.high.astype(np.float64))
-    seen = seen.within(_worthwhile(statistics)) if clipping else seen
-    return Extent(-widened(-seen.low), widened(seen.high))
+        self._centres = statistics.centres[:-1]
+        counts = (statistics.histogram + sign * statistics.signs)[:, :-1] / 2
+        values = np.minimum(self._centres, self._largest[:, None])
+        self._moments = np.cumsum([counts, counts * values, counts * values * values], axis=2)
+
+    def widened(self, factor: float, margin: float) -> Reals:
+        return self._reach(self._kept, factor, margin)
+
+    def clipped(self, factor: float, margin: float) -> Reals:
+        """Each channel's squared error from clipping the sample that set its extreme, had that been new."""
+        reach = self._reach(self._next_kept, factor, margin)
+        bins = np.searchsorted(-self._centres, -reach)
+        count, total, squares = self._moments[:, np.arange(len(bins)), bins - 1]
+        return np.where(
+            (bins > 0) & (reach < self._largest), squares - 2 * reach * total + reach**2 * count, 0
+        )
+
+    def _reach(self, extreme: Reals, factor: float, margin: float) -> Reals:
+        reach: Reals = np.maximum(factor * extreme + margin * self._unit, self._least)
+        return reach.clip(max=self._ceiling)
 
 
 def _worthwhile(statistics: Statistics) -> Reals:
@@ -64,21 +101,6 @@ def _worthwhile(statistics: Statistics) -> Reals:
     excess = np.cumsum(counts * statistics.centres[:-1], axis=1) - np.cumsum(counts, axis=1) * edges
     allowed = _ROUNDING_WEIGHT * counts.sum(axis=1, keepdims=True) * edges / (12 * 255**2)
     return np.asarray(statistics.edges[(excess > allowed).argmax(axis=1)], np.float64)
-
-
-def _tail_values(statistics: Statistics) -> int:
-    return int(np.clip(statistics.count // 4, 1, _TAIL_VALUES))
-
-
-def _tail(statistics: Statistics) -> float:
-    """How far a channel's largest magnitude lies beyond its next few: the mean logarithm of their ratio."""
-    reached = np.cumsum(statistics.histogram[:, :-1], axis=1) >= _tail_values(statistics)
-    active = reached[:, -1]
-    if not active.any():
-        return 1.0
-    largest = np.maximum(statistics.high, -statistics.low)[active]
-    ratios = largest / statistics.edges[reached[active].argmax(axis=1)]
-    return float(np.log(np.maximum(ratios, 1)).mean())
 
 
 def reaching(extent: Extent, activation: Pointwise, high: Reals) -> Extent:

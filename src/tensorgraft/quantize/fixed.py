@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import INT8, Encoding, Tensor
+from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, INT8, Encoding, Tensor
 from tensorgraft.quantize.links import convolving
 from tensorgraft.quantize.scheme import Scheme
 
@@ -36,12 +36,14 @@ class FixedScales:
         return tensor.origin is not None and tensor.origin.value in self.activations
 
     def encodings(self, program: Program, scheme: Scheme) -> dict[str, Encoding]:
-        """Each int8 tensor's scale, or a symmetric one of the same range where the backend needs that."""
+        """Each 8-bit tensor's scale, or a symmetric one of the same range where the backend needs that."""
         encodings = {}
         for name, tensor in program.tensors.items():
-            if tensor.dtype == INT8 and tensor.origin:
+            if tensor.dtype in (INT8, FLOAT8) and tensor.origin:
                 given = self.activations[tensor.origin.value]
-                if scheme.zero_points_for(convolving(program, name)) == "none":
+                if tensor.dtype == FLOAT8:
+                    given = Scale(given.symmetric().scale * 127 / FLOAT8_MAX)
+                elif scheme.zero_points_for(convolving(program, name)) == "none":
                     given = given.symmetric()
                 encodings[name] = Encoding(
                     np.full(tensor.channels, given.scale, np.float32),

@@ -1,29 +1,64 @@
 """Finds the convolutions whose input int8 holds worst.
 
-Behind a gate, for one, a channel is near 0 for most samples and large for a few, and no step suits both.
+Behind a gate or a GELU a channel is near 0 for most samples and large for a few, and no step suits both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tensorgraft.layers.layer import Conv
+from tensorgraft.layers.layer import Conv, Layer, Window
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Encoding
+from tensorgraft.layers.tensor import INT8, Encoding
+from tensorgraft.quantize import float8
 from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.statistics import Reals, Statistics
 from tensorgraft.quantize.weights import grouped
 
 _NOISY = 0.002  # in power, against the signal; an ordinary tensor has a tenth of that
+_ORDINARY = 0.99  # the share of channels that hold no outliers
 
 
 def noisiest(program: Program, encodings: Mapping[str, Encoding], calibration: Calibration) -> list[str]:
-    """The outputs of the dense int8 convolutions that read much rounding noise, the worst first."""
+    """The outputs of the dense int8 convolutions over images that read much rounding noise, the worst first.
+
+    A transformer's products are too large to spare on suspicion, and are left to the accuracy check.
+    """
     found = {}
-    for layer in program.layers:
-        if isinstance(layer, Conv) and layer.groups == 1 and layer.input in encodings:
-            seen, weight = calibration.of(program.tensors[layer.input]), grouped(layer)
-            energy = np.einsum("gotc,gotc->c", weight, weight)
-            noise, signal = energy @ seen.noise(encodings[layer.input].scale), energy @ seen.variance
-            if noise > _NOISY * signal:
-                found[layer.output] = signal / noise
+    for layer, seen, energy, noise in _measured(program, encodings, calibration, tokens=False):
+        if noise > _NOISY * (signal := energy @ seen.variance):
+            found[layer.output] = signal / noise
     return sorted(found, key=found.__getitem__)
+
+
+def better_in_float8(
+    program: Program, encodings: Mapping[str, Encoding], calibration: Calibration
+) -> list[str]:
+    """The outputs of the int8 products over tokens that would be more exact in fp8."""
+    found = []
+    for layer, seen, energy, noise in _measured(program, encodings, calibration, tokens=True):
+        # Outliers come with a few tokens, where fp8's errors are large and matter no more than elsewhere.
+        power = energy * (seen.variance + np.square(seen.mean, dtype=np.float64))
+        if seen.count and noise > float8.NOISE * power.clip(max=np.quantile(power, _ORDINARY)).sum():
+            found.append(layer.output)
+    return found
+
+
+def on_tokens(program: Program, layer: Layer) -> bool:
+    """Whether it is a matrix product with many rows for each sample, which are not an image's pixels."""
+    if not isinstance(layer, Conv) or layer.window != Window():
+        return False
+    source = program.tensors[layer.input]
+    return len(source.shape) < 4 and source.rows > 1
+
+
+def _measured(
+    program: Program, encodings: Mapping[str, Encoding], calibration: Calibration, *, tokens: bool
+) -> Iterator[tuple[Conv, Statistics, Reals, float]]:
+    """Each layer, its input's statistics, its weights' energy by channel, and the noise that they pass on."""
+    for layer in (layer for layer in program.layers if isinstance(layer, Conv)):
+        dense = layer.groups == 1 and on_tokens(program, layer) == tokens
+        if dense and (source := program.tensors[layer.input]).dtype == INT8:
+            seen, weight = calibration.of(source), grouped(layer)
+            energy = np.einsum("gotc,gotc->c", weight, weight)
+            yield layer, seen, energy, float(energy @ seen.noise(encodings[layer.input].scale))

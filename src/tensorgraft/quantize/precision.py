@@ -3,6 +3,9 @@
 A layer's precision is the least precision of what it reads, so a tensor is as precise as its most demanding
 reader; tensors that can share a buffer are as precise as the most precise of them. Inputs, outputs and values
 that no convolution writes and no product reads keep the model's type.
+
+Two kinds of tensor have 8 bits only where products read them, through a conversion if need be. Fp8 is too
+coarse for anything else, and a transformer's residual stream would gather the errors of every layer.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,7 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorgraft.layers.expression import Load
+from tensorgraft.layers.expression import Load, loads
 from tensorgraft.layers.layer import (
     Attention,
     Composite,
@@ -28,17 +31,25 @@ from tensorgraft.layers.layer import (
     Resample,
 )
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, FLOAT32, INT8, Tensor
+from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.links import passes_values, sharing_memory
 from tensorgraft.quantize.scheme import Scheme
 
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
 DType = np.dtype[Any]
 
 # From the narrowest range to the widest.
-DTYPES: Mapping[Precision, DType] = {"int8": INT8, "fp16": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32}
+DTYPES: Mapping[Precision, DType] = {
+    "int8": INT8,
+    "fp8": FLOAT8,
+    "fp16": FLOAT16,
+    "bf16": BFLOAT16,
+    "fp32": FLOAT32,
+}
+EIGHT_BITS = ("int8", "fp8")
+_BYTES = (INT8, FLOAT8)
 
 # Products of one row a sample, such as squeeze-and-excitation, have no pixels over which errors cancel, and
 # take next to no time. They stay in float while they are this small, singly and together.
@@ -55,6 +66,16 @@ class Precisions:
 
     default: Precision | None  # None keeps the model's own types
     overrides: Mapping[str, Precision] = field(default_factory=dict)  # by node name
+    mixed: bool = False  # whether an int8 product may run in fp8, where that is more exact
+
+    @property
+    def used(self) -> set[Precision | None]:
+        return {self.default, *self.overrides.values()}
+
+    @property
+    def bits(self) -> int:
+        """The narrowest that was asked for, of 8 and 16."""
+        return 16 if self.used.isdisjoint(EIGHT_BITS) else 8
 
 
 def assign_types(
@@ -63,31 +84,40 @@ def assign_types(
     scheme: Scheme,
     scales: Calibration | FixedScales,
     spared: Collection[Layer],
+    in_float8: Collection[Layer] = (),
 ) -> Program:
     """The program with new types, but with no encodings yet and its weights as they were.
 
-    The `spared` layers are int8 only if an override says so.
+    Unless an override says otherwise, the `spared` layers are not in 8 bits, and those `in_float8` are fp8.
     """
-    computing = _layer_types(program, precisions, scheme, scales, spared)
-    multiplied = _leading_to_products(program)
+    computing = _layer_types(program, precisions, scheme, scales, spared, in_float8)
+    multiplied, normalised = _leading_to_products(program), _normalised(program)
     beside_product = multiplied | _convolved(program)
+    spare = DTYPES[scheme.float_precision]
+    groups = sharing_memory(program)
+    alone = {group[0] for group in groups if len(group) == 1}
     wanted: dict[str, DType] = {}
     for layer in reversed(program.layers):
-        name, tensor = layer.output, program.tensors[layer.output]
+        name, tensor, readers = layer.output, program.tensors[layer.output], program.readers[layer.output]
         # Unless a product rounds it anyway, a result is kept as precise as it was computed.
         demands = [] if name in multiplied else [computing[layer]]
-        for reader in program.readers[name]:
+        for reader in readers:
             demands.append(computing[reader])
             if passes_values(reader) or (isinstance(reader, Pointwise) and name not in beside_product):
                 demands.append(wanted[reader.output])
         wanted[name] = _widest(demands)
         needless = name in program.outputs or (name not in multiplied and _one_pixel(tensor))
-        if wanted[name] == INT8 and (needless or not scales.covers(tensor)):
-            wanted[name] = DTYPES[scheme.float_precision]
-        if wanted[name] == FLOAT16 and precisions.default == "int8" and _overflows(tensor, scales):
+        loaded = any(name in loads(reader.epilogue) for reader in readers)
+        if wanted[name] == FLOAT8:
+            needless |= loaded or name not in alone or not readers or INT8 in demands
+        if wanted[name] in _BYTES and (
+            needless or (loaded and name in normalised) or not scales.covers(tensor)
+        ):
+            wanted[name] = spare
+        if wanted[name] == FLOAT16 and precisions.default in EIGHT_BITS and _overflows(tensor, scales):
             wanted[name] = FLOAT32
     tensors = dict(program.tensors)
-    for group in sharing_memory(program):
+    for group in groups:
         dtype = _widest(wanted[name] for name in group)
         for name in group:
             if tensors[name].dtype.kind == "i":  # they may be indices
@@ -103,6 +133,7 @@ def _layer_types(
     scheme: Scheme,
     scales: Calibration | FixedScales,
     spared: Collection[Layer],
+    in_float8: Collection[Layer],
 ) -> dict[Layer, DType]:
     spare = DTYPES[scheme.float_precision]
     types = {}
@@ -110,20 +141,22 @@ def _layer_types(
         held = [program.tensors[name] for name in _factors(layer) or (*layer.reads, layer.output)]
         own = next((tensor.dtype for tensor in held if tensor.dtype in (FLOAT16, BFLOAT16)), FLOAT32)
         pinned = [DTYPES[precisions.overrides[node]] for node in layer.nodes if node in precisions.overrides]
-        dtype = _widest(pinned or [DTYPES[precisions.default] if precisions.default else own])
+        default = "fp8" if layer in in_float8 else precisions.default
+        dtype = _widest(pinned or [DTYPES[default] if default else own])
         if isinstance(layer, Conv):
-            if dtype == INT8 and (not scales.covers(held[0]) or (layer in spared and not pinned)):
+            able = scales.covers(held[0]) and (dtype != FLOAT8 or (scheme.float8 and layer.groups == 1))
+            if dtype in _BYTES and (not able or (layer in spared and not pinned)):
                 dtype = FLOAT32 if _overflows(held[0], scales) else spare
             if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > _FLOAT16_MAX:
                 dtype = own
-        elif dtype == INT8 and not _takes_int8(program, layer, scheme):
+        elif dtype == FLOAT8 or (dtype == INT8 and not _takes_int8(program, layer, scheme)):
             dtype = spare
         types[layer] = dtype
     return types
 
 
 def _overflows(tensor: Tensor, scales: Calibration | FixedScales) -> bool:
-    """Whether calibration saw the tensor come near the end of fp16, which int8 would have held."""
+    """Whether calibration saw the tensor come near the end of fp16, which 8 bits would have held."""
     recorded = isinstance(scales, Calibration) and scales.covers(tensor) and scales.of(tensor)
     return bool(recorded and recorded.largest > _FLOAT16_MAX / 2)
 
@@ -134,8 +167,11 @@ def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:
     The exception is a window's result where integer operators store nothing but int8.
     """
     steps = layer.steps.layers if isinstance(layer, Composite) else (layer,)
-    if not any(isinstance(step, Reduce) for step in steps):
-        return not isinstance(layer, Attention | Lookup | MatMul | Normalise)
+    if not any(isinstance(step, Reduce | Normalise) for step in steps):
+        joins_stream = isinstance(layer, Pointwise) and any(
+            isinstance(reader, Normalise) for reader in program.readers[layer.output]
+        )
+        return not (joins_stream or isinstance(layer, Attention | Lookup | MatMul))
     writer = program.writer.get(layer.reads[0])
     return scheme.integer_operators and isinstance(writer, Conv) and writer.window.taps > 1
 
@@ -173,6 +209,15 @@ def _leading_to_products(program: Program) -> set[str]:
     for layer in reversed(program.layers):
         if passes_values(layer) and layer.output in names:
             names.update(layer.reads)
+    return names
+
+
+def _normalised(program: Program) -> set[str]:
+    """The results of normalisations, and the tensors that their values are passed on to."""
+    names: set[str] = set()
+    for layer in program.layers:
+        if isinstance(layer, Normalise) or (passes_values(layer) and names.issuperset(layer.reads)):
+            names.add(layer.output)
     return names
 
 

@@ -1,7 +1,7 @@
-"""What a backend can compute in int8."""
+"""What a backend can compute in 8 bits."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tensorgraft.layers.layer import Conv
@@ -16,7 +16,8 @@ class Scheme:
     channel_scales: bool  # whether the channels of an activation may differ in scale
     integer_operators: bool  # whether pointwise layers, too, are fast only from int8 to int8
     composites: bool  # whether it runs nodes such as Softmax whole, and not step by step
-    float_precision: Literal["fp16", "fp32"]  # of what stays out of int8
+    float_precision: Literal["fp16", "fp32"]  # of what stays out of 8 bits
+    float8: bool
 
     def zero_points_for(self, readers: Iterable[Conv]) -> ZeroPoints:
         """What zero points the input of these convolutions may have."""
@@ -32,7 +33,9 @@ GPU = Scheme(
     integer_operators=False,
     composites=False,
     float_precision="fp16",
+    float8=True,
 )
+OLDER_GPU = replace(GPU, float8=False)
 CPU = Scheme(
     zero_points="tensor",
     spreads_with_zero_point=True,
@@ -40,6 +43,7 @@ CPU = Scheme(
     integer_operators=True,
     composites=True,
     float_precision="fp32",
+    float8=False,
 )
 TENSORRT = Scheme(
     zero_points="none",
@@ -48,4 +52,5 @@ TENSORRT = Scheme(
     integer_operators=False,
     composites=True,
     float_precision="fp32",
+    float8=True,
 )

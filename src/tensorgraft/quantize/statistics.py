@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Reals = NDArray[np.float64]
+Floats = NDArray[np.float32]
 
 BINS = 128
 BINS_AN_OCTAVE = 8
@@ -27,35 +28,50 @@ class Statistics:
 
     low: NDArray[np.float32]  # never above 0
     high: NDArray[np.float32]  # never below 0
+    # The extremes once the sample that set each is left out. They show how far new data may go beyond.
+    next_low: NDArray[np.float32]
+    next_high: NDArray[np.float32]
     total: NDArray[np.float64]
     histogram: NDArray[np.int64]  # from the largest magnitude down; the last bin reaches 0
-    # Only for a tensor that is multiplied by weights:
-    signs: NDArray[np.int64] | None = None  # the histogram with each negative value counted as -1
-    products: Reals | None = None  # the sum of each channel times each other
+    signs: NDArray[np.int64]  # the histogram with each negative value counted as -1
+    products: Reals | None = None  # the sum of each channel times each other, if weights multiply them
 
     @classmethod
-    def measure(cls, values: NDArray[Any], axis: int, *, factor: bool = False) -> "Statistics | None":
-        """The statistics of a non-empty array with channels along `axis`; None if it is not finite."""
-        channels = values.shape[axis]
-        values = np.ascontiguousarray(values, np.float32).reshape(
-            math.prod(values.shape[:axis]), channels, -1
-        )
-        low = _round_away(values.min(axis=0).min(axis=1, initial=0))
-        high = _round_away(values.max(axis=0).max(axis=1, initial=0))
-        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+    def measure(
+        cls,
+        values: NDArray[Any],
+        axis: int,
+        *,
+        factor: bool = False,
+        samples: int | None = None,
+        counted: NDArray[np.bool_] | None = None,
+    ) -> "Statistics | None":
+        """The statistics of a non-empty array with channels along `axis`; None if it is not finite.
+
+        The axes before that hold so many `samples` in turn, by default as many as the first is long.
+        `counted` has the shape of those axes, and is False where there is only padding.
+        """
+        rows, channels = math.prod(values.shape[:axis]), values.shape[axis]
+        samples = math.gcd(samples or len(values), rows)
+        values = np.ascontiguousarray(values, np.float32).reshape(samples, rows // samples, channels, -1)
+        where = True if counted is None else counted.reshape(samples, -1, 1, 1)
+        lows = _round_away(values.min(axis=1, initial=0, where=where).min(axis=2))
+        highs = _round_away(values.max(axis=1, initial=0, where=where).max(axis=2))
+        if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
             return None
+        low, high, *_ = extremes = _extremes(lows, highs)
+        values = values.reshape(rows, channels, -1)[slice(None) if counted is None else counted.ravel()]
         bins = np.abs(values).view(np.int32)
         bins >>= _BIN_SHIFT
         np.subtract(_top(low, high), bins, out=bins)
         np.minimum(bins, BINS - 1, out=bins)
         bins += np.arange(channels, dtype=np.int32)[:, None] * BINS
         total = values.sum(axis=(0, 2), dtype=np.float64)
-        if not factor:
-            return cls(low, high, total, _counts(bins, channels))
         if low.any():
             bins += (values < 0) * np.int32(channels * BINS)
         positive, negative = np.split(_counts(bins, 2 * channels), 2)
-        return cls(low, high, total, positive + negative, positive - negative, _products(values))
+        products = _products(values) if factor else None
+        return cls(*extremes, total, positive + negative, positive - negative, products)
 
     @property
     def channels(self) -> int:
@@ -108,16 +124,17 @@ class Statistics:
 
         It matters where most values lie within a step or so of 0, as they do behind a gate.
         """
-        if self.signs is None:
-            return np.zeros_like(steps)
         edges = self.edges[:-1].astype(np.float64) / steps[:, None]
         area = -np.square(edges - np.rint(edges)) / 2  # under the error, from 0 to each edge
         width = np.diff(edges)
         error = np.divide(np.diff(area), width, out=np.zeros_like(width), where=width != 0)
-        return np.asarray((self.signs[:, :-1] * error).sum(axis=1) * steps / self.count, np.float32)
+        return np.asarray((self.signs[:, :-1] * error).sum(axis=1) * steps / max(self.count, 1), np.float32)
 
     def merge(self, other: "Statistics") -> "Statistics":
-        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        low, high, *_ = extremes = _extremes(
+            np.array([self.low, self.next_low, other.low, other.next_low]),
+            np.array([self.high, self.next_high, other.high, other.next_high]),
+        )
 
         def joined(*counts: NDArray[np.int64]) -> NDArray[np.int64]:
             both = np.zeros_like(self.histogram)
@@ -127,10 +144,9 @@ class Statistics:
                 both[:, -1] += own[:, BINS - shift :].sum(axis=1)
             return both
 
-        signs = None if self.signs is None or other.signs is None else joined(self.signs, other.signs)
         products = None if self.products is None or other.products is None else self.products + other.products
-        histogram = joined(self.histogram, other.histogram)
-        return Statistics(low, high, self.total + other.total, histogram, signs, products)
+        histogram, signs = joined(self.histogram, other.histogram), joined(self.signs, other.signs)
+        return Statistics(*extremes, self.total + other.total, histogram, signs, products)
 
     def is_sound(self) -> bool:
         """Whether some data could have given these arrays, as those of a damaged file may not."""
@@ -138,6 +154,8 @@ class Statistics:
         forms: list[tuple[NDArray[Any] | None, Any, tuple[int, ...]]] = [
             (self.low, np.float32, (rows,)),
             (self.high, np.float32, (rows,)),
+            (self.next_low, np.float32, (rows,)),
+            (self.next_high, np.float32, (rows,)),
             (self.total, np.float64, (rows,)),
             (self.histogram, np.int64, (rows, BINS)),
             (self.signs, np.int64, (rows, BINS)),
@@ -150,12 +168,12 @@ class Statistics:
         most = 2 * self.count * self.largest  # of any sum, with room for rounding
         return bool(
             math.isfinite(most)
-            and self.low.max() <= 0 <= self.high.min()
+            and (
+                np.diff([self.low, self.next_low, np.zeros(rows), self.next_high, self.high], axis=0) >= 0
+            ).all()
             and (self.histogram.sum(axis=1) == self.count).all()
             and (np.abs(self.total) <= most).all()
-            and (
-                self.signs is None or ((-self.histogram <= self.signs) & (self.signs <= self.histogram)).all()
-            )
+            and ((-self.histogram <= self.signs) & (self.signs <= self.histogram)).all()
             and (
                 self.products is None or (self.count and (np.abs(self.products) <= most * self.largest).all())
             )
@@ -170,7 +188,14 @@ class Statistics:
         if self.count >= _FEW_VALUES:
             return self if self.count >= _FEW_VALUES * self.channels else replace(self, products=None)
         low, high = np.full_like(self.low, self.low.min()), np.full_like(self.high, self.high.max())
-        return Statistics(low, high, np.zeros_like(self.total), np.zeros_like(self.histogram))
+        nothing = np.zeros_like(self.histogram)
+        return Statistics(low, high, low, high, np.zeros_like(self.total), nothing, nothing)
+
+
+def _extremes(lows: Floats, highs: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """From a row for each sample: the lowest, the highest, the next lowest and the next highest."""
+    lows, highs = (np.sort(np.pad(rows, ((0, 1), (0, 0))), axis=0) for rows in (lows, highs))
+    return lows[0].copy(), highs[-1].copy(), lows[1].copy(), highs[-2].copy()
 
 
 def _counts(bins: NDArray[np.int32], rows: int) -> NDArray[np.int64]:

@@ -9,6 +9,7 @@ import re
 import onnx_ir as ir
 
 from tensorgraft.layers import lowering  # noqa: F401  fills the table
+from tensorgraft.layers.operators.pointwise import FORMULAS
 from tensorgraft.layers.operators.table import LOWERINGS
 
 Tap = tuple[ir.Value, int]
@@ -37,7 +38,27 @@ def taps(model: ir.Model) -> dict[Tap, bool]:
         elif left.const_value is not None:
             _trace((right, node.attributes.get_int("transB", 0) - 2), sources)
             _follow((node.outputs[0], -2), reached)
-    return {tap: tap in sources for tap in sources | reached if _can_be_stored(tap[0])}
+    inner = _within_products(model)
+    wanted = sources | {tap: None for tap in reached if tap[0] not in inner}
+    return {tap: tap in sources for tap in wanted if _can_be_stored(tap[0])}
+
+
+def _within_products(model: ir.Model) -> set[ir.Value]:
+    """The steps of a bias and an activation after a matrix product, which every backend makes part of it."""
+    product_of: dict[ir.Value, ir.Node] = {}
+    for node in model.graph:
+        if node.op_type in ("Gemm", "MatMul"):
+            product_of[node.outputs[0]] = node
+        elif node.op_type in FORMULAS:
+            found = {product_of.get(x) for x in node.inputs if x is not None and x.const_value is None}
+            if len(found) == 1 and (product := found.pop()):
+                product_of[node.outputs[0]] = product
+    return {
+        value
+        for value, product in product_of.items()
+        if not value.is_graph_output()
+        and all(product_of.get(n.outputs[0]) is product for n in value.consumers())
+    }
 
 
 def _trace(start: Tap, reached: dict[Tap, None]) -> None:

@@ -7,12 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.layers.layer import Conv
-from tensorgraft.quantize.statistics import Reals, Statistics
-
-Floats = NDArray[np.float32]
+from tensorgraft.quantize.statistics import Floats, Reals, Statistics
 
 _LARGEST_BIAS = 2**29  # in products; the CPU holds it in int32, with room for the sum
-_SMALLEST_SCALE = 1e-30
+SMALLEST_SCALE = 1e-30
 _LIKENESS = 0.8  # the correlation that is assumed of neighbouring pixels
 _DAMPING = 0.03  # of the mean variance; it keeps errors from piling up on channels that were seldom active
 
@@ -33,7 +31,7 @@ def round_weights(
     """
     steps = steps.reshape(layer.groups, 1, 1, -1)
     weight = grouped(layer) * steps
-    floor = np.maximum(np.abs(layer.bias) / _LARGEST_BIAS, _SMALLEST_SCALE).reshape(layer.groups, -1, 1, 1)
+    floor = np.maximum(np.abs(layer.bias) / _LARGEST_BIAS, SMALLEST_SCALE).reshape(layer.groups, -1, 1, 1)
     scale = np.maximum(np.abs(weight).max(axis=(2, 3), keepdims=True) / 127, floor)
     if given is not None:
         scale = _kept_scale(weight, given.ravel() * steps.max(), scale, floor)

@@ -1,18 +1,22 @@
 """A whole model as one ONNX file, with programs in the place of the segments they came from."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.backends.cpu.integer import IntegerWriter
 from tensorgraft.backends.cpu.layout import Layout
 from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
-from tensorgraft.backends.cpu.qdq import QdqWriter
+from tensorgraft.backends.cpu.qdq import FLOAT8_IR_VERSION, FLOAT8_OPSET, QdqWriter
+from tensorgraft.backends.cpu.simulator import Simulator
 from tensorgraft.backends.cpu.writer import Writer
 from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.opset import raise_opset
 from tensorgraft.graph.serialise import whole
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import INT8
+from tensorgraft.layers.tensor import FLOAT8, INT8
 from tensorgraft.partition.onnx import Part
 from tensorgraft.runtime.variant import HostModel
 
@@ -21,8 +25,7 @@ Replaced = Sequence[tuple[Part, Program]]
 
 def graft(model: ir.Model, replaced: Replaced) -> HostModel:
     """The model for the CPU. A program with no int8 keeps its nodes, which ONNX Runtime fuses best itself."""
-    quantized = [pair for pair in replaced if any(t.dtype == INT8 for t in pair[1].tensors.values())]
-    return _rewritten(model, quantized, IntegerWriter)
+    return _rewritten(model, _using(INT8, replaced), IntegerWriter)
 
 
 def simulate(model: ir.Model, replaced: Replaced, taps: Collection[str] = ()) -> HostModel:
@@ -30,16 +33,24 @@ def simulate(model: ir.Model, replaced: Replaced, taps: Collection[str] = ()) ->
 
     Each tensor in `taps` adds an output named `tap(tensor)`: its real values, in float32 and its own shape.
     """
-    return _rewritten(model, replaced, Writer, taps)
+    return _rewritten(model, replaced, Simulator, taps)
 
 
 def export(model: ir.Model, replaced: Replaced) -> HostModel:
     """The model as standard Q/DQ ONNX."""
+    if _using(FLOAT8, replaced):
+        model = model.clone()
+        raise_opset(model, FLOAT8_OPSET)
+        model.ir_version = max(model.ir_version, FLOAT8_IR_VERSION)
     return _rewritten(model, replaced, QdqWriter)
 
 
 def tap(tensor: str) -> str:
     return f"{tensor}/tap"
+
+
+def _using(dtype: np.dtype[Any], replaced: Replaced) -> Replaced:
+    return [pair for pair in replaced if any(t.dtype == dtype for t in pair[1].tensors.values())]
 
 
 def _rewritten(
@@ -67,7 +78,7 @@ def _rewritten(
     for name in filter(tapped.__contains__, taps):
         tapped[name].name, tapped[name].dtype = tap(name), ir.DataType.FLOAT
         graph.outputs.append(tapped[name])
-    if flavour is IntegerWriter:
+    if flavour is not QdqWriter:
         model.opset_imports.setdefault(CONTRIB, 1)
     graph.sort()
     editor.prune()  # nothing reads the segments' own nodes any more

@@ -5,7 +5,6 @@ each channel cost nothing where a ratio is the same in every channel or can join
 """
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,10 @@ from numpy.typing import NDArray
 from tensorgraft.backends.cpu import movement, windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import CONTRIB, integers
-from tensorgraft.backends.cpu.products import ONE, Products
+from tensorgraft.backends.cpu.products import ONE
+from tensorgraft.backends.cpu.simulator import Simulator
 from tensorgraft.backends.cpu.stem import Correlation, aligned
 from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias, uniform
-from tensorgraft.backends.cpu.writer import Writer
 from tensorgraft.layers import phases
 from tensorgraft.layers.expression import Apply, Expression, Load, Result
 from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Window
@@ -28,7 +27,7 @@ LARGEST_BIAS = 2**30  # leaves the other half of int32 to the sum
 MOST_PIXELS = 2**23  # that int32 can sum
 
 
-class IntegerWriter(Writer):
+class IntegerWriter(Simulator):
     def layer(self, layer: Layer) -> Placed:
         output = self.tensors[layer.output]
         if output.encoding is None:
@@ -44,16 +43,7 @@ class IntegerWriter(Writer):
         return stored
 
     def conv(self, layer: Conv) -> Placed:
-        source, output = self.tensors[layer.input], self.tensors[layer.output]
-        if source.encoding is None or layer.scale is None or not windows.is_product(layer):
-            return super().conv(layer)
-        parts = factors(source.encoding)
-        rows = self.stored[layer.input].to(Layout.NHWC, self.emit)
-        bias = shifted_bias(layer, parts.shift).astype(np.float32)
-        value = self._products.matrix(
-            rows, self.zero_point(parts.zero), layer.weight[:, 0, 0].T, layer.scale, bias
-        )
-        return Placed(value, (*source.shape[:-1], output.channels))
+        return self.integer_product(layer) or super().conv(layer)
 
     def pool(self, layer: Pool) -> Placed:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
@@ -66,7 +56,7 @@ class IntegerWriter(Writer):
         ):
             return super().pool(layer)
         rows = self.stored[layer.input].reshaped((source.image[0], pixels, source.channels), self.emit)
-        sums = self._products.column_sums(rows.to(Layout.NHWC, self.emit), pixels, zero)
+        sums = self.products.column_sums(rows.to(Layout.NHWC, self.emit), pixels, zero)
         mean = self.emit("Mul", sums, _encoding(source).scale / np.float32(pixels))
         return Placed(mean, (source.image[0], 1, output.channels))
 
@@ -74,10 +64,6 @@ class IntegerWriter(Writer):
         if vector is not None and _short_runs(placed):
             vector = np.tile(vector, (placed.shape[2], 1))
         return super().by_channel(op, placed, vector)
-
-    @cached_property
-    def _products(self) -> Products:
-        return Products(self.emit)
 
     def _integer(self, layer: Layer, expression: Expression) -> Placed | None:
         """A layer that stores int8, with `expression` for its epilogue, if there is a quick way."""
@@ -126,7 +112,7 @@ class IntegerWriter(Writer):
             sums = aligned(sums, output.image[2], self.emit)
         images, height, width, channels = output.image
         cells = replace(output, shape=(images, height, width // sums.pixels, channels * sums.pixels))
-        value = self._products.conv(
+        value = self.products.conv(
             sums.image.to(Layout.NHWC, self.emit),
             self.zero_point(before.zero),
             sums.weight,

@@ -1,6 +1,7 @@
-"""The Q/DQ form that other tools read: int8 tensors, and DequantizeLinear on both operands of a product."""
+"""The Q/DQ form that other tools read: 8-bit tensors, and DequantizeLinear on both operands of a product."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,22 +9,31 @@ from numpy.typing import NDArray
 from tensorgraft.backends.cpu.layout import Placed
 from tensorgraft.backends.cpu.nodes import Operand
 from tensorgraft.backends.cpu.writer import Writer
+from tensorgraft.layers.tensor import FLOAT8
+
+FLOAT8_OPSET, FLOAT8_IR_VERSION = 19, 9
 
 
 class QdqWriter(Writer):
     def zero_point(self, zero: int) -> np.generic:
         return np.int8(zero)
 
-    def int8_operands(
+    def to_float8(self, real: Placed, scale: np.float32) -> Placed:
+        return real.then(self.emit, "QuantizeLinear", scale, np.zeros((), FLOAT8))
+
+    def from_float8(self, stored: Placed, scale: np.float32) -> Placed:
+        return stored.then(self.emit, "DequantizeLinear", scale, np.zeros((), FLOAT8))
+
+    def scaled_operands(
         self,
         stored: Placed,
         scale: np.float32,
         zero: int,
-        weight: NDArray[np.int8],
+        weight: NDArray[Any],
         weight_scale: NDArray[np.float32],
     ) -> tuple[Placed, Operand]:
-        image = self.emit("DequantizeLinear", stored.value, scale, self.zero_point(zero))
-        zeros = np.zeros(len(weight), np.int8)
+        image = self.emit("DequantizeLinear", stored.value, scale, np.array(zero, weight.dtype))
+        zeros = np.zeros(len(weight), weight.dtype)
         return replace(stored, value=image), self.emit(
             "DequantizeLinear", weight, weight_scale / scale, zeros, axis=0
         )

@@ -31,11 +31,11 @@ from tensorgraft.layers.layer import (
 )
 from tensorgraft.layers.operators.table import dims
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT32, Tensor
+from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, FLOAT32, INT8, Tensor
 
 
 class Writer:
-    """Writes one program. As it stands it is a simulation, which gives the same answers on any processor."""
+    """Writes one program. Subclasses make it quick, or fit for other tools."""
 
     def __init__(self, emit: Nodes, program: Program, values: Mapping[str, ir.Value]) -> None:
         """`values` are the model's, by name."""
@@ -54,7 +54,7 @@ class Writer:
 
     def layer(self, layer: Layer) -> Placed:
         output, expression = self.tensors[layer.output], layer.epilogue
-        if output.encoding is not None and (bounded := clamped(expression, output)).saturates:
+        if output.dtype == INT8 and output.encoding and (bounded := clamped(expression, output)).saturates:
             expression = bounded.expression
         result = self.result(layer)
         result = result and result.reshaped(output.shape, self.emit)
@@ -106,6 +106,8 @@ class Writer:
         if tensor.encoding is None:
             return replace(stored, value=self.emit.cast(stored.value, FLOAT32))
         parts = factors(tensor.encoding)
+        if tensor.dtype == FLOAT8:
+            return self.by_channel("Mul", self.from_float8(stored, parts.scale), parts.profile)
         steps = stored.then(self.emit, "DequantizeLinear", parts.scale, self.zero_point(parts.zero))
         return self.by_channel("Mul", self.by_channel("Sub", steps, parts.shift), parts.profile)
 
@@ -122,7 +124,23 @@ class Writer:
         parts = factors(tensor.encoding)
         reciprocal = None if parts.profile is None else 1 / parts.profile
         steps = self.by_channel("Add", self.by_channel("Mul", real, reciprocal), parts.shift)
+        if tensor.dtype == FLOAT8:
+            return self.to_float8(steps, parts.scale)
         return steps.then(self.emit, "QuantizeLinear", parts.scale, self.zero_point(parts.zero))
+
+    def to_float8(self, real: Placed, scale: np.float32) -> Placed:
+        """Fp8 values held in float32: ONNX has the type only from opset 19, and casts to it are slow."""
+        emit = self.emit
+        value = real.value if scale == 1 else emit("Div", real.value, scale)
+        size = emit("Min", emit("Abs", value), np.float32(FLOAT8_MAX))
+        # Beside a number 2**20 times as large, float32 keeps four bits. Subnormals share one spacing.
+        large = emit("Mul", emit("Max", size, np.float32(1.5 * 2**-6)), np.float32(2**20))
+        return replace(
+            real, value=emit("Mul", emit("Sub", large, emit("Sub", large, size)), emit("Sign", value))
+        )
+
+    def from_float8(self, stored: Placed, scale: np.float32) -> Placed:
+        return stored.then(self.emit, "Mul", scale)
 
     def by_channel(self, op: str, placed: Placed, vector: NDArray[Any] | None) -> Placed:
         if vector is None:
@@ -142,7 +160,7 @@ class Writer:
             image, operand = self.real(layer.input), weight.astype(np.float32)
         else:
             parts = factors(source.encoding)
-            image, operand = self.int8_operands(
+            image, operand = self.scaled_operands(
                 self.stored[layer.input], parts.scale, parts.zero, weight, layer.scale
             )
             if layer.window.padded:
@@ -160,15 +178,17 @@ class Writer:
             value = self.emit("Conv", pixels, operand, bias, group=layer.groups, **window)
         return Placed(value, output.image, Layout.NCHW)
 
-    def int8_operands(
+    def scaled_operands(
         self,
         stored: Placed,
         scale: np.float32,
         zero: int,
-        weight: NDArray[np.int8],
+        weight: NDArray[Any],
         weight_scale: NDArray[np.float32],
     ) -> tuple[Placed, Operand]:
         """Float factors whose product is that of `stored - zero` and `weight * weight_scale`."""
+        if weight.dtype == FLOAT8:
+            return stored, (weight.T.astype(np.float32) * weight_scale).T
         # Given DequantizeLinear, ONNX Runtime would pick an integer kernel, which may saturate.
         centred = self.emit("Sub", self.emit.cast(stored.value, FLOAT32), np.float32(self.zero_point(zero)))
         return replace(stored, value=centred), (weight.T * weight_scale).T

@@ -1,0 +1,45 @@
+"""Any backend's arithmetic, on the operators that ONNX Runtime is quickest with where those are exact."""
+
+from functools import cached_property
+
+import numpy as np
+
+from tensorgraft.backends.cpu import windows
+from tensorgraft.backends.cpu.layout import Layout, Placed
+from tensorgraft.backends.cpu.products import Products
+from tensorgraft.backends.cpu.steps import factors, shifted_bias
+from tensorgraft.backends.cpu.writer import Writer
+from tensorgraft.layers.layer import Conv
+from tensorgraft.layers.tensor import INT8
+
+
+class Simulator(Writer):
+    """It gives the same answers on any processor."""
+
+    def conv(self, layer: Conv) -> Placed:
+        # Between float convolutions an image has its channels second, and would be transposed twice.
+        is_image = (
+            len(self.tensors[layer.input].shape) == 4 and self.stored[layer.input].layout is Layout.NCHW
+        )
+        return (None if is_image else self.integer_product(layer)) or super().conv(layer)
+
+    def integer_product(self, layer: Conv) -> Placed | None:
+        source, output = self.tensors[layer.input], self.tensors[layer.output]
+        if (
+            source.dtype != INT8
+            or not source.encoding
+            or layer.scale is None
+            or not windows.is_product(layer)
+        ):
+            return None
+        parts = factors(source.encoding)
+        rows = self.stored[layer.input].to(Layout.NHWC, self.emit)
+        bias = shifted_bias(layer, parts.shift).astype(np.float32)
+        value = self.products.matrix(
+            rows, self.zero_point(parts.zero), layer.weight[:, 0, 0].T, layer.scale, bias
+        )
+        return Placed(value, (*source.shape[:-1], output.channels))
+
+    @cached_property
+    def products(self) -> Products:
+        return Products(self.emit)
