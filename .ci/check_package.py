@@ -59,7 +59,8 @@ def check_commands(tensorgraft: Path) -> None:
     )
     run(tensorgraft, "run", "model.tge", "x.npy", "-o", "y.npy")
     np.testing.assert_allclose(np.load("y.npy"), expected, rtol=0.05)
-    for made in ("model.tge", "y.npy"):
+    run(tensorgraft, "inspect", "model.tge", "--html", "page.html")
+    for made in ("model.tge", "y.npy", "page.html"):
         Path(made).unlink()
 
     message = run(tensorgraft, "build", "model.onnx", "--device", "cuda", "-o", "model.tge", status=1)

@@ -6,14 +6,15 @@ import pytest
 
 import tensorgraft as tg
 
-HEAVY = {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "triton", "torch", "sympy", "rich", "PIL"}
+HEAVY = {"onnx", "onnx_ir", "onnxscript", "onnxruntime", "triton", "torch", "sympy", "rich", "PIL", "jinja2"}
 
 
 def test_the_public_names_are_these():
     assert dir(tg) == [
         *("AccuracyError", "Calibration", "CalibrationError", "DeviceError", "Engine", "FileError"),
         *("InputError", "LiveCalibration", "ModelError", "OutOfMemoryError", "Preprocessing", "Summary"),
-        *("TensorgraftError", "calibrate", "compare", "compile", "export", "load", "ops", "transfer"),
+        *("TensorgraftError", "calibrate", "compare", "compile", "export", "load", "ops", "report"),
+        "transfer",
     ]
     assert all(getattr(tg, name) for name in tg.__all__)
     assert tg.transfer.TransferManager
@@ -49,3 +50,24 @@ def test_loading_and_the_command_line_start_without_the_compiler(use):
     script = f"import sys; {use}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not HEAVY & set(loaded.split())
+
+
+@pytest.mark.parametrize("arguments", [["-c", "import tensorgraft"], ["-m", "tensorgraft", "--help"]])
+def test_importing_and_asking_for_help_load_nothing_slow(arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
+    assert "tensorgraft" in loaded
+    assert not (HEAVY | {"numpy", "cuda"}) & loaded
+
+
+def test_the_library_logs_nothing_until_it_is_asked_to():
+    script = """
+import logging, tensorgraft
+log = logging.getLogger("tensorgraft.engine")
+log.warning("unasked")
+logging.basicConfig()
+log.warning("asked")
+"""
+    found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert found.stderr == "WARNING:tensorgraft.engine:asked\n"

@@ -53,7 +53,7 @@ def test_it_is_calibrated_compared_and_exported_with_a_data_file(proto, tmp_path
     feeds = models.feeds(proto, batch=256)
     engine = tg.compile(proto, calibration=feeds["x"], precision="int8", device="cpu", tolerance=0.2)
     assert engine.summary().mac_fraction == {"int8": 1}
-    assert tg.compare(engine, feeds["x"])
+    assert tg.compare(engine, feeds["x"]) and engine.profile(feeds, seconds=0).kernels
     tg.export(engine, tmp_path / "qdq.onnx")
     assert len(list(tmp_path.glob("qdq.onnx.*.data"))) == 1
     expected = models.run(proto, feeds)["y"]

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tensorgraft.compiler.export import export
     from tensorgraft.engine.engine import Engine
     from tensorgraft.engine.file import load
+    from tensorgraft.page.write import report
     from tensorgraft.quantize.calibration import Calibration
     from tensorgraft.quantize.images import Preprocessing
     from tensorgraft.summary import Summary
@@ -55,6 +56,7 @@ __all__ = [
     "export",
     "load",
     "ops",
+    "report",
     "transfer",
 ]
 
@@ -70,6 +72,7 @@ _HOMES = {
     "compile": "compiler.compile",
     "export": "compiler.export",
     "load": "engine.file",
+    "report": "page.write",
 }
 _FRAMEWORKS = ("pytorch", "ray", "tensorflow")  # not in `__all__`, as each needs an extra
 

@@ -22,6 +22,7 @@ class KernelTime:
     bytes: int = 0
     macs: int = 0
     tactic: str = ""
+    writes: tuple[str, ...] = ()  # the output of each of its layers
 
     @property
     def gap(self) -> float:

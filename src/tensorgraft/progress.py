@@ -1,11 +1,14 @@
-"""Progress of long work. The library is silent; the command line installs a reporter that draws bars."""
+"""Progress of long work. The library only logs it; the command line installs a reporter that draws bars."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class Reporter(Protocol):
@@ -17,10 +20,10 @@ _reporter: ContextVar[Reporter | None] = ContextVar("reporter", default=None)
 
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """Yield the items, telling the current reporter as each is taken."""
+    total = len(items) if isinstance(items, Sized) else total
+    log.info("%s%s", description, f" ({total})" if total else "")
     reporter = _reporter.get()
-    if reporter is None:
-        return items
-    return reporter(items, description, len(items) if isinstance(items, Sized) else total)
+    return items if reporter is None else reporter(items, description, total)
 
 
 @contextmanager

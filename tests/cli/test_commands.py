@@ -68,6 +68,21 @@ def test_bench_times_each_layer(built):
     assert "[bold]lrn[/nothing]" in [kernel["name"] for kernel in profile["kernels"]]
 
 
+def test_inspect_writes_a_page_but_not_over_the_engine(built):
+    assert tensorgraft("inspect model.tge --html page.html --data data.npy --device cpu").exit_code == 0
+    assert "[bold]lrn[/nothing]" in Path("page.html").read_text()
+    assert "also an input" in tensorgraft("inspect model.tge --html model.tge").stderr
+    assert "Add --html" in tensorgraft("inspect model.tge --data data.npy").stderr
+
+
+def test_each_verbose_flag_logs_more():
+    line = "build model.onnx --device cpu -o model.tge --json"
+    quiet, steps, detail = (tensorgraft(f"{flag} {line}") for flag in ("", "-v", "-vv"))
+    assert quiet.stderr == "" and quiet.stdout == steps.stdout == detail.stdout
+    assert "Building for cpu" in steps.stderr and "lrn" not in steps.stderr
+    assert "[bold]lrn[/nothing]" in detail.stderr
+
+
 def test_check_fails_an_engine_beyond_the_tolerance(built):
     assert parsed("check model.tge --data data.npy --device cpu")["passed"]
     result = tensorgraft("check model.tge --data data.npy --device cpu --tolerance 1e-6")

@@ -22,6 +22,8 @@ def test_a_module_is_one_segment_with_a_free_batch_and_runs_without_pytorch_once
     assert_close(engine.run({"x": x}), {"output": model(x)})
     assert_close(engine(x.numpy()), model(x).numpy())
     assert_close(list(engine.stream([x, x])), [model(x)] * 2)
+    assert engine.profile(x, seconds=0).kernels
+    tg.report(engine, tmp_path / "net.html", x)
 
     engine.save(tmp_path / "net.tge")
     assert_close(tg.load(tmp_path / "net.tge", device="cpu")(x.numpy()), model(x).numpy())

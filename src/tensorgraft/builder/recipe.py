@@ -90,7 +90,7 @@ class Recipe:
 
         from tensorgraft.backends.cuda.build import build  # needs the 'cuda' extra
 
-        programs = [self._with_tf32(program, target) for _, program in segments]
+        programs = [self.with_tf32(program, target) for _, program in segments]
         plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches, stock=stock))
         steps = (
             next(plans) if part.compiled else host_model(cut.model, part) for part in cut.partition.parts
@@ -98,7 +98,7 @@ class Recipe:
         return Variant(cut.inputs, tuple(steps))
 
     def summarise(self, cut: Outline, segments: Segments, target: str) -> Summary:
-        described = tuple(describe.segment(part, self._with_tf32(p, target)) for part, p in segments)
+        described = tuple(describe.segment(part, self.with_tf32(p, target)) for part, p in segments)
         compiled = {node for part, _ in segments for node in part.nodes}
         host_nodes = [node for node in cut.model.graph if node not in compiled]
         fallbacks = cut.partition.fallbacks
@@ -168,7 +168,7 @@ class Recipe:
             stock=stock or None,
         )
 
-    def _with_tf32(self, program: Program, target: str) -> Program:
+    def with_tf32(self, program: Program, target: str) -> Program:
         own_types = self.precisions.default is None and "fp32" not in self.precisions.overrides.values()
         return replace(program, tf32=own_types and target.startswith("sm_"))
 

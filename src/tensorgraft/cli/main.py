@@ -1,12 +1,11 @@
 """The `tensorgraft` command."""
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
 from tensorgraft.cli import cache, making, using
-from tensorgraft.cli.terminal import reported
+from tensorgraft.cli.terminal import logging_at, reported
 
 app = typer.Typer(
     help="Compile models into fast, calibrated engines.",
@@ -31,6 +30,8 @@ for command in (
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         versions = (found.version for found in metadata.distributions(name="tensorgraft"))
         print("tensorgraft", next(versions, "(not installed)"))
         raise typer.Exit
@@ -38,8 +39,15 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
+    verbose: Annotated[
+        int,
+        typer.Option(
+            "--verbose", "-v", count=True, show_default=False, help="Log each step; twice for detail."
+        ),
+    ] = 0,
 ) -> None:
-    pass
+    context.with_resource(logging_at(verbose))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import math
 import sys
 import warnings
@@ -32,6 +33,26 @@ def reported(command: Callable[..., None]) -> Callable[..., None]:
             raise typer.Exit(1) from None
 
     return run
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        serious = record.levelno >= logging.WARNING
+        _tell("Warning" if serious else f"{record.relativeCreated / 1000:6.1f} s", self.format(record))
+
+
+@contextmanager
+def logging_at(verbosity: int) -> Iterator[None]:
+    """Show the library's warnings; at 1 its steps as well, and at 2 everything."""
+    logger, handler = logging.getLogger("tensorgraft"), _Log()
+    level = logger.level
+    logger.setLevel(max(logging.WARNING - 10 * verbosity, logging.DEBUG))
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def show(text: object, fields: object, *, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """From a project to an engine on a device."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.runtime.device import Device, resolve
 from tensorgraft.runtime.inputs import Shape
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,11 @@ def build(project: Project, placement: Placement) -> Engine:
     if project.shapes is None:
         return placement.engine(project.recipe, [], project.ranges)
     workshop = Workshop(placement.wanted, project.shapes, placement.workbench, tune=placement.target is None)
+    log.info("Building for %s, with inputs %s", placement.wanted, dict(project.shapes))
     recipe = project.decide(workshop)  # partition, layers, quantize, accuracy check
     built = workshop.built(recipe)  # backends
+    summary = built.summary
+    log.info("Built in %s; accuracy %s: %s", summary.precision, summary.check.status, summary.check.detail)
+    for fallback in summary.fallbacks:
+        log.debug("The host runs '%s': %s", fallback.node, fallback.reason)
     return placement.engine(workshop.stocked(recipe, project.ranges), [built], project.ranges)

@@ -27,6 +27,7 @@ from tensorgraft.summary import Score, table
 @dataclass(frozen=True)
 class LayerError:
     name: str
+    tensor: str  # its output
     precision: str
     error: float  # of its output, relative to the float model's, with all that earlier layers caused
     added: float  # how much more that is than the error of what it reads
@@ -71,11 +72,11 @@ def compare(
         engine.prepare(shapes_of(batch))  # or the host might answer in its place
         answers.append(engine.run(batch))
     judge = Judge(recipe.model, float_answers(recipe, samples), Standard(metric, tolerance), samples)
-    layers = tuple(_layer_errors(recipe, engine.device.target, samples))
+    layers = tuple(layer_errors(recipe, engine.device.target, samples))
     return Comparison(sum(map(count_samples, samples)), layers, judge.scores(answers, recipe.precisions))
 
 
-def _layer_errors(recipe: Recipe, target: str, samples: Sequence[Batch]) -> Iterator[LayerError]:
+def layer_errors(recipe: Recipe, target: str, samples: Sequence[Batch]) -> Iterator[LayerError]:
     workshop = Workshop(target, shapes_of(samples[0]))
     cut = workshop.outline(recipe)
     segments = workshop.segments(recipe, cut)
@@ -102,4 +103,4 @@ def _layer_errors(recipe: Recipe, target: str, samples: Sequence[Batch]) -> Iter
             errors[layer.output] = error = math.inf if math.isnan(error) else error
             if layer.nodes:
                 added = error - inherited if math.isfinite(inherited) else 0.0
-                yield LayerError(layer.nodes[0], layer_precision(program, layer), error, added)
+                yield LayerError(layer.nodes[0], layer.output, layer_precision(program, layer), error, added)

@@ -17,6 +17,7 @@ from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import DeviceError, InputError, ModelError
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
+from tensorgraft.profile import Profile
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data import Batch
 from tensorgraft.runtime.inputs import host_inputs
@@ -147,6 +148,15 @@ class GraftedModel(Engine, ABC):
 
     def summary(self) -> Summary:
         return self.grafted.summary
+
+    def profile(self, inputs: Any, *, seconds: float = 0.5) -> Profile:
+        return self.whole().profile(inputs, seconds=seconds)
+
+    def whole(self) -> Engine:
+        """The one engine that is all of the model."""
+        if not self.grafted.is_whole:
+            raise ModelError("Part of this model runs in its framework. Save it, and load the file for this.")
+        return self.grafted.engines[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an ordinary engine file, which runs without the framework."""

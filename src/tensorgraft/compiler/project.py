@@ -1,5 +1,6 @@
 """The steps that `compile`, `calibrate` and `export` share: read the model, read the data, decide."""
 
+import logging
 import os
 import warnings
 from collections.abc import Mapping
@@ -34,6 +35,8 @@ from tensorgraft.runtime.inputs import Shape, host_inputs, shapes_of
 from tensorgraft.summary import Check
 
 Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model | SavedModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +83,9 @@ def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]
 
 
 def prepare(model: Model, request: Request, target: str) -> Project:
+    log.info("Reading the model")
     graph, own_scales = open_model(model, request)
+    log.debug("The clean model has %d nodes", len(graph.graph))
     return plan(graph, request, target, own_scales)
 
 

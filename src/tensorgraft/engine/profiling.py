@@ -1,12 +1,6 @@
 """Running a call step by step, and timing the kernels of each."""
 
-import re
-import statistics
-import time
-from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from tensorgraft.engine.call import Call
 from tensorgraft.engine.resources import Resources
@@ -20,11 +14,6 @@ from tensorgraft.runtime.plan import Launch
 from tensorgraft.runtime.variant import HostModel
 
 Timed = tuple[list[KernelTime], float]  # a step's kernels, and its microseconds as a whole
-
-_FEWEST_RUNS, _MOST_RUNS = 3, 30
-# ONNX Runtime's trace is not always valid JSON: version 1.30 does not escape the names in it.
-_EVENT = re.compile(r'"dur" ?: ?(\d+),.*?"name" ?: ?"((?s:.*?))","args" ?:(.*)')
-_OP = re.compile(r'"op_name" ?: ?"(.*?)"')
 
 
 def profile(
@@ -61,6 +50,7 @@ def against_floor(launch: Launch, batch: int, microseconds: float, peaks: Peaks)
         bytes=nbytes,
         macs=macs,
         tactic=work.tactic,
+        writes=work.writes,
     )
 
 
@@ -83,28 +73,8 @@ def _on_gpu(executor: Executor, call: Call, resources: Resources, seconds: float
 
 
 def _on_host(model: HostModel, call: Call, seconds: float) -> Timed:
-    from tensorgraft.runtime import host
+    from tensorgraft.runtime import host_profiler
 
-    feeds = {name: call.host(name) for name in model.inputs}
-    with TemporaryDirectory(prefix="tensorgraft-") as folder:
-        session = host.session(model, trace=str(Path(folder, "trace")))
-        try:
-            call.store(zip(model.outputs, host.run(session, feeds, model.outputs), strict=True))
-            runs, deadline = 1, time.perf_counter() + seconds
-            while runs < _FEWEST_RUNS or (runs < _MOST_RUNS and time.perf_counter() < deadline):
-                host.run(session, feeds, model.outputs)
-                runs += 1
-        finally:
-            trace = Path(session.end_profiling())
-        text = trace.read_text("utf-8", "replace")
-
-    times: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    calls = []
-    for taken, name, arguments in _EVENT.findall(text):
-        if name.endswith("_kernel_time") and (op := _OP.search(arguments)):
-            times[name.removesuffix("_kernel_time"), op[1]].append(int(taken))
-        elif name == "model_run":
-            calls.append(int(taken))
-    # A node in a loop runs many times in a call.
-    kernels = [KernelTime(*node, statistics.median(each) * len(each) / runs) for node, each in times.items()]
-    return kernels, statistics.median(calls)
+    kernels, whole, results = host_profiler.profile(model, {x: call.host(x) for x in model.inputs}, seconds)
+    call.store(zip(model.outputs, results, strict=True))
+    return kernels, whole

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -17,10 +18,15 @@ _BFLOAT16 = 16  # ONNX's number for the type
 _FATAL_ONLY = 4  # its errors reach the user as ours, and need not be printed as well
 
 
-def session(model: HostModel | bytes, *, optimise: bool = True, trace: str = "") -> ort.InferenceSession:
-    """Given `trace`, the start of a file's path, the session records each node's time there."""
+def session(
+    model: HostModel | bytes, *, optimise: bool = True, trace: Path | None = None
+) -> ort.InferenceSession:
+    """Given a `trace` file, it writes the graph that it runs there, and each node's time beside it."""
     options = ort.SessionOptions()
-    options.enable_profiling, options.profile_file_prefix = bool(trace), trace
+    if trace:
+        options.enable_profiling = True
+        options.profile_file_prefix = options.optimized_model_filepath = str(trace)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     options.log_severity_level = _FATAL_ONLY
     # Ray, Slurm and others give a process its share of the cores this way, which ONNX Runtime ignores.
     threads = os.environ.get("OMP_NUM_THREADS", "")

@@ -82,6 +82,7 @@ class Work:
 
     shape: str = ""  # in words; launches that agree in it do the same work
     tactic: str = ""
+    writes: tuple[str, ...] = ()  # the output of each of its layers
     traffic: int = 0  # bytes of tensors read and written, at batch 1
     weight_bytes: int = 0
     macs: int = 0  # at batch 1

@@ -9,13 +9,15 @@ from tensorgraft.runtime.plan import Work
 def work(job: Job, tactic: Tactic) -> Work:
     program = job.storage.program
     tiles = f"{tactic.rows}x{tactic.columns}x{tactic.depth} w{tactic.warps} s{tactic.stages}"
+    writes = tuple(layer.output for layer in job.layers)
     largest = max(job.layers, key=program.macs)
     if not program.macs(largest):  # of a table, such a job reads no more than it writes
-        return Work(job.shape, tiles, job.traffic)
+        return Work(job.shape, tiles, writes, job.traffic)
     dtype = program.tensors[largest.reads[0]].dtype
     return Work(
         job.shape,
         tiles,
+        writes,
         job.traffic,
         weight_bytes=sum(
             leaf.array.nbytes for leaf in set(pointers(job.arguments)) if isinstance(leaf, Packed)

@@ -1,0 +1,1 @@
+"""An engine as one web page."""
