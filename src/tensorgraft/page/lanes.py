@@ -21,7 +21,8 @@ class Crossing:
 
 def crossings(steps: Sequence[Step]) -> Iterator[Crossing]:
     writer: dict[str, int] = {}
-    sources, last_reader = [], {}
+    last_reader: dict[int, int] = {}
+    sources = []
     for row, step in enumerate(steps):
         sources.append({writer[name] for name in step.reads if name in writer})
         last_reader |= dict.fromkeys(sources[-1], row)

@@ -75,7 +75,7 @@ def add_times(steps: Sequence[Step], kernels: Iterable[KernelTime]) -> float:
     by_name: dict[str, Step] = {}
     for step in steps:
         for node in step.nodes:
-            by_name |= dict.fromkeys((str(each.name) for each in (node, *node.outputs)), step)
+            by_name |= dict.fromkeys(map(str, (node.name, *(value.name for value in node.outputs))), step)
     by_name |= {name: step for step in steps if step.precision != INPUT for name in step.writes}
     rest = 0.0
     for kernel in kernels:
