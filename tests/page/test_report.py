@@ -85,15 +85,19 @@ def test_a_float_model_that_is_all_left_to_the_host_has_a_page(tmp_path):
 
 @pytest.mark.parametrize(("dtype", "zero", "held"), [(INT8, -128, (0, 5.1)), (FLOAT8, 0, (-8.96, 8.96))])
 def test_a_range_is_what_the_scales_hold_beside_what_was_seen(dtype, zero, held):
-    origin, values = Origin("t", 1), np.linspace([0, 0], [1, 8], 1000)
+    origin, values = Origin("t", 1), np.linspace([-4, 0], [-3, 8], 1000)
     calibration = tg.Calibration("", 1, {origin: Statistics.measure(values, 1)})
     encoding = Encoding(np.float32([0.01, 0.02]), np.int32([zero, zero]))
     found = range_of(Tensor((1, 2), dtype, origin, encoding), calibration)
-    assert (*found.seen, *found.held) == pytest.approx((0, 8, *held))
-    width = 1.04 * max(8, held[1])
-    assert found.limits == pytest.approx((50 * held[1] / width, 100 * held[1] / width))
-    tops = [int(top) for top in re.findall(r"V(\d+)h", found.outline)]
-    assert tops[0] < tops[20] - 10 < tops[30] < tops[-1] == 100  # both channels, one, and none
+    assert (*found.seen, *found.held) == pytest.approx((-4, 8, *held))
+
+    # The two red lines give the picture its scale.
+    (_, left), (narrowest, right) = found.limits
+    slope, start = np.polyfit(held, (left, right), 1)
+    assert narrowest == pytest.approx(start + slope * held[1] / 2)
+    heights = [100 - int(top) for top in re.findall(r"V(\d+)h", found.outline)]
+    dense, empty, even = (heights[int(start + slope * value) // 2] for value in (-3.5, -1.5, 4))
+    assert dense > even > empty == 0
 
 
 def step(name, *reads):

@@ -10,16 +10,18 @@ from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.statistics import Statistics
 
 _COLUMNS = 50
+_MARGIN = 0.03
 
 
 @dataclass(frozen=True)
 class Range:
-    """Places in the picture are percentages of its width, which spans magnitudes from 0."""
+    """Places in the picture are percentages of its width."""
 
     seen: tuple[float, float] | None = None  # the extremes of all channels together, as is `held`
     held: tuple[float, float] | None = None
     outline: str = ""  # an SVG path, 100 units each way, of the logarithm of the counts
-    limits: tuple[float, float] | None = None  # where the narrowest and the widest channel end
+    # For the low end and the high end: where the channel that reaches least ends, and the furthest.
+    limits: tuple[tuple[float, float], ...] = ()
 
 
 def range_of(tensor: Tensor, scales: Scales | None) -> Range | None:
@@ -28,14 +30,15 @@ def range_of(tensor: Tensor, scales: Scales | None) -> Range | None:
     if not isinstance(scales, Calibration) or not scales.covers(tensor):
         return held and Range(held=held)
     statistics = scales.of(tensor)
-    reach = np.zeros(1) if ends is None else np.abs(ends).max(axis=0)
-    width = 1.04 * max(statistics.largest, float(reach.max())) or 1.0
-    return Range(
-        seen=(float(statistics.low.min()), float(statistics.high.max())),
-        held=held,
-        outline=_outline(statistics, width),
-        limits=held and (100 * float(reach.min()) / width, 100 * float(reach.max()) / width),
-    )
+    seen = float(statistics.low.min()), float(statistics.high.max())
+    low, high = min(seen + (held or ())), max(seen + (held or ()))
+    margin = _MARGIN * (high - low) or 1.0
+    view = low - margin, high + margin
+    outline = _outline(statistics, seen, view)
+    if ends is None:
+        return Range(seen, outline=outline)
+    lows, highs = np.interp(ends, view, (0, 100))
+    return Range(seen, held, outline, ((lows.max(), lows.min()), (highs.min(), highs.max())))
 
 
 def _ends(tensor: Tensor, encoding: Encoding) -> np.ndarray:
@@ -44,11 +47,12 @@ def _ends(tensor: Tensor, encoding: Encoding) -> np.ndarray:
     return np.asarray((np.array(stored) - encoding.zero) * encoding.scale)
 
 
-def _outline(statistics: Statistics, width: float) -> str:
+def _outline(statistics: Statistics, seen: tuple[float, float], view: tuple[float, float]) -> str:
     """The histogram's bins grow with the magnitude. Their counts are spread over columns of one width."""
-    edges = np.minimum(statistics.edges[::-1], statistics.largest)
-    below = np.cumsum([0, *statistics.histogram.sum(axis=0)[::-1]])
-    counts = np.diff(np.interp(np.linspace(0, width, _COLUMNS + 1)[1:], edges, below), prepend=0)
+    both, surplus = statistics.histogram.sum(axis=0), statistics.signs.sum(axis=0)
+    edges = np.concatenate([-statistics.edges[:-1], statistics.edges[::-1]]).clip(*seen)
+    below = np.cumsum([0, *(both - surplus) // 2, *(both + surplus)[::-1] // 2])
+    counts = np.diff(np.interp(np.linspace(*view, _COLUMNS + 1), edges, below))
     if not counts.any():
         return ""
     heights = np.ceil(100 * np.log1p(counts) / np.log1p(counts.max()))

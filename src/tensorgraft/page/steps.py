@@ -18,6 +18,7 @@ from tensorgraft.runtime.variant import BATCH
 from tensorgraft.summary import Fallback
 
 HOST, INPUT = "host", "input"
+_MOST_SPELT_OUT = 5
 
 
 @dataclass(eq=False, kw_only=True)
@@ -35,6 +36,15 @@ class Step:
     time: float | None = None  # microseconds, as is the floor
     floor: float | None = None
     shares_kernel: bool = False  # with an earlier step, which has the time of both
+
+    @property
+    def detail(self) -> str:
+        ops = [node.op_type for node in self.nodes]
+        if self.reason:
+            return f"{self.kind}: {self.reason}"
+        if len(ops) > _MOST_SPELT_OUT:
+            return f"{len(ops)} nodes: {', '.join(dict.fromkeys(ops))}"
+        return " + ".join(ops) or self.kind
 
     @property
     def gap(self) -> float:
