@@ -21,7 +21,7 @@ _NAMES = {
     "vit_b16": "ViT-B/16",
 }
 _PEERS = {"torch-compile": "torch.compile", "torch-eager": "PyTorch", "xla": "XLA"}
-_WIDTH, _BARS_START, _BARS_WIDTH, _TOP, _ROW = 860, 230, 340, 76, 26
+_WIDTH, _BARS_START, _BARS_WIDTH, _TOP, _ROW = 910, 230, 340, 76, 26
 _STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 .title { font-size: 15px; font-weight: 600 } .figure { font-weight: 600 } .note { fill: #59636e }
