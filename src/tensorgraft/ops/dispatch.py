@@ -11,7 +11,7 @@ from tensorgraft.runtime.device import CPU, resolve
 
 
 def run(operands: dict[str, Any], options: Options, device: str | None) -> Any:
-    operands, x = used(operands), operands["conv_input"]
+    operands, x = _used(operands), operands["conv_input"]
     torch = foreign.torch_of(x)
     if torch and x.is_cuda:
         if device is not None:
@@ -29,7 +29,7 @@ def run(operands: dict[str, Any], options: Options, device: str | None) -> Any:
     return arrays.on_cpu(operands, options)
 
 
-def used(operands: dict[str, Any]) -> dict[str, Any]:
+def _used(operands: dict[str, Any]) -> dict[str, Any]:
     """Without the side input and its scale, if that is a zero on the host."""
     scale = operands["side_input_scale"]
     if not isinstance(scale, float) and not foreign.on_device(scale):

@@ -80,10 +80,10 @@ class Archived(torch.nn.Module):
     def _keep_in_range(self, size: int, declared: Mapping[str, Any]) -> None:
         if "as_expr" in declared:
             symbol = declared["as_expr"]["expr_str"].removeprefix("Symbol('").partition("'")[0]
-            limits = self._ranges.get(symbol, {})
-            torch._check(size >= (limits.get("min_val") or 0))
-            if limits.get("max_val") is not None:
-                torch._check(size <= limits["max_val"])
+            bounds = self._ranges.get(symbol, {})
+            torch._check(size >= (bounds.get("min_val") or 0))
+            if bounds.get("max_val") is not None:
+                torch._check(size <= bounds["max_val"])
 
 
 def read(path: Path, device: torch.device) -> Archived:

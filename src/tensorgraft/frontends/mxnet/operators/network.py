@@ -12,11 +12,9 @@ _REDUCTIONS = {
 
 @converts("FullyConnected", weighted=True)
 def fully_connected(call: Call) -> ir.Value:
-    x, weight, *bias = call.operands(3 - call.flag("no_bias"))
     (width,) = call.sizes("num_hidden", 1)
+    x, weight, *bias = call.weighted(width)
     call.require_shape(weight, width, None)
-    for vector in bias:
-        call.require_shape(vector, width)
     if call.flag("flatten", True):
         return call.add("Gemm", call.add("Flatten", x), weight, *bias, transB=1)
     y = call.add("MatMul", x, call.add("Transpose", weight))

@@ -43,6 +43,13 @@ class Call(Attributes):
                     f"{found}. Check that the symbol and the parameters are of one model"
                 )
 
+    def weighted(self, outputs: int, *, no_bias: bool = False) -> Sequence[ir.Value]:
+        """The input, the weight, and the bias if there is one."""
+        operands = self.operands(3 - self.flag("no_bias", no_bias))
+        for bias in operands[2:]:
+            self.require_shape(bias, outputs)
+        return operands
+
     def add(self, op: str, *inputs: Any, **attributes: Any) -> ir.Value:
         """Adds an ONNX node. Python floats become float32 constants, and integers int64."""
         values = [value if isinstance(value, ir.Value | None) else self._constant(value) for value in inputs]

@@ -13,26 +13,22 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 @converts("Convolution", "Convolution_v1", weighted=True)
 def convolution(call: Call) -> ir.Value:
-    x, weight, *bias = call.operands(3 - call.flag("no_bias"))
     window = _window(call)
     (filters,), (groups,) = call.sizes("num_filter", 1), call.sizes("num_group", 1)
+    x, weight, *bias = call.weighted(filters)
     kernel = window["kernel_shape"]
     call.require_shape(weight, filters, *((*kernel, None) if _channels_last(call) else (None, *kernel)))
-    for vector in bias:
-        call.require_shape(vector, filters)
     y = call.add("Conv", _enter(call, x), _enter(call, weight), *bias, group=groups, **window)
     return _leave(call, y)
 
 
 @converts("Deconvolution", weighted=True)
 def deconvolution(call: Call) -> ir.Value:
-    x, weight, *bias = call.operands(3 - call.flag("no_bias", True))
     window = _window(call)
     (filters,), (groups,) = call.sizes("num_filter", 1), call.sizes("num_group", 1)
+    x, weight, *bias = call.weighted(filters, no_bias=True)
     call.choice("layout", _LAYOUTS[:3], "NCHW")
     call.require_shape(weight, None, filters // groups, *window["kernel_shape"])
-    for vector in bias:
-        call.require_shape(vector, filters)
     if any(call.integers("target_shape")):
         raise call.refusal("target_shape", "pad and adj in its place")
     extra = call.sizes("adj", len(window["strides"]), least=0)
