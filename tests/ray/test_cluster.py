@@ -74,7 +74,7 @@ def test_each_worker_gets_a_gpu_of_its_own(engine, monkeypatch):
     from tensorgraft.ray import inference
 
     class Placed:
-        def __init__(self, file, device, builds):
+        def __init__(self, file, device):
             self.place = f"{device} {os.environ['CUDA_VISIBLE_DEVICES']} {os.environ['OMP_NUM_THREADS']}"
 
         def __call__(self, columns):
@@ -103,7 +103,7 @@ def predictor(model, tmp_path):
     from tensorgraft.ray.inference import Predictor
 
     tg.compile(model, device="cpu").save(tmp_path / "model.tge")
-    return Predictor(ray.put((tmp_path / "model.tge").read_bytes()), "cpu", True)
+    return Predictor(ray.put((tmp_path / "model.tge").read_bytes()), "cpu")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,11 @@
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.engine import archive
 from tests.tensorflow.graphs import Sandwich, assert_close, noise, tf, without_onnx_form
 
 X = noise(64, 6, 6, 4)
@@ -60,6 +64,32 @@ def test_an_int8_conversion_is_built_summarised_saved_and_loaded(whole, tmp_path
     assert_close(loaded(other)["y"], module(other)["y"], 0.1)
 
 
+def test_a_partly_converted_model_is_saved_with_what_tensorflow_runs(tmp_path):
+    def branch(x):
+        return tf.cond(x[0, 0, 0, 0] > 0, lambda: without_onnx_form(x), lambda: -x)
+
+    module, path = Sandwich(branch, (None, None, None, 4)), tmp_path / "model.tge"
+    converter = Converter(module.save(tmp_path / "source"), precision_mode="INT8")
+    function = converter.convert(batches)
+    converter.save(path)
+    shutil.rmtree(tmp_path / "source")
+
+    loaded = tg.tensorflow.load(path)
+    assert loaded.structured_outputs == function.structured_outputs
+    for x in (X[:4], X[4:5], noise(2, 3, 5, 4)):
+        np.testing.assert_array_equal(tf.function(loaded, autograph=False)(x)["y"], function(x)["y"])
+    assert_close(loaded(x=X)["y"], module.serve(X)["y"], 0.1)
+    with pytest.raises(tg.FileError, match=r"partly in TensorFlow.*tensorflow\.load"):
+        tg.load(path)
+
+    whole = archive.read(path, archive.TENSORFLOW)
+    for name in whole.recipe_files:
+        members = {**whole.recipe_files, name: whole.recipe_files[name][:-9]}
+        archive.write(path, replace(whole, recipe_files=members), archive.TENSORFLOW)
+        with pytest.raises(tg.FileError, match="damaged"):
+            tg.tensorflow.load(path)
+
+
 def test_the_steps_have_an_order(whole, tmp_path):
     converter = Converter(whole[1])
     for step in (lambda: converter.build(batches), converter.summary, lambda: converter.save(tmp_path / "m")):
@@ -91,8 +121,9 @@ def test_ranges_come_from_quantize_nodes_without_calibration(tmp_path):
         autograph=False,
     )
     tf.saved_model.save(module, str(tmp_path), signatures=module.serve)
-    function = Converter(tmp_path, precision_mode="INT8", use_calibration=False).convert()
-    assert function.engine.summary().mac_fraction == {"int8": 1}
+    converter = Converter(tmp_path, precision_mode="INT8", use_calibration=False)
+    function = converter.convert()
+    assert converter.summary().mac_fraction == {"int8": 1}
     assert_close(function(X)["y"], module.serve(X)["y"], 0.07)
 
 

@@ -15,6 +15,7 @@ from tensorgraft.runtime.variant import Blob, Spec, Variant
 from tensorgraft.summary import Summary
 
 FORMAT = "tensorgraft-engine"
+TENSORFLOW = "tensorgraft-tensorflow"  # the same container, around a graph and several engine files
 VERSION = 1
 
 _MANIFEST = "engine.json"
@@ -22,7 +23,11 @@ _MEMBER_NAMES = {"code": "kernels/{}.cubin", "weights": "weights/{}.bin", "onnx"
 _ZIP_MAGIC = b"PK\x03\x04"
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+class NeedsTensorFlowError(FileError):
+    """The file holds a model of which TensorFlow runs a part."""
+
+
+def write(path: str | os.PathLike[str], contents: Contents, kind: str = FORMAT) -> None:
     members = {f"recipe/{name}": data for name, data in contents.recipe_files.items()}
     names = {hashlib.sha256(data).digest(): name for name, data in members.items()}
 
@@ -32,7 +37,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         return name
 
     manifest = {
-        "format": FORMAT,
+        "format": kind,
         "version": VERSION,
         "inputs": codec.encode(contents.inputs, store),
         "outputs": codec.encode(contents.outputs, store),
@@ -56,14 +61,14 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
             archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal engines give equal files
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
+def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
     """All of a file, checked, so that nothing depends on the file afterwards."""
     with files.reading(path, limits.FILE) as file:
         try:
             if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
                 raise _foreign(path)
             with zipfile.ZipFile(file) as archive:
-                return _contents(path, archive, os.fstat(file.fileno()).st_size)
+                return _contents(path, archive, os.fstat(file.fileno()).st_size, kind)
         except (
             zipfile.BadZipFile,
             OSError,
@@ -78,7 +83,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
             raise damaged(path, error) from error
 
 
-def _contents(path: object, archive: zipfile.ZipFile, file_size: int) -> Contents:
+def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str) -> Contents:
     if _MANIFEST not in archive.namelist():
         raise _foreign(path)
     members = archive.infolist()
@@ -90,7 +95,7 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int) -> Content
     limits.TEXT.require(archive.getinfo(_MANIFEST).file_size, f"The manifest of '{path}'", FileError)
     fetch = functools.cache(archive.read)  # which verifies the member's checksum
     manifest = json.loads(archive.read(_MANIFEST))
-    _check_format(path, manifest)
+    _check_format(path, manifest, kind)
     return Contents(
         inputs=codec.decode(tuple[Spec, ...], manifest["inputs"], fetch),
         outputs=codec.decode(tuple[Spec, ...], manifest["outputs"], fetch),
@@ -109,8 +114,12 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int) -> Content
     )
 
 
-def _check_format(path: object, manifest: Any) -> None:
-    if manifest.get("format") != FORMAT:
+def _check_format(path: object, manifest: Any, kind: str) -> None:
+    if manifest.get("format") == TENSORFLOW != kind:
+        raise NeedsTensorFlowError(
+            f"'{path}' runs partly in TensorFlow. Open it with tensorgraft.tensorflow.load."
+        )
+    if manifest.get("format") != kind:
         raise _foreign(path)
     if codec.decode(int, manifest["version"], str.encode) > VERSION:
         raise FileError(

@@ -1,8 +1,10 @@
 """Opening a saved engine."""
 
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from tensorgraft.engine import archive
 from tensorgraft.engine.contents import StoredRecipe
@@ -38,6 +40,20 @@ def load(
         build_at_runtime=policy.build_at_runtime if build_at_runtime is None else build_at_runtime,
         fallback=policy.fallback if fallback is None else fallback,
     )
+
+
+def to_bytes(engine: Engine) -> bytes:
+    """The file that `engine.save` writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        engine.save(path := Path(folder, "model.tge"))
+        return path.read_bytes()
+
+
+def from_bytes(data: bytes, device: str, **options: Any) -> Engine:
+    """`options` are those of `load`."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.tge")).write_bytes(data)
+        return load(path, device, **options)
 
 
 def located(path: str | os.PathLike[str]) -> str | os.PathLike[str]:

@@ -1,7 +1,6 @@
 """Batch inference over a Ray Dataset."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from tensorgraft.compiler.request import require_count
 from tensorgraft.engine import archive
 from tensorgraft.engine.engine import Engine
-from tensorgraft.engine.file import load, located
+from tensorgraft.engine.file import from_bytes, located, to_bytes
 from tensorgraft.errors import InputError
 from tensorgraft.quantize.data import fixed_batch, split
 from tensorgraft.ray import cluster
@@ -51,10 +50,9 @@ def predict(
     if device == "auto":
         device = "cuda" if gpus and ray_options.get("num_gpus", 1) else "cpu"
 
-    file, builds = _file_of(engine)
     return keep_order(dataset).map_batches(
         Predictor,
-        fn_constructor_args=(ray.put(file), device, builds),
+        fn_constructor_args=(ray.put(_file_of(engine)), device),
         batch_size=batch_size,
         batch_format="numpy",
         compute=ray.data.ActorPoolStrategy(size=workers),
@@ -62,26 +60,21 @@ def predict(
     )
 
 
-def _file_of(engine: Engine | str | os.PathLike[str]) -> tuple[bytes, bool]:
-    """An engine file that is known to be sound, and whether it may build for a new shape."""
-    if not isinstance(engine, Engine | str | os.PathLike):
+def _file_of(engine: Engine | str | os.PathLike[str]) -> bytes:
+    if isinstance(engine, Engine):
+        return to_bytes(engine)
+    if not isinstance(engine, str | os.PathLike):
         raise InputError(f"The engine is a {type(engine).__name__}; give an engine or the path of its file.")
-    with tempfile.TemporaryDirectory() as folder:
-        path = located(folder if isinstance(engine, Engine) else engine)
-        if isinstance(engine, Engine):
-            engine.save(path)
-        builds = archive.read(path).policy.build_at_runtime
-        return Path(path).read_bytes(), builds
+    archive.read(located(engine))  # so that a bad file is refused here, and not by every worker
+    return Path(located(engine)).read_bytes()
 
 
 class Predictor:
     """One worker's engine. Ray makes it again, and repeats its unfinished blocks, if the worker dies."""
 
-    def __init__(self, file: "ray.ObjectRef[bytes]", device: str, builds: bool) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(located(folder)).write_bytes(ray.get(file))
-            # With the float model standing in during a build, a row's answer would depend on timing.
-            self._engine = load(folder, device, fallback=False if builds else None)
+    def __init__(self, file: "ray.ObjectRef[bytes]", device: str) -> None:
+        # With the float model standing in for a shape that is not built, an answer would depend on timing.
+        self._engine = from_bytes(ray.get(file), device, fallback=False)
 
     def __call__(self, columns: Columns) -> Columns:
         inputs, names = self._engine.inputs, [spec.name for spec in self._engine.outputs]

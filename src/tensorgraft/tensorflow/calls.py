@@ -1,12 +1,11 @@
 """An engine as a TensorFlow op, and as a function that is called as a signature is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tensorgraft.compiler.hosted import Region
-from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import InputError
 from tensorgraft.frontends.tensorflow.frozen import Frozen
 from tensorgraft.frontends.tensorflow.quiet import quietly, tf
@@ -37,19 +36,22 @@ def as_op(run: Region, outputs: Mapping[str, Any], inputs: Tensors) -> Tensors:
 class Function:
     """Takes tensors in order or by name and returns a dict of them, eagerly or inside `tf.function`.
 
-    `body` computes the results, if the engine does not do so alone. `frozen` tells their shapes.
+    `known` tells the outputs' shapes and types. `body` takes those and the inputs, as `as_op` does.
     """
 
     def __init__(
-        self, engine: Engine, frozen: Frozen | None = None, body: Callable[[Tensors], Tensors] | None = None
+        self,
+        inputs: Sequence[Spec],
+        known: Frozen | Sequence[Spec],
+        body: Callable[[Tensors, Tensors], Tensors],
     ) -> None:
-        self.engine, self._frozen, self._body = engine, frozen, body
-        self._inputs = {spec.name: _tensor_spec(spec, {}) for spec in engine.inputs}
+        self._specs, self._known, self._body = inputs, known, body
+        self._inputs = {spec.name: _tensor_spec(spec, {}) for spec in inputs}
         self.structured_input_signature = ((), self._inputs)
         self.structured_outputs = self._output_specs(self._inputs)
 
     def __call__(self, *inputs: Any, **by_name: Any) -> Tensors:
-        specs = self.engine.inputs
+        specs = self._specs
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):
             by_name, inputs = {**inputs[0], **by_name}, inputs[1:]
         given = named(inputs, specs[: len(inputs)])
@@ -61,7 +63,7 @@ class Function:
 
         def answer(*arguments: Any) -> Any:
             passed = dict(zip(tensors, arguments, strict=True))
-            results = self._body(passed) if self._body else as_op(self.engine.run, outputs, passed)
+            results = self._body(outputs, passed)
             return [results[name] for name in outputs], _refuse_gradient
 
         results = dict(zip(outputs, tf.custom_gradient(answer)(*tensors.values()), strict=True))
@@ -81,19 +83,20 @@ class Function:
 
     def _output_specs(self, inputs: Tensors) -> Tensors:
         """All that the original graph would know of the outputs, given what is known of these inputs."""
-        if frozen := self._frozen:
+        if isinstance(self._known, Frozen):
+            frozen = self._known
             shapes = {n: frozen.tensor(frozen.inputs[n]).shape.merge_with(t.shape) for n, t in inputs.items()}
             with quietly():
                 part = frozen.part(frozen.inputs, frozen.outputs, shapes)
                 return {n: tf.TensorSpec.from_tensor(part.tensor(t), n) for n, t in part.outputs.items()}
         sizes = {
             dim: size
-            for spec in self.engine.inputs
+            for spec in self._specs
             if inputs[spec.name].shape.rank is not None
             for dim, size in zip(spec.shape or (), inputs[spec.name].shape, strict=False)
             if dim != UNNAMED
         }
-        return {spec.name: _tensor_spec(spec, sizes) for spec in self.engine.outputs}
+        return {spec.name: _tensor_spec(spec, sizes) for spec in self._known}
 
 
 def _tensor_spec(spec: Spec, sizes: Mapping[int | str, int | None]) -> Any:

@@ -1,6 +1,7 @@
 """`tensorgraft.compile` for a SavedModel, a Keras model or a frozen graph."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tensorgraft.compiler.build import Placement, build
@@ -16,7 +17,7 @@ from tensorgraft.frontends.tensorflow.probe import Arrays, Probe
 from tensorgraft.frontends.tensorflow.read import whole
 from tensorgraft.frontends.tensorflow.translate import NoOnnxForm
 from tensorgraft.runtime.inputs import host_inputs, shapes_of
-from tensorgraft.tensorflow.calls import Function
+from tensorgraft.tensorflow.calls import Function, as_op
 from tensorgraft.tensorflow.graft import GraftedGraph
 from tensorgraft.tensorflow.regions import Division
 
@@ -25,10 +26,14 @@ def compile(model: Any, request: Request, placement: Placement) -> Engine:
     return _engine(_load(model, request), request, placement)
 
 
-def convert(model: Any, request: Request, placement: Placement) -> Function:
+def convert(model: Any, request: Request, placement: Placement) -> tuple[Engine, Function]:
     frozen = _load(model, request)
     engine = _engine(frozen, request, placement)
-    return Function(engine, frozen, engine.on_tensors if isinstance(engine, GraftedGraph) else None)
+    if isinstance(engine, GraftedGraph):
+        return engine, Function(
+            engine.inputs, frozen, lambda _, tensors: engine.staged(engine.regions, tensors)
+        )
+    return engine, Function(engine.inputs, frozen, partial(as_op, engine.run))
 
 
 def _load(model: Any, request: Request) -> Frozen:

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.request import Request, require_choice
-from tensorgraft.engine import file
+from tensorgraft.engine import archive, file
+from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import InputError, TensorgraftError
 from tensorgraft.frontends.tensorflow.source import SavedModel
 from tensorgraft.runtime.inputs import host_inputs, shapes_of
@@ -80,14 +82,14 @@ class Converter:
             cache_size=maximum_cached_engines, build_at_runtime=allow_build_at_runtime, **placed
         )
         self._calibrates = precision == "int8" and use_calibration
-        self._function: Function | None = None
+        self._engine: Engine | None = None
         self._built = False
 
     def convert(self, calibration_input_fn: InputFunction | None = None) -> "Function":
         """The converted function. The batches are arrays, or lists, tuples or dicts of them."""
         from tensorgraft.tensorflow.compile import convert
 
-        if self._function is not None:
+        if self._engine is not None:
             raise OrderError("convert() was already called. Make another Converter.")
         if self._calibrates and calibration_input_fn is None:
             raise InputError(
@@ -101,12 +103,14 @@ class Converter:
         data = (
             None if calibration_input_fn is None else _batches("calibration_input_fn", calibration_input_fn)
         )
-        self._function = convert(self._model, replace(self._request, calibration=data), self._placement)
-        return self._function
+        self._engine, function = convert(
+            self._model, replace(self._request, calibration=data), self._placement
+        )
+        return function
 
     def build(self, input_fn: InputFunction) -> None:
         """Build for the shapes of these batches now, so that no call with them waits or falls back."""
-        engine = self._converted("build").engine
+        engine = self._converted("build")
         if self._built:
             raise OrderError("build() was already called. Let one `input_fn` yield every shape.")
         for batch in _batches("input_fn", input_fn):
@@ -122,7 +126,7 @@ class Converter:
         print_fn: Callable[[str], object] | None = None,
     ) -> Summary:
         """Print the summary, a line a call of `print_fn`, and return it. It has one width and one detail."""
-        summary = self._converted("summary").engine.summary()
+        summary = self._converted("summary").summary()
         for line in str(summary).splitlines():
             (print_fn or print)(line)
         return summary
@@ -133,23 +137,35 @@ class Converter:
         save_gpu_specific_engines: bool = True,
         options: None = None,
     ) -> None:
-        """Write an engine file, which `tensorgraft.load` runs without TensorFlow, on any device."""
-        engine = self._converted("save").engine
+        """Write a file for `load`. If the whole model was converted, `tensorgraft.load` runs it too."""
+        from tensorgraft.tensorflow.file import write
+        from tensorgraft.tensorflow.graft import GraftedGraph
+
+        engine = self._converted("save")
         if options is not None:
             raise InputError("`options` are for a SavedModel, and save() writes an engine file. Omit them.")
-        engine.save(file.located(output_saved_model_dir))
+        path = file.located(output_saved_model_dir)
+        if isinstance(engine, GraftedGraph):
+            write(path, engine.staged, engine.grafted.engines)
+        else:
+            engine.save(path)
 
-    def _converted(self, step: str) -> "Function":
-        if self._function is None:
+    def _converted(self, step: str) -> Engine:
+        if self._engine is None:
             raise OrderError(f"Call convert() before {step}().")
-        return self._function
+        return self._engine
 
 
 def load(path: str | os.PathLike[str], device: str = "auto") -> "Function":
     """A saved engine as a function like the one that `Converter.convert` returns."""
-    from tensorgraft.tensorflow.calls import Function
+    from tensorgraft.tensorflow.calls import Function, as_op
+    from tensorgraft.tensorflow.file import read
 
-    return Function(file.load(path, device))
+    try:
+        engine = file.load(path, device)
+    except archive.NeedsTensorFlowError:
+        return read(file.located(path), device)
+    return Function(engine.inputs, engine.outputs, partial(as_op, engine.run))
 
 
 def _sorted_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
