@@ -106,8 +106,8 @@ def _command(line, page):
             assert result.exit_code == 0, f"{line}\n{result.output}"
         case ["make", target, *_]:
             assert f"\n{target}:" in text("Makefile"), line
-        case ["pip", "install", source]:
-            extras = set(re.findall(r"\w+", source))
+        case ["pip", "install", *_]:
+            extras = {name for names in re.findall(r"\.\[(.*?)\]", line) for name in names.split(",")}
             assert extras <= PROJECT["project"]["optional-dependencies"].keys(), line
         case ["python", "-m", module, *_]:
             assert (ROOT / module.replace(".", "/")).with_suffix(".py").exists(), line

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from tensorgraft.backends.cuda.targets import require
 from tensorgraft.builder.recipe import Recipe
 from tensorgraft.compiler.project import Project
-from tensorgraft.compiler.request import require_count
 from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.engine.contents import Built
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.runtime.device import Device, resolve
 from tensorgraft.runtime.inputs import Shape
+from tensorgraft.validation import require_count
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from tensorgraft.backends.cpu import graft
 from tensorgraft.builder.recipe import TENSORRT_TARGET, Recipe
 from tensorgraft.compiler.project import Model, prepare
-from tensorgraft.compiler.request import Request, require_choice
+from tensorgraft.compiler.request import Request
 from tensorgraft.compiler.workshop import Workshop, recipe_of
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import CalibrationError, InputError
@@ -15,6 +15,7 @@ from tensorgraft.graph import serialise
 from tensorgraft.quantize.precision import EIGHT_BITS
 from tensorgraft.quantize.tensorrt import write_cache
 from tensorgraft.summary import Summary
+from tensorgraft.validation import require_choice
 
 Format = Literal["onnx", "tensorrt-cache"]
 

@@ -71,9 +71,7 @@ def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]
             "This step does not take a PyTorch model. Build an engine from it and export that, or calibrate "
             "on traffic with torch.compile's option live_calibration."
         )
-    inputs, outputs = (
-        None if names is None else as_names(names) for names in (request.inputs, request.outputs)
-    )
+    inputs, outputs = request.ends
     graph = clean(read(model, outputs, inputs), inputs, outputs)
     scales = qdq.strip(graph) if request.may_use_scales else None
     if request.uint8_images:

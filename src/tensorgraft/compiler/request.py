@@ -1,6 +1,5 @@
 """What the caller asked for, checked as far as it can be without the model."""
 
-import difflib
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +14,7 @@ from tensorgraft.errors import InputError
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS, Precision
 from tensorgraft.quantize.ranges import Method
+from tensorgraft.validation import require_choice, require_count
 
 Names = str | Sequence[str]
 
@@ -72,6 +72,14 @@ class Request:
         return {self.precision, *self.layer_precisions.values()}
 
     @property
+    def ends(self) -> tuple[Sequence[str] | None, Sequence[str] | None]:
+        """The tensors to start and to end at. None keeps the model's own."""
+        inputs, outputs = (
+            None if names is None else as_names(names) for names in (self.inputs, self.outputs)
+        )
+        return inputs, outputs
+
+    @property
     def needs_scales(self) -> bool:
         return not self.precisions.isdisjoint(EIGHT_BITS)
 
@@ -90,21 +98,9 @@ def as_names(names: Names | None) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(map(str, names))
 
 
-def require_choice(what: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
-        hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-        raise InputError(f"{what} is {value!r}; it must be one of {', '.join(choices)}.{hint}")
-
-
 def _chosen(what: str, value: object, choices: Collection[str]) -> str:
     """The choice that is meant, in any letter case or under its other common name."""
     name = _SPELLINGS.get(str(value).lower(), str(value).lower())
     if name not in choices:
         require_choice(what, value, choices)
     return name
-
-
-def require_count(what: str, value: object) -> None:
-    if not isinstance(value, numbers.Integral) or value < 1:
-        raise InputError(f"{what} is {value!r}; give a whole number, 1 or more.")

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from tensorgraft.errors import FileError, InputError
+from tensorgraft.errors import FileError
 from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.variant import Blob, Spec, Variant
 from tensorgraft.summary import Summary
+from tensorgraft.validation import require_count
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
@@ -78,8 +79,7 @@ class Policy:
     fallback: bool
 
     def __post_init__(self) -> None:
-        if self.cache_size < 1:
-            raise InputError(f"cache_size is {self.cache_size}; it must be at least 1.")
+        require_count("cache_size", self.cache_size)
 
 
 @dataclass(frozen=True)

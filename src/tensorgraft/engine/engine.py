@@ -7,13 +7,14 @@ from typing import Any, Self
 from tensorgraft.engine import archive
 from tensorgraft.engine.contents import Built, Contents, Policy, Recipe
 from tensorgraft.engine.dispatch import Dispatcher
-from tensorgraft.errors import DeviceError, InputError, ModelError
+from tensorgraft.errors import DeviceError, ModelError
 from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.inputs import Shape, as_shape, check_shapes, named
 from tensorgraft.runtime.variant import Spec, Variant
 from tensorgraft.summary import Summary
 from tensorgraft.transfer.future import Future, in_order
+from tensorgraft.validation import require_count
 
 
 class Engine:
@@ -75,8 +76,7 @@ class Engine:
 
     def stream(self, batches: Iterable[Any], *, depth: int = 4) -> Iterator[Any]:
         """Yield results in order, overlapping the upload, compute and download of `depth` batches."""
-        if depth < 1:
-            raise InputError(f"depth is {depth}; it must be at least 1.")
+        require_count("depth", depth)
         return in_order(map(self.submit, batches), depth)
 
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -11,6 +11,7 @@ from tensorgraft.ops import layouts
 from tensorgraft.ops.epilogue import ACTIVATIONS
 from tensorgraft.ops.layouts import VECTOR, Layout
 from tensorgraft.runtime.inputs import Shape
+from tensorgraft.validation import require_choice
 
 T = TypeVar("T")
 Pair = tuple[int, int]
@@ -70,7 +71,7 @@ def check(operands: Signature, options: Options) -> tuple[Problem, int]:
     types = {name: str(dtype).removeprefix("torch.") for name, _, dtype in operands if dtype is not None}
     data = _choice("data_format", options.data_format, layouts.DATA)
     filters = _choice("filter_format", options.filter_format, layouts.FILTERS)
-    _choice("activation_mode", options.activation_mode, ACTIVATIONS)
+    require_choice("activation_mode", options.activation_mode, ACTIVATIONS)
     if not isinstance(options.leakyrelu_alpha, numbers.Real):
         raise InputError(f"leakyrelu_alpha is {options.leakyrelu_alpha!r}; it must be a number.")
     dtype = _common_type(types)
@@ -110,9 +111,8 @@ def check(operands: Signature, options: Options) -> tuple[Problem, int]:
     return problem, batch
 
 
-def _choice(argument: str, value: object, choices: Mapping[str, T]) -> T:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{argument} is {value!r}; it must be one of {', '.join(map(repr, choices))}.")
+def _choice(argument: str, value: Any, choices: Mapping[str, T]) -> T:
+    require_choice(argument, value, choices)
     return choices[value]
 
 

@@ -10,7 +10,7 @@ from tensorgraft.builder.outline import Shapes
 from tensorgraft.compiler.compare import layer_errors
 from tensorgraft.compiler.evidence import gather, stand_in
 from tensorgraft.compiler.grafted import GraftedModel
-from tensorgraft.compiler.request import Request, require_count
+from tensorgraft.compiler.request import Request
 from tensorgraft.compiler.workshop import Workshop, recipe_of
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import InputError
@@ -20,6 +20,7 @@ from tensorgraft.profile import Profile
 from tensorgraft.quantize.data import Batch, count_samples
 from tensorgraft.quantize.images import Preprocessing
 from tensorgraft.summary import printable
+from tensorgraft.validation import require_count
 
 
 def report(

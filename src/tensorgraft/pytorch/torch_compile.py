@@ -15,13 +15,14 @@ import torch
 from torch import fx
 
 from tensorgraft.compiler.build import Placement
-from tensorgraft.compiler.request import Request, require_choice, require_count
+from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError, ModelError
 from tensorgraft.pytorch.dynamo import NEEDS_GRADIENTS, Capture
 from tensorgraft.pytorch.graft import Division, Program
 from tensorgraft.pytorch.trace import tensor_places, trace
 from tensorgraft.quantize.data import count_samples
 from tensorgraft.summary import Summary
+from tensorgraft.validation import require_choice, require_count
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ import onnx_ir as ir
 import ray
 import ray.data
 
-from tensorgraft.compiler.request import require_count
 from tensorgraft.graph import serialise
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
@@ -23,6 +22,7 @@ from tensorgraft.ray import cluster
 from tensorgraft.ray.columns import by_shape, keep_order
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.transfer.future import in_order
+from tensorgraft.validation import require_count
 
 _SHARDS_A_CPU = 2  # in flight, so that none waits while this process reads or merges
 

@@ -10,7 +10,6 @@ import ray
 import ray.data
 from numpy.typing import NDArray
 
-from tensorgraft.compiler.request import require_count
 from tensorgraft.engine import archive
 from tensorgraft.engine.engine import Engine
 from tensorgraft.engine.file import from_bytes, located, to_bytes
@@ -18,6 +17,7 @@ from tensorgraft.errors import InputError
 from tensorgraft.quantize.data import fixed_batch, split
 from tensorgraft.ray import cluster
 from tensorgraft.ray.columns import Columns, by_shape, keep_order, sources
+from tensorgraft.validation import require_choice, require_count
 
 
 def predict(
@@ -41,8 +41,7 @@ def predict(
     """
     if not isinstance(dataset, ray.data.Dataset):
         raise InputError(f"The dataset is a {type(dataset).__name__}; give a ray.data.Dataset.")
-    if device not in ("auto", "cpu", "cuda", "interpreter"):
-        raise InputError(f"device is {device!r}; give 'auto', 'cpu' or 'cuda'. Ray picks each worker's GPU.")
+    require_choice("device", device, ("auto", "cpu", "cuda", "interpreter"))  # Ray picks each worker's GPU
     require_count("batch_size", batch_size)
     if workers is not None:
         require_count("workers", workers)

@@ -7,7 +7,7 @@ from typing import Any
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.evidence import stand_in
 from tensorgraft.compiler.project import prepare
-from tensorgraft.compiler.request import Request, as_names
+from tensorgraft.compiler.request import Request
 from tensorgraft.compiler.shapes import declared_ranges
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import InputError, ModelError
@@ -37,10 +37,7 @@ def convert(model: Any, request: Request, placement: Placement) -> tuple[Engine,
 
 
 def _load(model: Any, request: Request) -> Frozen:
-    inputs, outputs = (
-        None if names is None else as_names(names) for names in (request.inputs, request.outputs)
-    )
-    return load(model, inputs, outputs, request.example_inputs)
+    return load(model, *request.ends, request.example_inputs)
 
 
 def _engine(frozen: Frozen, request: Request, placement: Placement) -> Engine:

@@ -7,13 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensorgraft.compiler.build import Placement
-from tensorgraft.compiler.request import Request, require_choice
+from tensorgraft.compiler.request import Request
 from tensorgraft.engine import archive, file
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import InputError, TensorgraftError
 from tensorgraft.frontends.tensorflow.source import SavedModel
 from tensorgraft.runtime.inputs import host_inputs, shapes_of
 from tensorgraft.summary import Summary
+from tensorgraft.validation import require_choice
 
 if TYPE_CHECKING:
     from tensorgraft.tensorflow.calls import Function

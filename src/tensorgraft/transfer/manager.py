@@ -20,6 +20,7 @@ from tensorgraft.transfer.copier import Array, Copier
 from tensorgraft.transfer.feed import Feed
 from tensorgraft.transfer.future import Future
 from tensorgraft.transfer.stream import Done, Stream
+from tensorgraft.validation import require_count
 
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
@@ -28,8 +29,7 @@ class TransferManager:
     """Moves arrays, and nested tuples or dicts of them, for one GPU or for the host. Safe under threads."""
 
     def __init__(self, device: str | Device = "auto", *, queue_size: int = 8) -> None:
-        if queue_size < 1:
-            raise InputError(f"queue_size is {queue_size}; it must be at least 1.")
+        require_count("queue_size", queue_size)
         self.device = device if isinstance(device, Device) else resolve(device)
         self.memory = Pool(self.device.platform)
         self._pinned = Pool(self.device.platform, pinned=True)
