@@ -13,6 +13,7 @@ from tensorgraft.graph.editor import Names
 from tensorgraft.pytorch.trace import Function
 
 _VARIADIC = inspect.Parameter.VAR_KEYWORD
+_EITHER_WAY = inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 class Convention:
@@ -21,7 +22,7 @@ class Convention:
     def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._model, self._signature = model, inspect.signature(model.forward)
         leaves, self._nesting = pytree.tree_flatten_with_path(self._bound(args, kwargs))
-        self._names = Names(())
+        self._positional, self._names = len(args), Names(())
         self._leaves = {self._names.fresh(_joined(path)): leaf for path, leaf in leaves}
         self.example = {name: leaf for name, leaf in self._leaves.items() if is_array(leaf)}
         self._leaves |= dict.fromkeys(self.example)
@@ -33,7 +34,11 @@ class Convention:
         def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
             leaves = self._leaves | dict(zip(self.inputs, tensors, strict=True))
             bound = inspect.BoundArguments(self._signature, self._nesting.unflatten(leaves.values()))
-            results, self._results = pytree.tree_flatten_with_path(model(*bound.args, **bound.kwargs))
+            # Decorators, such as those of Hugging Face, look for options among the keywords alone.
+            named = list(zip(self._signature.parameters.values(), bound.args, strict=False))[self._positional :]
+            keywords = {parameter.name: x for parameter, x in named if parameter.kind is _EITHER_WAY}
+            answer = model(*bound.args[: len(bound.args) - len(keywords)], **keywords, **bound.kwargs)
+            results, self._results = pytree.tree_flatten_with_path(answer)
             fresh = Names(self.inputs).fresh
             self.outputs = [fresh(_output_name(path)) for path, _ in results]
             return [result for _, result in results]
