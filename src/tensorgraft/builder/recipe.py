@@ -13,6 +13,7 @@ from tensorgraft.builder.options import Options
 from tensorgraft.builder.outline import Outline, Shapes, outline
 from tensorgraft.graph import serialise
 from tensorgraft.graph.signature import signature
+from tensorgraft.layers.index_checks import with_indices_checked
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT32, Tensor
 from tensorgraft.partition.onnx import Part, host_model
@@ -90,7 +91,7 @@ class Recipe:
 
         from tensorgraft.backends.cuda.build import build  # needs the 'cuda' extra
 
-        programs = [self.with_tf32(program, target) for _, program in segments]
+        programs = [with_indices_checked(self.with_tf32(program, target)) for _, program in segments]
         plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches, stock=stock))
         steps = (
             next(plans) if part.compiled else host_model(cut.model, part) for part in cut.partition.parts

@@ -106,22 +106,27 @@ def _on_rows(builder: Rebuilder, views: dict[ir.Value | None, View]) -> list[Vie
         return None
     first = views[moving[0]]
     rows = replace(first, axes=first.axes[:-1]).runs
-    if (
-        not rows
-        or by_stride(first.runs)[0] not in rows[1:]
-        or len({_row_order(views[x]) for x in moving}) > 1
-    ):
+    # A batch of one has no run. It has moved if the rows, still in their order, have taken the first axis.
+    single = [()] if View.of(first.base).sizes[0] == 1 else []
+    moved = (
+        (first.axes[0] and rows == by_stride(rows))
+        if single
+        else rows and by_stride(first.runs)[0] in rows[1:]
+    )
+    if not rows or not moved or len({_row_order(views[x]) for x in moving}) > 1:
         return None
     given: dict[ir.Value | None, ir.Value] = {}
     for value in dict.fromkeys(moving):
         view = views[value]
         leading = by_stride(run for axis in view.axes[:-1] for run in axis)
-        given[value] = replace(view, axes=(*((run,) for run in leading), view.axes[-1])).written(builder)
+        given[value] = replace(view, axes=(*single, *((run,) for run in leading), view.axes[-1])).written(
+            builder
+        )
         if given[value] is not view.base:
             stand_in(given[value], value)
     result = _repeated_on(builder, [given.get(value, value) for value in node.inputs if value])
     stand_in(result, node.outputs[0])
-    *stored, last = View.of(result).axes
+    *stored, last = View.of(result).axes[len(single) :]
     runs = dict(zip(by_stride(rows), (run for (run,) in stored), strict=True))
     return [View(result, (*(tuple(runs[run] for run in axis) for axis in first.axes[:-1]), last))]
 

@@ -96,7 +96,12 @@ def skip_flattening(node: ir.Node) -> None:
     """Reshapes what was there before it was made a vector, which with a free batch no segment can hold."""
     data, target = operand(node, 0), constant(operand(node, 1))
     earlier = data.producer() if data is not None and len(data.shape or ()) == 1 else None
-    if earlier is not None and standard_op(earlier) == "Reshape" and target is not None and target.all():
+    if (
+        earlier is not None
+        and standard_op(earlier) in ("Reshape", "Squeeze")
+        and target is not None
+        and target.all()
+    ):
         node.replace_input_with(0, earlier.inputs[0])
 
 

@@ -6,7 +6,7 @@ A value that survives keeps its name and its contents.
 
 import onnx_ir as ir
 
-from tensorgraft.graph import batch_shapes, folding, padding
+from tensorgraft.graph import batch_shapes, contrib, folding, padding
 from tensorgraft.graph.arithmetic import Arithmetic
 from tensorgraft.graph.batchnorm import fold_batchnorm
 from tensorgraft.graph.editor import Editor
@@ -23,7 +23,7 @@ def simplify(model: ir.Model) -> None:
     while pending:
         node = pending.pop()
         if rewritable:
-            _prepare(editor, node)
+            _prepare(model, editor, node)
         if node.graph is not None and not editor.added:
             infer(model, node)
             if rewritable:
@@ -35,7 +35,7 @@ def simplify(model: ir.Model) -> None:
     editor.prune()
 
 
-def _prepare(editor: Editor, node: ir.Node) -> None:
+def _prepare(model: ir.Model, editor: Editor, node: ir.Node) -> None:
     """The rewrites that a node needs before its shapes can be inferred."""
     op = standard_op(node)
     if op == "If":
@@ -44,6 +44,8 @@ def _prepare(editor: Editor, node: ir.Node) -> None:
         folding.squeeze_range_bounds(editor, node)
     elif op in padding.WINDOWED:
         padding.resolve_auto_pad(editor, node)
+    else:
+        contrib.expand(model, editor, node)
 
 
 def _fold(model: ir.Model, editor: Editor, arithmetic: Arithmetic, node: ir.Node) -> None:

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.batch_first import keep_batch_first
+from tensorgraft.graph.duplicates import merge_masks
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.indices import settle_indices
 from tensorgraft.graph.names import require_known
@@ -32,5 +33,6 @@ def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> 
         settle_indices(model, editor)
         keep_batch_first(model, editor)
         settle_repeats(model, editor)
+        merge_masks(editor)
         editor.prune()
     return model

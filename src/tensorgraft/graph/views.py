@@ -84,8 +84,10 @@ class View:
         stored = by_stride(self.runs)
         value = self._cut(builder, _joined(stored))
         if stored != self.runs:
-            value = builder.reshape(value, _target(run.size for run in stored))
-            value = builder.add("Transpose", value, perm=[stored.index(run) for run in self.runs])
+            single = [Run(1, 0)] if View.of(self.base).sizes[0] == 1 else []  # a batch of one stays first
+            before, after = single + stored, single + self.runs
+            value = builder.reshape(value, _target(run.size for run in before))
+            value = builder.add("Transpose", value, perm=list(map(before.index, after)))
         return builder.reshape(value, _target(self.sizes))
 
     def _cut(self, builder: Rebuilder, runs: list[Run]) -> ir.Value:

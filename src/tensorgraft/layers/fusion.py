@@ -42,6 +42,7 @@ from tensorgraft.layers.projections import with_projections_merged
 from tensorgraft.layers.rewriting import composed, inlined, redirected, with_load_replaced
 from tensorgraft.layers.schedule import schedule
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16
+from tensorgraft.layers.tokens import with_unread_tokens_dropped
 
 L = TypeVar("L", bound=Layer)
 
@@ -57,7 +58,13 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     tensor, of a copy or of a matrix product; or a clamp of a convolution, a pool or one binary operation.
     Composite layers give way to their steps, unless the backend takes `composites`.
     """
-    program = program if composites else inlined(program)
+    program = with_projections_merged(_fused(program if composites else inlined(program), side_inputs))
+    while (narrowed := with_unread_tokens_dropped(program)) is not program:
+        program = _fused(narrowed, side_inputs)
+    return program
+
+
+def _fused(program: Program, side_inputs: bool) -> Program:
     fusion = _Fusion(program, side_inputs)
     for name in list(fusion.writer):
         while name in fusion.writer and fusion.merge_with_a_writer(fusion.writer[name]):
@@ -65,7 +72,7 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     layers = schedule(fusion.writer, program.outputs)
     live = (*program.inputs, *(layer.output for layer in layers))
     tensors = {name: fusion.tensors[name] for name in live}
-    return with_projections_merged(replace(program, layers=layers, tensors=tensors))
+    return replace(program, layers=layers, tensors=tensors)
 
 
 class _Fusion:

@@ -30,7 +30,7 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Origin:
-    """The ONNX value that holds a tensor's elements, and the axis of it along which channels run."""
+    """The ONNX value that holds a tensor's elements, maybe among others, and its axis of channels."""
 
     value: str
     axis: int

@@ -35,7 +35,9 @@ class Convention:
             leaves = self._leaves | dict(zip(self.inputs, tensors, strict=True))
             bound = inspect.BoundArguments(self._signature, self._nesting.unflatten(leaves.values()))
             # Decorators, such as those of Hugging Face, look for options among the keywords alone.
-            named = list(zip(self._signature.parameters.values(), bound.args, strict=False))[self._positional :]
+            named = list(zip(self._signature.parameters.values(), bound.args, strict=False))[
+                self._positional :
+            ]
             keywords = {parameter.name: x for parameter, x in named if parameter.kind is _EITHER_WAY}
             answer = model(*bound.args[: len(bound.args) - len(keywords)], **keywords, **bound.kwargs)
             results, self._results = pytree.tree_flatten_with_path(answer)

@@ -126,6 +126,7 @@ def in_pieces(draft: Draft, node: ir.Node) -> bool:
     _write_by_head(draft, result, split)
     if split is not output:
         write_reshaped(draft, node, split, output)
+        draft.reshaped_from[output] = split
     return True
 
 

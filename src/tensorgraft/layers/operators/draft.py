@@ -52,7 +52,8 @@ class Draft:
         self.batched = any(map(is_batched, inputs))
         self.nodes = frozenset(nodes)
         self.repeated: dict[ir.Value, NDArray[Any]] = {}  # the constants that these values broadcast
-        self.masks: dict[object, str] = {}  # the tensors that hold attention masks, by their formulas
+        self.expanded: dict[ir.Value, ir.Value] = {}  # the smaller values that these broadcast
+        self.masks: dict[object, str] = {}  # the tensors that hold attention masks, by what they hold
         self.reshaped_from: dict[ir.Value, ir.Value] = {}  # the same elements, in an earlier shape
         self._steps: set[ir.Value] = set()
         self._layers: list[Layer] = []
@@ -155,6 +156,7 @@ class Draft:
 
     def cheapest_order(self, values: Sequence[ir.Value], rank: int) -> Order:
         """The order that copies the fewest elements. On a tie, one that an earlier layer asked for wins."""
+        values = [self.expanded.get(value, value) for value in values]
         held = {value: self.orders(value) for value in values if not is_constant(value)}
         held = {value: orders for value, orders in held.items() if value not in self.repeated} or held
         if not held:
@@ -174,7 +176,7 @@ class Draft:
             return self.broadcast(constant_array(value, "an operand"), order)
         if value in self.repeated:
             return self.broadcast(self.repeated[value], order)
-        return Load(self.read(value, order))
+        return Load(self.read(self.expanded.get(value, value), order))
 
     def copy(self, nodes: tuple[str, ...], source: str, moves: Order, output: str) -> None:
         shape = self._tensors[source].shape

@@ -96,9 +96,10 @@ class Masks:
         else:
             raise Unsupported("a mask that is shared in an unusual way")
         draft = self.pieces.draft
-        if leading + shape[-2:] != dims(value):
-            value = reshaped(draft, self.pieces.nodes[0], value, leading + shape[-2:])
-        return Load(draft.read(value, natural(4)))
+        key = draft.reshaped_from.get(value, value), leading + shape[-2:]  # each layer may reshape it anew
+        if key not in draft.masks:
+            draft.masks[key] = draft.read(reshaped(draft, self.pieces.nodes[0], value, key[1]), natural(4))
+        return Load(draft.masks[key])
 
     def _below_diagonal(self, mask: Expression) -> Expression | None:
         """If the mask hides each query's later keys whatever it loads, a simpler one for the other keys."""

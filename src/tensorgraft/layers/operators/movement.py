@@ -1,11 +1,15 @@
 """Operators that move elements and compute nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
-from tensorgraft.layers.layer import Concat
+from tensorgraft.layers.expression import RESULT, apply, compact
+from tensorgraft.layers.layer import Concat, Resample, Taps
 from tensorgraft.layers.operators.draft import Draft, Order, channels_last, natural, permute
 from tensorgraft.layers.operators.table import (
     Unsupported,
@@ -87,6 +91,11 @@ def concat(draft: Draft, node: ir.Node) -> None:
     rank = len(dims(output))
     axis, order = node.attributes.get_int("axis", 0) % rank, draft.cheapest_order(values, rank)
     draft.keep_batch([axis])
+    fixed = {v: constant_array(v, "an operand") if is_constant(v) else draft.repeated.get(v) for v in values}
+    moving = [value for value in values if fixed[value] is None]
+    if len(moving) == 1 < len(values) and axis != order[-1] and len(dims(output)) == 3:
+        _with_tokens(draft, node, fixed, axis, order)
+        return
     inputs = []
     for value in values:
         if is_constant(value):
@@ -95,6 +104,28 @@ def concat(draft: Draft, node: ir.Node) -> None:
         inputs.append(draft.read(filled if is_constant(value) else value, order))
     joined = draft.write(output, order)
     draft.add(Concat(nodes=(str(node.name),), inputs=tuple(inputs), output=joined, axis=order.index(axis)))
+
+
+def _with_tokens(
+    draft: Draft, node: ir.Node, fixed: Mapping[ir.Value, NDArray[Any] | None], axis: int, order: Order
+) -> None:
+    """One activation among constants, such as a class token: it is padded, and they are added to that."""
+    places, parts = [], []
+    for value in filter(None, node.inputs):
+        array = fixed[value]
+        shape = array.shape if array is not None and is_constant(value) else dims(value)
+        places.append(np.arange(shape[axis]) if array is None else np.full(shape[axis], -1))
+        parts.append(np.broadcast_to(np.float32(-0.0) if array is None else array, shape))
+    source = next(value for value, array in fixed.items() if array is None)
+    taps = Taps(np.concatenate(places).astype(np.int32)[:, None])
+    layer = Resample(
+        nodes=(str(node.name),),
+        input=draft.read(source, order),
+        output=draft.write(node.outputs[0], order),
+        axes=tuple(taps if each == axis else None for each in order),
+        epilogue=apply("Add", RESULT, compact(np.concatenate(parts, axis).transpose(order))),
+    )
+    draft.add(layer)
 
 
 def reshaped(draft: Draft, node: ir.Node, source: ir.Value, shape: tuple[int, ...]) -> ir.Value:

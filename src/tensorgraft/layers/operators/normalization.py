@@ -144,7 +144,7 @@ def _uncentred(pieces: Pieces, value: ir.Value, axis: int) -> tuple[ir.Value, bo
     if not node or _mean(trial, operand(node, 1)) != (operand(node, 0), axis):
         return value, False
     pieces.nodes = trial.nodes
-    return operand(node, 0), True
+    return _unwidened(pieces, operand(node, 0)), True
 
 
 def _unwidened(pieces: Pieces, value: ir.Value) -> ir.Value:

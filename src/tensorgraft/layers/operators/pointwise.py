@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from tensorgraft.layers.expression import Constant, Expression, Operator, apply
 from tensorgraft.layers.operators.draft import Draft
+from tensorgraft.layers.operators.selection import repeat
 from tensorgraft.layers.operators.table import (
     Unsupported,
     constant_array,
@@ -43,7 +44,12 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
             values = [value for value in node.inputs if value is not None]
             order = draft.cheapest_order(values, len(dims(node.outputs[0])))
             leaves = {value: draft.leaf(value, order) for value in values}
-            draft.pointwise(node, node.outputs[0], order, build(node, *(leaves[value] for value in values)))
+            output = node.outputs[0]
+            if len(values) == 1 and (small := draft.expanded.get(values[0])):  # as a mask is cast
+                output = draft.step(output, dims(small))
+            draft.pointwise(node, output, order, build(node, *(leaves[value] for value in values)))
+            if output is not node.outputs[0]:
+                repeat(draft, node, output, node.outputs[0])
 
         FORMULAS.update(dict.fromkeys(op_types, build))
         return build

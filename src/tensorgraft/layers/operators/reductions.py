@@ -95,7 +95,14 @@ def reduce(draft: Draft, node: ir.Node) -> None:
     if pools and len(kept) == 2 and kept[0] == 0 and channels_last(rank, kept[1]) in draft.orders(source):
         add_global_pool(draft, node, kept[1])
         return
-    order, x, reducer = along(draft, node, source, axes)
+    if source in draft.expanded and rank - 1 not in axes:
+        order, x, reducer = (
+            natural(rank),
+            draft.leaf(source, natural(rank)),
+            Reducer(draft, node, dims(source), axes),
+        )
+    else:
+        order, x, reducer = along(draft, node, source, axes)
     if node.op_type == "ReduceLogSumExp":
         # An infinite maximum would turn the difference into NaN.
         top = reducer("max", x, apply("Min", apply("Max", RESULT, -_FINITE), _FINITE))

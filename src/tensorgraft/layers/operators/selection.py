@@ -106,6 +106,8 @@ def repeat(draft: Draft, node: ir.Node, source: ir.Value, output: ir.Value) -> N
         lower, source = source, draft.step(source, old)
         write_reshaped(draft, node, lower, source)
     select(draft, node, source, output, {axis: np.arange(size) % old[axis] for axis, size in enumerate(new)})
+    if all(small in (1, large) for small, large in zip(old, new, strict=True)):
+        draft.expanded[output] = draft.expanded.get(source, source)
 
 
 def select(

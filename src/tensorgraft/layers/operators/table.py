@@ -19,6 +19,7 @@ LOWERINGS: dict[str, Lowering] = {}
 MAX_ELEMENTS = 2**31 - 2**24
 MAX_BATCHED_ELEMENTS = 2**31 // 32
 CHANNEL_ALIGNMENT = 16
+_ON_SCORES = ("Add", "Cast", "Div", "Flatten", "IsNaN", "Mul", "Reshape", "Softmax", "Sub", "Where")
 
 
 class Unsupported(Exception):
@@ -90,9 +91,23 @@ def dims(value: ir.Value) -> tuple[int, ...]:
     if size == 0:
         raise Unsupported(f"'{value.name}' is empty")
     padded = max(size // n * (n + -n % CHANNEL_ALIGNMENT) for n in shape.dims[1:] or shape.dims)
-    if padded >= (MAX_BATCHED_ELEMENTS if shape.batched else MAX_ELEMENTS):
+    if padded >= (MAX_ELEMENTS if not shape.batched else MAX_BATCHED_ELEMENTS) and not (
+        padded < MAX_ELEMENTS and _are_scores(value)
+    ):
         raise Unsupported(f"'{value.name}' is too large, at {size:,} elements")
     return shape.dims
+
+
+def _are_scores(value: ir.Value | None, depth: int = 12) -> bool:
+    """Whether it comes from a product of activations. Attention never stores those, so they may be large."""
+    node = value.producer() if value is not None and depth else None
+    if node is not None and node.op_type == "MatMul":
+        return not any(is_constant(factor) for factor in node.inputs if factor)
+    return (
+        node is not None
+        and node.op_type in _ON_SCORES
+        and any(_are_scores(x, depth - 1) for x in node.inputs)
+    )
 
 
 def is_batched(value: ir.Value) -> bool:

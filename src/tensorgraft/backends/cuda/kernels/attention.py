@@ -88,9 +88,9 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
     _, weight, total = state
     result = total * (1 / weight)[:, None]
     if scores.guarded:
-        result = tl.where(weight[:, None] > 0, result, 0.0)
+        result = tl.where(weight[:, None] == 0, 0.0, result)  # NaN in the scores has to show
     lane = tl.arange(0, tactic.columns)
     if x.value_depth != tactic.columns:  # the last head also clears the row's padding
-        exists = exists & ((lane < x.value_depth) | (head == x.heads - 1))[None, :]
+        exists = exists & (lane < tl.where(head == x.heads - 1, tactic.columns, x.value_depth))[None, :]
     channel = head * x.value_depth + lane
     write(out, result, load_vectors(out, channel, tactic), row, channel[None, :], exists, tactic)
