@@ -1,5 +1,6 @@
 """How the layers of a program bind the types and encodings of its tensors to each other."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -63,6 +64,7 @@ def bundles(program: Program) -> list[Bundle]:
     group_of = {name: group for group in groups for name in group}
     pickers = {group: _picker(program, group) for group in groups}
     links = [(name, layer.output) for layer in pickers.values() if layer for name in layer.reads]
+    position = {layer.output: index for index, layer in enumerate(program.layers)}
     found = []
     for names in _components(group_of, [*links, *((group[0], name) for group in groups for name in group)]):
         members = dict.fromkeys(group_of[name] for name in names)
@@ -71,7 +73,9 @@ def bundles(program: Program) -> list[Bundle]:
         for group in sources:
             places[group] = channels + np.arange(program.tensors[group[0]].channels, dtype=np.int32)
             channels += len(places[group])
-        for layer in sorted(filter(None, map(pickers.get, members)), key=program.layers.index):
+        for layer in sorted(
+            filter(None, map(pickers.get, members)), key=lambda layer: position[layer.output]
+        ):
             inputs = layer.inputs if isinstance(layer, Concat) else layer.reads
             read = np.concatenate([places[group_of[name]] for name in inputs])
             places[group_of[layer.output]] = read[picked_channels(program, layer)]
@@ -85,7 +89,11 @@ def families(program: Program) -> list[list[Group]]:
     same = [(group[0], name) for group in groups for name in group]
     added = [(name, layer.output) for layer in program.layers for name in _addends(program, layer)]
     joined = _components((name for _, name in same), same + added)
-    return [[group for group in groups if group[0] in family] for family in joined]
+    found: list[list[Group]] = [[] for _ in joined]
+    family_of = {name: family for family, names in zip(found, joined, strict=True) for name in names}
+    for group in groups:
+        family_of[group[0]].append(group)
+    return found
 
 
 def _groups(program: Program) -> list[Group]:
@@ -129,9 +137,15 @@ def _has_channels_of(program: Program, layer: Layer, name: str) -> bool:
 
 
 def _components(names: Iterable[str], links: Iterable[tuple[str, str]]) -> list[Group]:
-    group_of: dict[str, Group] = {name: (name,) for name in names}
+    group_of = {name: deque([name]) for name in names}
     for first, second in links:
-        if first in group_of and second in group_of and second not in group_of[first]:
-            joined = group_of[first] + group_of[second]
-            group_of.update(dict.fromkeys(joined, joined))
-    return list(dict.fromkeys(group_of.values()))
+        left, right = group_of.get(first), group_of.get(second)
+        if left and right and left is not right:
+            # The smaller group moves, or a long chain of residual sums would take quadratic time.
+            if len(left) >= len(right):
+                left.extend(right)
+                group_of.update(dict.fromkeys(right, left))
+            else:
+                right.extendleft(reversed(left))
+                group_of.update(dict.fromkeys(left, right))
+    return list(map(tuple, {id(group): group for group in group_of.values()}.values()))
