@@ -57,7 +57,7 @@ def assemble(
         batched=program.batched,
         max_batch=_max_batch(storage),
         kernels={launch.kernel: kernels[launch.kernel] for each in schedules for launch in each.launches},
-        weights=bytes(weights.data),
+        weights=b"".join(weights.pieces),
         schedules=schedules,
     )
 
@@ -79,17 +79,19 @@ class _Weights:
     """Arrays laid end to end, each once."""
 
     def __init__(self) -> None:
-        self.data = bytearray()
+        self.pieces: list[bytes | memoryview] = []  # views, as they may come to gigabytes
+        self._size = 0
         self._by_identity: dict[Packed, int] = {}
-        self._by_content: dict[bytes, int] = {}
+        self._by_digest: dict[bytes, int] = {}
 
     def offset(self, packed: Packed) -> int:
         if packed not in self._by_identity:
-            content = packed.array.tobytes()
-            if content not in self._by_content:
-                self._by_content[content] = len(self.data)
-                self.data += content.ljust(round_up(len(content), _ALIGNMENT), b"\0")
-            self._by_identity[packed] = self._by_content[content]
+            content = packed.array.ravel().view("uint8").data
+            if (digest := hashlib.sha256(content).digest()) not in self._by_digest:
+                self._by_digest[digest] = self._size
+                self.pieces += content, bytes(-len(content) % _ALIGNMENT)
+                self._size += round_up(len(content), _ALIGNMENT)
+            self._by_identity[packed] = self._by_digest[digest]
         return self._by_identity[packed]
 
 

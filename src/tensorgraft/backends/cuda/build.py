@@ -78,12 +78,16 @@ def _fastest_route(
     starts: Sequence[Sequence[Job]], batch: int, choose: Callable[[Job, int], tuner.Choice | None]
 ) -> Route:
     """The jobs that cover every layer once in the least time."""
-    from_here: dict[int, tuple[float, Route]] = {len(starts): (0.0, [])}
+    time_from, first = {len(starts): 0.0}, {}
     for position in reversed(range(len(starts))):
-        ways = []
-        for job in starts[position]:
-            if choice := choose(job, batch):
-                time, rest = from_here[position + len(job.layers)]
-                ways.append((time + choice.microseconds, [(job, choice.tactic), *rest]))
-        from_here[position] = min(ways, key=lambda way: way[0])
-    return from_here[0][1]
+        ways = [
+            (time_from[position + len(job.layers)] + choice.microseconds, (job, choice.tactic))
+            for job in starts[position]
+            if (choice := choose(job, batch))
+        ]
+        time_from[position], first[position] = min(ways, key=lambda way: way[0])
+    route, position = [], 0
+    while position < len(starts):
+        route.append(first[position])
+        position += len(first[position][0].layers)
+    return route
