@@ -110,7 +110,9 @@ def _command(line, page):
             extras = {name for names in re.findall(r"\.\[(.*?)\]", line) for name in names.split(",")}
             assert extras <= PROJECT["project"]["optional-dependencies"].keys(), line
         case ["python", "-m", module, *_]:
-            assert (ROOT / module.replace(".", "/")).with_suffix(".py").exists(), line
+            assert any(
+                Path(ROOT, module.replace(".", "/") + end).exists() for end in (".py", "/__main__.py")
+            ), line
         case ["python", script, *arguments]:
             assert all(f'"{word}"' in text(script) for word in arguments if word.startswith("--")), line
             assert (ROOT / script).exists(), line
