@@ -91,7 +91,7 @@ def test_shapes_share_their_weights_and_arena(device, allocations):
 
 @pytest.mark.gpu
 def test_graphs_are_recorded_again_once_they_have_been_dropped(monkeypatch):
-    monkeypatch.setattr("tensorgraft.runtime.cuda.executor.BATCHES_PER_STREAM", 2)
+    monkeypatch.setattr("tensorgraft.runtime.cuda.executor.SHAPES_PER_STREAM", 2)
     engine = toy.engine(resolve("cuda"))
     for size in (4, 3, 2, 4, 2, 3):
         assert_array_equal(engine(toy.batch(size)), 6 * toy.batch(size))

@@ -59,7 +59,7 @@ class Interpreter:
     def __init__(self, plan):
         self.plan = plan
 
-    def run(self, inputs, batch):
+    def run(self, inputs, batch, length):
         assert 0 < batch == len(inputs[0]) <= self.plan.max_batch
         assert inputs[0].ctypes.data % 16 == 0
         return [inputs[0] * 2 * 3]

@@ -1,6 +1,7 @@
 """The caller's choices that every build of a model follows."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tensorgraft.quantize.ranges import Method
 
@@ -12,3 +13,4 @@ class Options:
     exclude_nodes: tuple[str, ...] = ()
     method: Method = "auto"
     batches: tuple[int, int, int] = (1, 1, 128)  # the smallest, usual and largest to tune for
+    ranges: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # smallest and largest shapes

@@ -1,18 +1,24 @@
 """A clean model with all that was decided about it: enough to build it again anywhere, without the data."""
 
 import json
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import onnx_ir as ir
 
 from tensorgraft.backends.cpu.graft import graft
 from tensorgraft.builder import describe
+from tensorgraft.builder.lengths import Reach, Steps
 from tensorgraft.builder.options import Options
 from tensorgraft.builder.outline import Outline, Shapes, outline
+from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
+from tensorgraft.graph.lengths import NotUniform
 from tensorgraft.graph.signature import signature
+from tensorgraft.layers.family import Family
 from tensorgraft.layers.index_checks import with_indices_checked
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT32, Tensor
@@ -22,7 +28,7 @@ from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.quantize.scheme import CPU, GPU, OLDER_GPU, TENSORRT, Scheme
-from tensorgraft.runtime.plan import Kernel
+from tensorgraft.runtime.plan import Kernel, Plan
 from tensorgraft.runtime.variant import Blob, Variant
 from tensorgraft.summary import Check, Fallback, Summary
 
@@ -57,13 +63,73 @@ class Recipe:
     check: Check = NO_DATA
     notes: tuple[str, ...] = ()
     stock: Mapping[str, Kernel] | None = None  # kernels for any size, so that a new shape compiles nothing
+    # Why no variant serves many lengths, for each target where finding that out took builds.
+    _rigid: dict[str, str] = field(default_factory=dict, init=False)
 
     def build(self, target: str, gpu: "Gpu | None", shapes: Shapes) -> tuple[Variant, Summary]:
-        """The model for inputs of these shapes, at any batch size if the model leaves that free."""
+        """The model for inputs of these shapes, and any other batch size and length that it leaves free."""
         cut = outline(self.model, self.options, scheme_for(target), shapes)
         segments = self.quantize(cut)
-        stock = self.stock if target == self.target else None
-        return self.assemble(cut, segments, target, gpu, stock), self.summarise(cut, segments, target)
+        if self.stock and target == self.target:
+            variant = self.assemble(cut, segments, target, gpu, self.stock)
+            return variant, self.summarise(cut, segments, target)
+        return self.finish(
+            cut, segments, shapes, target, gpu, partial(self.assemble, cut, segments, target, gpu)
+        )
+
+    def finish(
+        self,
+        cut: Outline,
+        segments: Segments,
+        shapes: Shapes,
+        target: str,
+        gpu: "Gpu | None",
+        fixed: Callable[[], Variant],
+    ) -> tuple[Variant, Summary]:
+        """A variant for other lengths too if there can be one, and otherwise the `fixed` one."""
+        summary, reach = (
+            self.summarise(cut, segments, target),
+            Reach.of(self.model, shapes, self.options.ranges),
+        )
+        if reach is None:
+            return fixed(), summary
+        if not segments or (target == "cpu" and not reduced(cut, segments)):
+            return Variant(reach.inputs, self.host().steps, (1, sys.maxsize)), summary
+        try:
+            variant = self._for_lengths(reach, cut, segments, target, gpu)
+            assert variant.lengths
+            note = "One build serves every length from {} to {}.".format(*variant.lengths)
+        except NotUniform as error:
+            variant, note = fixed(), f"Each length takes a build of its own: {error}."
+        return variant, replace(summary, notes=(*summary.notes, note))
+
+    def _for_lengths(
+        self, reach: Reach, cut: Outline, segments: Segments, target: str, gpu: "Gpu | None"
+    ) -> Variant:
+        def steps_at(length: int) -> Steps:
+            if length == reach.given:
+                return self._steps(cut, segments, target)
+            other = outline(self.model, self.options, cut.scheme, reach.shapes(length))
+            return self._steps(other, self.quantize(other), target)
+
+        if target in self._rigid:
+            raise NotUniform(self._rigid[target])
+        reach = reach.uniform(self.model)
+        try:
+            reach, steps = reach.steps(steps_at)
+            plans: Iterator[Plan] = iter(())
+            if families := [step for step in steps if isinstance(step, Family)]:
+                from tensorgraft.backends.cuda.build import build_for_lengths  # needs the 'cuda' extra
+
+                place: dict[str, Any] = {"target": target, "gpu": gpu, "batches": self.options.batches}
+                plans = iter(build_for_lengths(families, reach.lengths, reach.usual, **place))
+        except (NotUniform, InputError, CalibrationError) as error:  # it may not take the longest, for one
+            self._rigid[target] = str(error).rstrip(".")
+            raise NotUniform(self._rigid[target]) from error
+        if reach.given not in reach.lengths:
+            raise NotUniform("at this one, a tensor is empty")
+        ready = tuple(next(plans) if isinstance(step, Family) else step for step in steps)
+        return Variant(reach.inputs, ready, (reach.lengths[0], reach.lengths[-1]))
 
     def host(self) -> Variant:
         """The float model, wholly in ONNX Runtime."""
@@ -86,17 +152,24 @@ class Recipe:
         gpu: "Gpu | None",
         stock: Mapping[str, Kernel] | None = None,
     ) -> Variant:
-        if target == "cpu" or not segments:
-            return Variant(cut.inputs, (graft(cut.model, segments),))
+        steps = self._steps(cut, segments, target)
+        plans: Iterator[Plan] = iter(())
+        if programs := [step for step in steps if isinstance(step, Program)]:
+            from tensorgraft.backends.cuda.build import build  # needs the 'cuda' extra
 
-        from tensorgraft.backends.cuda.build import build  # needs the 'cuda' extra
-
-        programs = [with_indices_checked(self.with_tf32(program, target)) for _, program in segments]
-        plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches, stock=stock))
-        steps = (
-            next(plans) if part.compiled else host_model(cut.model, part) for part in cut.partition.parts
+            plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches, stock=stock))
+        return Variant(
+            cut.inputs, tuple(next(plans) if isinstance(step, Program) else step for step in steps)
         )
-        return Variant(cut.inputs, tuple(steps))
+
+    def _steps(self, cut: Outline, segments: Segments, target: str) -> Steps:
+        """What runs, in order, before the programs become plans."""
+        if target == "cpu" or not segments:
+            return [graft(cut.model, segments)]
+        programs = (with_indices_checked(self.with_tf32(program, target)) for _, program in segments)
+        return [
+            next(programs) if part.compiled else host_model(cut.model, part) for part in cut.partition.parts
+        ]
 
     def summarise(self, cut: Outline, segments: Segments, target: str) -> Summary:
         described = tuple(describe.segment(part, self.with_tf32(p, target)) for part, p in segments)

@@ -74,4 +74,4 @@ def build(project: Project, placement: Placement) -> Engine:
     log.info("Built in %s; accuracy %s: %s", summary.precision, summary.check.status, summary.check.detail)
     for fallback in summary.fallbacks:
         log.debug("The host runs '%s': %s", fallback.node, fallback.reason)
-    return placement.engine(workshop.stocked(recipe, project.ranges), [built], project.ranges)
+    return placement.engine(workshop.stocked(recipe, built.variant), [built], project.ranges)

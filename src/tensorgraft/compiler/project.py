@@ -126,7 +126,7 @@ def plan(
     batches = batches_to_tune(inputs, declared, shapes)
     recipe = Recipe(
         graph,
-        Options(int(request.min_segment_size), *excluded, request.method, batches),
+        Options(int(request.min_segment_size), *excluded, request.method, batches, ranges),
         evidence.scales,
         Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),
         target=target,

@@ -1,10 +1,11 @@
 """Trial builds of one model for one target, which share the work that they have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from tensorgraft.backends.cpu.graft import simulate
+from tensorgraft.builder.lengths import Reach
 from tensorgraft.builder.outline import Outline, Shapes, fixed_inputs, outline
 from tensorgraft.builder.recipe import Recipe, Segments, scheme_for
 from tensorgraft.engine.contents import Built, StoredRecipe
@@ -13,7 +14,7 @@ from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data import Batch
 from tensorgraft.runtime import host
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.inputs import Shape, shapes_of
+from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.plan import Kernel, Plan
 from tensorgraft.runtime.variant import HostModel, Spec, Variant
 from tensorgraft.summary import Summary
@@ -64,10 +65,22 @@ class Workshop:
         return recipe.summarise(cut, self.segments(recipe, cut), self.target)
 
     def built(self, recipe: Recipe) -> Built:
-        return Built(self.target, self.variant(recipe), self.summary(recipe))
+        """The build that an engine is given, which serves other lengths too if it can."""
+        cut, fixed = self.outline(recipe), partial(self.variant, recipe)
+        finished = recipe.finish(cut, self.segments(recipe, cut), self.shapes, self.target, self._gpu, fixed)
+        return Built(self.target, *finished)
 
-    def stocked(self, recipe: Recipe, ranges: Mapping[str, tuple[Shape, Shape]]) -> Recipe:
-        """The recipe with kernels for every shape in the ranges, if they vary more than the batch."""
+    def stocked(self, recipe: Recipe, built: Variant) -> Recipe:
+        """The recipe with kernels for every shape in the declared ranges, unless `built` serves them."""
+        ranges = {name: list(map(tuple, ends)) for name, ends in recipe.options.ranges.items()}
+        reach = Reach.of(recipe.model, self.shapes, ranges)
+        if (
+            reach
+            and reach.complete
+            and built.lengths
+            and built.lengths[0] <= reach.lengths[0] <= reach.lengths[-1] <= built.lengths[1]
+        ):
+            return recipe
         ends = [dict(zip(ranges, end, strict=True)) for end in zip(*ranges.values(), strict=True)]
         if self.target == "cpu" or len({fixed_inputs(signature(recipe.model)[0], end) for end in ends}) < 2:
             return recipe
@@ -86,7 +99,7 @@ class Workshop:
     def engine(self, recipe: Recipe) -> Engine:
         assert self.device is not None
         inputs, outputs = signature(recipe.model)
-        built = [self.built(recipe)]
+        built = [Built(self.target, self.variant(recipe), self.summary(recipe))]
         return Engine(recipe, self.device, inputs, outputs, built, build_at_runtime=False, fallback=False)
 
     def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:

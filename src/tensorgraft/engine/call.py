@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tensorgraft.engine.resources import Resources
 from tensorgraft.runtime import foreign, inputs
 from tensorgraft.runtime.array import DeviceArray
-from tensorgraft.runtime.executor import PORT_ALIGNMENT, Executor, port_shape
+from tensorgraft.runtime.executor import PORT_ALIGNMENT, Executor
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.transfer.manager import writable
 
@@ -79,14 +79,15 @@ class Call:
 
     def launch(self, executor: Executor) -> None:
         sources = [self.device(port.name) for port in executor.plan.inputs]
-        batch = executor.batch(sources)
+        batch, length = executor.measure(sources)
+        sizes = executor.plan.sizes(length)
         results = {
-            port.name: self._empty(port_shape(port, batch), port.dtype) for port in executor.plan.outputs
+            port.name: self._empty(port.shape_at(batch, sizes), port.dtype) for port in executor.plan.outputs
         }
         self._device |= results
         addresses = [array.address for array in (*sources, *results.values())]
         try:
-            executor.run(addresses, batch, self._resources.workspace(self.compute_stream))
+            executor.run(addresses, batch, self._resources.workspace(self.compute_stream), length)
         finally:
             # The other direction needs nothing: copies block, and earlier plans ran on the same stream.
             if self.compute_stream != self.stream:

@@ -10,7 +10,7 @@ from tensorgraft.profile import KernelTime, Profile
 from tensorgraft.runtime.executor import Executor
 from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.peaks import Peaks
-from tensorgraft.runtime.plan import Launch
+from tensorgraft.runtime.plan import Launch, Sizes, resolve
 from tensorgraft.runtime.variant import HostModel
 
 Timed = tuple[list[KernelTime], float]  # a step's kernels, and its microseconds as a whole
@@ -37,9 +37,11 @@ def profile(
     return Profile(device.gpu.name if device.gpu else str(device), dict(shapes), tuple(kernels), total)
 
 
-def against_floor(launch: Launch, batch: int, microseconds: float, peaks: Peaks) -> KernelTime:
+def against_floor(
+    launch: Launch, batch: int, microseconds: float, peaks: Peaks, sizes: Sizes = ()
+) -> KernelTime:
     work = launch.work
-    nbytes, macs = work.traffic * batch + work.weight_bytes, work.macs * batch
+    nbytes, macs = resolve(work.traffic, sizes) * batch + work.weight_bytes, resolve(work.macs, sizes) * batch
     moving, multiplying = nbytes / peaks.bytes_a_microsecond, macs / peaks.macs_a_microsecond(work.factors)
     return KernelTime(
         name=launch.label,
@@ -62,13 +64,16 @@ def _on_gpu(executor: Executor, call: Call, resources: Resources, seconds: float
     assert gpu and isinstance(executor, GraphExecutor)
     call.launch(executor)  # which gives its outputs their memory
     arrays = [call.device(port.name) for port in plan.inputs + plan.outputs]
-    batch = executor.batch(arrays[: len(plan.inputs)])
+    batch, length = executor.measure(arrays[: len(plan.inputs)])
     part = min(batch, plan.max_batch)  # a larger batch runs in slices
     with workspace.lock, gpu.current():
-        calls = executor.calls([array.address for array in arrays], part, workspace)
+        calls = executor.calls([array.address for array in arrays], part, workspace, length)
         each, whole = profiler.microseconds(gpu, calls, call.stream, seconds)
-    peaks, timed = profiler.peaks(gpu), zip(plan.schedule(part).launches, each, strict=True)
-    kernels = [against_floor(launch, batch, taken * batch / part, peaks) for launch, taken in timed]
+    peaks, timed = profiler.peaks(gpu), zip(plan.schedule(part, length).launches, each, strict=True)
+    kernels = [
+        against_floor(launch, batch, taken * batch / part, peaks, plan.sizes(length))
+        for launch, taken in timed
+    ]
     return kernels, whole * batch / part
 
 

@@ -87,7 +87,9 @@ class Replay:
         self._executor = executor
         plan, names = executor.plan, [*inputs, *outputs]
         self._ports = [names.index(port.name) for port in plan.inputs + plan.outputs]
-        self._batch = executor.batch([_wrap(inputs[port.name], resources) for port in plan.inputs])
+        self._batch, self._length = executor.measure(
+            [_wrap(inputs[port.name], resources) for port in plan.inputs]
+        )
         self._allocators = [  # the quickest of its public ways to allocate
             partial(torch.empty_strided, tuple(t.shape), t.stride(), dtype=t.dtype, device=t.device)
             for t in outputs.values()
@@ -120,7 +122,7 @@ class Replay:
             if address % PORT_ALIGNMENT or not tensor.is_contiguous():
                 return None
             addresses.append(address)
-        self._executor.run(addresses, self._batch, self._workspace(self._stream(self._index)))
+        self._executor.run(addresses, self._batch, self._workspace(self._stream(self._index)), self._length)
         self._runner.used = time.monotonic()
         return outputs
 

@@ -16,7 +16,7 @@ from tensorgraft.engine.runner import Runner
 from tensorgraft.errors import InputError, ModelError, OutOfMemoryError, TensorgraftError
 from tensorgraft.runtime.inputs import Shape, matches
 from tensorgraft.runtime.threads import Threads
-from tensorgraft.runtime.variant import BATCH, Spec, Variant
+from tensorgraft.runtime.variant import BATCH, LENGTH, Spec, Variant
 
 logger = logging.getLogger(__name__)
 
@@ -189,7 +189,7 @@ class Variants:
 
 
 def _fits(variant: Variant, shapes: Shapes) -> bool:
-    batches = set()
+    batches, lengths = set(), set()
     for spec in variant.inputs:
         if spec.shape is None:
             continue
@@ -198,6 +198,12 @@ def _fits(variant: Variant, shapes: Shapes) -> bool:
             return False
         if spec.shape[:1] == (BATCH,):
             batches.add(shape[0])
+        if LENGTH in spec.shape:
+            lengths |= {size for size, dim in zip(shape, spec.shape, strict=True) if dim == LENGTH}
+    if variant.lengths and not (
+        len(lengths) == 1 and variant.lengths[0] <= min(lengths) <= variant.lengths[1]
+    ):
+        return False
     return len(batches) <= 1
 
 

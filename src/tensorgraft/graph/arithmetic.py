@@ -1,6 +1,7 @@
-"""Shape arithmetic: what small integer tensors hold, in terms of the batch."""
+"""Shape arithmetic: what small integer tensors hold, in terms of the batch and a free length."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,15 @@ from numpy.typing import NDArray
 
 from tensorgraft.graph.nodes import constant, standard_op
 from tensorgraft.graph.shapes import batch_dim, batch_multiple
-from tensorgraft.runtime.variant import BATCH
+from tensorgraft.runtime.variant import BATCH, LENGTH
 
 Term = Any  # a SymPy expression
 Terms = NDArray[Any]  # of dtype object
 
-_BATCH = sympy.Symbol(BATCH, integer=True, nonnegative=True)
+BATCH_TERM = sympy.Symbol(BATCH, integer=True, nonnegative=True)
+LENGTH_TERM = sympy.Symbol(LENGTH, integer=True, positive=True)
+# A dimension such as "2*<length>-1", which may be there for each sample of the batch.
+_BY_LENGTH = re.compile(rf"(?:(\d+)\*)?{LENGTH}([+-]\d+)?( in each sample)?")
 _LONGEST = 64  # anything longer is data, not a shape
 _INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 
@@ -27,18 +31,37 @@ def unknown() -> Term:
 
 
 def to_terms(shape: ir.Shape) -> list[Term]:
-    return [
-        sympy.Integer(dim) if isinstance(dim, int) else batch_multiple(dim) * _BATCH or unknown()
-        for dim in shape
-    ]
+    return list(map(_to_term, shape))
+
+
+def _to_term(dim: int | ir.SymbolicDim) -> Term:
+    if isinstance(dim, int):
+        return sympy.Integer(dim)
+    if found := _BY_LENGTH.fullmatch(dim.value or ""):
+        return (int(found[1] or 1) * LENGTH_TERM + int(found[2] or 0)) * (BATCH_TERM if found[3] else 1)
+    return batch_multiple(dim) * BATCH_TERM or unknown()
 
 
 def to_dim(term: Term) -> int | str | None:
     term = sympy.sympify(term)
     if term.is_Integer:
         return int(term) if term >= 0 else None
-    multiple = term / _BATCH
+    if term.has(LENGTH_TERM):
+        return _length_dim(sympy.cancel(term))
+    multiple = term / BATCH_TERM
     return batch_dim(int(multiple)) if multiple.is_Integer and multiple > 0 else None
+
+
+def _length_dim(term: Term) -> int | str | None:
+    if not term.has(LENGTH_TERM):
+        return to_dim(term)
+    batched = term.has(BATCH_TERM)
+    offset, rest = sympy.expand(term / BATCH_TERM if batched else term).as_coeff_Add()
+    slope = rest / LENGTH_TERM
+    if not (offset.is_Integer and slope.is_Integer and slope > 0):
+        return None
+    factor, addend = "" if slope == 1 else f"{slope}*", f"{int(offset):+}" if offset else ""
+    return f"{factor}{LENGTH}{addend}{' in each sample' * batched}"
 
 
 class Arithmetic:

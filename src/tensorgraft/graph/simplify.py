@@ -15,8 +15,8 @@ from tensorgraft.graph.nodes import standard_op
 from tensorgraft.graph.opset import OLDEST
 
 
-def simplify(model: ir.Model) -> None:
-    editor, arithmetic = Editor(model.graph), Arithmetic()
+def simplify(model: ir.Model, arithmetic: Arithmetic | None = None) -> None:
+    editor, arithmetic = Editor(model.graph), arithmetic or Arithmetic()
     editor.prune()
     rewritable = model.opset_imports[""] >= OLDEST
     pending = list(reversed(model.graph))

@@ -17,13 +17,7 @@ from tensorgraft.graph.simplify import simplify
 
 def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> ir.Model:
     """A copy, sharing the weights, for inputs of these shapes, whose first dimensions may be BATCH."""
-    model = model.clone()
-    require_known(shapes, [value.name or "" for value in model.graph.inputs], "input")
-    for value in model.graph.inputs:
-        if value.name and value.name in shapes and isinstance(value.type, ir.TensorType):
-            value.shape = ir.Shape(shapes[value.name])
-        elif value.shape is not None:  # the file's name for a dimension must not pass for the batch
-            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+    model = with_input_shapes(model, shapes)
     try:
         simplify(model)
     except ModelError as error:
@@ -35,4 +29,16 @@ def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> 
         settle_repeats(model, editor)
         merge_masks(editor)
         editor.prune()
+    return model
+
+
+def with_input_shapes(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> ir.Model:
+    """A copy, sharing the weights, in which nothing else has changed yet."""
+    model = model.clone()
+    require_known(shapes, [value.name or "" for value in model.graph.inputs], "input")
+    for value in model.graph.inputs:
+        if value.name and value.name in shapes and isinstance(value.type, ir.TensorType):
+            value.shape = ir.Shape(shapes[value.name])
+        elif value.shape is not None:  # the file's name for a dimension must not pass for the batch
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
     return model

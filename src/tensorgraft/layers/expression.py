@@ -56,6 +56,13 @@ class Parameter(Constant):
 
 
 @dataclass(frozen=True, eq=False)
+class Count(Constant):
+    """A scalar that is a size which varies, such as the divisor of a mean over tokens."""
+
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
 class Apply:
     operator: Operator
     operands: tuple["Expression", ...]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorgraft.layers.expression import Constant, Expression, Load, Result, substitute
+from tensorgraft.layers.expression import Constant, Expression, Load, Result, substitute, walk
 from tensorgraft.layers.layer import (
     Attention,
     Conv,
@@ -31,9 +31,16 @@ def with_unread_tokens_dropped(program: Program) -> Program:
             case Resample(axes=(None, Taps() as taps, None), selects=True, fills=False):
                 few = len(taps.index) <= _MOST_KEPT * program.tensors[layer.input].shape[1]
                 behind = _serving_only(program, layer) if few else []
-                if any(isinstance(each, Conv) for each in behind):
+                # Only the first token is in the same place at every length, as a constant's entry must be.
+                movable = not taps.index.any() or not any(map(_has_table, behind))
+                if movable and any(isinstance(each, Conv) for each in behind):
                     return _Narrowing(program, taps).of(behind, layer)
     return program
+
+
+def _has_table(layer: Layer) -> bool:
+    roots = layer.epilogue, getattr(layer, "operand", None), getattr(layer, "mask", None)
+    return any(isinstance(leaf, Constant) and leaf.value.ndim > 1 for x in roots if x for leaf in walk(x))
 
 
 def _serving_only(program: Program, last: Resample) -> list[Layer]:

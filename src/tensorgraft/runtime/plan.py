@@ -1,4 +1,8 @@
-"""What the CUDA backend builds for one segment: all that is needed to run it, with no compiler."""
+"""What the CUDA backend builds for one segment: all that is needed to run it, with no compiler.
+
+In a plan for a range of lengths, a negative number stands for one that depends on the length. It is an index,
+from the end, into that length's `Plan.sizes`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,6 +10,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 INTERPRETER = "interpreter"
+
+Sizes = Sequence[int]
+
+
+def resolve(number: int, sizes: Sizes) -> int:
+    return sizes[number] if number < 0 else number
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,10 @@ class Port:
     def by_value(self) -> bool:
         """Whether it is one float32, whose bits take the place of an address."""
         return self.parameter and not self.shape
+
+    def shape_at(self, batch: int, sizes: Sizes) -> tuple[int, ...]:
+        shape = tuple(resolve(dim, sizes) for dim in self.shape) if sizes else self.shape
+        return shape if self.parameter or not shape else (shape[0] * batch, *shape[1:])
 
 
 @dataclass(frozen=True)
@@ -51,8 +65,10 @@ class TensorMap:
     pitch: int
     tile: tuple[int, int]
 
-    def at(self, address: int, batch: int) -> "Mapped":
-        return Mapped(self, address, self.rows * (batch if self.pointer.space == "arena" else 1))
+    def at(self, address: int, batch: int, sizes: Sizes = ()) -> "Mapped":
+        return Mapped(
+            self, address, resolve(self.rows, sizes) * (batch if self.pointer.space == "arena" else 1)
+        )
 
 
 class Mapped(NamedTuple):
@@ -72,8 +88,9 @@ class Grid:
     tiles_across: int
     most: int = 2**31 - 1  # a kernel that sets this has each block take several tiles
 
-    def blocks(self, batch: int) -> int:
-        return min(-(-self.rows * batch // self.tile_rows) * self.tiles_across, self.most)
+    def blocks(self, batch: int, sizes: Sizes = ()) -> int:
+        down = -(-resolve(self.rows, sizes) * batch // self.tile_rows)
+        return min(down * resolve(self.tiles_across, sizes), self.most)
 
 
 @dataclass(frozen=True)
@@ -97,21 +114,21 @@ class Launch:
     grid: Grid
     work: Work = Work()
 
-    def values(self, weights: int, arena: int, ports: Sequence[int], batch: int) -> list[int | Mapped]:
+    def values(
+        self, weights: int, arena: int, ports: Sequence[int], batch: int, sizes: Sizes = ()
+    ) -> list[int | Mapped]:
         """What the kernel is called with, given where things are. The batch size comes last."""
 
         def value(argument: Pointer | int) -> int:
-            match argument:
-                case Pointer("weights", offset):
-                    return weights + offset
-                case Pointer("arena", offset, within):
-                    return arena + offset * batch + within
-                case Pointer(_, number):
-                    return ports[number]
-            return argument
+            if isinstance(argument, int):
+                return resolve(argument, sizes)
+            if argument.space == "arena":
+                return arena + resolve(argument.offset, sizes) * batch + resolve(argument.within, sizes)
+            return weights + argument.offset if argument.space == "weights" else ports[argument.offset]
 
         values = (
-            a.at(value(a.pointer), batch) if isinstance(a, TensorMap) else value(a) for a in self.arguments
+            a.at(value(a.pointer), batch, sizes) if isinstance(a, TensorMap) else value(a)
+            for a in self.arguments
         )
         return [*values, batch]
 
@@ -123,6 +140,18 @@ class Schedule:
     batch: int
     launches: tuple[Launch, ...]
     arena_bytes: int  # at batch 1; the arena and every offset into it grow with the batch
+
+    def arena(self, batch: int, sizes: Sizes) -> int:
+        return resolve(self.arena_bytes, sizes) * batch
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The lengths that a plan serves."""
+
+    shortest: int
+    tuned: int  # the one that the schedules were chosen for
+    sizes: tuple[tuple[int, ...], ...]  # for each of them
 
 
 @dataclass(frozen=True)
@@ -137,6 +166,12 @@ class Plan:
     kernels: Mapping[str, Kernel]
     weights: bytes
     schedules: tuple[Schedule, ...]
+    lengths: Lengths | None = None  # without them, the length is always 0
 
-    def schedule(self, batch: int) -> Schedule:
-        return min(self.schedules, key=lambda schedule: abs(math.log(schedule.batch / batch)))
+    def sizes(self, length: int) -> Sizes:
+        return self.lengths.sizes[length - self.lengths.shortest] if self.lengths else ()
+
+    def schedule(self, batch: int, length: int = 0) -> Schedule:
+        """The one that was chosen for about as much work."""
+        work = batch * length / self.lengths.tuned if self.lengths else batch
+        return min(self.schedules, key=lambda schedule: abs(math.log(schedule.batch / work)))

@@ -31,8 +31,10 @@ class HostModel:
 class Variant:
     """Steps in running order. They pass values to each other by name."""
 
-    inputs: tuple[Spec, ...]  # only a first dimension is free, and then it is named BATCH
+    inputs: tuple[Spec, ...]  # a free first dimension is named BATCH, and any other LENGTH
     steps: tuple[Plan | HostModel, ...]
+    lengths: tuple[int, int] | None = None  # the least and the most that LENGTH can be
 
 
 BATCH = "batch"
+LENGTH = "<length>"

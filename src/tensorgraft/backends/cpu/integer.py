@@ -57,7 +57,8 @@ class IntegerWriter(Simulator):
             return super().pool(layer)
         rows = self.stored[layer.input].reshaped((source.image[0], pixels, source.channels), self.emit)
         sums = self.products.column_sums(rows.to(Layout.NHWC, self.emit), pixels, zero)
-        mean = self.emit("Mul", sums, _encoding(source).scale / np.float32(pixels))
+        # The count stands alone, so that it can follow a free length.
+        mean = self.emit("Div", self.emit("Mul", sums, _encoding(source).scale), np.float32(pixels))
         return Placed(mean, (source.image[0], 1, output.channels))
 
     def by_channel(self, op: str, placed: Placed, vector: NDArray[Any] | None) -> Placed:
@@ -180,6 +181,9 @@ class IntegerWriter(Simulator):
         if not _same_encoding(source, output) or not windows.fits_pool_operator(layer, source, output):
             return None
         image = self.image(self.stored[layer.input], source, Layout.NHWC)
+        if windows.is_global(layer.window, source):
+            highest = self.emit.reduce("ReduceMax", self.emit.reduce("ReduceMax", image, 1), 2)
+            return Placed(highest, output.image)
         window = windows.attributes(layer.window, source.image, output)
         return Placed(self.emit("NhwcMaxPool", image, domain=CONTRIB, **window), output.image)
 

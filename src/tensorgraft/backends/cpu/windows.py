@@ -64,13 +64,13 @@ def fits_pool_operator(layer: Pool, source: Tensor, output: Tensor) -> bool:
 def pool(emit: Nodes, image: ir.Value, layer: Pool, source: Tensor, output: Tensor) -> ir.Value:
     window = attributes(layer.window, source.image, output)
     fits = fits_pool_operator(layer, source, output)
+    if is_global(layer.window, source):
+        return emit("GlobalMaxPool" if layer.kind == "max" else "GlobalAveragePool", image)
     if layer.kind == "max":
         if not fits:
             top, left, bottom, right = window.pop("pads")
             image = emit("Pad", image, integers(0, 0, top, left, 0, 0, bottom, right), np.float32(-np.inf))
         return emit("MaxPool", image, **window)
-    if is_global(layer.window, source):
-        return emit("GlobalAveragePool", image)
     if fits:
         return emit("AveragePool", image, count_include_pad=int(layer.count_padding), **window)
     ones = np.ones((source.channels, 1, *layer.window.size), np.float32)

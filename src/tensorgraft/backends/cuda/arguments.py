@@ -6,7 +6,7 @@ kernel as a pointer or a scalar. Every other leaf is compiled in.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -236,7 +236,7 @@ class Run(NamedTuple):
 
 
 def value_of(size: int | Number) -> int:
-    return int(size.value) if isinstance(size, Number) else size
+    return cast(int, size.value) if isinstance(size, Number) else size  # `int` would fix a `Size`
 
 
 def describe(argument: Any) -> Any:

@@ -4,6 +4,8 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tensorgraft.backends.cuda import arena
 from tensorgraft.backends.cuda.aliases import ALIGNMENT, round_up
 from tensorgraft.backends.cuda.arguments import (
@@ -20,6 +22,7 @@ from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.errors import InputError
+from tensorgraft.layers.size import column_of
 from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule, TensorMap
 
 Route = Sequence[tuple[Job, Tactic]]
@@ -64,9 +67,13 @@ def assemble(
 
 def _max_batch(storage: Storage) -> int:
     """The most that 32-bit indices reach, among the sizes whose slices leave every port aligned."""
-    step = ALIGNMENT // math.gcd(ALIGNMENT, *map(storage.buffer_bytes, storage.ports))
-    largest = max(storage.program.tensors, key=storage.buffer_elements)
-    reach = _MOST_ELEMENTS // storage.buffer_elements(largest)
+    sample_bytes = (np.gcd.reduce(np.ravel(column_of(storage.buffer_bytes(port)))) for port in storage.ports)
+    step = ALIGNMENT // math.gcd(ALIGNMENT, *sample_bytes)
+    elements = {
+        name: int(np.max(column_of(storage.buffer_elements(name)))) for name in storage.program.tensors
+    }
+    largest = max(elements, key=elements.__getitem__)
+    reach = _MOST_ELEMENTS // elements[largest]
     if reach < (step if storage.program.batched else 1):
         raise InputError(
             f"Value '{largest}' of shape {storage.program.tensors[largest].shape} is too large for the GPU "

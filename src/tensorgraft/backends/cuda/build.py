@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tensorgraft.backends.cuda import targets, tuner
+from tensorgraft.backends.cuda import lengths, targets, tuner
+from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.assembly import Route, assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.layers.family import Family
 from tensorgraft.layers.program import Program
 from tensorgraft.runtime.plan import Kernel, Plan
 
@@ -25,11 +27,13 @@ def build(
     gpu: "Gpu | None",
     batches: tuple[int, int, int],
     stock: Mapping[str, Kernel] | None = None,
+    ends: Sequence[Sequence[Program]] = (),
 ) -> list[Plan]:
     """One plan for each program, tuned for the smallest, usual and largest batch and for sizes between.
 
     Given a `stock`, even an empty one, kernels take image sizes at run time and nothing is timed. The
     `Plan.kernels` of such plans are the stock from which other sizes are planned without compiling.
+    `ends` is for `build_for_lengths`.
     """
     card = targets.find(target)
     if gpu:
@@ -39,6 +43,9 @@ def build(
     work = [
         (each, options(each, card), _ladder(*batches) if each.program.batched else [1]) for each in storages
     ]
+    unfit: set[tuple[Job, Tactic]] = set()
+    for (_, starts, _), others in zip(work, ends, strict=False):
+        unfit |= lengths.unfit(starts, (options(Storage(p, flexible=False), card) for p in others), card)
     jobs = [(job, sizes) for _, starts, sizes in work for start in starts for job in start]
     timed = tuner.measure(jobs, card, table, gpu) if gpu and stock is None else {}
     too_large: set[str] = set()
@@ -50,7 +57,8 @@ def build(
             stocked = next((c for c in choices() if kernel_key(job.description(c.tactic)) in stock), None)
             if stocked or len(job.layers) > 1:  # fusing is not worth a compilation
                 return stocked
-        return next((c for c in choices() if job.description(c.tactic) not in too_large), None)
+        fitting = (c for c in choices() if (job, c.tactic) not in unfit)
+        return next((c for c in fitting if job.description(c.tactic) not in too_large), None)
 
     # How much shared memory a kernel needs is only known for certain once it is compiled.
     while True:
@@ -66,6 +74,26 @@ def build(
         compiled = compile_all(missing, card)
         kernels |= {kernel_key(text): kernel for text, kernel in compiled.items()}
         too_large |= set(missing) - compiled.keys()
+
+
+def build_for_lengths(
+    families: Sequence[Family],
+    served: range,
+    usual: int,
+    *,
+    target: str,
+    gpu: "Gpu | None",
+    batches: tuple[int, int, int],
+) -> list[Plan]:
+    """As `build`, but each plan serves all those lengths. Its tactics are chosen at the usual one."""
+    shortest = max([served.start, *(family.shortest_typical for family in families)])
+    tuned, longest = max(usual, shortest), served[-1]
+    # A batch of another length takes the tactics of the batch that has about as many tokens.
+    batches = max(batches[0] * shortest // tuned, 1), batches[1], batches[2] * longest // tuned
+    programs = [family.at(tuned, served) for family in families]
+    ends = [[family.at(end, served) for end in {shortest, longest} - {tuned}] for family in families]
+    plans = build(programs, target=target, gpu=gpu, batches=batches, ends=ends)
+    return [lengths.tabulated(plan, served, tuned) for plan in plans]
 
 
 def _ladder(smallest: int, usual: int, largest: int) -> list[int]:

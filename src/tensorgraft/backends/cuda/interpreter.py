@@ -29,11 +29,11 @@ class InterpretedPlan:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def run(self, inputs: Sequence[NDArray[Any]], batch: int) -> list[NDArray[Any]]:
-        plan, schedule = self._plan, self._plan.schedule(batch)
-        outputs = [np.empty((port.shape[0] * batch, *port.shape[1:]), port.dtype) for port in plan.outputs]
-        sizes = [len(plan.weights), schedule.arena_bytes * batch, *(a.nbytes for a in (*inputs, *outputs))]
-        weights, arena, *ports, end = itertools.accumulate((round_up(n, 256) for n in sizes), initial=0)
+    def run(self, inputs: Sequence[NDArray[Any]], batch: int, length: int) -> list[NDArray[Any]]:
+        plan, schedule, sizes = self._plan, self._plan.schedule(batch, length), self._plan.sizes(length)
+        outputs = [np.empty(port.shape_at(batch, sizes), port.dtype) for port in plan.outputs]
+        parts = [len(plan.weights), schedule.arena(batch, sizes), *(a.nbytes for a in (*inputs, *outputs))]
+        weights, arena, *ports, end = itertools.accumulate((round_up(n, 256) for n in parts), initial=0)
         values = [*ports]
         for number, (port, array) in enumerate(zip(plan.inputs, inputs, strict=True)):
             if port.by_value:
@@ -42,8 +42,8 @@ class InterpretedPlan:
         launches = [
             (
                 plan.kernels[each.kernel].code.decode(),
-                each.grid.blocks(batch),
-                each.values(weights, arena, values, batch),
+                each.grid.blocks(batch, sizes),
+                each.values(weights, arena, values, batch, sizes),
             )
             for each in schedule.launches
         ]

@@ -13,6 +13,7 @@ from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
 from tensorgraft.layers.expression import loads
 from tensorgraft.layers.layer import Attention, Conv, Copy, Normalise, Pointwise, Pool
 from tensorgraft.layers.program import Program
+from tensorgraft.layers.size import Size
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Storage:
 
     def size(self, value: int) -> int | Number:
         """A size that follows from the input's shape. Compiled in, it gives a faster, less general kernel."""
-        return Number(value) if self.flexible else value
+        return Number(value) if self.flexible or isinstance(value, Size) else value
 
     def channel_size(self, name: str, value: int) -> int | Number:
         """Like `size`, for a tensor's last axis, which is fixed wherever a layer takes it for features."""

@@ -35,7 +35,7 @@ class _Launcher:
 
 
 class DirectExecutor(Executor):
-    """For a plan of one schedule, with no `TensorMap`."""
+    """For a plan of one schedule and one length, with no `TensorMap`."""
 
     def __init__(self, plan: Plan, gpu: Gpu, weights: DeviceArray) -> None:
         super().__init__(plan)
@@ -51,7 +51,7 @@ class DirectExecutor(Executor):
             for launch in self._schedule.launches
         ]
 
-    def _launch(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> None:
+    def _launch(self, addresses: Sequence[int], batch: int, length: int, workspace: Workspace) -> None:
         arena = workspace.arena(self._schedule.arena_bytes * batch) if self._schedule.arena_bytes else 0
         with self._lock, self._gpu.current():
             if check(cu.cuStreamIsCapturing(workspace.stream)):

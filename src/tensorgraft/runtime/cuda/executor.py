@@ -1,4 +1,4 @@
-"""Running a plan on a GPU: CUDA graphs for each stream and batch size."""
+"""Running a plan on a GPU: CUDA graphs for each stream, batch size and length."""
 
 import threading
 from collections import OrderedDict
@@ -11,17 +11,20 @@ from tensorgraft.runtime.executor import Executor, Workspace
 from tensorgraft.runtime.plan import Plan, Pointer, Schedule
 from tensorgraft.runtime.platform import on_collection
 
-BATCHES_PER_STREAM = 128
+SHAPES_PER_STREAM = 512
 # Pointing a graph elsewhere costs more than the rest of a call, and allocators reuse a few addresses.
-GRAPHS_PER_BATCH = 4
+GRAPHS_PER_SHAPE = 4
+_FEW_SHAPES = 128  # those that come after so many get one graph each
 
 
 class _Recording:
-    """A schedule's graphs for one batch size and arena, by the addresses of their ports."""
+    """A schedule's graphs for one shape and arena, by the addresses of their ports."""
 
-    def __init__(self, gpu: Gpu, schedule: Schedule, calls: Sequence[Call], arena: int, batch: int) -> None:
-        self.arena, self.arena_bytes = arena, schedule.arena_bytes * batch
-        self._gpu, self._calls = gpu, calls
+    def __init__(
+        self, gpu: Gpu, schedule: Schedule, calls: Sequence[Call], arena: int, arena_bytes: int, most: int
+    ) -> None:
+        self.arena, self.arena_bytes = arena, arena_bytes
+        self._gpu, self._calls, self._most = gpu, calls, most
         self._graphs: dict[tuple[int, ...], Graph] = {}
         self._ports = [
             (call, position, argument.offset)
@@ -33,7 +36,7 @@ class _Recording:
     def graph(self, addresses: tuple[int, ...]) -> Graph:
         graph = self._graphs.get(addresses)
         if graph is None:
-            full = len(self._graphs) >= GRAPHS_PER_BATCH
+            full = len(self._graphs) >= self._most
             graph = self._graphs.pop(next(iter(self._graphs))) if full else Graph(self._gpu, self._calls)
             for call, argument, port in self._ports:
                 graph.point(call, argument, addresses[port])
@@ -52,41 +55,48 @@ class GraphExecutor(Executor):
         self._weights = weights
         self._loading = threading.Lock()
         self._functions: dict[str, Function] = {}
-        self._recordings: dict[int, OrderedDict[int, _Recording]] = {}
+        self._recordings: dict[int, OrderedDict[tuple[int, int], _Recording]] = {}
         on_collection(self, _release, gpu, self._functions, self._recordings)
 
-    def calls(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> list[Call]:
+    def calls(
+        self, addresses: Sequence[int], batch: int, workspace: Workspace, length: int = 0
+    ) -> list[Call]:
         """What a run launches. The caller makes the GPU current."""
-        schedule = self.plan.schedule(batch)
-        bases = self._weights.address, workspace.arena(schedule.arena_bytes * batch), addresses
+        schedule, sizes = self.plan.schedule(batch, length), self.plan.sizes(length)
+        bases = self._weights.address, workspace.arena(schedule.arena(batch, sizes)), addresses
         return [
-            Call(self._function(launch.kernel), launch.grid.blocks(batch), launch.values(*bases, batch))
-            for launch in schedule.launches
+            Call(
+                self._function(each.kernel), each.grid.blocks(batch, sizes), each.values(*bases, batch, sizes)
+            )
+            for each in schedule.launches
         ]
 
-    def _launch(self, addresses: Sequence[int], batch: int, workspace: Workspace) -> None:
+    def _launch(self, addresses: Sequence[int], batch: int, length: int, workspace: Workspace) -> None:
         with self._gpu.current():
-            self._recording(batch, workspace).graph(tuple(addresses)).launch(workspace.stream)
+            self._recording((batch, length), workspace).graph(tuple(addresses)).launch(workspace.stream)
 
-    def _recording(self, batch: int, workspace: Workspace) -> _Recording:
+    def _recording(self, shape: tuple[int, int], workspace: Workspace) -> _Recording:
         recent = self._recordings.get(workspace.stream)
         if recent is None:
             recent = self._recordings[workspace.stream] = OrderedDict()
-        if recording := recent.get(batch):
+        if recording := recent.get(shape):
             if recording.arena == workspace.arena(recording.arena_bytes):
-                recent.move_to_end(batch)
+                recent.move_to_end(shape)
                 return recording
-            recent.pop(batch).close()
-        if len(recent) >= BATCHES_PER_STREAM:
+            recent.pop(shape).close()
+        if len(recent) >= SHAPES_PER_STREAM:
             recent.popitem(last=False)[1].close()
-        recent[batch] = recording = self._record(batch, workspace)
+        graphs = GRAPHS_PER_SHAPE if len(recent) < _FEW_SHAPES else 1
+        recent[shape] = recording = self._record(*shape, workspace, graphs)
         return recording
 
-    def _record(self, batch: int, workspace: Workspace) -> _Recording:
-        schedule = self.plan.schedule(batch)
-        arena = workspace.arena(schedule.arena_bytes * batch)
-        calls = self.calls([0] * len(self._ports), batch, workspace)  # ports are set before each launch
-        return _Recording(self._gpu, schedule, calls, arena, batch)
+    def _record(self, batch: int, length: int, workspace: Workspace, graphs: int) -> _Recording:
+        schedule = self.plan.schedule(batch, length)
+        nbytes = schedule.arena(batch, self.plan.sizes(length))
+        calls = self.calls(
+            [0] * len(self._ports), batch, workspace, length
+        )  # ports are set before each launch
+        return _Recording(self._gpu, schedule, calls, workspace.arena(nbytes), nbytes, graphs)
 
     def _function(self, kernel: str) -> Function:
         with self._loading:
@@ -96,7 +106,9 @@ class GraphExecutor(Executor):
 
 
 def _release(
-    gpu: Gpu, functions: Mapping[str, Function], recordings: Mapping[int, Mapping[int, _Recording]]
+    gpu: Gpu,
+    functions: Mapping[str, Function],
+    recordings: Mapping[int, Mapping[tuple[int, int], _Recording]],
 ) -> None:
     with gpu.current():
         check(cu.cuCtxSynchronize())  # launches on a framework's stream may still be running

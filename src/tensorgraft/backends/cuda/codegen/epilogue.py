@@ -14,7 +14,7 @@ from tensorgraft.backends.cuda.arguments import Formula, Number, Output
 from tensorgraft.backends.cuda.codegen import movement
 from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.expression import Apply, Constant, Expression, Load, Parameter, Result, loads
+from tensorgraft.layers.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
 from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Lookup, Resample
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 
@@ -125,6 +125,8 @@ class _Translator:
                 value = self._f.assign(self._templates[node.operator].format(*map(self.real, node.operands)))
             elif isinstance(node, Parameter):
                 value = self._f.parameter(node)
+            elif isinstance(node, Count):
+                value = self._f.assign(f"{self._f.size(node.count)} * 1.0")
             elif isinstance(node, Constant):
                 value = self._f.constant(node.value)
             else:

@@ -1,6 +1,6 @@
 """A layer's window, as kernels take it."""
 
-from tensorgraft.backends.cuda.arguments import Axis, Image
+from tensorgraft.backends.cuda.arguments import Axis, Image, Number
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.layers.layer import Conv, Pool, Window
 
@@ -18,7 +18,9 @@ def axes(storage: Storage, window: Window, extents: tuple[int, ...], steps: tupl
         )
         last = (steps[i] - 1) * stride + (size - 1) * dilation - before
         # Padding can depend on the input's size, which a flexible kernel does not know.
-        overhangs = before > 0 or last >= extents[i] or (storage.flexible and size > 1)
+        overhangs = (
+            before > 0 or last >= extents[i] or (size > 1 and isinstance(storage.size(extents[i]), Number))
+        )
         extent, count, before_, after_ = map(storage.size, (extents[i], steps[i], before, after))
         result.append(Axis(extent, count, before_, after_, size, stride, dilation, overhangs))
     return result

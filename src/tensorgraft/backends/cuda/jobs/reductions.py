@@ -2,7 +2,7 @@
 
 import math
 
-from tensorgraft.backends.cuda.arguments import Formula, Reduction, Tactic
+from tensorgraft.backends.cuda.arguments import Formula, Number, Reduction, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
 from tensorgraft.backends.cuda.jobs.job import power_above
@@ -10,8 +10,13 @@ from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.layers.expression import apply
 from tensorgraft.layers.layer import Layer, Pool, Reduce
+from tensorgraft.layers.size import Size
 
 _TYPICAL_LENGTH = 256  # stands in for the real one in a flexible kernel, whose tactic cannot depend on it
+
+
+def _assumed(storage: Storage, length: int) -> int:
+    return _TYPICAL_LENGTH if isinstance(storage.size(length), Number) else length
 
 
 def is_global(storage: Storage, pool: Pool) -> bool:
@@ -23,11 +28,14 @@ def global_pool(storage: Storage, pool: Pool) -> Streaming:
     source, pixels = storage.program.tensors[pool.input], pool.window.taps
     f = Function(storage, source.shape, len(source.shape) - 1, exact=True)
     pointer, pitch, _ = storage.rows(pool.input)
-    operand = f.returning(f.load(pointer, f"row * {f.operand(pitch)} + channel"))
-    decode = decoding(source)
-    if pool.kind == "max":
-        return _down_rows(storage, pool, operand, pixels, 1, "max", decode)
-    return _down_rows(storage, pool, operand, pixels, 1, "sum", Affine(decode.scale / pixels, decode.offset))
+    value, decode = f.load(pointer, f"row * {f.operand(pitch)} + channel"), decoding(source)
+    if pool.kind == "average" and isinstance(pixels, Size):  # which no packed scale can hold
+        value = f"{value} * (1.0 / {f.size(pixels)})"
+    elif pool.kind == "average":
+        decode = Affine(decode.scale / pixels, decode.offset)
+    return _down_rows(
+        storage, pool, f.returning(value), pixels, 1, "max" if pool.kind == "max" else "sum", decode
+    )
 
 
 def reduce(storage: Storage, layer: Reduce) -> Streaming:
@@ -41,7 +49,7 @@ def reduce(storage: Storage, layer: Reduce) -> Streaming:
         return _down_rows(
             storage, layer, operand, length, math.prod(layer.shape[layer.axes.stop : -1]), kind, result
         )
-    depth = min(power_above(_TYPICAL_LENGTH if storage.flexible else length), 256)
+    depth = min(power_above(_assumed(storage, length)), 256)
     tactic = Tactic(
         min(1024 // depth, 256), 16 // storage.program.tensors[layer.output].dtype.itemsize, depth
     )
@@ -53,7 +61,7 @@ def _down_rows(
     storage: Storage, layer: Layer, operand: Formula, length: int, inner: int, kind: str, result: Affine
 ) -> Streaming:
     itemsize = min(storage.program.tensors[name].dtype.itemsize for name in layer.reads)
-    assumed = _TYPICAL_LENGTH if storage.flexible else length
+    assumed = _assumed(storage, length)
     # Long reductions have few outputs, so narrow tiles spread them over more processors.
     line_bytes, warps = (32, 16) if assumed >= 2048 else (64, 8) if assumed >= 128 else (256, 4)
     width = storage.channel_size(layer.output, storage.width(layer.output))

@@ -14,6 +14,7 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Copy, Layer, Window
+from tensorgraft.layers.size import Size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,7 +78,12 @@ def pointwise(storage: Storage, layer: Layer) -> Streaming:
 def _axes_as_channels(storage: Storage, layer: Layer) -> int:
     """Where a copy moves the channels forward, all the axes after them, so that a tile spans both."""
     tensors = storage.program.tensors
-    if isinstance(layer, Copy) and layer.output in storage.ports:
+    # A vector for several axes is repeated, which takes the number of channels.
+    if (
+        isinstance(layer, Copy)
+        and layer.output in storage.ports
+        and not isinstance(tensors[layer.output].channels, Size)
+    ):
         shape = tensors[layer.input].shape
         if tensors[layer.output].shape == tuple(shape[axis] for axis in layer.order):
             return max(len(shape) - 1 - layer.order.index(len(shape) - 1), 1)
