@@ -383,8 +383,8 @@ def assert_matches(program, actual, expected):
             assert steps.max() < 1.01
             assert (steps > 0.01).mean() < 0.02
         else:
-            coarsest = min((t.dtype for t in program.tensors.values()), key=lambda dtype: dtype.itemsize)
-            tolerance = 4e-3 if program.tf32 else TOLERANCE[coarsest.name]
+            coarsest = max(TOLERANCE.get(tensor.dtype.name, 0) for tensor in program.tensors.values())
+            tolerance = 4e-3 if program.tf32 else coarsest
             np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
 
 

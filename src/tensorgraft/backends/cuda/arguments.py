@@ -212,6 +212,7 @@ class Copies(NamedTuple):
     x: Any
     weights: Any
     steps: int
+    sides: int  # tiles of the side input that each group of warps holds
 
 
 class Tactic(NamedTuple):
@@ -230,6 +231,9 @@ class Run(NamedTuple):
     """What every kernel is told last."""
 
     overlap: Any  # whether the GPU can start a kernel while the one before it ends
+    ahead: Any  # weights of the next kernel, to bring into the cache
+    ahead_bytes: Any
+    beckons: Any  # whether the next kernel may start at once, and wait on the processors
     # Kernels take turns to go through the batch backwards, and so start on what is still in the cache.
     backwards: Any
     batch: Any

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorgraft.backends.cuda import arena
+from tensorgraft.backends.cuda import arena, targets
 from tensorgraft.backends.cuda.aliases import ALIGNMENT, round_up
 from tensorgraft.backends.cuda.arguments import (
-    Output,
     Packed,
     Stored,
     Supplied,
@@ -18,6 +17,7 @@ from tensorgraft.backends.cuda.arguments import (
     passed,
     pointers,
 )
+from tensorgraft.backends.cuda.handover import handovers
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
@@ -46,7 +46,10 @@ def assemble(
         Port(name, array.shape, array.dtype.name, parameter=True) for name, array in supplied.items()
     )
     order = (*program.inputs, *supplied, *program.outputs)
-    schedules = tuple(_schedule(storage, batch, route, weights, order) for batch, route in routes.items())
+    schedules = tuple(
+        _schedule(storage, batch, route, weights, order, targets.find(target))
+        for batch, route in routes.items()
+    )
 
     def ports(names: Sequence[str]) -> tuple[Port, ...]:
         return tuple(
@@ -103,7 +106,12 @@ class _Weights:
 
 
 def _schedule(
-    storage: Storage, batch: int, route: Route, weights: _Weights, ports: Sequence[str]
+    storage: Storage,
+    batch: int,
+    route: Route,
+    weights: _Weights,
+    ports: Sequence[str],
+    target: targets.Target,
 ) -> Schedule:
     offsets, arena_bytes = _place(storage, [job for job, _ in route])
 
@@ -122,11 +130,12 @@ def _schedule(
             return leaf.map(pointer(leaf.pointer))
         return leaf if isinstance(leaf, int) else pointer(leaf)
 
+    handover = handovers(route, batch, target, weights.offset)
     launches = tuple(
         Launch(
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=kernel_key(job.description(tactic)),
-            arguments=(*map(argument, passed((job.arguments, job.rows))), step % 2),
+            arguments=(*map(argument, passed((job.arguments, job.rows))), *handover[step], step % 2),
             grid=job.grid(tactic),
             work=work(job, tactic),
         )
@@ -143,15 +152,14 @@ def _place(storage: Storage, jobs: Sequence[Job]) -> tuple[dict[str, int], int]:
             if isinstance(leaf, Stored) and leaf.buffer not in storage.ports:
                 uses.setdefault(leaf.buffer, []).append(step)
 
-    # An output takes the place of a side input that nothing else needs, so both fit in less cache.
+    # An output takes the place of an input that nothing else needs, so both fit in less cache.
     home = {name: name for name in uses}
     for step, job in enumerate(jobs):
-        for out in job.arguments:
-            if isinstance(out, Output) and out.side and out.side.pointer.dtype == out.pointer.dtype:
-                new, old = out.pointer.buffer, out.side.pointer.buffer
-                alone = all(name in uses and len(storage.aliases.buffers[name]) == 1 for name in (new, old))
-                if alone and [use for use in uses[old] if use >= step] == [step]:
-                    home[new] = home[old]
+        for written, read in job.in_place:
+            new, old = written.buffer, read.buffer
+            alone = all(name in uses and len(storage.aliases.buffers[name]) == 1 for name in (new, old))
+            if alone and written.dtype == read.dtype and [use for use in uses[old] if use >= step] == [step]:
+                home[new] = home[old]
 
     lifetimes: dict[str, arena.Lifetime] = {}
     for name, steps in uses.items():

@@ -64,7 +64,7 @@ class Stopwatch:
         for tactic, kernel in kernels.items():
             function, blocks = self._function(kernel), job.grid(tactic).blocks(batch)
             times[tactic] = self._time(
-                [Call(function, blocks, [*arguments, turn % 2, batch]) for turn in turns]
+                [Call(function, blocks, [*arguments, self._memory, 0, 0, turn % 2, batch]) for turn in turns]
             )
         return times
 

@@ -34,7 +34,9 @@ class Attending(Job):
             return [Tactic(32, self.columns, self.step, 4, stages) for stages in (2, 1)]
         tiles = [(64, 4), (128, 8)] + [(128, 4)] * (self.columns <= 64)
         return [
-            Tactic(n, self.columns, self.step, warps, stages) for n, warps in tiles for stages in (2, 3, 1)
+            Tactic(n, self.columns, self.step, warps, stages, early=n == 64)
+            for n, warps in tiles
+            for stages in (2, 3, 1)
         ]
 
     def grid(self, tactic: Tactic) -> Grid:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tensorgraft.backends.cuda.arguments import Number, Tactic, describe
+from tensorgraft.backends.cuda.arguments import Number, Output, Stored, Tactic, describe
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Layer
@@ -43,6 +43,12 @@ class Job(ABC):
     def images(self) -> int:
         """At batch 1."""
         return self.storage.program.tensors[self.layers[0].output].image[0]
+
+    @property
+    def in_place(self) -> list[tuple[Stored, Stored]]:
+        """Outputs, each with an input of its shape of which every element is read before it is written."""
+        outputs = (out for out in self.arguments if isinstance(out, Output))
+        return [(out.pointer, out.side.pointer) for out in outputs if out.side]
 
     @cached_property
     def traffic(self) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensorgraft.backends.cuda.arguments import Number, Spread, Tactic
+from tensorgraft.backends.cuda.arguments import Number, Spread, Stored, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import decoding
 from tensorgraft.backends.cuda.jobs.job import Grid, power_above
@@ -13,7 +13,7 @@ from tensorgraft.layers.layer import Layer, Normalise, Pointwise
 from tensorgraft.layers.rewriting import with_load_replaced
 
 _BLOCK_ELEMENTS = 128 * 8  # one load by each thread
-_MOST_HELD = 96  # values in one thread
+_MOST_HELD = 168  # values in one thread
 
 
 class Normalising(Streaming):
@@ -21,6 +21,13 @@ class Normalising(Streaming):
 
     def grid(self, tactic: Tactic) -> Grid:
         return replace(super().grid(tactic), tiles_across=1)
+
+    @property
+    def in_place(self) -> list[tuple[Stored, Stored]]:
+        layer, storage = self.layers[0], self.storage
+        shape = storage.program.tensors[layer.output].shape
+        whole = (name for name in layer.reads if storage.program.tensors[name].shape == shape)
+        return [(storage.pointer(layer.output), storage.pointer(name)) for name in whole]
 
 
 def normalise(storage: Storage, layer: Normalise, following: Pointwise | None = None) -> Normalising:
@@ -31,12 +38,18 @@ def normalise(storage: Storage, layer: Normalise, following: Pointwise | None = 
     parts, fewest_rows = -(-width // columns), max(_BLOCK_ELEMENTS // columns, 1)
     operand = epilogue.formula(storage, layer.operand, tensor.shape)
     x = Spread(operand, tensor.channels, parts, layer.centred, Number(float(layer.epsilon)))
-    again = None
+    out, again = epilogue.output(storage, layer), None
     if following:
         of_result = replace(following, epilogue=with_load_replaced(following.epilogue, layer.output, RESULT))
         again = epilogue.output(storage, of_result, decoding(tensor))
     # More rows only give each thread more of the same places, so the order of the sums stays.
-    choices = [Tactic(fewest_rows * n, columns) for n in (1, 2, 4) if n == 1 or n * parts * 8 <= _MOST_HELD]
+    vectors = len(out.epilogue.vectors) + (len(again.epilogue.vectors) if again else 0)
+    choices = [
+        Tactic(fewest_rows * n, columns, early=early)
+        for early in (True, False)
+        for n in (1, 2, 4)
+        if (n + early * vectors) * parts * 8 <= _MOST_HELD or (n, early) == (1, False)
+    ]
     sources, results = (
         ", ".join(tensors[name].dtype.name for name in names)
         for names in (layer.reads, [each.output for each in layers])
@@ -45,7 +58,7 @@ def normalise(storage: Storage, layer: Normalise, following: Pointwise | None = 
         kernel="normalisation.normalise",
         storage=storage,
         layers=layers,
-        arguments=(x, epilogue.output(storage, layer), again, again is not None),
+        arguments=(x, out, again, again is not None),
         rows=storage.size(tensor.rows),
         shape=f"{'layer' if layer.centred else 'rms'} norm {sources} > {results} {tensor.shape[1:]}",
         choices=tuple(choices),

@@ -71,6 +71,10 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
     )
     query = first_query + tl.arange(0, tactic.rows)[:, None]
     row, exists = sequence * x.queries + query, query < x.queries
+    lane = tl.arange(0, tactic.columns)
+    channel = head * x.value_depth + lane
+    if tactic.early:
+        vectors = load_vectors(out, channel, tactic)
     await_inputs(run)
     queries = load_head(x.query, row, exists, head, x.depth, x.lanes)
 
@@ -89,8 +93,8 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
     result = total * (1 / weight)[:, None]
     if scores.guarded:
         result = tl.where(weight[:, None] == 0, 0.0, result)  # NaN in the scores has to show
-    lane = tl.arange(0, tactic.columns)
     if x.value_depth != tactic.columns:  # the last head also clears the row's padding
         exists = exists & (lane < tl.where(head == x.heads - 1, tactic.columns, x.value_depth))[None, :]
-    channel = head * x.value_depth + lane
-    write(out, result, load_vectors(out, channel, tactic), row, channel[None, :], exists, tactic)
+    if not tactic.early:
+        vectors = load_vectors(out, channel, tactic)
+    write(out, result, vectors, row, channel[None, :], exists, tactic)

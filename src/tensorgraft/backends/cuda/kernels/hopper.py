@@ -1,7 +1,8 @@
 """A matrix product for Hopper alone, in Gluon. One block stays on each processor and works through tiles.
 
 One warp fetches operands into a ring of shared memory with the copy engine. Two groups of four warps take
-tiles in turn, so that one runs its epilogue while the other has the tensor cores.
+tiles in turn, so that one runs its epilogue while the other has the tensor cores. The bytes that pass
+through shared memory limit its speed, so weights stay there from tile to tile where they fit.
 """
 
 import triton.experimental.gluon.language as gl
@@ -63,24 +64,52 @@ def buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def corner(out: Output, tile: gl.tensor, tiles: gl.tensor, tactic: Tactic, run: Run) -> tuple[gl.tensor, ...]:
+def share(copies: Copies, out: Output, rows: gl.tensor, tactic: Tactic, run: Run) -> tuple[gl.tensor, ...]:
+    """This block's first tile, the stride to its next, how many it has, and whether they share their weights.
+
+    If the ring holds whole tiles, as many blocks as can stay in one column. The rest take the last rows.
+    """
     across: gl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
-    tile = gl.where(run.backwards != 0, tiles - 1 - tile, tile)
+    tiles, block, blocks = (
+        (rows + tactic.rows - 1) // tactic.rows * across,
+        gl.program_id(0),
+        gl.num_programs(0),
+    )
+    staying = blocks // across * across if tactic.stages % copies.steps == 0 else 0
+    stays = block < staying
+    covered = gl.minimum((tiles + blocks - 1) // blocks * staying, tiles)
+    first, stride = (
+        gl.where(stays, block, covered + block - staying),
+        gl.where(stays, staying, blocks - staying),
+    )
+    count = gl.maximum(gl.where(stays, covered, tiles) - first + stride - 1, 0) // stride
+    backwards = run.backwards != 0
+    return gl.where(backwards, tiles - 1 - first, first), gl.where(backwards, -stride, stride), count, stays
+
+
+@gluon.jit
+def corner(out: Output, tiles: gl.tuple, number: gl.tensor, tactic: Tactic) -> tuple[gl.tensor, ...]:
+    across: gl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
+    tile = tiles[0] + number * tiles[1]
     return tile // across * tactic.rows, tile % across * tactic.columns
 
 
 @gluon.jit
-def supply(copies: Copies, out: Output, ring: gl.tuple, tiles: gl.tensor, tactic: Tactic, run: Run) -> None:
+def supply(copies: Copies, out: Output, ring: gl.tuple, tiles: gl.tuple, tactic: Tactic) -> None:
     left, right, filled, emptied = ring
+    _, _, count, stays = tiles
     slot, phase = 0, 1  # a new barrier counts as having ended phase 1
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        row, channel = corner(out, tile, tiles, tactic, run)
+    for number in range(count):
+        row, channel = corner(out, tiles, number, tactic)
         for step in range(copies.steps):
             mbarrier.wait(emptied.index(slot), phase)
             arrival = filled.index(slot)
-            mbarrier.expect(arrival, copies.x.block_type.nbytes + copies.weights.block_type.nbytes)
+            if stays & (number * copies.steps >= tactic.stages):  # the slot still holds these weights
+                mbarrier.expect(arrival, copies.x.block_type.nbytes)
+            else:
+                mbarrier.expect(arrival, copies.x.block_type.nbytes + copies.weights.block_type.nbytes)
+                fetch(copies.weights, [channel, step * tactic.depth], arrival, right.index(slot))
             fetch(copies.x, [row, step * tactic.depth], arrival, left.index(slot))
-            fetch(copies.weights, [channel, step * tactic.depth], arrival, right.index(slot))
             slot, phase = following(slot, phase, tactic)
 
 
@@ -132,9 +161,27 @@ def halves(tiles: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def fetch_side(
+    group: gl.constexpr, copies: Copies, out: Output, shared: gl.tuple, tiles: gl.tuple, turn: gl.tensor,
+    tactic: Tactic,
+) -> None:  # fmt: skip
+    _, sides_in, _, sides, _ = shared
+    width: gl.constexpr = out.pointer.block_shape[1]
+    pieces: gl.constexpr = tactic.columns // width
+    tma.store_wait(0)  # an earlier result is leaving from the same place
+    if 2 * turn + group < tiles[2]:
+        row, channel = corner(out, tiles, 2 * turn + group, tactic)
+        place = group * copies.sides + turn % copies.sides
+        mbarrier.expect(sides_in.index(place), pieces * out.side.pointer.block_type.nbytes)
+        for piece in gl.static_range(pieces):
+            buffer = sides.index(place * pieces + piece)
+            fetch(out.side.pointer, [row, channel + piece * width], sides_in.index(place), buffer)
+
+
+@gluon.jit
 def compute(
     group: gl.constexpr, copies: Copies, out: Output, ring: gl.tuple, shared: gl.tuple, rows: gl.tensor,
-    tiles: gl.tensor, tactic: Tactic, run: Run,
+    tiles: gl.tuple, tactic: Tactic,
 ) -> None:  # fmt: skip
     turns, sides_in, results, sides, kept = shared
     width: gl.constexpr = out.pointer.block_shape[1]
@@ -142,18 +189,15 @@ def compute(
     count: gl.constexpr = len(out.epilogue.vectors)
     layout: gl.constexpr = product_layout(width, copies.x.dtype.primitive_bitwidth)
     spread: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    first, stride = gl.program_id(0) + group * gl.num_programs(0), 2 * gl.num_programs(0)
-    for turn in range((tiles - first + stride - 1) // stride):
-        first_row, first_channel = corner(out, first + turn * stride, tiles, tactic, run)
+    if copies.sides == 2:
+        fetch_side(group, copies, out, shared, tiles, 0, tactic)
+    for turn in range((tiles[2] + 1 - group) // 2):
+        first_row, first_channel = corner(out, tiles, 2 * turn + group, tactic)
         loaded = [
             gl.load(v + first_channel + gl.arange(0, tactic.columns, spread)) for v in out.epilogue.vectors
         ]
-        if out.side is not None:
-            tma.store_wait(0)
-            mbarrier.expect(sides_in.index(group), pieces * out.side.pointer.block_type.nbytes)
-            for piece in gl.static_range(pieces):
-                place = [first_row, first_channel + piece * width]
-                fetch(out.side.pointer, place, sides_in.index(group), sides.index(group * pieces + piece))
+        if copies.sides == 1:
+            fetch_side(group, copies, out, shared, tiles, turn, tactic)
 
         mbarrier.wait(turns.index(group), (turn & 1) ^ (1 - group))
         parts = (multiply(copies, ring, (2 * turn + group) * copies.steps, turns.index(1 - group), tactic),)
@@ -161,10 +205,11 @@ def compute(
             if 2**level < pieces:
                 parts = halves(parts)
 
-        if out.side is None:
-            tma.store_wait(0)
-        else:
-            mbarrier.wait(sides_in.index(group), turn & 1)
+        if copies.sides == 2:
+            fetch_side(group, copies, out, shared, tiles, turn + 1, tactic)
+        if out.side is not None:
+            place = group * copies.sides + turn % copies.sides
+            mbarrier.wait(sides_in.index(place), turn // copies.sides & 1)
         for index in gl.static_range(count):
             kept.index(group * count + index).store(loaded[index])
         row = first_row + gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None]
@@ -174,25 +219,28 @@ def compute(
             for index in gl.static_range(count):
                 vector = kept.index(group * count + index).slice(piece * width, width)
                 vectors += (vector.load(gl.SliceLayout(0, layout))[None, :],)
-            side = 0.0 if out.side is None else widen_pairs(sides.index(group * pieces + piece).load(layout))
+            side = 0.0 if out.side is None else widen_pairs(sides.index(place * pieces + piece).load(layout))
             result = gl.convert_layout(parts[piece], layout, assert_trivial=True).to(gl.float32)
             value = finish(out, result, side, vectors, row, channel, row < rows, tactic)
-            results.index(group * pieces + piece).store(narrow_pairs(value, out.pointer.dtype))
-        hopper.fence_async_shared()
-        for piece in gl.static_range(pieces):
-            send(
-                out.pointer, [first_row, first_channel + piece * width], results.index(group * pieces + piece)
-            )
+            stored = narrow_pairs(value, out.pointer.dtype)
+            if out.side is None:  # one buffer serves every piece
+                tma.store_wait(0)
+            buffer = results.index(group if out.side is None else place * pieces + piece)
+            buffer.store(stored)
+            hopper.fence_async_shared()
+            send(out.pointer, [first_row, first_channel + piece * width], buffer)
     tma.store_wait(0)
 
 
 @gluon.jit
 def product(copies: Copies, out: Output, rows: gl.tensor, tactic: Tactic, run: Run) -> None:
     rows = rows * run.batch
-    tiles = (rows + tactic.rows - 1) // tactic.rows * ((out.width + tactic.columns - 1) // tactic.columns)
+    tiles = share(copies, out, rows, tactic, run)
     stages: gl.constexpr = tactic.stages
     ring = buffers(copies.x, stages), buffers(copies.weights, stages), barriers(stages), barriers(stages)
-    pieces: gl.constexpr = 2 * tactic.columns // out.pointer.block_shape[1]
+    pieces: gl.constexpr = (
+        2 if out.side is None else 2 * copies.sides * tactic.columns // out.pointer.block_shape[1]
+    )
     results = buffers(out.pointer, pieces)
     sides = results  # a result takes the place of a side input of its own type
     if out.side is not None and out.side.pointer.dtype != out.pointer.dtype:
@@ -201,14 +249,14 @@ def product(copies: Copies, out: Output, rows: gl.tensor, tactic: Tactic, run: R
     vectors = gl.allocate_shared_memory(
         gl.float32, [2 * len(out.epilogue.vectors) + 1, tactic.columns], plain
     )
-    shared = barriers(2), barriers(2), results, sides, vectors
+    shared = barriers(2), barriers(4), results, sides, vectors
     hopper.fence_async_shared()
     await_inputs(run)
     gl.warp_specialize(
         [
-            (compute, (0, copies, out, ring, shared, rows, tiles, tactic, run)),
-            (compute, (1, copies, out, ring, shared, rows, tiles, tactic, run)),
-            (supply, (copies, out, ring, tiles, tactic, run)),
+            (compute, (0, copies, out, ring, shared, rows, tiles, tactic)),
+            (compute, (1, copies, out, ring, shared, rows, tiles, tactic)),
+            (supply, (copies, out, ring, tiles, tactic)),
         ],
         [4, 1],
         [232, 40],

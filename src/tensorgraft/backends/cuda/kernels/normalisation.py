@@ -25,6 +25,12 @@ def vectors_at(x: Spread, formula: Formula, channel: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def both_vectors(x: Spread, out: Output, again: Output, twice: tl.constexpr, channel: tl.tensor) -> tl.tuple:
+    first = vectors_at(x, out.epilogue, channel)
+    return first, vectors_at(x, again.epilogue, channel) if twice else first
+
+
+@triton.jit
 def clipped(x: Spread, value: tl.tensor, part: tl.constexpr, tactic: Tactic) -> tl.tensor:
     if (part + 1) * tactic.columns > x.length:
         value = tl.where(channels_of(part, tactic) < x.length, value, 0.0)
@@ -46,6 +52,9 @@ def normalise(
     """With `twice`, `again` stores a function of what `out` stored: the same in 8 bits, as a rule."""
     row = block_number(run) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
     exists = row < rows * run.batch
+    early = ()  # type: tuple[tl.tuple, ...]
+    for part in tl.static_range(x.parts if tactic.early else 0):
+        early += (both_vectors(x, out, again, twice, channels_of(part, tactic)),)
     await_inputs(run)
     parts = ()  # type: tuple[tl.tensor, ...]
     for part in tl.static_range(x.parts):
@@ -67,8 +76,7 @@ def normalise(
 
     for part in tl.static_range(x.parts):
         channel = channels_of(part, tactic)
-        stored = write(
-            out, parts[part] * factor, vectors_at(x, out.epilogue, channel), row, channel, exists, tactic
-        )
+        first, second = early[part] if tactic.early else both_vectors(x, out, again, twice, channel)
+        stored = write(out, parts[part] * factor, first, row, channel, exists, tactic)
         if twice:
-            write(again, widen(stored), vectors_at(x, again.epilogue, channel), row, channel, exists, tactic)
+            write(again, widen(stored), second, row, channel, exists, tactic)

@@ -24,7 +24,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import TensorHandle
 
-from tensorgraft.backends.cuda.arguments import Number, Run, describe
+from tensorgraft.backends.cuda.arguments import Number, Packed, Run, describe
 from tensorgraft.backends.cuda.kernels import numbers, overlap
 
 Path = tuple[int, ...]
@@ -100,7 +100,10 @@ def _parse(description: str, overlaps: bool) -> tuple[Any, list[Any]]:
     parsed = json.loads(description)
     module, name = parsed["kernel"].split(".")
     kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return kernel, [*parsed["arguments"], describe(Run(overlaps, Number(0), Number(0)))]
+    return kernel, [
+        *parsed["arguments"],
+        describe(Run(overlaps, Packed(np.empty(0, np.uint8)), *[Number(0)] * 4)),
+    ]
 
 
 def _rebuild(

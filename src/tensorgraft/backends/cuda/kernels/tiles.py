@@ -8,20 +8,35 @@ rename registers.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tensorgraft.backends.cuda.arguments import Formula, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import fma, narrow, real, widen
+
+# The first thread of each block asks for every so-manyth 16 KiB.
+PREFETCH = tl.constexpr("""{
+    .reg .pred done; .reg .u32 thread, blocks, size; .reg .u64 at;
+    mov.u32 thread, %tid.x; mov.u32 $0, %ctaid.x; mov.u32 blocks, %nctaid.x; min.u32 $0, $0, 65536;
+    shl.b32 $0, $0, 14; setp.ne.u32 done, thread, 0;
+    more: setp.ge.or.u32 done, $0, $2, done; @done bra end;
+    sub.u32 size, $2, $0; min.u32 size, size, 16384; cvt.u64.u32 at, $0; add.u64 at, at, $1;
+    cp.async.bulk.prefetch.L2.global [at], size;
+    min.u32 blocks, blocks, 65536; mad.lo.u32 $0, blocks, 16384, $0; bra more;
+    end:
+}""")
 
 
 @triton.jit
 def await_inputs(run: Run) -> None:
     """Wait for the writes of the kernel before. No tensor may be touched until then.
 
-    A kernel starts as the last one's blocks end. Starting it any sooner crowds them, and is slower.
+    The next kernel starts as this one's blocks end, or from here on if this one `beckons`.
     """
     if run.overlap:
+        tl.inline_asm_elementwise(PREFETCH, "=&r,l,r", [run.ahead, run.ahead_bytes], tl.int32, False, pack=1)
         gdc_wait()
+        if run.beckons != 0:
+            gdc_launch_dependents()
 
 
 @triton.jit
