@@ -86,7 +86,7 @@ def _branch(b, x):
     return b.op("Where", b.op("Equal", b.length, 13), b.op("Neg", x), x)
 
 
-# Each does at lengths 9, 511 and 512 what it does not at 13.
+# What each does at length 13 cannot be told from a few other lengths.
 IRREGULAR = {
     "one special length": _branch,
     "a remainder": lambda b, x: b.op("Add", x, b.float(b.op("Div", b.op("Mod", b.length, 14), 13))),
@@ -95,6 +95,9 @@ IRREGULAR = {
     ),
     "counting from the end": lambda b, x: b.plus_column(
         x, b.op("Equal", b.op("Sub", b.length, b.op("Mul", b.positions(), 1000)), 13)
+    ),
+    "the last of some picked": lambda b, x: b.op(
+        "Gather", b.op("Gather", x, b.op("Min", b.op("Div", b.positions(), 4), 5), axis=1), -1, axis=1
     ),
     "every other token": lambda b, x: b.op("Slice", x, [0], [2**62], [1], [2]),
     "reversed": lambda b, x: b.op("Slice", x, [-1], [-(2**62)], [1], [-1]),

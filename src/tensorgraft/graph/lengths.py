@@ -13,6 +13,7 @@ would be cut short, or a table would run out, the range ends.
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -29,6 +30,9 @@ from tensorgraft.graph.specialise import with_input_shapes
 class NotUniform(Exception):
     """One build cannot serve many lengths. The message says why."""
 
+
+_NOT_LINEAR = "computes with the length, and not linearly"
+_REARRANGES = "rearranges positions according to the length"
 
 # The inputs that give the result its shape, and no values.
 _SIZING = {
@@ -55,39 +59,47 @@ def uniform_lengths(
         simplify(model, arithmetic)
     except ModelError as error:
         raise NotUniform(str(error)) from error
-    data, counting = set(model.graph.inputs), set[ir.Value]()
+    flow = _Flow(arithmetic, data=set(model.graph.inputs))
     for node in model.graph:
-        problem = _problem(node, arithmetic, data, counting)
-        if problem:
+        if problem := flow.follow(node):
             raise NotUniform(f"{node.op_type} node '{node.name}' {problem}")
     return arithmetic.lengths
 
 
-def _problem(
-    node: ir.Node, arithmetic: Arithmetic, data: set[ir.Value], counting: set[ir.Value]
-) -> str | None:
-    """Adds outputs to `data` if they depend on the inputs' values, or to `counting` if on the length's."""
-    if bodies(node):
-        return "has a body, which may depend on the length"
-    if any(value.shape is None or None in map(to_dim, to_terms(value.shape)) for value in writes(node)):
-        return "gives a size that is not a multiple of the length plus a constant"
-    if (terms := arithmetic.terms(node.outputs[0])) is not None:
-        if not all(map(_is_linear, terms.flat)):
-            return "computes with the length, and not linearly"
-        if any(term.has(LENGTH_TERM) for term in terms.flat):
-            counting.add(node.outputs[0])
-        return None
-    if not data.isdisjoint(node.inputs):
-        data.update(node.outputs)
-        return None
-    op = standard_op(node)
-    operands = [x for place, x in enumerate(node.inputs) if x and place not in _SIZING.get(op or "", ())]
-    if counts := sum(value in counting for value in operands):
-        if op not in _LINEAR or (op == "Mul" and counts > 1) or _narrows(node):
-            return "computes with the length, and not linearly"
-        counting.update(node.outputs)
-    grows = any(map(_varies, (dim for value in (*operands, *writes(node)) for dim in _dims(value))))
-    return None if not grows or _grows_at_the_end(node) else "rearranges positions according to the length"
+@dataclass
+class _Flow:
+    """What each value so far depends on."""
+
+    arithmetic: Arithmetic
+    data: set[ir.Value]  # the inputs' values
+    counting: set[ir.Value] = field(default_factory=set)  # the length as a number
+    tabulated: set[ir.Value] = field(default_factory=set)  # positions, in a way that need not be linear
+
+    def follow(self, node: ir.Node) -> str | None:
+        """What is not uniform about the node, if anything."""
+        op, output = standard_op(node) or "", node.outputs[0]
+        if bodies(node):
+            return "has a body, which may depend on the length"
+        if any(value.shape is None or None in map(to_dim, to_terms(value.shape)) for value in writes(node)):
+            return "gives a size that is not a multiple of the length plus a constant"
+        if (terms := self.arithmetic.terms(output)) is not None:
+            if any(map(_varies, terms.flat)):
+                self.counting.add(output)
+            return None if all(map(_is_linear, terms.flat)) else _NOT_LINEAR
+        if not self.data.isdisjoint(node.inputs):
+            self.data.update(node.outputs)
+            # Lowering joins such indices to those of the next slice, which may take the last of them.
+            return _REARRANGES if op.startswith("Gather") and node.inputs[1] in self.tabulated else None
+        operands = [x for place, x in enumerate(node.inputs) if x and place not in _SIZING.get(op, ())]
+        if counts := sum(value in self.counting for value in operands):
+            if op not in _LINEAR or (op == "Mul" and counts > 1) or _narrows(node):
+                return _NOT_LINEAR
+            self.counting.update(node.outputs)
+        if not any(_varies(dim) for value in (*operands, *writes(node)) for dim in _dims(value)):
+            return None
+        if op not in (*_LINEAR, "ConstantOfShape", "Range") or not self.tabulated.isdisjoint(operands):
+            self.tabulated.update(node.outputs)
+        return None if _grows_at_the_end(node) else _REARRANGES
 
 
 def _grows_at_the_end(node: ir.Node) -> bool:
