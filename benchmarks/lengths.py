@@ -65,9 +65,7 @@ def main() -> int:
             torch.cuda.synchronize()
         medians.append(statistics.median(times))
         grown = (free - torch.cuda.mem_get_info()[0]) >> 20
-        print(
-            f"Host time of a length's {visit} call: {medians[-1]:.3f} ms, at most {max(times):.1f}; +{grown} MiB"
-        )
+        print(f"Host time of {visit} calls: {medians[-1]:.3f} ms, at most {max(times):.1f}; +{grown} MiB")
 
     rows, failed = [], medians[0] > MOST_NEW_MS
     for length in args.fixed:
