@@ -1,15 +1,18 @@
 """Consecutive convolutions in one kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, cast
 
-from tensorgraft.backends.cuda.arguments import Tactic, value_of
-from tensorgraft.backends.cuda.jobs import cost, weights
+from tensorgraft.backends.cuda.arguments import Axis, Tactic, value_of
+from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
-from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.jobs.links import feeds, independent, private
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.expression import loads
+from tensorgraft.layers.layer import Conv, Window
 from tensorgraft.layers.tensor import FLOAT8, FLOAT32
 
 # Rows, bytes of the second convolution's output in one step, and warps.
@@ -19,6 +22,7 @@ _TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chain(Job):
     links: tuple[Convolution, ...]
+    shortcut: Convolution | None  # computes the second link's side input
 
     def grid(self, tactic: Tactic) -> Grid:
         return Grid(value_of(self.rows), tactic.rows, 1)
@@ -44,7 +48,13 @@ class Chain(Job):
         parts = [opening, *[step] * (second.width // tactic.columns)]
         parts += [link.block(tactic._replace(depth=tactic.columns), link.width) for link in rest]
         step_bytes = tactic.columns * (first.width + sum(link.width for link in rest)) * first.itemsize
-        shared_bytes = max(opening.shared_bytes, step_bytes * tactic.stages)
+        held_bytes = 0
+        if bypass := self.shortcut:
+            whole = tactic._replace(depth=bypass.arguments[1].pitch)
+            parts += [bypass.block(whole, tactic.columns)] * (second.width // tactic.columns)
+            step_bytes += tactic.columns * bypass.depth_bytes
+            held_bytes = tactic.rows * bypass.depth_bytes
+        shared_bytes = max(opening.shared_bytes, step_bytes * tactic.stages + held_bytes)
         block = cost.in_turn(parts, 45 + 1.5 * self._accumulators(tactic), shared_bytes)
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
@@ -55,40 +65,76 @@ class Chain(Job):
         return tactic.rows * columns // (32 * tactic.warps)
 
 
-def chain(storage: Storage, links: Sequence[Convolution]) -> Chain | None:
-    """Two or three convolutions in one kernel, if all but the first are 1x1 and their tiles fit."""
-    if not _follow_on(storage, links) or not _fit(links):
-        return None
+def chains(jobs: Sequence[Job], target: Target) -> Iterator[Chain]:
+    """The chains that start with the first job: two or three convolutions, with or without a shortcut."""
+    for start, length in (0, 2), (0, 3), (1, 3), (1, 2):
+        found = [job for job in jobs[: start + length] if isinstance(job, Convolution)]
+        links = found[start:]
+        if len(links) == length and _follow_on(links) and _fit(links):
+            if not start:
+                yield _chain(links, None)
+            elif _bypasses(found[0], links):
+                yield _chain(links, found[0])
+                return  # a shorter one is not worth compiling
+
+
+def _chain(links: Sequence[Convolution], shortcut: Convolution | None) -> Chain:
     first, second, *rest = links
     (x, first_filter, hidden, _), (_, second_filter, out, _) = first.arguments, second.arguments
     third_filter, last = rest[0].arguments[1:3] if rest else (None, None)
     if third_filter and first.itemsize == 1:
-        third_filter = weights.for_dealt_operand(third_filter)
-    # The kernel takes the hidden tensor's type from a pointer that it never writes through.
+        third_filter = weights.for_lines(third_filter, 64)
+    # The kernel takes the types of tensors that it never stores from pointers that it does not use for them.
     hidden = hidden._replace(pointer=x.pointer)
+    bypass: tuple[Any, ...] = False, None, None, None
+    if shortcut and out.side:
+        y, packed, bypassed, _ = shortcut.arguments
+        bypass = True, y, packed, bypassed._replace(pointer=out.pointer)
+        out = out._replace(side=out.side._replace(pointer=out.pointer))
+    sampled, jobs = _sampled(links), [shortcut, *links] if shortcut else links
+    linked = x, first_filter, hidden, second_filter, out, third_filter, last, len(links)
     return Chain(
         kernel="chains.chain",
-        storage=storage,
-        layers=tuple(link.layers[0] for link in links),
-        arguments=(x, first_filter, hidden, second_filter, out, third_filter, last, len(links)),
+        storage=first.storage,
+        layers=tuple(job.layers[0] for job in jobs),
+        arguments=(*linked, *bypass, sampled),
         rows=first.rows,
-        shape=", then ".join(link.shape for link in links),
+        shape=", then ".join(job.shape for job in jobs) + (", sampled" if sampled else ""),
         links=tuple(links),
+        shortcut=shortcut,
     )
 
 
-def _follow_on(storage: Storage, links: Sequence[Convolution]) -> bool:
+def _follow_on(links: Sequence[Convolution]) -> bool:
     """Whether each multiplies just what the one before computed, and no epilogue waits for any of them."""
-    layers = [link.layers[0] for link in links]
-    fed = all(
-        link.arguments[0].direct and link.layers[0].reads[0] == before.output
-        for before, link in zip(layers, links[1:], strict=False)
-    )
-    hidden = layers[0].output
-    private = hidden not in storage.ports and storage.program.readers[hidden] == [layers[1]]
-    written = {storage.pointer(layer.output).buffer for layer in layers}
-    loaded = {storage.pointer(name).buffer for layer in layers for name in loads(layer.epilogue)}
-    return fed and private and not written & loaded
+    fed = all(link.arguments[0].direct and feeds(before, link) for before, link in pairwise(links))
+    return fed and private(links[0], links[1]) and independent(links)
+
+
+def _bypasses(shortcut: Convolution, links: Sequence[Convolution]) -> bool:
+    """Whether it is a 1x1 convolution of few channels, which gives the second link its side input alone."""
+    x, packed, out, cells = shortcut.arguments
+    window, side = cast(Conv, shortcut.layers[0]).window, links[1].arguments[2].side
+    plain = window.taps == 1 and not (cells or x.down.overhangs or x.across.overhangs or out.side)
+    fits = packed.groups == 1 and shortcut.depth_bytes in (32, 64, 128, 256)
+    alike = x.pointer.dtype == out.pointer.dtype == links[0].arguments[0].pointer.dtype
+    added = side is not None and side.pointer == out.pointer and private(shortcut, links[1])
+    return plain and fits and alike and added
+
+
+def _sampled(links: Sequence[Convolution]) -> tuple[Axis, ...]:
+    """The window of a strided 1x1 convolution, if nothing else outside the chain reads the wide tensor."""
+    storage, name = links[1].storage, links[1].layers[0].output
+    readers = [layer for layer in storage.program.readers[name] if layer is not links[-1].layers[0]]
+    match readers:
+        case [Conv(window=window, epilogue=epilogue) as reader] if name not in (
+            *storage.ports,
+            *loads(epilogue),
+        ):
+            if window == Window(stride=window.stride) != Window():
+                extents, steps = (storage.program.tensors[n].image[1:3] for n in (name, reader.output))
+                return tuple(geometry.axes(storage, window, extents, steps))
+    return ()
 
 
 def _fit(links: Sequence[Convolution]) -> bool:

@@ -75,6 +75,38 @@ def stream(tactic: Tactic, results: int, loads: int, taps: int) -> Block:
     return Block(busy, 3 * busy, threads, 32 + 1.5 * results / threads, 0)
 
 
+def strips(tactic: Tactic, lines: int, across: int, depth_bytes: int, finished: int, steps: int) -> Block:
+    """A block with a product for each pixel under its windows. So many tiles take an epilogue of `steps`."""
+    tile = tactic.rows * tactic.columns
+    multiply = (
+        lines * across * tactic.rows * max(tactic.columns, 40) * depth_bytes * 1.6 / TENSOR_BYTES_A_CYCLE
+    )
+    busy = BLOCK + multiply + finished * tile * (0.036 + 0.023 * steps)
+    return Block(busy, 250 * lines + 0.9 * busy, 128, 100 + 2 * tactic.columns, tactic.columns * depth_bytes)
+
+
+def prologue(tactic: Tactic, steps: int) -> Block:
+    """A block that computes each step's left side before it multiplies."""
+    operand, results = tactic.rows * tactic.depth, tactic.rows * tactic.columns
+    busy = BLOCK + steps * operand / (5 if tactic.rows == 64 else 6.5) + results / RESULTS_A_CYCLE
+    return Block(busy, steps * (1200 + operand / 8), 128, 40 + (2 * operand + results) / 128, 0)
+
+
+def sums(tactic: Tactic, turns: int) -> Block:
+    """A block that sums bytes down its rows. Narrow rows waste sectors, and need more shuffles."""
+    loaded = turns * tactic.depth * tactic.rows * max(tactic.columns, 32)
+    busy = loaded / 64 + tactic.warps * (BLOCK + 2000 / tactic.columns + (100 if tactic.warps > 1 else 0))
+    latency = turns * 50 * tactic.depth + (LOAD_LATENCY * turns if tactic.warps > 1 else -LOAD_LATENCY)
+    return Block(busy, latency, 32 * tactic.warps, 64, 0)
+
+
+def gated(tactic: Tactic, product: Tactic, depth: int) -> Block:
+    """A block that waits for all the weights of a small product before it scales its tile."""
+    busy = 500 + depth * product.columns / 12 + tactic.rows * tactic.columns / RESULTS_A_CYCLE
+    shared_bytes = (product.rows + product.columns) * product.depth * 2 * product.stages
+    return Block(busy, LOAD_LATENCY + 0.8 * busy, 128, 100, shared_bytes)
+
+
 def in_turn(parts: Sequence[Block], registers: float, shared_bytes: int) -> Block:
     busy, latency = sum(part.busy for part in parts), sum(part.latency for part in parts)
     return Block(busy * CHAIN_FACTOR, latency, parts[0].threads, registers, shared_bytes)

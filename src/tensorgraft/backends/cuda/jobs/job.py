@@ -55,7 +55,9 @@ class Job(ABC):
         """The bytes that it reads from memory and writes there, at batch 1."""
         written = {layer.output for layer in self.layers}
         read = {name for layer in self.layers for name in layer.reads} - written
-        return self.storage.traffic(read | {layer.output for layer in self.layers[1:] or self.layers})
+        readers = self.storage.program.readers
+        kept = {name for name in written if name in self.storage.ports or set(readers[name]) - {*self.layers}}
+        return self.storage.traffic(read | kept)
 
     def description(self, tactic: Tactic) -> str:
         """The kernel to compile. Jobs that differ only in what is passed at run time get the same one."""

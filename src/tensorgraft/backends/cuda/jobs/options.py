@@ -4,17 +4,25 @@ from tensorgraft.backends.cuda.jobs import (
     attention,
     chains,
     convolutions,
+    gates,
     hopper,
     matmul,
     normalisation,
+    prologues,
     reductions,
     streaming,
+    strips,
+    sums,
     windows,
 )
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Attention, Conv, Layer, MatMul, Normalise, Pool, Reduce
+
+# Each takes the jobs of consecutive layers, and gives those that stand for the first few.
+_FUSIONS = chains.chains, strips.pooled, strips.expanded, gates.gated, prologues.prologues, sums.sums
+_MOST_FUSED = 4
 
 
 def options(storage: Storage, target: Target) -> list[list[Job]]:
@@ -25,16 +33,11 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
     for start, jobs in enumerate(found):
         if isinstance(jobs[0], convolutions.Convolution) and (resident := hopper.product(jobs[0], target)):
             jobs.append(resident)
-        for length in (2, 3):
-            links = [
-                job for job in singles[start : start + length] if isinstance(job, convolutions.Convolution)
-            ]
-            if len(links) == length and (chain := chains.chain(storage, links)):
-                jobs.append(chain)
         if start + 1 < len(layers) and (
             both := normalisation.with_following(storage, *layers[start : start + 2])
         ):
             jobs.append(both)
+        jobs += [job for fuse in _FUSIONS for job in fuse(singles[start : start + _MOST_FUSED], target)]
     return found
 
 

@@ -98,8 +98,13 @@ def _over_cells(weight: NDArray[Any], stride: tuple[int, int], cells: Cells) -> 
     return split.transpose(0, 1, 3, 2, 4, 5).reshape(outputs, down, across, -1)
 
 
-def for_dealt_operand(packed: Filter) -> Filter:
-    """Int8 weights for a left side whose columns went through the kernels' `deal` and `to_operand`."""
-    rows = packed.pointer.array
-    reordered = rows.reshape(len(rows), -1, 4, 4, 4).swapaxes(2, 3).reshape(rows.shape)
-    return packed._replace(pointer=Packed(reordered))
+def for_lines(packed: Filter, line: int, taps: int = 1, span: int | None = None) -> Filter:
+    """Weights for a left side that four threads hold in lines of so many elements, a quarter each.
+
+    The span of each tap is first padded with zeros to the one given.
+    """
+    rows, span = packed.pointer.array, span or packed.span
+    rows = _pad_last(rows[:, : taps * packed.span].reshape(len(rows), taps, -1), span).reshape(len(rows), -1)
+    word = 4 // rows.itemsize
+    reordered = rows.reshape(len(rows), -1, 4, line // (4 * word), word).swapaxes(2, 3).reshape(rows.shape)
+    return packed._replace(pointer=Packed(reordered), pitch=taps * span, span=span)

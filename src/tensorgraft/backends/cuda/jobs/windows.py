@@ -24,9 +24,10 @@ class Windows(Job):
     def tactics(self, target: Target) -> list[Tactic]:
         x = self.arguments[0]
         itemsize, taps = x.pointer.dtype.itemsize, x.down.size * x.across.size
-        runs = {min(run_bytes // itemsize, power_above(self.width)) for run_bytes in (8, 16)}
-        lines = (1, 2, 4) if taps <= 25 else (1, 2) if taps <= 49 else (1,)
-        return [Tactic(128, columns, depth) for columns in sorted(runs) for depth in lines]
+        runs = {min(run_bytes // itemsize, power_above(self.width)) for run_bytes in (4, 8, 16)}
+        lines = (1, 2, 4, 7) if taps <= 49 else (1,)
+        most = 64 if taps <= 25 else 32  # results for each thread
+        return [Tactic(128, run, depth) for run in sorted(runs) for depth in lines if run * depth <= most]
 
     def grid(self, tactic: Tactic) -> Grid:
         x = self.arguments[0]

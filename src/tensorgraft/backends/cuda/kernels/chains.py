@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow
+from tensorgraft.backends.cuda.kernels.operands import before_operand, to_operand
 from tensorgraft.backends.cuda.kernels.products import correlate, load_weights, zeros
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
@@ -15,33 +16,46 @@ from tensorgraft.backends.cuda.kernels.tiles import (
     load_vectors,
     places,
     store,
+    to_lines,
 )
+from tensorgraft.backends.cuda.kernels.windows import corner
 
 
 @triton.jit
-def to_operand(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A tile as the left side of the next product, in the same registers. In 8 bits its columns move."""
-    if dtype == tl.int8:
-        split = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 16, 2, 4, 2))
-        tile = tl.reshape(tl.permute(split, (0, 1, 3, 2, 4)), tile.shape)
-    return tile
+def row_start(x: Image, row: tl.tensor) -> tl.tensor:
+    """The offset of the pixel that a 1x1 convolution reads for each of these output rows."""
+    if x.direct:
+        start = row * x.pitch
+    else:
+        line = row // x.across.steps
+        _, _, start = corner(x, line // x.down.steps, line % x.down.steps, row % x.across.steps)
+    return start
 
 
 @triton.jit
-def before_operand(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Values for consecutive channels, in the order that `to_operand` undoes."""
-    if dtype == tl.int8:
-        split = tl.reshape(values, (values.shape[0] // 16, 4, 2, 2))
-        values = tl.reshape(tl.permute(split, (0, 2, 1, 3)), values.shape)
-    return values
+def multiply_columns(
+    operand: tl.tensor, weights: Filter, out: Output, side: tl.tensor, start: tl.tensor, row: tl.tensor,
+    exists: tl.tensor, tactic: Tactic,
+) -> tl.tensor:  # fmt: skip
+    """The finished tile of a 1x1 convolution's channels from `start` on."""
+    column = start + deal(out, tl.arange(0, tactic.columns), tactic)
+    filters = load_weights(weights, column, True, 0, weights.pitch)
+    result = multiply_add(operand, filters, zeros(weights, tactic.rows, tactic.columns), False)
+    vectors = load_vectors(out, start + tl.arange(0, tactic.columns), tactic)
+    return finish(out, result.to(tl.float32), side, vectors, row, column[None, :], exists, tactic)
 
 
 @triton.jit
 def chain(
     x: Image, first: Filter, hidden: Output, second: Filter, out: Output, third: Filter, last: Output,
-    length: tl.constexpr, rows: tl.tensor, tactic: Tactic, run: Run,
+    length: tl.constexpr, shortcut: tl.constexpr, y: Image, bypass: Filter, bypassed: Output,
+    sampled: tl.tuple, rows: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
-    """A convolution and one or two 1x1 convolutions after it. The first one's output is never stored."""
+    """A convolution and one or two 1x1 convolutions after it. The first one's output is never stored.
+
+    With a `shortcut`, the second one's side input is itself a 1x1 convolution, of `y` by `bypass`.
+    If `sampled` holds the two axes of a strided 1x1 window, `out` is stored only under that window.
+    """
     dtype: tl.constexpr = x.pointer.dtype.element_ty
     rows = rows * run.batch
     first_row = block_number(run) * tactic.rows
@@ -62,14 +76,23 @@ def chain(
         total = zeros(third, tactic.rows, third.channels)
     at_row, at_channel = places(out, tactic.columns, tactic)
     at_row += first_row
+    wanted = at_row < rows
+    if len(sampled) > 0:
+        down, across = sampled
+        wanted &= at_row // across.extent % down.extent % down.stride == 0
+        wanted &= at_row % across.extent % across.stride == 0
+    if shortcut:
+        pixels = tl.load(
+            y.pointer + (row_start(y, row) + tl.arange(0, bypass.pitch)[None, :]), row < rows, 0.0
+        )
     for start in range(0, second.channels, tactic.columns):
-        column = start + deal(out, tl.arange(0, tactic.columns), tactic)
-        side = load_side(out, at_row, start + at_channel, at_row < rows, False)
-        filters = load_weights(second, column, True, 0, first.channels)
-        wide = multiply_add(operand, filters, zeros(second, tactic.rows, tactic.columns), False)
-        scales = load_vectors(out, start + tl.arange(0, tactic.columns), tactic)
-        tile = finish(out, wide.to(tl.float32), side, scales, row, column[None, :], row < rows, tactic)
-        stored = store(out, tile, at_row, start + at_channel, at_row < rows, tactic)
+        if shortcut:
+            side = multiply_columns(pixels, bypass, bypassed, 0.0, start, row, row < rows, tactic)
+            side = narrow(to_lines(out, side, tactic), dtype, False)
+        else:
+            side = load_side(out, at_row, start + at_channel, at_row < rows, False)
+        tile = multiply_columns(operand, second, out, side, start, row, row < rows, tactic)
+        stored = store(out, tile, at_row, start + at_channel, wanted, tactic)
         if length == 3:
             next_filters = load_weights(third, last_channel, True, start, tactic.columns)
             total = multiply_add(to_operand(stored, dtype), next_filters, total, False)

@@ -2,8 +2,8 @@
 
 A tensor core leaves each thread with pairs of adjacent columns, and storing those takes a trip through
 shared memory. A *dealt* tile avoids the trip: its columns compute channels in such an order that each
-thread ends with 16 adjacent bytes. Four threads make a *line*. The reshapes between tiles and lines only
-rename registers.
+thread ends with 16 adjacent bytes, or fewer in a narrow tile. Four threads make a *line*. The reshapes
+between tiles and lines only rename registers.
 """
 
 import triton
@@ -50,22 +50,32 @@ def block_number(run: Run) -> tl.tensor:
 def deal(out: Output, values: tl.tensor, tactic: Tactic) -> tl.tensor:
     """Values for consecutive channels, in the order of a tile's columns."""
     if tactic.dealt:
-        pairs: tl.constexpr = 64 // out.pointer.dtype.element_ty.primitive_bitwidth
+        pairs: tl.constexpr = min(64 // out.pointer.dtype.element_ty.primitive_bitwidth, values.shape[0] // 8)
         split = tl.reshape(values, (values.shape[0] // (8 * pairs), 4, pairs, 2))
         values = tl.reshape(tl.permute(split, (0, 2, 1, 3)), values.shape)
     return values
 
 
 @triton.jit
+def along_line(out: Output, length: tl.constexpr) -> tl.tensor:
+    """The places in one line."""
+    place = tl.arange(0, length)
+    if length * out.pointer.dtype.element_ty.primitive_bitwidth < 512:
+        # The same numbers. Seeing them all consecutive, Triton would give the line to fewer threads.
+        place = place // (length // 4) * (length // 4) + place % (length // 4)
+    return place[None, :]
+
+
+@triton.jit
 def places(out: Output, width: tl.constexpr, tactic: Tactic) -> tuple[tl.tensor, tl.tensor]:
     """The row and the channel within its tile of each element that is loaded or stored."""
     if tactic.dealt:
-        length: tl.constexpr = 512 // out.pointer.dtype.element_ty.primitive_bitwidth
+        length: tl.constexpr = min(512 // out.pointer.dtype.element_ty.primitive_bitwidth, width)
         lines: tl.constexpr = width // length
         line = tl.arange(0, tactic.rows * lines)
         half = line // (8 * tactic.warps * lines)
         row = half // 2 * (16 * tactic.warps) + line // 8 % tactic.warps * 16 + half % 2 * 8 + line % 8
-        channel = (line // (8 * tactic.warps) % lines * length)[:, None] + tl.arange(0, length)[None, :]
+        channel = (line // (8 * tactic.warps) % lines * length)[:, None] + along_line(out, length)
     else:
         row = tl.arange(0, tactic.rows)
         channel = tl.arange(0, width)[None, :]
@@ -75,7 +85,7 @@ def places(out: Output, width: tl.constexpr, tactic: Tactic) -> tuple[tl.tensor,
 @triton.jit
 def to_lines(out: Output, tile: tl.tensor, tactic: Tactic) -> tl.tensor:
     if tactic.dealt:
-        length: tl.constexpr = 512 // out.pointer.dtype.element_ty.primitive_bitwidth
+        length: tl.constexpr = min(512 // out.pointer.dtype.element_ty.primitive_bitwidth, tile.shape[1])
         bands: tl.constexpr = tactic.rows // (16 * tactic.warps)
         lines: tl.constexpr = tile.shape[1] // length
         tile = tl.reshape(tile, (bands, tactic.warps, 2, 8, lines, length // 8, 4, 2))

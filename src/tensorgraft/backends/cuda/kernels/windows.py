@@ -6,6 +6,7 @@ import triton.language as tl
 from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import maximum, multiply_each, widen
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, load_vector, write
+from tensorgraft.backends.cuda.kernels.words import multiply_words, to_word
 
 
 @triton.jit
@@ -39,19 +40,30 @@ def count_taps(axis: Axis, start: tl.tensor, with_padding: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def load_weight(weights: Rows, kind: tl.constexpr, channel: tl.tensor, tap: tl.tensor) -> tl.tensor:
+    weight = tl.full(channel.shape, 1, tl.int8)
+    if kind == "depthwise":
+        weight = tl.load(weights.pointer + channel + tap * weights.pitch)
+    return weight
+
+
+@triton.jit
+def load_tap(x: Image, place: tl.tuple, line: tl.constexpr, tap: tl.tensor) -> tl.tensor:
+    top, left, start, channel, readable, outside = place
+    down = line * x.down.stride + tap // x.across.size * x.down.dilation
+    offset, inside = reach(x, top, left, down, tap % x.across.size * x.across.dilation)
+    return tl.load(x.pointer + (start + channel) + offset, inside & readable, outside)
+
+
+@triton.jit
 def add_tap(
     x: Image, weights: Rows, kind: tl.constexpr, place: tl.tuple, totals: tl.tuple, tap: tl.tensor
 ) -> tl.tuple:
     """Take one more tap into the totals of outputs that lie one below the other."""
-    top, left, start, channel, readable, outside = place
-    weight = tl.full(channel.shape, 1, tl.int8)
-    if kind == "depthwise":
-        weight = tl.load(weights.pointer + channel + tap * weights.pitch)
+    weight = load_weight(weights, kind, place[3], tap)
     updated = ()  # type: tuple[tl.tensor, ...]
     for line in tl.static_range(len(totals)):
-        down = line * x.down.stride + tap // x.across.size * x.down.dilation
-        offset, inside = reach(x, top, left, down, tap % x.across.size * x.across.dilation)
-        value = tl.load(x.pointer + (start + channel) + offset, inside & readable, outside)
+        value = load_tap(x, place, line, tap)
         total = totals[line]
         if kind != "max":
             total = multiply_each(value, weight, total)
@@ -61,6 +73,30 @@ def add_tap(
             total = maximum(total, value.to(tl.float32))
         updated += (total,)
     return updated
+
+
+@triton.jit
+def add_taps(
+    x: Image, weights: Rows, kind: tl.constexpr, place: tl.tuple, totals: tl.tuple, first: tl.constexpr,
+    count: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """As `add_tap`, for up to four int8 taps side by side. Outputs below one another share their words."""
+    if count < 3:
+        for tap in tl.static_range(first, first + count):
+            totals = add_tap(x, weights, kind, place, totals, tap)
+    else:
+        factors = ()  # type: tuple[tl.tensor, ...]
+        for i in tl.static_range(4):
+            factors += (load_weight(weights, kind, place[3], first + i) if i < count else factors[0] * 0,)
+        factor = to_word(factors)
+        updated = ()  # type: tuple[tl.tensor, ...]
+        for line in tl.static_range(len(totals)):
+            values = ()  # type: tuple[tl.tensor, ...]
+            for tap in tl.static_range(first, first + count):
+                values += (load_tap(x, place, line, tap),)
+            updated += (multiply_words(to_word(values), factor, totals[line]),)
+        totals = updated
+    return totals
 
 
 @triton.jit
@@ -101,7 +137,11 @@ def window(
     totals = ()  # type: tuple[tl.tensor, ...]
     for _ in tl.static_range(tactic.depth):
         totals += (empty,)
-    if taps <= 49:
+    if taps <= 49 and outside.dtype == tl.int8 and kind != "max":
+        for first in tl.static_range(0, x.across.size, 4):
+            for tap in tl.static_range(first, taps, x.across.size):
+                totals = add_taps(x, weights, kind, place, totals, tap, min(x.across.size - first, 4))
+    elif taps <= 49:
         for tap in tl.static_range(taps):
             totals = add_tap(x, weights, kind, place, totals, tap)
     else:

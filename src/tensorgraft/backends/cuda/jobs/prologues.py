@@ -1,0 +1,66 @@
+"""A pointwise layer inside the 1x1 convolution that reads it: a gate's scaling, or a pre-activation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorgraft.backends.cuda.aliases import round_up
+from tensorgraft.backends.cuda.arguments import Filter, Output, Tactic, value_of
+from tensorgraft.backends.cuda.jobs import cost, weights
+from tensorgraft.backends.cuda.jobs.convolutions import Convolution
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.jobs.links import feeds, independent, private
+from tensorgraft.backends.cuda.jobs.streaming import Streaming
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.layer import Pointwise
+from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, INT8
+
+_WIDEST = 128  # one tile holds every output channel, so that the prologue is computed once
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prologue(Job):
+    arguments: tuple[Output, Filter, Output]
+    depth: int
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        columns = max(power_above(self.arguments[2].width), 16)
+        heights = (64, 128) if columns > 32 else (128, 256)
+        return [Tactic(rows, columns, self.depth, dealt=True) for rows in heights]
+
+    def grid(self, tactic: Tactic) -> Grid:
+        return Grid(value_of(self.rows), tactic.rows, 1)
+
+    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+        block = cost.prologue(tactic, steps=-(-self.arguments[1].pitch // tactic.depth))
+        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+
+
+def prologues(jobs: Sequence[Job], target: Target, step: int = 64) -> Iterator[Prologue]:
+    match jobs:
+        case [
+            Streaming(layers=[Pointwise()], kernel="elements.pointwise") as first,
+            Convolution() as second,
+            *_,
+        ]:
+            source: Output = first.arguments[0]
+        case _:
+            return
+    x, packed, out, cells = second.arguments
+    if not source.side or source.side.pointer.dtype != x.pointer.dtype or first.storage.flexible:
+        return
+    plain = x.direct and packed.groups == 1 and not cells and x.pointer.dtype in (INT8, FLOAT16, BFLOAT16)
+    linked = feeds(first, second) and private(first, second) and independent([first, second])
+    if plain and linked and second.width <= _WIDEST:
+        depth = step if packed.span > 32 else 32
+        if x.pointer.dtype == INT8:
+            packed = weights.for_lines(packed, depth, span=round_up(packed.span, depth))
+        yield Prologue(
+            kernel="prologues.with_prologue",
+            storage=first.storage,
+            layers=first.layers + second.layers,
+            # The kernel takes the operand's type from a pointer that it never writes through.
+            arguments=(source._replace(pointer=source.side.pointer), packed, out),
+            rows=second.rows,
+            shape=f"{first.shape}, then {second.shape}",
+            depth=depth,
+        )

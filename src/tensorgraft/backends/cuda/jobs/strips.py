@@ -1,0 +1,162 @@
+"""A convolution of few channels with the max pool or the depthwise convolution after it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Packed, Rows, Tactic
+from tensorgraft.backends.cuda.codegen.function import per_channel
+from tensorgraft.backends.cuda.jobs import cost, geometry, weights
+from tensorgraft.backends.cuda.jobs.convolutions import Convolution
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.jobs.links import feeds, fixed_sizes, private, same_at_each_pixel
+from tensorgraft.backends.cuda.jobs.windows import Windows
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.expression import Apply, Constant, Expression, Result, fold
+from tensorgraft.layers.layer import Conv, Pool
+from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, INT8
+from tensorgraft.runtime.plan import INTERPRETER
+
+_DEEPEST_BYTES = 512  # of a product, whose left side has to fit in registers
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Strips(Job):
+    arguments: tuple[Image, Filter, int, Output, Axis, Axis, Output, *tuple[Any, ...]]
+    tiles: tuple[tuple[int, int], ...]  # columns, and the pixels in a strip
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        height = self.arguments[4].steps
+        sizes = dict.fromkeys((columns, min(depth, height)) for columns, depth in self.tiles)
+        return [Tactic(64, columns, depth, dealt=True) for columns, depth in sizes]
+
+    def grid(self, tactic: Tactic) -> Grid:
+        _, packed, _, _, down, across, *_ = self.arguments
+        strips = self.images * -(-down.steps // tactic.depth) * across.steps
+        return Grid(strips, tactic.rows, -(-packed.channels // tactic.columns))
+
+    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+        x, packed, _, hidden, down, across, *_ = self.arguments
+        lines = (tactic.depth - 1) * down.stride + down.size
+        # A pool comes before the epilogue, and a depthwise convolution after it.
+        finished = tactic.depth + (0 if isinstance(self.layers[1], Pool) else lines * across.size)
+        depth_bytes, steps = packed.pitch * x.pointer.dtype.itemsize, hidden.epilogue.function.text.count("=")
+        block = cost.strips(tactic, lines, across.size, depth_bytes, finished, steps)
+        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+
+
+def pooled(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
+    """With a max pool of two or three lines that steps down by two."""
+    if not (pair := _pair(jobs)) or not isinstance(pool := pair[1].layers[0], Pool) or pool.kind != "max":
+        return
+    first, second = pair
+    conv, window = cast(Conv, first.layers[0]), second.arguments[0]
+    down, channels = window.down, len(conv.weight)
+    beyond = (down.steps - 1) * down.stride - down.before + down.size - down.extent
+    shared = down.size - down.stride
+    lines_fit = (
+        down.stride == 2 and shared in (0, 1) and max(down.before, beyond) <= shared and down.extent > 1
+    )
+    rises = _rises(conv.epilogue) and (conv.scale is None or (conv.scale >= 0).all())
+    if lines_fit and rises and channels % 32 == 0:
+        converts = not (isinstance(pool.epilogue, Result) and _stored_alike(first, second))
+        columns = 32 if channels % 64 else 64
+        tiles = (columns, 8), (columns, 4), (32, 1)
+        yield _strips(
+            "pooled", first, second, down._replace(overhangs=beyond > 0), (converts,), tiles, target
+        )
+
+
+def expanded(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
+    """With a 3x3 depthwise convolution."""
+    if not (pair := _pair(jobs)) or not isinstance(conv := pair[1].layers[0], Conv):
+        return
+    first, second = pair
+    window, padding, packed, *_ = second.arguments
+    if conv.window.size != (3, 3) or window.down.stride > 2:
+        return
+    if conv.weight.dtype == INT8:
+        words = per_channel(_words(np.pad(conv.weight[..., 0], [(0, 0), (0, 0), (0, 1)])).T)
+        packed = Rows(words, words.array.shape[1], words.array.shape[1])
+        padding = Packed(_words(np.repeat(padding.array[:, None], 4, axis=1)))
+    yield _strips("expanded", first, second, window.down, (padding, packed), ((32, 7), (16, 1)), target)
+
+
+def _words(four_bytes: NDArray[np.int8]) -> NDArray[np.int32]:
+    return np.ascontiguousarray(four_bytes).view(np.int32)[..., 0]
+
+
+def _pair(jobs: Sequence[Job]) -> tuple[Convolution, Windows] | None:
+    """A shallow convolution that reads whole runs inside its input, and a window that alone reads it."""
+    match jobs:
+        case [Convolution() as first, Windows() as second, *_] if fixed_sizes(first):
+            x, packed, hidden, cells = first.arguments
+            dtype, sizes = x.pointer.dtype, (x.down.size, x.across.size)
+            runs = sizes in ((1, 1), (2, 1), (4, 1)) and not (x.down.overhangs or x.across.overhangs)
+            dense = packed.groups == 1 and not cells and x.down.dilation == 1
+            shallow = x.down.size * power_above(packed.span) * dtype.itemsize <= _DEEPEST_BYTES
+            aligned = all(
+                each.pitch * each.pointer.dtype.itemsize % 16 == 0 for each in (x, second.arguments[-1])
+            )
+            typed = dtype in (INT8, FLOAT16, BFLOAT16) and hidden.pointer.dtype == dtype
+            window = second.arguments[0]
+            close = window.down.dilation == window.across.dilation == 1
+            plain = all(same_at_each_pixel(job.layers[0].epilogue) for job in (first, second))
+            if runs and dense and shallow and aligned and typed and close and plain:
+                return (first, second) if feeds(first, second) and private(first, second) else None
+    return None
+
+
+def _strips(
+    kernel: str, first: Convolution, second: Windows, down: Axis, rest: tuple[Any, ...],
+    tiles: tuple[tuple[int, int], ...], target: Target,
+) -> Strips:  # fmt: skip
+    x, packed, hidden, _ = first.arguments
+    conv, across = cast(Conv, first.layers[0]), second.arguments[0].across
+    out = cast(Output, second.arguments[-1])
+    if x.direct:
+        x = geometry.image(first.storage, conv.input, conv.window, (down.extent, across.extent))
+    span = max(power_above(packed.span), 32 // first.itemsize)
+    # Fusing must not change an answer. Longer lines of floats would change the order of a sum, except that
+    # Hopper adds 16 products at once.
+    length = min(span, 64) if first.itemsize == 1 else 16 if target.name in ("sm_90", INTERPRETER) else 8
+    x, packed = x._replace(width=packed.span), weights.for_lines(packed, length, x.down.size, span)
+    # The kernel takes the hidden tensor's type from a pointer that it never writes through.
+    hidden = hidden._replace(pointer=x.pointer, zero_fill=False)
+    return Strips(
+        kernel=f"strips.{kernel}",
+        storage=first.storage,
+        layers=first.layers + second.layers,
+        arguments=(x, packed, length, hidden, down, across, out, *rest),
+        rows=second.rows,
+        shape=f"{first.shape}, then {second.shape}",
+        tiles=tiles,
+    )
+
+
+def _stored_alike(first: Job, second: Job) -> bool:
+    a, b = (job.storage.program.tensors[job.layers[0].output] for job in (first, second))
+    if a.encoding is None or b.encoding is None:
+        return a.dtype == b.dtype
+    return bool((a.encoding.scale == b.encoding.scale).all() and (a.encoding.zero == b.encoding.zero).all())
+
+
+def _rises(epilogue: Expression) -> bool:
+    """Whether a larger result never gives a smaller value, even with each step rounded."""
+
+    def visit(node: Expression, operands: list[bool]) -> bool:
+        match node:
+            case Apply("Add" | "Max" | "Min"):
+                return all(operands)
+            case Apply("Sub", (_, Constant())):
+                return operands[0]
+            case Apply("Mul" | "Div", (_, Constant(factor))) | Apply("Mul", (Constant(factor), _)):
+                return all(operands) and bool((factor > 0).all())
+        return isinstance(node, Result) or (
+            isinstance(node, Constant) and bool(np.isfinite(node.value).all())
+        )
+
+    return fold(epilogue, visit)

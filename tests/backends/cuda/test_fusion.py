@@ -1,0 +1,89 @@
+"""Jobs that cover several layers, against the same layers run one by one."""
+
+import numpy as np
+import pytest
+
+from tensorgraft.backends.cuda import targets
+from tensorgraft.backends.cuda.assembly import assemble, kernel_key
+from tensorgraft.backends.cuda.compiler import compile_all
+from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.runtime.device import resolve
+from tests.backends.cuda import blocks, programs
+from tests.backends.cuda.running import run
+
+BATCH = 2
+
+
+def longest(starts):
+    """The first of the jobs that cover the most layers, and its position."""
+    placed = ((position, job) for position, jobs in enumerate(starts) for job in jobs)
+    return max(placed, key=lambda pair: len(pair[1].layers))
+
+
+def fewest_blocks(job, target):
+    return min(job.tactics(target), key=lambda tactic: (job.grid(tactic).blocks(BATCH), -tactic.depth))
+
+
+def answer(storage, route, device):
+    target = targets.find(resolve(device).target)
+    compiled = compile_all((job.description(tactic) for job, tactic in route), target)
+    kernels = {kernel_key(text): kernel for text, kernel in compiled.items()}
+    plan = assemble(storage, {BATCH: route}, kernels, target.name)
+    return run(plan, programs.inputs(storage.program, BATCH), device)
+
+
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+@pytest.mark.parametrize("case", blocks.CASES)
+def test_fused_layers_give_the_answer_of_separate_ones(case, dtype, device):
+    storage, target = (
+        Storage(programs.make(case, dtype), flexible=False),
+        targets.find(resolve(device).target),
+    )
+    starts = options(storage, target)
+    position, job = longest(starts)
+    assert len(job.layers) == blocks.CASES[case]
+
+    plain = [(jobs[0], fewest_blocks(jobs[0], target)) for jobs in starts]
+    expected = answer(storage, plain, device)
+    for tactic in [fewest_blocks(job, target)] if device == "interpreter" else job.tactics(target)[:4]:
+        actual = answer(
+            storage, [*plain[:position], (job, tactic), *plain[position + len(job.layers) :]], device
+        )
+        if dtype == "float16" and device == "interpreter":  # its sums are ordered by the tile
+            programs.assert_matches(storage.program, actual, expected)
+        else:
+            np.testing.assert_equal(actual, expected)
+
+
+@pytest.mark.parametrize("case", blocks.LOOKALIKES)
+def test_layers_are_not_fused_where_that_would_lose_or_change_a_value(case):
+    _, job = longest(options(Storage(programs.make(case, "int8"), flexible=False), targets.find("sm_90")))
+    assert len(job.layers) == blocks.LOOKALIKES[case]
+
+
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("size", "channels"), [((7, 5), 70), ((23, 19), 20)])
+def test_integer_sums_give_the_average_of_float_ones(size, channels, device):
+    program = programs.make(
+        lambda b: b.pool(b.input(*size, channels), "average", programs.window(size)), "int8"
+    )
+    storage, target = Storage(program, flexible=False), targets.find(resolve(device).target)
+    [before], [general, exact], [after] = options(storage, target)
+    before, general, after = ((job, fewest_blocks(job, target)) for job in (before, general, after))
+    expected = answer(storage, [before, general, after], device)
+    for tactic in exact.tactics(target)[:2]:
+        np.testing.assert_equal(answer(storage, [before, (exact, tactic), after], device), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("sm_80", "float16"), ("sm_86", "int8"), ("sm_89", "bfloat16"), ("sm_90", "int8"), ("sm_120", "int8")],
+)
+def test_fused_kernels_compile_and_fit_shared_memory(name, dtype):
+    target, texts = targets.find(name), []
+    for case in blocks.KERNELS:
+        _, job = longest(options(Storage(programs.make(case, dtype), flexible=False), target))
+        texts.append(job.description(min(job.tactics(target), key=lambda t: job.estimate(t, 1, target))))
+    assert list(compile_all(texts, target)) == texts
