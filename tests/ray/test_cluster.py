@@ -58,7 +58,7 @@ def test_a_killed_worker_loses_and_repeats_no_row(engine, tmp_path):
             os.kill(os.getpid(), signal.SIGKILL)
         return {"id": batch["id"], "x": X[batch["id"]]}
 
-    rows = ray.data.range(len(X), override_num_blocks=4).materialize()
+    rows = ray.data.from_items([{"id": n} for n in range(len(X))], override_num_blocks=4)
     rows.context.target_max_block_size = 512  # so that the task has already given some of its rows
     results = tg.ray.predict(
         engine, rows.map_batches(load, batch_size=4), batch_size=4, device="cpu", workers=2
