@@ -13,31 +13,36 @@ class Lifetime:
     last: int  # the last launch that reads it
     nbytes: int
 
-    def meets(self, other: "Lifetime") -> bool:
-        return other.first <= self.last and self.first <= other.last
-
 
 def place(lifetimes: Mapping[str, Lifetime]) -> tuple[dict[str, int], int]:
     """Each tensor's offset, and the arena's size. Those alive together keep their order at any length."""
-    order, offsets = _pack(lifetimes), dict[str, int]()
+    meets = _alive_together(lifetimes)
+    order, offsets = _pack(lifetimes, meets), dict[str, int]()
     for name in sorted(order, key=order.__getitem__):
-        below = (
-            start + lifetimes[other].nbytes
-            for other, start in offsets.items()
-            if lifetimes[name].meets(lifetimes[other])
-        )
+        below = (offsets[other] + lifetimes[other].nbytes for other in meets[name] if other in offsets)
         offsets[name] = functools.reduce(at_least, below, 0)
     return offsets, functools.reduce(at_least, (offsets[n] + life.nbytes for n, life in lifetimes.items()), 0)
 
 
-def _pack(lifetimes: Mapping[str, Lifetime]) -> dict[str, int]:
+def _alive_together(lifetimes: Mapping[str, Lifetime]) -> dict[str, list[str]]:
+    meets: dict[str, list[str]] = {}
+    alive: list[str] = []
+    for name, life in sorted(lifetimes.items(), key=lambda item: item[1].first):
+        meets[name] = [other for other in alive if lifetimes[other].last >= life.first]
+        for other in meets[name]:
+            meets[other].append(name)
+        alive = [*meets[name], name]
+    return meets
+
+
+def _pack(lifetimes: Mapping[str, Lifetime], meets: Mapping[str, list[str]]) -> dict[str, int]:
     """Offsets for one length. The largest go first, into the lowest gap that fits."""
     offsets: dict[str, int] = {}
     for name, life in sorted(lifetimes.items(), key=lambda item: -item[1].nbytes):
         neighbours = [
-            (start, start + int(lifetimes[placed].nbytes))
-            for placed, start in offsets.items()
-            if life.meets(lifetimes[placed])
+            (offsets[other], offsets[other] + int(lifetimes[other].nbytes))
+            for other in meets[name]
+            if other in offsets
         ]
         offset = 0
         for start, end in sorted(neighbours):

@@ -17,6 +17,7 @@ from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.files import replacing
 from tensorgraft.progress import track
 
 if TYPE_CHECKING:
@@ -60,7 +61,8 @@ class Table:
         for (shape, images), choice in sorted(timed.items()):
             self._entries.setdefault(shape, {})[str(images)] = choice.to_json()
         lines = (json.dumps({k: v}, separators=(",", ":"))[1:-1] for k, v in sorted(self._entries.items()))
-        self._path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        with replacing(self._path) as file:
+            file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> Iterator[Choice]:

@@ -55,7 +55,7 @@ def parse_symbol(data: bytes) -> Symbol:
 
 def _node(index: int, entry: Any, count: int, versioned: bool) -> Node:
     if not (isinstance(entry, dict) and _is_name(entry.get("op")) and _is_name(entry.get("name"))):
-        raise Malformed(f"node {index} has no valid 'op' and 'name'")
+        raise Malformed(f"node {index} needs an 'op' and a 'name' of printable text")
     op, name = entry["op"], entry["name"]
     attributes: dict[str, str] = {}
     # Files with 'param' spell out every attribute, so this one is absent only from 0.7, which rounded up.
