@@ -27,7 +27,7 @@ def specialised(model, batch):
 def random_step(b, x, shape):
     """A node and its output's shape, in which the axis that holds the batch is negative."""
     random, rank = b.random, len(shape)
-    axis, kind = int(random.integers(rank)), random.integers(7)
+    axis, kind = int(random.integers(rank)), random.integers(8)
     before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
 
     def reshaped(new):
@@ -48,6 +48,8 @@ def random_step(b, x, shape):
         return b.op("Add", b.op("MatMul", x, b.weight(shape[-1], 6)), b.weight(6)), [*shape[:-1], 6]
     if kind == 4:
         return b.op("Sub", b.op("Tanh", x), b.op("ReduceMean", x, [-1])), shape
+    if kind == 5:
+        return b.op("Mul", x, b.weight(*(n if n > 0 and random.random() < 0.7 else 1 for n in shape))), shape
     order = random.permutation(rank).tolist()
     return b.op("Transpose", x, perm=order), [shape[each] for each in order]
 

@@ -155,3 +155,57 @@ def test_a_formula_near_gelu_is_left_as_it_is(inner, one):
     model = b.model(b.op("Mul", b.op("Mul", x, 0.5), b.op("Add", b.op("Erf", b.op("Mul", x, inner)), one)))
     (layer,) = whole(model, models.feeds(model)).layers
     assert "Erf" in [node.operator for node in walk(layer.epilogue) if isinstance(node, Apply)]
+
+
+def test_a_rotary_embedding_is_one_layer():
+    b = models.Builder()
+    x = b.op("Reshape", b.op("MatMul", b.input("x", ("batch", 5, 8)), b.weight(8, 24)), [-1, 5, 3, 2, 4])
+    parts = (b.op("Squeeze", part, [2]) for part in b.op("Split", x, [1, 1, 1], axis=2, outputs=3))
+    q, k, v = (b.op("Transpose", part, perm=[0, 2, 1, 3]) for part in parts)
+
+    def rotated(x):
+        turned = b.op(
+            "Concat", b.op("Neg", b.op("Slice", x, [2], [4], [3])), b.op("Slice", x, [0], [2], [3]), axis=3
+        )
+        return b.op("Add", b.op("Mul", x, b.weight(5, 4)), b.op("Mul", turned, b.weight(5, 4)))
+
+    scores = b.op("MatMul", rotated(q), b.op("Transpose", rotated(k), perm=[0, 1, 3, 2]))
+    mixed = b.op("Transpose", b.op("MatMul", b.op("Softmax", b.op("Mul", scores, 0.1)), v), perm=[0, 2, 1, 3])
+    model = b.model(b.op("Reshape", mixed, [-1, 5, 8]))
+    assert kinds(whole(model, fed(model))) == ["Conv", *["Resample"] * 5, "Attention"]
+
+
+def test_a_scale_on_a_slice_of_queries_moves_into_the_attention():
+    b = models.Builder()
+    q, k, v = b.op("Split", b.op("Relu", b.input("x", ("batch", 5, 12))), [4, 4, 4], axis=2, outputs=3)
+    q = b.op("Reshape", b.op("Mul", q, 0.3), [-1, 1, 5, 4])
+    k, v = (b.op("Reshape", each, [-1, 1, 5, 4]) for each in (k, v))
+    model = b.model(
+        b.op("MatMul", b.op("Softmax", b.op("MatMul", q, b.op("Transpose", k, perm=[0, 1, 3, 2]))), v)
+    )
+    assert found(model).scale == pytest.approx(0.3)
+
+
+def test_a_constant_tiled_over_windows_stays_a_constant():
+    b = models.Builder()
+    given = b.input("x", ("batch", 3, 5, 4))
+    counts = b.op("Concat", b.op("Shape", given, end=1), [1, 1], axis=0)
+    x = b.op("Reshape", given, [-1, 5, 4])
+    scores = b.op(
+        "Add",
+        b.op("MatMul", x, b.op("Transpose", x, perm=[0, 2, 1])),
+        b.op("Tile", b.weight(3, 5, 5), counts),
+    )
+    assert isinstance(found(b.model(b.op("MatMul", b.op("Softmax", scores), x))).mask, Constant)
+
+
+def test_a_float16_variance_in_float64_is_a_normalisation():
+    b = models.Builder(opset=14)
+    x = b.input("x", ("batch", 8), np.float16)
+    x = b.op("Cast", b.op("Sub", x, b.op("ReduceMean", x, axes=[-1])), to=11)
+    variance = b.op("ReduceMean", b.op("Pow", x, np.float64(2)), axes=[-1])
+    model = b.model(
+        b.op("Cast", b.op("Div", x, b.op("Sqrt", b.op("Add", variance, np.float64(1e-12)))), to=10)
+    )
+    (layer,) = whole(model, models.feeds(model), tolerance=2e-3).layers
+    assert layer.centred

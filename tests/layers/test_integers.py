@@ -75,3 +75,43 @@ def test_a_bad_index_spoils_outputs_of_every_type_and_shape(batch):
         spoiled = ((output == -(2**31)) | np.isnan(output)).reshape(2, -1)
         assert spoiled[1].all()
         assert (spoiled[0] == (batch == 2)).all()
+
+
+@pytest.mark.parametrize(("batch", "flat"), [("batch", True), (3, True), ("batch", False)])
+def test_each_text_gives_the_token_with_its_highest_id(batch, flat):
+    b = models.Builder()
+    ids = b.input("x", (batch, 4), np.int64)
+    tokens = b.op("Add", b.op("Gather", b.weight(9, 5), ids), b.weight(4, 5))
+    samples = b.op("Range", 0, b.op("Gather", b.op("Shape", ids), 0), 1)
+    place = b.op("ArgMax", b.op("Cast", ids, to=6), axis=-1, keepdims=0)
+    if flat:
+        found = b.op("Gather", b.op("Flatten", tokens, axis=2), b.op("Add", place, b.op("Mul", samples, [4])))
+    else:
+        found = b.op(
+            "GatherND",
+            tokens,
+            b.op("Concat", *(b.op("Unsqueeze", x, [-1]) for x in (samples, place)), axis=-1),
+        )
+    whole(b.model(found), {"x": np.array([[1, 8, 8, 0], [7, 2, 3, 4], [0, 1, 2, 3]])})
+
+
+@pytest.mark.parametrize("batch", ["batch", 4096])
+def test_positions_expanded_to_the_batch_become_a_constant(batch):
+    b = models.Builder()
+    ids = b.input("x", (batch, 4), np.int64)
+    places = b.op("Add", b.op("Expand", np.arange(4), b.op("Shape", ids)), 2)
+    model = b.model(
+        b.op("Add", b.op("Gather", b.weight(9, 32), ids), b.op("Gather", b.weight(6, 32), places))
+    )
+    (layer,) = whole(model, {"x": np.arange(4 * 4096).reshape(-1, 4) % 9}).layers
+    assert len(layer.tables) == 1
+
+
+def test_the_same_places_in_each_matrix_are_picked_in_the_segment():
+    b = models.Builder()
+    x = b.input("x", ("batch", 3, 4))
+    places = b.op(
+        "Expand", [[[0, -1], [2, 2], [3, 1]]], b.op("Concat", b.op("Shape", x, end=1), [3, 2], axis=0)
+    )
+    model = b.model(b.op("GatherElements", x, places, axis=-1))
+    whole(model, models.feeds(model))

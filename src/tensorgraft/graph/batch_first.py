@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import stand_in
 from tensorgraft.graph.nodes import constant, operand, standard_op, writes
 from tensorgraft.graph.rebuilding import Rebuilder
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.views import View, by_stride, sizes_of
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_PICKS = ("Gather", "Slice", "Split")
 _ELEMENTWISE = (
     "Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Neg", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid",
     "Relu", "Gelu", "Cast",
@@ -38,9 +41,10 @@ def keep_batch_first(model: ir.Model, editor: Editor) -> None:
         data = operand(node, 0)
         if data not in views and (start := _start(node)):
             found = _moved(node, start)
-            plain.update(node.outputs)
+            plain.update(() if node.op_type in _PICKS else node.outputs)
         else:
-            found = _moved(node, views[data]) if data in views else None
+            follows = data in views and not (node.op_type in _PICKS and _is_in_place(views[data]))
+            found = _moved(node, views[data]) if follows else None
             found = found or _on_rows(Rebuilder(model, editor, node), views)
         if found:
             views |= zip(node.outputs, found, strict=False)
@@ -52,17 +56,29 @@ def keep_batch_first(model: ir.Model, editor: Editor) -> None:
 
 
 def _start(node: ir.Node) -> View | None:
-    """The input of a Transpose that moves the first axis, as it was before any reshapes."""
-    data = operand(node, 0)
-    if standard_op(node) != "Transpose" or not data or not (sizes := sizes_of(data)):
+    """If the node moves the first axis or unpacks heads, its input as a view of an earlier shape."""
+    op, data = standard_op(node), operand(node, 0)
+    if op not in (*_PICKS, *_RESHAPES, "Transpose") or not data or not (sizes := sizes_of(data)):
         return None
-    if not node.attributes.get_ints("perm", [1])[0]:
+    if op == "Transpose":
+        starts = node.attributes.get_ints("perm", [1])[0] != 0
+    elif op in _RESHAPES:
+        starts = known_shape(data) is not None and known_shape(node.outputs[0]) is None
+    else:
+        reshaped = standard_op(data.producer()) == "Reshape"
+        starts = reshaped and len(sizes) == 5 and node.attributes.get_int("axis") in (2, -3)
+    if not starts:
         return None
     while (source := data.producer()) and standard_op(source) in _RESHAPES:
         if not (earlier := source.inputs[0]) or not sizes_of(earlier):
             break
         data = earlier
     return View.of(data).reshaped(sizes)
+
+
+def _is_in_place(view: View) -> bool:
+    """Whether the base's first axis still comes first. If its size is 1, it has no run."""
+    return list(view.axes[0][:1]) == by_stride(view.runs)[: View.of(view.base).sizes[0] > 1]
 
 
 def _moved(node: ir.Node, view: View) -> list[View] | None:
@@ -106,15 +122,11 @@ def _on_rows(builder: Rebuilder, views: dict[ir.Value | None, View]) -> list[Vie
         return None
     first = views[moving[0]]
     rows = replace(first, axes=first.axes[:-1]).runs
-    # A batch of one has no run. It has moved if the rows, still in their order, have taken the first axis.
     single = [()] if View.of(first.base).sizes[0] == 1 else []
-    moved = (
-        (first.axes[0] and rows == by_stride(rows))
-        if single
-        else rows and by_stride(first.runs)[0] in rows[1:]
-    )
-    if not rows or not moved or len({_row_order(views[x]) for x in moving}) > 1:
+    if not rows or _is_in_place(first) or len({_row_order(views[x]) for x in moving}) > 1:
         return None
+    if rows != by_stride(rows) if single else by_stride(first.runs)[0] not in rows:
+        return None  # the rows were not moved just to get at the batch
     given: dict[ir.Value | None, ir.Value] = {}
     for value in dict.fromkeys(moving):
         view = views[value]
@@ -124,11 +136,26 @@ def _on_rows(builder: Rebuilder, views: dict[ir.Value | None, View]) -> list[Vie
         )
         if given[value] is not view.base:
             stand_in(given[value], value)
+    for fixed in node.inputs if node.op_type in _ELEMENTWISE else ():
+        if (array := constant(fixed)) is not None and array.ndim > 1:
+            given[fixed] = builder.editor.constant(f"{node.name}/rows", _in_stored_order(array, first))
     result = _repeated_on(builder, [given.get(value, value) for value in node.inputs if value])
     stand_in(result, node.outputs[0])
     *stored, last = View.of(result).axes[len(single) :]
     runs = dict(zip(by_stride(rows), (run for (run,) in stored), strict=True))
     return [View(result, (*(tuple(runs[run] for run in axis) for axis in first.axes[:-1]), last))]
+
+
+def _in_stored_order(array: NDArray[Any], view: View) -> NDArray[Any]:
+    """A constant that broadcasts to the view, made to broadcast to its rows as they are stored."""
+    *leading, channels = (1,) * (len(view.axes) - array.ndim) + array.shape
+    sizes = {
+        run: run.size if size > 1 else 1
+        for size, axis in zip(leading, view.axes, strict=False)
+        for run in axis
+    }
+    order = [list(sizes).index(run) for run in by_stride(sizes)]
+    return array.reshape(*sizes.values(), channels).transpose(*order, len(order)).copy()
 
 
 def _row_order(view: View) -> object:
@@ -142,7 +169,7 @@ def _treats_rows_alike(node: ir.Node, moving: list[ir.Value]) -> bool:
     if len(writes(node)) > 1 or not sizes_of(node.outputs[0]):
         return False
     if op in _ELEMENTWISE:
-        return all(rank <= 1 for rank in ranks)
+        return all((sizes_of(x) or [])[:-1] == (sizes_of(node.outputs[0]) or [])[:-1] for x in moving)
     if moving != [node.inputs[0]]:
         return False
     last = (-1, len(moving[0].shape or ()) - 1)

@@ -32,6 +32,7 @@ def settle_indices(model: ir.Model, editor: Editor) -> None:
             assert data is not None and indices is not None
             if op == "GatherElements":
                 _from_one_row(builder, data, indices)
+                _from_each_matrix(builder, data, indices)
             elif op == "GatherND" and (places := constant(indices)) is not None:
                 _by_constant(builder, data, places)
             elif indices in ramps:
@@ -109,10 +110,37 @@ def _pick(builder: Rebuilder, data: ir.Value, places: NDArray[Any], samples: lis
 
 def _from_one_row(builder: Rebuilder, data: ir.Value, indices: ir.Value) -> None:
     """GatherElements from a constant whose rows are all alike is a look-up in that row."""
-    source = data.producer()
-    rows = constant(operand(source, 0) if source and standard_op(source) == "Expand" else data)
+    rows = _unexpanded(data)
     if rows is None or not rows.ndim or not rows.size or not data.shape or data.shape[-1] != rows.shape[-1]:
         return
     rows = rows.reshape(-1, rows.shape[-1])
     if builder.node.attributes.get_int("axis", 0) in (-1, len(data.shape) - 1) and (rows == rows[0]).all():
         builder.finish(builder.add("Gather", rows[0], indices))
+
+
+def _from_each_matrix(builder: Rebuilder, data: ir.Value, indices: ir.Value) -> None:
+    """GatherElements along the rows of a stack of matrices, by the same constant places in each."""
+    places, shape, wanted = _unexpanded(indices), known_shape(data), known_shape(indices)
+    if not builder.node.graph or places is None or not shape or not wanted or len(shape.dims) != 3:
+        return
+    alike = (
+        places.size
+        and places.shape[-2:] == wanted.dims[1:]
+        and (places == places.reshape(-1, *wanted.dims[1:])[0]).all()
+    )
+    whole = (shape.batched, shape.dims[:2]) == (wanted.batched, wanted.dims[:2])
+    _, height, width = shape.dims
+    if (
+        alike
+        and whole
+        and builder.node.attributes.get_int("axis", 0) in (2, -1)
+        and -width <= places.min() <= places.max() < width
+    ):
+        flat = places.reshape(-1, *wanted.dims[1:])[0] % width + np.arange(height)[:, None] * width
+        builder.finish(builder.add("Gather", builder.reshape(data, [-1, height * width]), flat, axis=1))
+
+
+def _unexpanded(value: ir.Value) -> NDArray[Any] | None:
+    """The constant that the value is, or broadcasts."""
+    source = value.producer()
+    return constant(operand(source, 0) if source and standard_op(source) == "Expand" else value)

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.inference import infer
 from tensorgraft.graph.nodes import constant, standard_op
-from tensorgraft.graph.shapes import KnownShape, known_shape
+from tensorgraft.graph.rebuilding import Rebuilder
+from tensorgraft.graph.shapes import KnownShape, batch_dim, known_shape
 
 _SOURCE = "tensorgraft.batch_source"
 
@@ -21,18 +21,16 @@ def settle_repeats(model: ir.Model, editor: Editor) -> None:
         shape = known_shape(node.outputs[0]) if node.outputs else None
         if not shape or not shape.batched or (unit := _repeated(node, shape)) is None:
             continue
-        start = len(editor.added)
-        size = editor.insert(node, "Gather", editor.insert(node, "Shape", batched[0]), np.zeros(1, np.int64))
-        size = editor.insert(node, "Mul", size, np.array(shape.dims[:1], np.int64))
-        target = editor.insert(node, "Concat", size, np.array(shape.dims[1:], np.int64), axis=0)
-        for added in editor.added[start:]:
-            infer(model, added)
-        node.op_type = "Expand"
-        node.attributes.clear()
-        editor.set_input(node, 0, unit)
-        node.resize_inputs(2)
-        node.replace_input_with(1, target)
-        node.meta[_SOURCE] = batched[0]
+        builder = Rebuilder(model, editor, node)
+        # A Tile may give each sample several places along the first axis, which an Expand cannot.
+        several = unit.ndim == len(shape.dims) and len(unit) > 1
+        first, *rest = (1, *shape.dims) if several else shape.dims
+        size = builder.add("Gather", builder.add("Shape", batched[0]), np.zeros(1, np.int64))
+        size = builder.add("Mul", size, np.array([first], np.int64))
+        value = builder.add("Expand", unit, builder.add("Concat", size, np.array(rest, np.int64), axis=0))
+        value.shape = ir.Shape([batch_dim(first), *rest])
+        editor.added[-1].meta[_SOURCE] = batched[0]
+        builder.finish(builder.reshape(value, [-1, *shape.dims[1:]]))
 
 
 def batch_source(node: ir.Node) -> ir.Value | None:
@@ -47,6 +45,6 @@ def _repeated(node: ir.Node, shape: KnownShape) -> np.ndarray | None:
         value = node.attributes.get_tensor("value")
         return np.zeros((), np.float32) if value is None else value.numpy().reshape(())
     unit = constant(node.inputs[0]) if op in ("Expand", "Tile") else None
-    if op == "Tile" and unit is not None and unit.shape != (1, *shape.dims[1:]):
+    if op == "Tile" and unit is not None and unit.shape != shape.dims:
         return None
     return unit

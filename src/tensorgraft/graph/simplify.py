@@ -6,7 +6,7 @@ A value that survives keeps its name and its contents.
 
 import onnx_ir as ir
 
-from tensorgraft.graph import batch_shapes, contrib, folding, padding
+from tensorgraft.graph import batch_shapes, broadcasts, contrib, folding, padding
 from tensorgraft.graph.arithmetic import Arithmetic
 from tensorgraft.graph.batchnorm import fold_batchnorm
 from tensorgraft.graph.editor import Editor
@@ -44,6 +44,10 @@ def _prepare(model: ir.Model, editor: Editor, node: ir.Node) -> None:
         folding.squeeze_range_bounds(editor, node)
     elif op in padding.WINDOWED:
         padding.resolve_auto_pad(editor, node)
+    elif op == "Gather":
+        broadcasts.look_up_once(editor, node)
+    elif op in broadcasts.BROADCASTING:
+        broadcasts.read_unexpanded(editor, node)
     else:
         contrib.expand(model, editor, node)
 

@@ -6,11 +6,13 @@ import onnx_ir as ir
 
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.batch_first import keep_batch_first
+from tensorgraft.graph.doubles import narrow_doubles
 from tensorgraft.graph.duplicates import merge_masks
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.indices import settle_indices
 from tensorgraft.graph.names import require_known
 from tensorgraft.graph.opset import OLDEST
+from tensorgraft.graph.picking import pick_by_summing
 from tensorgraft.graph.repeats import settle_repeats
 from tensorgraft.graph.simplify import simplify
 
@@ -24,6 +26,8 @@ def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> 
         raise InputError(f"The model cannot take input shapes {dict(shapes)}. {error}") from error
     if model.opset_imports[""] >= OLDEST:
         editor = Editor(model.graph)
+        narrow_doubles(editor)
+        pick_by_summing(model, editor)
         settle_indices(model, editor)
         keep_batch_first(model, editor)
         settle_repeats(model, editor)

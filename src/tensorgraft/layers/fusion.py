@@ -6,19 +6,14 @@ repeated and every output survives. Values inside a merged layer stay in float32
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import TypeVar
-
-import numpy as np
 
 from tensorgraft.layers.activations import with_gelu
 from tensorgraft.layers.expression import (
-    RESULT,
     Apply,
     Constant,
     Expression,
     Load,
     Result,
-    compact,
     loads,
     substitute,
     walk,
@@ -32,19 +27,24 @@ from tensorgraft.layers.layer import (
     Lookup,
     Normalise,
     Pointwise,
-    Pool,
     Reduce,
     Resample,
     Window,
 )
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.projections import with_projections_merged
-from tensorgraft.layers.rewriting import composed, inlined, redirected, with_load_replaced
+from tensorgraft.layers.projections import with_projections_merged, with_scales_gathered
+from tensorgraft.layers.reshaping import Reshaping, keeps_order, only_reshapes
+from tensorgraft.layers.rewriting import (
+    composed,
+    inlined,
+    redirected,
+    rejoined,
+    standing_for,
+    with_load_replaced,
+)
 from tensorgraft.layers.schedule import schedule
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16
 from tensorgraft.layers.tokens import with_unread_tokens_dropped
-
-L = TypeVar("L", bound=Layer)
 
 # Beyond these a kernel runs short of registers and is slow to compile.
 MAX_EPILOGUE_NODES = 96
@@ -59,6 +59,7 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     Composite layers give way to their steps, unless the backend takes `composites`.
     """
     program = with_projections_merged(_fused(program if composites else inlined(program), side_inputs))
+    program = with_scales_gathered(program)
     while (narrowed := with_unread_tokens_dropped(program)) is not program:
         program = _fused(narrowed, side_inputs)
     return program
@@ -90,6 +91,8 @@ class _Fusion:
             )
 
     def merge_with_a_writer(self, layer: Layer) -> bool:
+        if isinstance(layer, Concat) and self._join_parts(layer):
+            return True
         writers = [self.writer[n] for n in layer.reads if n in self.writer and n not in self.outputs]
         for first in sorted(writers, key=self._preference, reverse=True):
             merged = self._merged(first, layer)
@@ -103,13 +106,30 @@ class _Fusion:
                 return True
         return False
 
+    def _join_parts(self, concat: Concat) -> bool:
+        """Parts of one tensor put together again, as in a roll or a rotary embedding, are one selection."""
+        private = [
+            name for name in concat.inputs if self.readers[name] == {concat} and name not in self.outputs
+        ]
+        parts = [self.writer[name] for name in private if name in self.writer]
+        joined = rejoined(concat, parts) if len(parts) == len(concat.inputs) else None
+        names = () if joined is None else (joined.input, *concat.inputs)
+        if (
+            joined is None
+            or len({self.tensors[name].dtype for name in names}) > 1
+            or not self._allowed(joined)
+        ):
+            return False
+        for layer in dict.fromkeys((concat, *parts)):
+            self._remove(layer)
+        self._add(joined)
+        return True
+
     def _tidied(self, layer: Layer) -> Layer:
         """A merged layer in its plainest form."""
         output = self.tensors[layer.output]
         idle = (
-            isinstance(layer, Copy)
-            and self.tensors[layer.input].shape == output.shape
-            and _keeps_order(layer)
+            isinstance(layer, Copy) and self.tensors[layer.input].shape == output.shape and keeps_order(layer)
         )
         if idle and not isinstance(layer.epilogue, Result):
             loaded = Load(layer.reads[0])
@@ -124,78 +144,30 @@ class _Fusion:
     def _merged(self, first: Layer, second: Layer) -> Layer | None:
         """One layer that does the work of both."""
         middle, output = self.tensors[first.output], self.tensors[second.output]
-        renames = isinstance(second, Copy) and _only_reshapes(second) and middle.shape == output.shape
+        renames = isinstance(second, Copy) and only_reshapes(second) and middle.shape == output.shape
         if renames and middle.dtype == output.dtype:
             if output.origin is None:
                 self.tensors[second.output] = middle
-            return _standing_for(first, second)  # whatever else reads the tensor can read it by its new name
+            return standing_for(first, second)  # whatever else reads the tensor can read it by its new name
         if self.readers[first.output] != {second}:
             return None
         if isinstance(second, Pointwise) and middle.shape == output.shape and not isinstance(first, Concat):
             epilogue = with_load_replaced(second.epilogue, first.output, first.epilogue)
-            return fold_affine(replace(_standing_for(first, second), epilogue=epilogue))
+            return fold_affine(replace(standing_for(first, second), epilogue=epilogue))
         if first.output in loads(second.epilogue):
             return _summed(first, second) if middle.shape == output.shape else None
         match first, second:
-            case Copy(), Copy() if self._cancel(first, second):
-                order = tuple(range(len(first.order)))
-                return replace(_standing_for(second, first), input=first.input, order=order)
             case _, Copy():
-                return self._reshaped(first, second) or self._moved_after(first, second)
+                return Reshaping(self.tensors, self.writer).merged(first, second)
             case Pointwise(), Reduce() if middle.shape == second.shape and first.reads and self.side_inputs:
                 operand = with_load_replaced(second.operand, first.output, first.epilogue)
-                return replace(_standing_for(second, first), operand=operand)
+                return replace(standing_for(second, first), operand=operand)
             case Pointwise(), Normalise() if middle.shape == output.shape and self.side_inputs:
                 operand = with_load_replaced(second.operand, first.output, first.epilogue)
-                return replace(_standing_for(second, first), operand=operand)
+                return replace(standing_for(second, first), operand=operand)
             case Resample(), Resample() if both := composed(first, second):
-                return _standing_for(both, first)
+                return standing_for(both, first)
         return None
-
-    def _cancel(self, first: Copy, second: Copy) -> bool:
-        """Whether the second puts the elements back in the order that the first found them in."""
-        if _keeps_order(first) or _keeps_order(second) or not isinstance(first.epilogue, Result):
-            return False
-        source, middle = self.tensors[first.input], self.tensors[first.output]
-        places = np.arange(source.rows * source.channels, dtype=np.int32)
-        moved = places.reshape(source.shape).transpose(first.order).reshape(middle.shape)
-        return source.dtype == middle.dtype and np.array_equal(moved.transpose(second.order).ravel(), places)
-
-    def _reshaped(self, first: Layer, copy: Copy) -> Layer | None:
-        """`first` writing in the shape that the copy would give."""
-        old, new = self.tensors[first.output], self.tensors[copy.output]
-        match first:
-            case Conv() | Pool():
-                fits = old.image == new.image
-            case Reduce():
-                fits = old.channels == new.channels
-            case _:
-                fits = isinstance(first, Copy)
-        if not fits or not _only_reshapes(copy) or (loads(first.epilogue) and old.shape != new.shape):
-            return None
-        return replace(_standing_for(first, copy), epilogue=self._carried(first.epilogue, copy))
-
-    def _moved_after(self, first: Layer, copy: Copy) -> Layer | None:
-        """The copy, with the pointwise work before it done in its epilogue."""
-        if not isinstance(first, Pointwise) or len(first.reads) != 1:
-            return None
-        (source,) = first.reads
-        if self.tensors[source].shape != self.tensors[first.output].shape:
-            return None
-        before = self._carried(with_load_replaced(first.epilogue, source, RESULT), copy)
-        epilogue = substitute(copy.epilogue, lambda leaf: before if isinstance(leaf, Result) else leaf)
-        return replace(_standing_for(copy, first), input=source, epilogue=epilogue)
-
-    def _carried(self, epilogue: Expression, copy: Copy) -> Expression:
-        """The expression with its constants laid out as the copy's output is."""
-        old, new = self.tensors[copy.input].shape, self.tensors[copy.output].shape
-
-        def carry(leaf: Expression) -> Expression:
-            if isinstance(leaf, Constant) and leaf.value.ndim:
-                return compact(np.broadcast_to(leaf.value, old).transpose(copy.order).reshape(new))
-            return leaf
-
-        return substitute(epilogue, carry)
 
     def _allowed(self, layer: Layer) -> bool:
         formulas = (
@@ -230,7 +202,7 @@ def _summed(first: Layer, second: Layer) -> Lookup | None:
     match first, second, second.epilogue:
         case Lookup(epilogue=Result()), Lookup(), Apply("Add", (Result(), Load()) | (Load(), Result())):
             indices, tables = first.indices + second.indices, first.tables + second.tables
-            return replace(_standing_for(first, second), indices=indices, tables=tables)
+            return replace(standing_for(first, second), indices=indices, tables=tables)
     return None
 
 
@@ -251,15 +223,3 @@ def _unclamped(expression: Expression) -> Expression:
         case Apply("Max" | "Min", (inner, Constant(bound))) if bound.ndim <= 1:
             return _unclamped(inner)
     return expression
-
-
-def _only_reshapes(copy: Copy) -> bool:
-    return isinstance(copy.epilogue, Result) and _keeps_order(copy)
-
-
-def _keeps_order(copy: Copy) -> bool:
-    return list(copy.order) == sorted(copy.order)
-
-
-def _standing_for(layer: L, other: Layer) -> L:
-    return replace(layer, nodes=tuple(dict.fromkeys(layer.nodes + other.nodes)))

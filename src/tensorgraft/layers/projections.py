@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorgraft.layers.expression import Result
+from tensorgraft.layers.expression import RESULT, Apply, Constant, Result
 from tensorgraft.layers.layer import Attention, Conv, Layer, Resample, Taps, Window
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.schedule import schedule
@@ -35,6 +35,29 @@ def with_projections_merged(program: Program) -> Program:
                 nodes=(), input=name, output=conv.output, axes=(None, None, channels)
             )
     return replace(program, tensors=tensors, layers=schedule(writer, program.outputs))
+
+
+def with_scales_gathered(program: Program) -> Program:
+    """A slice of queries that is only scaled leaves that to the attention, and so needs no kernel."""
+    writer = dict(program.writer)
+    for layer in program.layers:
+        source = writer.get(layer.query) if isinstance(layer, Attention) else None
+        if (
+            not isinstance(layer, Attention)
+            or not isinstance(source, Resample)
+            or source.output in program.outputs
+        ):
+            continue
+        alone = (
+            program.readers[source.output] == [layer] and source.output not in replace(layer, query="").reads
+        )
+        match source.epilogue:
+            case Apply("Mul", (Result(), Constant(factor))) if (
+                alone and not factor.ndim and 0 < factor < np.inf
+            ):
+                writer[source.output] = replace(source, epilogue=RESULT)
+                writer[layer.output] = replace(layer, scale=layer.scale * float(factor))
+    return replace(program, layers=tuple(writer.values()))
 
 
 def _attention_after(program: Program, conv: Conv) -> Layer | None:

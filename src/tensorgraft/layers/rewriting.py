@@ -1,10 +1,22 @@
 """Changes to single layers that leave what they compute as it is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
-from tensorgraft.layers.expression import Expression, Load, Result, substitute, walk
+from tensorgraft.layers.expression import (
+    RESULT,
+    Apply,
+    Expression,
+    Load,
+    Result,
+    apply,
+    compact,
+    substitute,
+    walk,
+)
 from tensorgraft.layers.layer import (
     Attention,
     Composite,
@@ -19,6 +31,8 @@ from tensorgraft.layers.layer import (
     Taps,
 )
 from tensorgraft.layers.program import Program
+
+L = TypeVar("L", bound=Layer)
 
 
 def inlined(program: Program) -> Program:
@@ -74,3 +88,31 @@ def composed(first: Resample, second: Resample) -> Resample | None:
         for a, b in zip(first.axes, second.axes, strict=True)
     )
     return replace(second, input=first.input, axes=axes, fill=first.fill if first.fills else second.fill)
+
+
+def rejoined(concat: Concat, parts: Sequence[Layer]) -> Resample | None:
+    """One layer for a Concat and its inputs' writers, if they only select along its axis and negate."""
+    indices, signs, rank = [], [], 0
+    for part in parts:
+        if not isinstance(part, Resample) or not part.selects or part.fills or part.reads != parts[0].reads:
+            return None
+        negates = isinstance(part.epilogue, Apply) and part.epilogue.operator == "Neg"
+        core = part.epilogue.operands[0] if isinstance(part.epilogue, Apply) and negates else part.epilogue
+        taps = part.axes[concat.axis]
+        if taps is None or sum(map(bool, part.axes)) > 1 or not isinstance(core, Result):
+            return None
+        rank = len(part.axes)
+        indices.append(taps.index)
+        signs.append(np.full(len(taps.index), -1.0 if negates else 1.0))
+    sign = np.concatenate(signs).reshape([-1 if axis == concat.axis else 1 for axis in range(rank)])
+    return Resample(
+        nodes=tuple(dict.fromkeys(node for layer in (concat, *parts) for node in layer.nodes)),
+        input=parts[0].reads[0],
+        output=concat.output,
+        axes=tuple(Taps(np.concatenate(indices)) if axis == concat.axis else None for axis in range(rank)),
+        epilogue=RESULT if (sign == 1).all() else apply("Mul", RESULT, compact(sign)),
+    )
+
+
+def standing_for(layer: L, other: Layer) -> L:
+    return replace(layer, nodes=tuple(dict.fromkeys(layer.nodes + other.nodes)))

@@ -109,7 +109,7 @@ def in_pieces(draft: Draft, node: ir.Node) -> bool:
         return False
     if min(len(dims(x)) for x in factors) < 2 or max(dims(query)[-1], dims(value)[-1]) > MAX_DEPTH:
         return False
-    heads = _count_heads(pieces, query)
+    heads = max(_count_heads(pieces, factor) for factor in factors)
     masks = Masks(pieces, (math.prod(shape[:-2]) // heads, heads, *shape[-2:]))
     try:
         mask = _mask(masks, found.maskings)
@@ -183,14 +183,14 @@ def _is_private(nodes: Sequence[ir.Node]) -> bool:
     return not any(value.is_graph_output() or set(value.consumers()) - set(nodes) for value in outputs)
 
 
-def _count_heads(pieces: Pieces, query: ir.Value) -> int:
+def _count_heads(pieces: Pieces, factor: ir.Value) -> int:
     """Any way to group the leading axes is right; the one that the model began with needs no copies."""
-    while len(dims(query)) == 3 and (node := pieces.peek(query, "Reshape")):
+    while len(dims(factor)) == 3 and (node := pieces.peek(factor, "Reshape")):
         source = operand(node, 0)
-        if dims(source)[-2:] != dims(query)[-2:]:
+        if dims(source)[-2:] != dims(factor)[-2:]:
             break
-        query = source
-    return dims(query)[-3] if len(dims(query)) > 3 else 1
+        factor = source
+    return dims(factor)[-3] if len(dims(factor)) > 3 else 1
 
 
 def _mask(masks: Masks, maskings: Sequence[_Masking]) -> Expression | None:

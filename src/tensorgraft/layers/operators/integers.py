@@ -88,6 +88,19 @@ def _is_data(node: ir.Node, index: int) -> bool:
     return not index or node.op_type in _CHOICES | _COMPARISONS | _ARITHMETIC
 
 
+def _is_looked_up(value: ir.Value) -> bool:
+    """Whether the value, or what it was cast or reshaped from, chooses rows of a constant table."""
+    tables = (
+        operand(node, 0).const_value
+        for node, index in value.uses()
+        if index and standard_op(node) == "Gather"
+    )
+    if any(table is not None and max(table.shape.numpy()) < _EXACT for table in tables):
+        return True
+    node = value.producer()
+    return node is not None and standard_op(node) in ("Cast", "Reshape") and _is_looked_up(operand(node, 0))
+
+
 def _needs(value: ir.Value, depth: int) -> float:
     """The magnitude up to which the value must be exact. Beyond it, it only has to be close."""
     if value.is_graph_output() or not depth:
@@ -102,6 +115,8 @@ def _need(node: ir.Node, index: int, depth: int) -> float:
     if op == "Gather" and index:
         table = operand(node, 0).const_value
         return math.inf if table is None else max(table.shape.numpy()) + 1
+    if op in ("ArgMax", "ArgMin") and _is_looked_up(operand(node, 0)):
+        return 0  # one that is too large to be exact is an error anyway
     if not _is_known(node) or not _is_data(node, index) or op in ("ArgMax", "ArgMin", "CumSum"):
         return math.inf
     if op in _COMPARISONS:
@@ -112,6 +127,5 @@ def _need(node: ir.Node, index: int, depth: int) -> float:
     if op == "ReduceSum":  # as close as a sum of floats
         return math.inf if after else 0
     if op in _ARITHMETIC:
-        other = bound(operand(node, 1 - index))
-        return after + (other if op != "Mul" or other > _EXACT else 0)
+        return after + (0 if op == "Mul" else bound(operand(node, 1 - index)))
     return after

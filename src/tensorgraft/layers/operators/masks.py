@@ -44,13 +44,10 @@ class Masks:
     def read(self, value: ir.Value, frame: Shape, depth: int = _MOST_PIECES) -> Expression:
         """A value that broadcasts to `frame`: the scores, with their leading axes grouped in some way."""
         if is_constant(value):
-            array = constant_array(value, "a mask")
-            array = array.reshape((1,) * (len(frame) - array.ndim) + array.shape)
-            leading = frame[:-2] if math.prod(array.shape[:-2]) > 1 else array.shape[:-2]
-            array = np.broadcast_to(array, (*leading, *array.shape[-2:]))
-            return compact(
-                array.reshape(*(self.shape[:2] if math.prod(leading) > 1 else (1, 1)), *array.shape[-2:])
-            )
+            return self._constant(constant_array(value, "a mask"), frame)
+        source = self.pieces.draft.reshaped_from.get(value)
+        if source and (unit := self.pieces.draft.repeated.get(source)) is not None:
+            return self._constant(np.broadcast_to(unit, dims(source)).reshape(dims(value)), frame)
         node = self.pieces.peek(value, "Expand", "Reshape", *FORMULAS) if depth else None
         if node and node.op_type == "Expand":
             self.pieces.nodes.append(node)
@@ -86,6 +83,13 @@ class Masks:
             draft.masks[key] = draft.scratch(node, shape)
             draft.add(Pointwise(nodes=(), output=draft.masks[key], epilogue=mask))
         return Load(draft.masks[key]), causal
+
+    def _constant(self, array: reference.Array, frame: Shape) -> Constant:
+        array = array.reshape((1,) * (len(frame) - array.ndim) + array.shape)
+        if math.prod(array.shape[:-2]) == 1:
+            return compact(array.reshape(1, 1, *array.shape[-2:]))
+        array = np.broadcast_to(array, (*frame[:-2], *array.shape[-2:]))
+        return compact(array.reshape(*self.shape[:2], *array.shape[-2:]))
 
     def _loaded(self, value: ir.Value, frame: Shape) -> Load:
         shape = (1,) * (len(frame) - len(dims(value))) + dims(value)

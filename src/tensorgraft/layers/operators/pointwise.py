@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.layers.expression import Constant, Expression, Operator, apply
-from tensorgraft.layers.operators.draft import Draft
+from tensorgraft.layers.operators import integers
+from tensorgraft.layers.operators.draft import Draft, natural
 from tensorgraft.layers.operators.selection import repeat
 from tensorgraft.layers.operators.table import (
     Unsupported,
@@ -19,6 +20,7 @@ from tensorgraft.layers.operators.table import (
     operand,
     optional_operand,
 )
+from tensorgraft.layers.reference import evaluate
 
 # Takes the node, then an expression for each input that is present.
 Formula = Callable[..., Expression]
@@ -45,6 +47,12 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
             order = draft.cheapest_order(values, len(dims(node.outputs[0])))
             leaves = {value: draft.leaf(value, order) for value in values}
             output = node.outputs[0]
+            if output.dtype in integers.TYPES and all(isinstance(x, Constant) for x in leaves.values()):
+                operands = (
+                    draft.leaf(value, natural(len(order))) for value in values
+                )  # as positions are numbered
+                draft.fill(node, output, evaluate(build(node, *operands), None, {}, 1).astype(np.int64))
+                return
             if len(values) == 1 and (small := draft.expanded.get(values[0])):  # as a mask is cast
                 output = draft.step(output, dims(small))
             draft.pointwise(node, output, order, build(node, *(leaves[value] for value in values)))

@@ -1,0 +1,81 @@
+"""`x[arange(batch), scores.argmax(-1)]`, with which CLIP takes each text's last token, as a masked sum."""
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.nodes import constant, operand, standard_op
+from tensorgraft.graph.rebuilding import Rebuilder
+from tensorgraft.graph.shapes import KnownShape, known_shape
+
+
+def pick_by_summing(model: ir.Model, editor: Editor) -> None:
+    for node in list(model.graph):
+        if found := _flat(node) or _by_coordinates(node):
+            _rewrite(Rebuilder(model, editor, node), *found)
+
+
+def _flat(node: ir.Node) -> tuple[ir.Value, ir.Node] | None:
+    if standard_op(node) != "Gather" or node.attributes.get_int("axis", 0) != 0:
+        return None
+    flatten, total = _writer(node.inputs[0], "Flatten"), _writer(node.inputs[1], "Add")
+    data = flatten.inputs[0] if flatten and flatten.attributes.get_int("axis", 1) == 2 else None
+    if not data or not total or not (shape := known_shape(data)) or len(shape.dims) != 3:
+        return None
+    for place, start in (total.inputs, total.inputs[::-1]):
+        if (search := _writer(place, "ArgMax")) and _counts_samples(start, data, shape.dims[1]):
+            return data, search
+    return None
+
+
+def _by_coordinates(node: ir.Node) -> tuple[ir.Value, ir.Node] | None:
+    plain = standard_op(node) == "GatherND" and not node.attributes.get_int("batch_dims", 0)
+    pairs = _writer(node.inputs[1], "Concat") if plain else None
+    if not pairs or len(pairs.inputs) != 2 or pairs.attributes.get_int("axis") not in (1, -1):
+        return None
+    data, (samples, place) = node.inputs[0], map(_unsqueezed, pairs.inputs)
+    search = _writer(place, "ArgMax")
+    return (data, search) if data and search and _counts_samples(samples, data, 1) else None
+
+
+def _rewrite(builder: Rebuilder, data: ir.Value, search: ir.Node) -> None:
+    scores, output = search.inputs[0], builder.node.outputs[0]
+    if not scores or not data.shape or len(data.shape) != 3 or scores.shape != data.shape[:2]:
+        return
+    if search.attributes.get_int("axis", 0) not in (1, -1) or len(output.shape or ()) != 2:
+        return
+    if data.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or not (shape := known_shape(data)):
+        return
+    last = search.attributes.get_int("select_last_index", 0)
+    place = builder.add("Unsqueeze", builder.add("ArgMax", scores, axis=1, select_last_index=last), [2])
+    chosen = builder.add("Equal", place, np.arange(shape.dims[1]).reshape(1, -1, 1))
+    rows = builder.add("Where", chosen, data, np.zeros((), data.dtype.numpy()))
+    builder.finish(builder.add("ReduceSum", rows, [1], keepdims=0))
+
+
+def _counts_samples(value: ir.Value | None, data: ir.Value, step: int) -> bool:
+    """Whether it is 0, `step`, twice that and so on, once for each sample of the data."""
+    if (shape := known_shape(data)) is None:
+        return False
+    if (array := constant(value)) is not None:
+        return not shape.batched and np.array_equal(array.ravel(), np.arange(shape.dims[0]) * step)
+    if product := _writer(value, "Mul"):
+        factor = constant(operand(product, 1))
+        return (
+            factor is not None
+            and factor.tolist() in (step, [step])
+            and _counts_samples(product.inputs[0], data, 1)
+        )
+    # A Range has a batch's length only if it counts from 0 in ones.
+    counted = known_shape(value) if value and _writer(value, "Range") else None
+    return step == 1 and shape.batched and counted == KnownShape(shape.dims[:1], batched=True)
+
+
+def _unsqueezed(value: ir.Value | None) -> ir.Value | None:
+    node = _writer(value, "Unsqueeze")
+    return node.inputs[0] if node else value
+
+
+def _writer(value: ir.Value | None, op: str) -> ir.Node | None:
+    node = value.producer() if value else None
+    return node if standard_op(node) == op else None
