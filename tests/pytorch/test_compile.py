@@ -175,3 +175,28 @@ def test_a_module_made_in_inference_mode_compiles_and_is_left_as_it_was():
         model, x = nn.Linear(4, 4).eval(), torch.ones(2, 4)
         assert_close(compiled(model, x)(x), model(x))
     assert model.weight.requires_grad
+
+
+class Words(nn.Module):
+    def __init__(self, special=None):
+        super().__init__()
+        self.special, self.words, self.head = special, nn.Embedding(9, 8), nn.Linear(8, 4)
+        self.places = nn.Parameter(torch.randn(20, 8))
+
+    def forward(self, ids):
+        x = self.head(self.words(ids) + self.places[: ids.shape[1]]).tanh()
+        return -x if self.special and self.special(ids.shape[1]) else x
+
+
+def test_token_ids_may_have_any_length():
+    model = Words().eval()
+    engine = tg.compile(model, torch.randint(9, (1, 6)), device="cpu")
+    for shape in ((3, 1), (2, 20)):
+        ids = torch.randint(9, shape)
+        assert_close(engine(ids), model(ids))
+
+
+@pytest.mark.parametrize("special", [lambda n: n == 1, lambda n: n > 11])
+def test_a_length_that_the_module_branches_on_is_fixed(special):
+    engine = tg.compile(Words(special).eval(), torch.randint(9, (1, 6)), device="cpu")
+    assert engine.inputs[0].shape[1] == 6

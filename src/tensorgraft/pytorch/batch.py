@@ -1,4 +1,4 @@
-"""Tracing a module with a free batch, if it really does the same for every batch size."""
+"""Tracing a module with a free batch and length, if it really does the same for all of them."""
 
 import logging
 from collections.abc import Callable, Collection, Sequence
@@ -13,6 +13,44 @@ from tensorgraft.pytorch.trace import Function, Trace, trace
 log = logging.getLogger(__name__)
 
 _PROBES = (2, 3, 4, 5, 8, 17, 64, 129)  # the batch sizes that a trace must hold for
+_LONGEST = 512  # it must hold for every length up to this, or up to the longest that the module takes
+
+
+def divide_with_length(
+    function: Function, example: Tensors, divide: Callable[[Trace], Division]
+) -> Division | None:
+    """If the first input looks like token ids, its length is free too, as is every second axis as long."""
+    ids = example[0]
+    if ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
+        return None
+    free = [{axis for axis in (0, 1) if t.shape[axis : axis + 1] == (ids.shape[axis],)} for t in example]
+
+    def shapes_at(*sizes: int) -> list[tuple[int, ...]]:
+        pairs = zip(example, free, strict=True)
+        return [
+            tuple(sizes[axis] if axis in own else n for axis, n in enumerate(t.shape)) for t, own in pairs
+        ]
+
+    def cut(*sizes: int) -> list[torch.Tensor]:
+        return [t[tuple(map(slice, shape))] for t, shape in zip(example, shapes_at(*sizes), strict=True)]
+
+    def takes(length: int) -> bool:
+        with suppress(ModelError):
+            blank = list(map(torch.Tensor.new_empty, example, shapes_at(2, length)))
+            return bool(trace(function, blank, [()] * len(blank)))
+        return False
+
+    with suppress(ModelError, InputError):
+        traced = trace_free(function, example, free)
+        batch, length = ids.shape
+        if all(_holds_for(traced, function, cut(*sizes)) for sizes in ((1, length), (batch, 1))):
+            division = divide(traced)
+            if not division.cut.fallbacks and all(division.holds(shapes_at(n, length)) for n in _PROBES):
+                refused = (n for n in range(2, _LONGEST + 1) if not division.holds(shapes_at(2, n)))
+                if (first := next(refused, None)) is None or (first > length and not takes(first)):
+                    return division
+    log.info("The model depends on its length, which is fixed at the example's.")
+    return None
 
 
 def divide_with_batch(
@@ -28,7 +66,7 @@ def divide_with_batch(
     with suppress(ModelError, InputError):
         axes = [{*own, 0} if b else own for own, b in zip(free, batched, strict=True)]
         traced = trace_free(function, example, axes)
-        if _holds_for_one(traced, function, example, batched):
+        if _holds_for(traced, function, [t[:1] if b else t for t, b in zip(example, batched, strict=True)]):
             division = divide(traced)
             if all(division.holds(shapes_at(size)) for size in _PROBES):
                 return division
@@ -47,10 +85,9 @@ def _at_least_two(tensor: torch.Tensor, axes: Collection[int]) -> torch.Tensor:
     )
 
 
-def _holds_for_one(traced: Trace, function: Function, example: Tensors, batched: Sequence[bool]) -> bool:
+def _holds_for(traced: Trace, function: Function, one: Sequence[torch.Tensor]) -> bool:
     """A trace takes it for granted that a free size is not 1, so only a run can tell."""
-    one = [tensor[:1] if b else tensor for tensor, b in zip(example, batched, strict=True)]
-    device = next((tensor.device for tensor in example if tensor.is_cuda), torch.device("cpu"))
+    device = next((tensor.device for tensor in one if tensor.is_cuda), torch.device("cpu"))
     state = {name: tensor.clone() for name, tensor in function.named_buffers()}
     try:
         with same_random_numbers(device), as_traced(device):

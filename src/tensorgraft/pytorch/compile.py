@@ -15,7 +15,7 @@ from tensorgraft.compiler.request import Request
 from tensorgraft.compiler.shapes import declared_ranges
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.pytorch import archive
-from tensorgraft.pytorch.batch import divide_with_batch, trace_free
+from tensorgraft.pytorch.batch import divide_with_batch, divide_with_length, trace_free
 from tensorgraft.pytorch.calls import Convention
 from tensorgraft.pytorch.graft import Division, Program, Tensors, as_tensor
 from tensorgraft.pytorch.trace import Trace, tensor_places
@@ -75,7 +75,8 @@ def _divided(
         division = divide(trace_free(convention.function(), model.example, model.free))
     else:
         free = _declared_axes(request, convention.inputs, given)
-        division = divide_with_batch(convention.function(), given, free, divide)
+        found = divide_with_length(convention.function(), given, divide) if request.shapes is None else None
+        division = found or divide_with_batch(convention.function(), given, free, divide)
     return model, convention, given, division
 
 
