@@ -215,3 +215,11 @@ def sentences(count=3, seed=0):
     mask = np.ones_like(ids)
     mask[0, 4:] = mask[1:2] = 0
     return {"ids": np.where(mask, ids, 1), "mask": mask}
+
+
+def padded(count, seed=0):
+    """Sentences of three tokens or more, padded with token 1."""
+    random = np.random.default_rng(seed)
+    mask = np.arange(TOKENS) < random.integers(3, TOKENS + 1, (count, 1))
+    ids = random.permuted(np.tile(np.arange(3, WORDS), (count, 1)), axis=1)[:, :TOKENS]
+    return {"ids": np.where(mask, ids, 1), "mask": np.int64(mask)}

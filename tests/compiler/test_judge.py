@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from tensorgraft.compiler.classes import softmax
+from tensorgraft.compiler.classes import is_embedding, softmax
 from tensorgraft.compiler.judge import Judge, Standard
 from tensorgraft.compiler.metrics import top1_loss
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.quantize.precision import Precisions
-from tests import models
+from tests import encoders, models
 
 
 def noise(*shape, seed=0):
@@ -113,3 +113,29 @@ def test_an_infinity_fails_unless_the_float_model_has_it_too():
     masked = np.where(np.eye(32, 200, 1), -np.inf, logits())
     assert not score([], logits(), masked).passed
     assert score([], masked, masked).passed
+
+
+def test_errors_at_padded_tokens_do_not_count():
+    model, batch = clean(read(encoders.text())), encoders.padded(8)
+    name, expected = model.graph.outputs[0].name, noise(8, encoders.TOKENS, 16)
+    judge = Judge(model, [{name: expected}], Standard(), [batch])
+    actual = np.where(batch["mask"][..., None], 1.02 * expected, 100)
+    assert judge.scores([{name: actual}], Precisions("int8"))[0].error == pytest.approx(0.02)
+
+
+@pytest.mark.parametrize(
+    ("style", "embedding"),
+    [
+        ({}, True),
+        ({"norm": "pieces", "head": "mean"}, True),
+        ({"norm": "rms"}, True),
+        ({"head": "first token"}, False),
+    ],
+)
+def test_normalised_vectors_are_embeddings_until_a_product_reads_them(style, embedding):
+    assert is_embedding(clean(read(encoders.text(**style))).graph.outputs[0]) == embedding
+
+
+@pytest.mark.parametrize(("ending", "tolerance"), [(["LpNormalization"], 0.09), (["Abs", "Sqrt"], 0.05)])
+def test_embeddings_are_held_to_a_cosine(ending, tolerance):
+    assert score(ending, noise(32, 64)).tolerance == tolerance

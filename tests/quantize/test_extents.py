@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tensorgraft.layers.expression import Load, apply
 from tensorgraft.layers.layer import Pointwise
@@ -35,3 +36,28 @@ def test_an_activations_input_reaches_as_far_as_its_result_may():
     silu = Pointwise(nodes=(), output="y", epilogue=apply("Mul", Load("x"), apply("Sigmoid", Load("x"))))
     found = reaching(Extent(np.full(2, -9.0), np.array([1.0, 8.0])), silu, np.array([3.0, 5.0]))
     np.testing.assert_allclose(found.high, [3.13, 8], atol=0.08)
+
+
+def sparse(seed, samples=200):
+    """Features that are seldom active, as behind a GELU."""
+    return np.maximum(np.random.default_rng(seed).laplace(size=(samples, 8, 256)) - 3, -0.1)
+
+
+def lost(found, values):
+    return np.square(values.clip(found.low, found.high) - values).mean()
+
+
+def test_a_few_huge_channels_do_not_widen_the_others():
+    seen, spiked = sparse(0), sparse(0)
+    spiked[:, 0, :2] = 100
+    plain, found = (expected(Statistics.measure(x, 2), np.ones(256), clipping=True) for x in (seen, spiked))
+    assert found.high[:2].min() >= 100
+    assert np.median(found.high) < 2 * np.median(plain.high)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_channels_that_answer_to_rare_samples_get_room_for_new_ones(copies):
+    seen, new = (x[:, :1].repeat(8, axis=1) for x in (sparse(0).repeat(copies, axis=0), sparse(1)))
+    statistics = Statistics.measure(seen, 2)
+    found = expected(statistics, np.ones(256), clipping=True)
+    assert lost(found, new) < lost(Extent(statistics.low, statistics.high), new) / 4

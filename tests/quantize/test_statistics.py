@@ -20,7 +20,7 @@ def test_batch_size_and_order_do_not_matter(pieces):
     merged = functools.reduce(
         Statistics.merge, (Statistics.measure(piece, 1, factor=True) for piece in shuffled)
     )
-    for field in ("low", "high", "histogram", "signs"):
+    for field in ("low", "high", "next_low", "next_high", "histogram", "signs"):
         np.testing.assert_array_equal(getattr(merged, field), getattr(whole, field))
     np.testing.assert_allclose(merged.total, whole.total, rtol=1e-12)
     np.testing.assert_allclose(merged.products, whole.products, rtol=1e-12)

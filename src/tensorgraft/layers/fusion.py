@@ -58,7 +58,8 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     tensor, of a copy or of a matrix product; or a clamp of a convolution, a pool or one binary operation.
     Composite layers give way to their steps, unless the backend takes `composites`.
     """
-    program = with_projections_merged(_fused(program if composites else inlined(program), side_inputs))
+    program = _fused(program if composites else inlined(program), side_inputs)
+    program = with_projections_merged(program) if side_inputs else program  # a library would copy the slices
     program = with_scales_gathered(program)
     while (narrowed := with_unread_tokens_dropped(program)) is not program:
         program = _fused(narrowed, side_inputs)

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from tensorgraft.backends.cpu.integer import IntegerWriter
 from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
+from tensorgraft.backends.cpu.qdq import QdqWriter
 from tensorgraft.graph.editor import Names
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import RESULT, Load
@@ -85,7 +86,7 @@ class Builder:
 
 def written(program, flavour):
     opsets = {"": 13 if flavour is not IntegerWriter else 21, CONTRIB: 1}
-    emit = Nodes(Names([]), opsets[""])
+    emit = Nodes(Names([]), opsets[""], contrib=flavour is not QdqWriter)
     shapes = {name: ("batch", *program.tensors[name].shape[1:]) for name in program.inputs}
     inputs = {name: ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()}
     outputs = list(flavour(emit, program, inputs).write().values())

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.backends.cpu.nodes import Nodes
+from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
 from tensorgraft.layers.activations import spelled_out
 from tensorgraft.layers.expression import RESULT, Apply, Constant, Expression, Load, Operator, Result, walk
 
@@ -21,8 +21,7 @@ def write(
             values[node] = leaf(node)
             continue
         if node.operator in ("Gelu", "GeluTanh"):
-            leaves = partial(_in_gelu, emit, values[node.operands[0]])
-            values[node] = write(emit, spelled_out(node.operator, RESULT), leaves)
+            values[node] = _gelu(emit, node.operator, values[node.operands[0]])
             continue
         match _scalar_steps(node):
             case [("Min", 1, _), ("Max", 0, _), ("Add", beta, _), ("Mul", alpha, x), *_]:
@@ -34,6 +33,12 @@ def write(
             case _:
                 values[node] = _apply(emit, node.operator, [values[operand] for operand in node.operands])
     return values[epilogue]
+
+
+def _gelu(emit: Nodes, operator: Operator, x: ir.Value) -> ir.Value:
+    if emit.contrib:
+        return emit("Gelu" if operator == "Gelu" else "FastGelu", x, domain=CONTRIB)
+    return write(emit, spelled_out(operator, RESULT), partial(_in_gelu, emit, x))
 
 
 def _in_gelu(emit: Nodes, x: ir.Value, leaf: Result | Load | Constant) -> ir.Value:

@@ -58,7 +58,7 @@ def _rewritten(
 ) -> HostModel:
     model = model.clone()
     graph, editor = model.graph, Editor(model.graph)
-    emit = Nodes(editor.names, model.opset_imports[""])
+    emit = Nodes(editor.names, model.opset_imports[""], contrib=flavour is not QdqWriter)
     values = ir.convenience.create_value_mapping(graph)
     written: dict[str, ir.Value] = {}
     tapped: dict[str, ir.Value] = {}
@@ -78,7 +78,7 @@ def _rewritten(
     for name in filter(tapped.__contains__, taps):
         tapped[name].name, tapped[name].dtype = tap(name), ir.DataType.FLOAT
         graph.outputs.append(tapped[name])
-    if flavour is not QdqWriter:
+    if emit.contrib:
         model.opset_imports.setdefault(CONTRIB, 1)
     graph.sort()
     editor.prune()  # nothing reads the segments' own nodes any more

@@ -18,9 +18,10 @@ Operand = ir.Value | NDArray[Any] | np.generic | None
 class Nodes:
     """Collects nodes in running order. NumPy operands become initializers."""
 
-    def __init__(self, names: Names, opset: int) -> None:
+    def __init__(self, names: Names, opset: int, *, contrib: bool = True) -> None:
         self.names = names
         self.opset = opset
+        self.contrib = contrib  # whether ONNX Runtime's own operators may be used
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
         self.prefix = ""  # of the names given from now on, so that a profile shows the model's own

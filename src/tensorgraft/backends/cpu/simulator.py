@@ -1,15 +1,18 @@
 """Any backend's arithmetic, on the operators that ONNX Runtime is quickest with where those are exact."""
 
+import math
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+import onnx_ir as ir
 
-from tensorgraft.backends.cpu import windows
+from tensorgraft.backends.cpu import attention, transformers, windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.products import Products
 from tensorgraft.backends.cpu.steps import factors, shifted_bias
 from tensorgraft.backends.cpu.writer import Writer
-from tensorgraft.layers.layer import Conv
+from tensorgraft.layers.layer import Attention, Conv, Normalise
 from tensorgraft.layers.tensor import INT8
 
 
@@ -39,6 +42,16 @@ class Simulator(Writer):
             rows, self.zero_point(parts.zero), layer.weight[:, 0, 0].T, layer.scale, bias
         )
         return Placed(value, (*source.shape[:-1], output.channels))
+
+    def normalise(self, rows: Placed, layer: Normalise, affine: transformers.Affine) -> Placed:
+        # In rank 3, ONNX Runtime would fuse it with the sum before it, which takes five times as long.
+        shape = (math.prod(rows.shape[:-1]), 1, 1, rows.shape[-1])
+        return super().normalise(
+            Placed(self.emit.reshape(rows.to(Layout.NHWC, self.emit), shape), shape), layer, affine
+        )
+
+    def attend(self, factors: Sequence[Placed], mask: ir.Value | None, layer: Attention) -> Placed:
+        return attention.fused(self.emit, factors, mask, layer)
 
     @cached_property
     def products(self) -> Products:

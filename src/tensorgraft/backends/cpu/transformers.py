@@ -5,21 +5,39 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import Nodes
+from tensorgraft.layers.expression import RESULT, Apply, Constant, Expression, Result
 from tensorgraft.layers.layer import Attention, Lookup, Normalise
 from tensorgraft.layers.tensor import FLOAT32
 
 _HAS_LAYER_NORMALIZATION = 17
 
+Affine = tuple[NDArray[np.float32], NDArray[np.float32]]  # a gain and a bias for each channel
 
-def normalise(emit: Nodes, x: ir.Value, layer: Normalise, channels: int) -> ir.Value:
+
+def leading_affine(epilogue: Expression, channels: int) -> tuple[Affine, Expression]:
+    """The gain and bias that make up an epilogue, and what is left: all of it, if it is anything else."""
+    gain, bias = np.ones(channels, np.float32), np.zeros(channels, np.float32)
+    match epilogue:
+        case Apply("Mul", (Result(), Constant(given)) | (Constant(given), Result())) if given.ndim <= 1:
+            return (gain * given, bias), RESULT
+        case Apply("Add", (inner, Constant(given)) | (Constant(given), inner)) if given.ndim <= 1:
+            (found, before), rest = leading_affine(inner, channels)
+            if rest is RESULT:
+                return (found, before + given), RESULT
+    return (gain, bias), epilogue
+
+
+def normalise(emit: Nodes, x: ir.Value, layer: Normalise, affine: Affine) -> ir.Value:
     if layer.centred and emit.opset >= _HAS_LAYER_NORMALIZATION:
-        return emit("LayerNormalization", x, np.ones(channels, np.float32), epsilon=layer.epsilon)
+        return emit("LayerNormalization", x, *affine, epsilon=layer.epsilon)
     x = emit("Sub", x, emit.reduce("ReduceMean", x, -1)) if layer.centred else x
     variance = emit.reduce("ReduceMean", emit("Pow", x, np.float32(2)), -1)
-    return emit("Div", x, emit("Sqrt", emit("Add", variance, np.float32(layer.epsilon))))
+    x = emit("Mul", emit("Div", x, emit("Sqrt", emit("Add", variance, np.float32(layer.epsilon)))), affine[0])
+    return emit("Add", x, affine[1]) if layer.centred or affine[1].any() else x
 
 
 def attention(emit: Nodes, factors: Sequence[Placed], mask: ir.Value | None, layer: Attention) -> Placed:

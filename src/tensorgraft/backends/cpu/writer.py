@@ -56,7 +56,12 @@ class Writer:
         output, expression = self.tensors[layer.output], layer.epilogue
         if output.dtype == INT8 and output.encoding and (bounded := clamped(expression, output)).saturates:
             expression = bounded.expression
-        result = self.result(layer)
+        if isinstance(layer, Normalise):
+            affine, expression = transformers.leading_affine(expression, output.channels)
+            rows = self.evaluate(layer.operand, None, output.shape)
+            result: Placed | None = self.normalise(rows, layer, affine)
+        else:
+            result = self.result(layer)
         result = result and result.reshaped(output.shape, self.emit)
         return self.store(self.evaluate(expression, result, output.shape), output)
 
@@ -79,10 +84,6 @@ class Writer:
                 return self._reduce(layer)
             case MatMul():
                 return self._matmul(layer)
-            case Normalise():
-                shape = self.tensors[layer.output].shape
-                rows = self.evaluate(layer.operand, None, shape).to(Layout.NHWC, self.emit)
-                return Placed(transformers.normalise(self.emit, rows, layer, shape[-1]), shape)
             case Attention():
                 return self._attention(layer)
             case Lookup():
@@ -198,6 +199,13 @@ class Writer:
         value = windows.pool(self.emit, self.image(self.real(layer.input), source), layer, source, output)
         return Placed(value, output.image, Layout.NCHW)
 
+    def normalise(self, rows: Placed, layer: Normalise, affine: transformers.Affine) -> Placed:
+        value = transformers.normalise(self.emit, rows.to(Layout.NHWC, self.emit), layer, affine)
+        return Placed(value, rows.shape)
+
+    def attend(self, factors: Sequence[Placed], mask: ir.Value | None, layer: Attention) -> Placed:
+        return transformers.attention(self.emit, factors, mask, layer)
+
     def image(self, placed: Placed, tensor: Tensor, layout: Layout = Layout.NCHW) -> ir.Value:
         return placed.reshaped(tensor.image, self.emit).to(layout, self.emit)
 
@@ -245,7 +253,7 @@ class Writer:
 
         factors = [self.real(name) for name in (layer.query, layer.key, layer.value)]
         mask = None if layer.mask is None else epilogue.write(self.emit, layer.mask, leaf)
-        return transformers.attention(self.emit, factors, mask, layer)
+        return self.attend(factors, mask, layer)
 
     def _composite(self, layer: Composite) -> Placed:
         """The model's own node, on the tensor as the model had it."""
