@@ -8,6 +8,7 @@ from tensorgraft.backends.cuda.assembly import assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.layers import reference
 from tensorgraft.runtime.device import resolve
 from tests.backends.cuda import blocks, programs
 from tests.backends.cuda.running import run
@@ -64,17 +65,19 @@ def test_layers_are_not_fused_where_that_would_lose_or_change_a_value(case):
 
 
 @pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("size", "channels"), [((7, 5), 70), ((23, 19), 20)])
-def test_integer_sums_give_the_average_of_float_ones(size, channels, device):
+@pytest.mark.parametrize(("size", "channels"), [((7, 5), 70), ((17, 16), 40)])
+def test_every_way_to_sum_int8_pixels_gives_their_average(size, channels, device):
     program = programs.make(
         lambda b: b.pool(b.input(*size, channels), "average", programs.window(size)), "int8"
     )
     storage, target = Storage(program, flexible=False), targets.find(resolve(device).target)
-    [before], [general, exact], [after] = options(storage, target)
-    before, general, after = ((job, fewest_blocks(job, target)) for job in (before, general, after))
-    expected = answer(storage, [before, general, after], device)
-    for tactic in exact.tactics(target)[:2]:
-        np.testing.assert_equal(answer(storage, [before, (exact, tactic), after], device), expected)
+    [before], [job], [after] = options(storage, target)
+    before, after = ((each, fewest_blocks(each, target)) for each in (before, after))
+    first, *others = (
+        answer(storage, [before, (job, tactic), after], device) for tactic in job.tactics(target)
+    )
+    programs.assert_matches(program, first, reference.run(program, programs.inputs(program, BATCH)))
+    np.testing.assert_equal(others, [first] * len(others))
 
 
 @pytest.mark.parametrize(

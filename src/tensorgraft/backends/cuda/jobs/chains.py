@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, cast
 
-from tensorgraft.backends.cuda.arguments import Axis, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import Axis, Output, Packed, Tactic, value_of
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
@@ -89,8 +89,9 @@ def _chain(links: Sequence[Convolution], shortcut: Convolution | None) -> Chain:
     bypass: tuple[Any, ...] = False, None, None, None
     if shortcut and out.side:
         y, packed, bypassed, _ = shortcut.arguments
-        bypass = True, y, packed, bypassed._replace(pointer=out.pointer)
+        bypass = True, y, packed, _with_dealt_vectors(bypassed._replace(pointer=out.pointer))
         out = out._replace(side=out.side._replace(pointer=out.pointer))
+    out = _with_dealt_vectors(out)
     sampled, jobs = _sampled(links), [shortcut, *links] if shortcut else links
     linked = x, first_filter, hidden, second_filter, out, third_filter, last, len(links)
     return Chain(
@@ -103,6 +104,14 @@ def _chain(links: Sequence[Convolution], shortcut: Convolution | None) -> Chain:
         links=tuple(links),
         shortcut=shortcut,
     )
+
+
+def _with_dealt_vectors(out: Output) -> Output:
+    """Int8 vectors in the order of a tile's columns, which threads read without conflicts."""
+    if out.pointer.dtype.itemsize > 1:
+        return out
+    dealt = (vector.array.reshape(-1, 4, 8, 2).swapaxes(1, 2).ravel() for vector in out.epilogue.vectors)
+    return out._replace(epilogue=out.epilogue._replace(vectors=tuple(map(Packed, dealt))))
 
 
 def _follow_on(links: Sequence[Convolution]) -> bool:

@@ -75,21 +75,32 @@ def stream(tactic: Tactic, results: int, loads: int, taps: int) -> Block:
     return Block(busy, 3 * busy, threads, 32 + 1.5 * results / threads, 0)
 
 
+def window(tactic: Tactic, itemsize: int, loads: int, taps: int) -> Block:
+    """A block whose threads each load so many runs of channels, for results of `taps` values each."""
+    results = tactic.columns * tactic.depth
+    busy = (
+        BLOCK
+        + loads * (2.4 + tactic.columns * itemsize)
+        + results * (3.4 + taps * (0.6 if itemsize == 1 else 2.1))
+    )
+    return Block(busy, 1.2 * busy, tactic.rows, 32 + 1.5 * results, 0)
+
+
 def strips(tactic: Tactic, lines: int, across: int, depth_bytes: int, finished: int, steps: int) -> Block:
     """A block with a product for each pixel under its windows. So many tiles take an epilogue of `steps`."""
     tile = tactic.rows * tactic.columns
     multiply = (
         lines * across * tactic.rows * max(tactic.columns, 40) * depth_bytes * 1.6 / TENSOR_BYTES_A_CYCLE
     )
-    busy = BLOCK + multiply + finished * tile * (0.036 + 0.023 * steps)
-    return Block(busy, 250 * lines + 0.9 * busy, 128, 100 + 2 * tactic.columns, tactic.columns * depth_bytes)
+    busy = BLOCK + multiply + finished * tile * (0.025 + 0.023 * steps)
+    return Block(busy, 250 * lines + 0.9 * busy, 128, 104 + 2 * tactic.columns, tactic.columns * depth_bytes)
 
 
 def prologue(tactic: Tactic, steps: int) -> Block:
     """A block that computes each step's left side before it multiplies."""
     operand, results = tactic.rows * tactic.depth, tactic.rows * tactic.columns
-    busy = BLOCK + steps * operand / (5 if tactic.rows == 64 else 6.5) + results / RESULTS_A_CYCLE
-    return Block(busy, steps * (1200 + operand / 8), 128, 40 + (2 * operand + results) / 128, 0)
+    busy = BLOCK + steps * operand / (5.5 if tactic.rows == 64 else 7.5) + results / RESULTS_A_CYCLE
+    return Block(busy, steps * (500 + operand / 8), 128, 40 + (2 * operand + results) / 128, 0)
 
 
 def sums(tactic: Tactic, turns: int) -> Block:

@@ -27,6 +27,7 @@ class Job(ABC):
     arguments: tuple[Any, ...]
     rows: int | Number  # what the kernel multiplies by the batch size
     shape: str  # the work for one image; jobs that agree in it are equally fast, and share their timings
+    registers: int | None = None  # the most for each thread, where a few more would cost a resident block
 
     @abstractmethod
     def tactics(self, target: Target) -> list[Tactic]:
@@ -61,7 +62,8 @@ class Job(ABC):
 
     def description(self, tactic: Tactic) -> str:
         """The kernel to compile. Jobs that differ only in what is passed at run time get the same one."""
-        return json.dumps({"kernel": self.kernel, "arguments": [*self._described, describe(tactic)]})
+        arguments = [*self._described, describe(tactic)]
+        return json.dumps({"kernel": self.kernel, "arguments": arguments, "registers": self.registers})
 
     @cached_property
     def _described(self) -> list[Any]:

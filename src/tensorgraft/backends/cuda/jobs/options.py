@@ -21,7 +21,7 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Attention, Conv, Layer, MatMul, Normalise, Pool, Reduce
 
 # Each takes the jobs of consecutive layers, and gives those that stand for the first few.
-_FUSIONS = chains.chains, strips.pooled, strips.expanded, gates.gated, prologues.prologues, sums.sums
+_FUSIONS = chains.chains, strips.pooled, strips.expanded, gates.gated, prologues.prologues
 _MOST_FUSED = 4
 
 
@@ -48,7 +48,7 @@ def _single(storage: Storage, layer: Layer) -> Job:
         case Conv():
             return convolutions.convolution(storage, layer)
         case Pool() if reductions.is_global(storage, layer):
-            return reductions.global_pool(storage, layer)
+            return sums.global_pool(storage, layer)
         case Pool():
             return windows.pool(storage, layer)
         case Reduce():

@@ -15,17 +15,17 @@ from tensorgraft.layers.layer import Pointwise
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, INT8
 
 _WIDEST = 128  # one tile holds every output channel, so that the prologue is computed once
+_DEPTH = 32  # deeper steps are slower: each thread then needs the vectors of more channels
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Prologue(Job):
     arguments: tuple[Output, Filter, Output]
-    depth: int
 
     def tactics(self, target: Target) -> list[Tactic]:
         columns = max(power_above(self.arguments[2].width), 16)
-        heights = (64, 128) if columns > 32 else (128, 256)
-        return [Tactic(rows, columns, self.depth, dealt=True) for rows in heights]
+        heights = (64, 128) if columns > 64 else (128,)
+        return [Tactic(rows, columns, _DEPTH, dealt=True) for rows in heights]
 
     def grid(self, tactic: Tactic) -> Grid:
         return Grid(value_of(self.rows), tactic.rows, 1)
@@ -35,7 +35,7 @@ class Prologue(Job):
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
-def prologues(jobs: Sequence[Job], target: Target, step: int = 64) -> Iterator[Prologue]:
+def prologues(jobs: Sequence[Job], target: Target) -> Iterator[Prologue]:
     match jobs:
         case [
             Streaming(layers=[Pointwise()], kernel="elements.pointwise") as first,
@@ -51,9 +51,8 @@ def prologues(jobs: Sequence[Job], target: Target, step: int = 64) -> Iterator[P
     plain = x.direct and packed.groups == 1 and not cells and x.pointer.dtype in (INT8, FLOAT16, BFLOAT16)
     linked = feeds(first, second) and private(first, second) and independent([first, second])
     if plain and linked and second.width <= _WIDEST:
-        depth = step if packed.span > 32 else 32
         if x.pointer.dtype == INT8:
-            packed = weights.for_lines(packed, depth, span=round_up(packed.span, depth))
+            packed = weights.for_lines(packed, _DEPTH, span=round_up(packed.span, _DEPTH))
         yield Prologue(
             kernel="prologues.with_prologue",
             storage=first.storage,
@@ -62,5 +61,4 @@ def prologues(jobs: Sequence[Job], target: Target, step: int = 64) -> Iterator[P
             arguments=(source._replace(pointer=source.side.pointer), packed, out),
             rows=second.rows,
             shape=f"{first.shape}, then {second.shape}",
-            depth=depth,
         )

@@ -21,6 +21,7 @@ from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, INT8
 from tensorgraft.runtime.plan import INTERPRETER
 
 _DEEPEST_BYTES = 512  # of a product, whose left side has to fit in registers
+_THREE_BLOCKS = 168  # registers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -134,6 +135,7 @@ def _strips(
         rows=second.rows,
         shape=f"{first.shape}, then {second.shape}",
         tiles=tiles,
+        registers=_THREE_BLOCKS if kernel == "expanded" and first.itemsize == 1 else None,
     )
 
 

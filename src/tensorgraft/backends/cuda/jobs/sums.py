@@ -1,17 +1,17 @@
 """The global average of an int8 image. Its sums are exact, so any tactic gives the same answer."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorgraft.backends.cuda.arguments import Output, Rows, Tactic, value_of
 from tensorgraft.backends.cuda.jobs import cost, reductions
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.jobs.links import fixed_sizes
+from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Pool
 from tensorgraft.layers.tensor import INT8
 
-_MOST_PIXELS = 2**24 // 128  # beyond this the general kernel's float32 sums may round
+_MOST_PIXELS = 2**31 // 128  # whose sum fits in 32 bits
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -21,7 +21,9 @@ class Sums(Job):
     def tactics(self, target: Target) -> list[Tactic]:
         _, pixels, out = self.arguments
         # A block of one warp needs no shared memory to finish its sums. Each thread loads 16 bytes.
-        tiles = [(128, 1), (64, 1), (16, 1)] if pixels <= 256 else [(64, 4), (32, 16), (16, 8), (16, 16)]
+        tiles = [(128, 1), (64, 1), (16, 1)]
+        if pixels > 256:
+            tiles = [(64, 4), (16, 8)] if pixels <= 1024 else [(32, 16), (16, 8), (16, 16)]
         found = []
         for columns, warps in tiles:
             rows = 512 * warps // columns
@@ -38,17 +40,17 @@ class Sums(Job):
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
-def sums(jobs: Sequence[Job], target: Target) -> Iterator[Sums]:
-    job, storage, pool = jobs[0], jobs[0].storage, jobs[0].layers[0]
-    if not (isinstance(pool, Pool) and reductions.is_global(storage, pool) and fixed_sizes(job)):
-        return
+def global_pool(storage: Storage, pool: Pool) -> Job:
+    """Summed in integers where that can be done, and otherwise as any reduction."""
+    general = reductions.global_pool(storage, pool)
     x, pixels = storage.rows(pool.input), pool.window.taps
-    if pool.kind == "average" and x.pointer.dtype == INT8 and pixels <= _MOST_PIXELS:
-        yield Sums(
-            kernel="gates.sum_pixels",
-            storage=storage,
-            layers=(pool,),
-            arguments=(x, pixels, job.arguments[-1]),
-            rows=job.rows,
-            shape=f"exact {job.shape}",
-        )
+    if pool.kind != "average" or x.pointer.dtype != INT8 or not fixed_sizes(general) or pixels > _MOST_PIXELS:
+        return general
+    return Sums(
+        kernel="gates.sum_pixels",
+        storage=storage,
+        layers=(pool,),
+        arguments=(x, pixels, general.arguments[-1]),
+        rows=general.rows,
+        shape=f"exact {general.shape}",
+    )

@@ -24,9 +24,10 @@ class Windows(Job):
     def tactics(self, target: Target) -> list[Tactic]:
         x = self.arguments[0]
         itemsize, taps = x.pointer.dtype.itemsize, x.down.size * x.across.size
-        runs = {min(run_bytes // itemsize, power_above(self.width)) for run_bytes in (4, 8, 16)}
+        run_sizes = (4, 8) if itemsize == 1 else (4, 8, 16)
+        runs = {min(run_bytes // itemsize, power_above(self.width)) for run_bytes in run_sizes}
         lines = (1, 2, 4, 7) if taps <= 49 else (1,)
-        most = 64 if taps <= 25 else 32  # results for each thread
+        most = 64 if itemsize == 1 and taps <= 25 else 32  # results for each thread
         return [Tactic(128, run, depth) for run in sorted(runs) for depth in lines if run * depth <= most]
 
     def grid(self, tactic: Tactic) -> Grid:
@@ -35,10 +36,10 @@ class Windows(Job):
         return Grid(self.images * pixels * -(-self.width // tactic.columns), tactic.rows, 1)
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        x, elements = self.arguments[0], tactic.rows * tactic.columns
+        x = self.arguments[0]
         lines = min(tactic.depth * x.down.size, (tactic.depth - 1) * x.down.stride + x.down.size)
         taps = x.down.size * x.across.size
-        block = cost.stream(tactic, elements * tactic.depth, elements * (lines * x.across.size + taps), taps)
+        block = cost.window(tactic, x.pointer.dtype.itemsize, lines * x.across.size + taps, taps)
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 

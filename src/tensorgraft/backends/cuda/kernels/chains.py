@@ -37,11 +37,13 @@ def multiply_columns(
     operand: tl.tensor, weights: Filter, out: Output, side: tl.tensor, start: tl.tensor, row: tl.tensor,
     exists: tl.tensor, tactic: Tactic,
 ) -> tl.tensor:  # fmt: skip
-    """The finished tile of a 1x1 convolution's channels from `start` on."""
+    """The finished tile of a 1x1 convolution's channels from `start` on. Its vectors are already dealt."""
     column = start + deal(out, tl.arange(0, tactic.columns), tactic)
     filters = load_weights(weights, column, True, 0, weights.pitch)
     result = multiply_add(operand, filters, zeros(weights, tactic.rows, tactic.columns), False)
-    vectors = load_vectors(out, start + tl.arange(0, tactic.columns), tactic)
+    vectors = [
+        tl.load(vector + start + tl.arange(0, tactic.columns))[None, :] for vector in out.epilogue.vectors
+    ]
     return finish(out, result.to(tl.float32), side, vectors, row, column[None, :], exists, tactic)
 
 

@@ -48,6 +48,7 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
     signature = dict(zip(kernel.arg_names, _rebuild(arguments, (), passed, fixed), strict=True))
     tactic = arguments[-2]["fields"]
     options = {"num_warps": tactic["warps"], "num_stages": tactic["stages"], "enable_fp_fusion": False}
+    options["maxnreg"] = json.loads(description)["registers"]
     triton.knobs.runtime.add_stages_inspection_hook = overlap.add_to_stages
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
     done = triton.compile(source, GPUTarget("cuda", capability, 32), options)

@@ -135,25 +135,35 @@ def pooled(
 
 
 @triton.jit
-def expand_line(
-    x: Image, weights: Filter, hidden: Output, down: Axis, place: tl.tuple, line: tl.tensor, tactic: Tactic
-) -> tl.tuple:
-    """The convolution's stored values in one line under the window. In int8, as one word."""
+def expand_lines(
+    x: Image, weights: Filter, hidden: Output, down: Axis, place: tl.tuple, first: tl.tensor,
+    count: tl.constexpr, tactic: Tactic,
+) -> tl.tuple:  # fmt: skip
+    """The convolution's stored values in some lines under the window. In int8, each line is one word."""
     filters, vectors, starts, k, top, tile_top, columns_inside, outside = place
-    offset = within(top + line, down) * (x.down.stride * x.across.extent * x.pitch)
-    taps = [load_taps(x, weights, start + offset, k, x.down.size, tactic) for start in starts]
-    inside = tl.where((tile_top + line).to(tl.uint32) < down.extent, columns_inside, 0)
-    values = ()  # type: tuple[tl.tensor, ...]
-    for column in tl.static_range(len(starts)):
-        patch = side_by_side(taps[column], 0, x.down.size)
-        total = multiply_add(patch, filters, zeros(weights, tactic.rows, tactic.columns), False)
-        value = finish(hidden, total.to(tl.float32), 0.0, vectors, 0, 0, True, tactic)
-        if filters.dtype != tl.int8:
-            value = tl.where((inside >> 8 * column & 1) != 0, widen(narrow(value, filters.dtype, False)), 0.0)
-        values += (value,)
-    if filters.dtype == tl.int8:
-        values = (round_to_word(values) & inside | outside & ~inside,)
-    return values
+    patches = ()  # type: tuple[tl.tensor, ...]
+    for line in tl.static_range(count):
+        offset = within(top + first + line, down) * (x.down.stride * x.across.extent * x.pitch)
+        for column in tl.static_range(len(starts)):
+            taps = load_taps(x, weights, starts[column] + offset, k, x.down.size, tactic)
+            patches += (side_by_side(taps, 0, x.down.size),)
+    found = ()  # type: tuple[tl.tensor, ...]
+    for line in tl.static_range(count):
+        inside = tl.where((tile_top + first + line).to(tl.uint32) < down.extent, columns_inside, 0)
+        values = ()  # type: tuple[tl.tensor, ...]
+        for column in tl.static_range(len(starts)):
+            total = zeros(weights, tactic.rows, tactic.columns)
+            total = multiply_add(patches[line * len(starts) + column], filters, total, False)
+            value = finish(hidden, total.to(tl.float32), 0.0, vectors, 0, 0, True, tactic)
+            if filters.dtype != tl.int8:
+                value = tl.where(
+                    (inside >> 8 * column & 1) != 0, widen(narrow(value, filters.dtype, False)), 0.0
+                )
+            values += (value,)
+        if filters.dtype == tl.int8:
+            values = (round_to_word(values) & inside | outside & ~inside,)
+        found += values
+    return found
 
 
 @triton.jit
@@ -175,10 +185,8 @@ def expanded(
         factor = tl.load(depthwise.pointer + tap * depthwise.pitch + consecutive)
         factors += (deal(out, factor, tactic)[None, :],)
     outside = deal(out, tl.load(padding + consecutive), tactic)[None, :]
-    hidden_vectors, vectors = (
-        load_vectors(hidden, consecutive, tactic),
-        load_vectors(out, consecutive, tactic),
-    )
+    hidden_vectors = load_vectors(hidden, consecutive, tactic)
+    vectors = load_vectors(out, consecutive, tactic)
 
     strip, k = places(x, length, tactic)
     image, _, top, left = locate(first_strip + strip, down, across, tactic)
@@ -197,13 +205,10 @@ def expanded(
     await_inputs(run)
 
     shared: tl.constexpr = down.size - down.stride
-    carried = ()  # type: tuple[tl.tensor, ...]
-    for line in tl.static_range(shared):
-        carried += expand_line(x, weights, hidden, down, place, line, tactic)
+    carried = expand_lines(x, weights, hidden, down, place, 0, shared, tactic)
     for step in tl.range(tactic.depth):
-        values = carried
-        for line in tl.static_range(shared, down.size):
-            values += expand_line(x, weights, hidden, down, place, step * down.stride + line, tactic)
+        first = step * down.stride + shared
+        values = carried + expand_lines(x, weights, hidden, down, place, first, down.stride, tactic)
         total = zeros(weights, tactic.rows, tactic.columns)
         for tap in tl.static_range(len(factors)):
             if filters.dtype == tl.int8:
