@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorgraft.engine import profiling, pytorch
+from tensorgraft.engine import profiling
 from tensorgraft.engine.call import Call
 from tensorgraft.engine.contents import Built, Policy, Recipe
+from tensorgraft.engine.libraries import library_of, signature
+from tensorgraft.engine.queued import QueuedCall, Replay
 from tensorgraft.engine.resources import Resources
 from tensorgraft.engine.runner import Runner
 from tensorgraft.engine.variants import Variants
@@ -44,7 +46,7 @@ class Dispatcher:
         self._resources = Resources(device)
         self._copy_streams = self._resources.transfers.copier.streams
         self._call_streams = StreamPool(device.platform)  # apart, as each comes to have an arena
-        self._replays: dict[object, pytorch.Replay] = {}
+        self._replays: dict[object, Replay] = {}
         self.variants = Variants(recipe, self._resources, inputs, outputs, built, policy, self._replays.clear)
         on_collection(self, partial(self.variants.stop, wait=False))
         self._workers = Threads(_WORKERS, "submit")
@@ -53,23 +55,23 @@ class Dispatcher:
 
     def answer(self, inputs: tuple[Any, ...], out: tuple[Any, ...]) -> Sequence[Any]:
         if self._replays:
-            replay = self._replays.get(pytorch.signature(inputs, out))
+            replay = self._replays.get(signature(inputs, out))
             if replay and (results := replay(inputs, out)):
                 return results
         arrays = named(inputs, self._inputs)
-        torch = pytorch.torch_for(inputs + out, self._resources)
-        if not torch:
+        library = library_of(inputs + out, self._resources.device)
+        if not library:
             with self._call_streams.borrow() as stream:
                 call = Call(self._resources, stream)
                 return self._finish(call, self._begin(call, arrays), out)
-        call = pytorch.TorchCall(self._resources, torch)
+        call = QueuedCall(self._resources, library)
         runner = self._begin(call, arrays)
         results = self._finish(call, runner, out)
         outputs = dict(zip(self._names, results, strict=True))
-        if runner and (replay := pytorch.Replay.of(torch, self._resources, runner, arrays, outputs)):
+        if runner and (replay := Replay.of(library, self._resources, runner, arrays, outputs)):
             if len(self._replays) >= _REPLAYS:
                 self._replays.clear()
-            self._replays[pytorch.signature(inputs, out)] = replay
+            self._replays[signature(inputs, out)] = replay
         return results
 
     def submit(self, arrays: Mapping[str, Any], pack: Callable[[Sequence[Any]], Any]) -> Future[Any]:

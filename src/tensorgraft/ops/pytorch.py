@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from tensorgraft.engine.pytorch import stream_getter
+from tensorgraft.engine.libraries import stream_getter
 from tensorgraft.errors import DeviceError, OutOfMemoryError
 from tensorgraft.ops import plans
 from tensorgraft.ops.operands import on_host
