@@ -11,6 +11,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ from tensorgraft.quantize.calibration import MAGIC, VERSION, Calibration
 from tensorgraft.quantize.fixed import FixedScales, Scale
 from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.runtime.device import CPU
+from tensorgraft.runtime.plan import Lengths
 from tests.engine import toy
 from tests.frontends.mxnet import files as mxnet
 from tests.fuzz.mutation import join, split
@@ -52,7 +54,8 @@ def _zipped(members):
 
 def engine_seeds(folder):
     model = serialise.from_bytes(toy.multiply(2).onnx)
-    built = toy.built("interpreter", 5, toy.plan("interpreter", 5, "x", "a"), toy.multiply(1, "a", "y"))
+    plan = replace(toy.plan("interpreter", 5, "x", "a"), lengths=Lengths(4, 5, ((4, 16), (5, 20))))
+    built = toy.built("interpreter", 5, plan, toy.multiply(1, "a", "y"))
     summary = tg.compile(
         serialise.from_bytes(toy.multiply(2).onnx), toy.batch(), device="cpu", min_segment_size=1
     ).summary()
@@ -184,7 +187,9 @@ def _mxnet_words():
 
 TARGETS = {
     "engine": Target(
-        engine_seeds, check_engine, ["Plan", "HostModel", "Pointer", "cpu", "sm_90", "engine.json"]
+        engine_seeds,
+        check_engine,
+        ["Plan", "HostModel", "Pointer", "TensorMap", "cpu", "sm_90", "engine.json"],
     ),
     "calibration": Target(
         calibration_seeds, check_calibration, ["F32", "F64", "I64", "BF16", "F8_E4M3", "BOOL", "__metadata__"]
