@@ -25,6 +25,13 @@ def test_an_unknown_name_is_an_attribute_error():
         _ = tg.optimise
 
 
+def test_ray_asks_for_its_extra():
+    script = "import sys, tensorgraft; sys.modules['ray'] = None; tensorgraft.ray"
+    assert (
+        "'ray' extra" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    )
+
+
 def test_every_error_is_a_tensorgraft_error():
     assert all(
         issubclass(getattr(tg, name), tg.TensorgraftError) for name in dir(tg) if name.endswith("Error")

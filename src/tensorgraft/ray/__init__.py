@@ -3,7 +3,11 @@
 Models, engines and calibrations travel as the bytes of their files, and data as plain arrays.
 """
 
-from tensorgraft.ray.calibration import sharded
-from tensorgraft.ray.inference import predict
+try:
+    from tensorgraft.ray.calibration import sharded
+    from tensorgraft.ray.inference import predict
+except ModuleNotFoundError as error:
+    error.add_note("Install tensorgraft with its 'ray' extra.")
+    raise
 
 __all__ = ["predict", "sharded"]
