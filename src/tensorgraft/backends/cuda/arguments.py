@@ -168,7 +168,8 @@ class Heads(NamedTuple):
     depth: int  # of one head's queries and keys
     value_depth: int
     lanes: int  # the power of two that holds `depth`
-    last_keys: int  # the power of two that holds the keys left after the whole steps
+    last_keys: int  # the size of a smaller last step, or 0
+    ragged: bool  # whether a step of the full size may reach past the last key
     tf32: bool
 
 

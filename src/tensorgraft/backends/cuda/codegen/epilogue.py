@@ -32,11 +32,12 @@ _TEMPLATES = {
 } | {name: f"libdevice.{name.lower()}({{}})" for name in _LIBRARY}  # fmt: skip
 # Quotients that are rounded or compared have to be exact, and those that end in 8 bits can be rough.
 _EXACT = _TEMPLATES | {"Div": "tl.div_rn(*tl.broadcast({}, {}))"}
-_ROUGH = _TEMPLATES | {
-    "Sigmoid": "rough_sigmoid({})",
-    "Gelu": "rough_gelu({}, 0.80015707, 0.03470090)",  # a minimax fit, right to 3e-4
-    "GeluTanh": "rough_gelu({}, 0.79788456, 0.03567741)",
+_DOUBLED = {
+    "Gelu": "twice_gelu({}, 0.80015707, 0.03470090)",  # a minimax fit, right to 3e-4
+    "GeluTanh": "twice_gelu({}, 0.79788456, 0.03567741)",
 }
+_ROUGH = _TEMPLATES | {"Sigmoid": "rough_sigmoid({})", "Swish": "rough_swish({})"}
+_ROUGH |= {name: f"{code} * 0.5" for name, code in _DOUBLED.items()}
 _SIXTEEN_BITS = _EXACT | {
     "Gelu": "close_gelu({}, 0.79750788, 0.03700565, -0.00035151730)",  # right to 3e-5
     "GeluTanh": "close_gelu({}, 0.79788456, 0.03567741, 0)",
@@ -106,6 +107,14 @@ def _is_multiplied(storage: Storage, name: str) -> bool:
     )
 
 
+def _swished(node: Expression) -> Expression | None:
+    """The `x` of `x * sigmoid(x)`."""
+    match node:
+        case Apply("Mul", (x, Apply("Sigmoid", (same,))) | (Apply("Sigmoid", (same,)), x)) if x is same:
+            return x
+    return None
+
+
 class _Translator:
     def __init__(
         self,
@@ -121,7 +130,9 @@ class _Translator:
         """Code for the node's real value."""
         key = node.tensor if isinstance(node, Load) else node
         if key not in self._values:
-            if isinstance(node, Apply):
+            if "Swish" in self._templates and (operand := _swished(node)):
+                value = self._f.assign(self._templates["Swish"].format(self.real(operand)))
+            elif isinstance(node, Apply):
                 value = self._f.assign(self._templates[node.operator].format(*map(self.real, node.operands)))
             elif isinstance(node, Parameter):
                 value = self._f.parameter(node)
@@ -148,12 +159,16 @@ class _Translator:
         addends = node.operands if isinstance(node, Apply) and node.operator == "Add" else (node,)
         terms, offset = [], encode.offset
         for term in addends:
-            value, decode = (
-                self._stored(term) if isinstance(term, Result | Load) else (self.real(term), Affine())
-            )
+            value, decode = self._term(term)
             terms.append((value, decode.scale * encode.scale))
             offset = offset + decode.offset * encode.scale
         return self._f.linear(terms, offset)
+
+    def _term(self, node: Expression) -> tuple[str, Affine]:
+        """As `_stored`, for any node: what is left to do can fold into the output's scale."""
+        if isinstance(node, Apply) and node.operator in _DOUBLED:
+            return self._f.assign(_DOUBLED[node.operator].format(self.real(node.operands[0]))), Affine(0.5)
+        return self._stored(node) if isinstance(node, Result | Load) else (self.real(node), Affine())
 
     def _stored(self, leaf: Result | Load) -> tuple[str, Affine]:
         """Code for a leaf as it is stored, and the way from there to its real value."""

@@ -34,9 +34,7 @@ class Attending(Job):
             return [Tactic(32, self.columns, self.step, 4, stages) for stages in (2, 1)]
         tiles = [(64, 4), (128, 8)] + [(128, 4)] * (self.columns <= 64)
         return [
-            Tactic(n, self.columns, self.step, warps, stages, early=n == 64)
-            for n, warps in tiles
-            for stages in (2, 3, 1)
+            Tactic(n, self.columns, self.step, warps, stages) for n, warps in tiles for stages in (2, 3, 1)
         ]
 
     def grid(self, tactic: Tactic) -> Grid:
@@ -71,6 +69,8 @@ def attention(storage: Storage, layer: Attention) -> Attending:
     columns = max(power_above(value_depth + storage.width(layer.output) - output.channels), _NARROWEST)
     step = max(min(64, _STEP_BYTES // (max(lanes, columns) * query.dtype.itemsize)), _NARROWEST)
     key_count = storage.size(keys)
+    left = key_count % step if isinstance(key_count, int) else step
+    last_keys = max(power_above(left), _NARROWEST) if 0 < left <= step // 2 else 0
     x = Heads(
         query=storage.rows(layer.query),
         key=storage.rows(layer.key),
@@ -81,7 +81,8 @@ def attention(storage: Storage, layer: Attention) -> Attending:
         depth=depth,
         value_depth=value_depth,
         lanes=lanes,
-        last_keys=max(power_above(keys % step or 1), _NARROWEST) if isinstance(key_count, int) else step,
+        last_keys=last_keys,
+        ragged=not last_keys and left != 0,
         tf32=storage.program.tf32 and query.dtype.itemsize == 4,
     )
     scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))

@@ -10,7 +10,6 @@ from tensorgraft.backends.cuda.targets import Target
 
 _TILE = 128, 128  # smaller ones wait for the cache, and a larger one has too few registers
 _STEP_BYTES = 128
-_PIECE = 64  # columns that the epilogue takes at a time
 _MOST_STAGES = 6
 _SHALLOW = 4  # steps
 
@@ -55,24 +54,30 @@ def product(plain: Convolution, target: Target) -> Resident | None:
     depth = _STEP_BYTES // plain.itemsize
 
     def tiled(tensor: Image | Output | Rows, width: int) -> Tiled:
-        return Tiled(tensor.pointer, value_of(plain.rows), tensor.width, tensor.pitch, (rows, width))
+        return Tiled(
+            tensor.pointer,
+            value_of(plain.rows),
+            tensor.width,
+            tensor.pitch,
+            (rows, width),
+        )
 
     steps = -(-weights.pitch // depth)
     result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in tensors[1:]})
     # A shallow product ends before its side input could arrive, so that is fetched a tile ahead.
     sides = 0 if not out.side else 2 if steps <= _SHALLOW and result_bytes == 1 else 1
-    fixed_bytes = 2 * rows * (sides * columns or _PIECE) * result_bytes
+    fixed_bytes = 2 * rows * (sides * columns or columns // 2) * result_bytes
     fixed_bytes += (2 * len(out.epilogue.vectors) + 1) * columns * 4 + 256  # and the barriers
     stages = min((target.shared_bytes - fixed_bytes) // ((rows + columns) * _STEP_BYTES), _MOST_STAGES)
     whole_tiles = stages // steps * steps
     matrix = Tiled(weights.pointer, weights.channels, weights.pitch, weights.pitch, (columns, depth))
     copies = Copies(tiled(x, depth), matrix, steps, sides)
-    side = out.side and out.side._replace(pointer=tiled(out.side, _PIECE))
+    side = out.side and out.side._replace(pointer=tiled(out.side, columns // 2))
     return Resident(
         kernel="hopper.product",
         storage=storage,
         layers=plain.layers,
-        arguments=(copies, out._replace(pointer=tiled(out, _PIECE), side=side)),
+        arguments=(copies, out._replace(pointer=tiled(out, columns // 2), side=side)),
         rows=plain.rows,
         shape=f"resident {plain.shape}",
         tactic=Tactic(rows, columns, depth, 4, whole_tiles if whole_tiles >= 3 else stages),

@@ -12,6 +12,13 @@ NEVER = tl.constexpr(float("-inf"))
 
 
 @triton.jit
+def prefetch(at: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [at], tl.int32, False, pack=1
+    )
+
+
+@triton.jit
 def load_head(
     tensor: Rows, row: tl.tensor, exists: tl.tensor, head: tl.tensor, depth: tl.constexpr, lanes: tl.constexpr
 ) -> tl.tensor:
@@ -21,30 +28,41 @@ def load_head(
 
 
 @triton.jit
+def load_keys(
+    x: Heads, place: tl.tuple, first: tl.tensor, count: tl.constexpr, ragged: tl.constexpr, tactic: Tactic
+) -> tuple[tl.tensor, ...]:
+    """So many keys, and their values."""
+    sequence, head, _ = place
+    key = first + tl.arange(0, count)[:, None]
+    row, exists = sequence * x.keys + key, (key < x.keys) if ragged else True
+    keys = load_head(x.key, row, exists, head, x.depth, x.lanes)
+    return keys, load_head(x.value, row, exists, head, x.value_depth, tactic.columns)
+
+
+@triton.jit
 def attend(
     x: Heads, scores: Scores, state: tl.tuple, queries: tl.tensor, place: tl.tuple, first: tl.tensor,
-    count: tl.constexpr, ragged: tl.constexpr, tactic: Tactic,
+    loaded: tl.tuple, ragged: tl.constexpr, tactic: Tactic,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Take `count` more keys into each query's highest score, sum of weights and weighted sum of values."""
+    """Take more keys into each query's highest score, sum of weights and weighted sum of values."""
     highest, weight, total = state
     sequence, head, query = place
-    key = first + tl.arange(0, count)
-    row, exists = sequence * x.keys + key[:, None], (key[:, None] < x.keys) if ragged else True
-    keys = load_head(x.key, row, exists, head, x.depth, queries.shape[1])
+    keys, values = loaded
+    count: tl.constexpr = keys.shape[0]
     score = multiply_add(queries, tl.trans(keys), tl.zeros((tactic.rows, count), tl.float32), x.tf32)
 
-    key = key[None, :]
+    key = first + tl.arange(0, count)[None, :]
     if scores.mask is not None:
         line = tl.zeros((1, 1), tl.int32) + (sequence * x.heads + head if scores.by_head else sequence)
         if scores.by_query:
             line = line * x.queries + tl.minimum(query, x.queries - 1)
         vectors = [tl.load(vector + key) for vector in scores.mask.vectors]
         mask = evaluate(scores.mask, 0.0, 0.0, vectors, line, key, key < x.keys if ragged else key >= 0)
-        score = fma(score, scores.scale, mask)
+        score = fma(score, scores.scale, tl.where(key < x.keys, mask, NEVER) if ragged else mask)
+    elif ragged:
+        score = tl.where(key < x.keys, score, NEVER)
     if scores.causal:
         score = tl.where(key <= query, score, NEVER)
-    if ragged:
-        score = tl.where(key < x.keys, score, NEVER)
 
     new_highest = tl.maximum(highest, tl.max(score, 1))
     if scores.mask is None:
@@ -54,7 +72,6 @@ def attend(
     else:  # a huge mask would overflow if it were scaled before the subtraction
         base = tl.where(new_highest == NEVER, 0.0, new_highest)
         weights, fade = tl.exp2((score - base[:, None]) * LOG2_E), tl.exp2((highest - base) * LOG2_E)
-    values = load_head(x.value, row, exists, head, x.value_depth, tactic.columns)
     total = multiply_add(weights.to(values.dtype), values, total * fade[:, None], x.tf32)
     return new_highest, fma(weight, fade, tl.sum(weights, 1)), total
 
@@ -73,21 +90,30 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
     row, exists = sequence * x.queries + query, query < x.queries
     lane = tl.arange(0, tactic.columns)
     channel = head * x.value_depth + lane
-    if tactic.early:
-        vectors = load_vectors(out, channel, tactic)
+    vectors = load_vectors(out, channel, tactic)
+    place = sequence, head, query
     await_inputs(run)
+
+    # A block is brief, so it asks for all that it can before it waits for anything.
+    if not INTERPRETING:
+        early = sequence * x.keys + tl.minimum(tl.arange(0, 32 * tactic.warps), x.keys - 1)
+        prefetch(x.key.pointer + (early * x.key.pitch + head * x.depth))
+        prefetch(x.value.pointer + (early * x.value.pitch + head * x.value_depth))
     queries = load_head(x.query, row, exists, head, x.depth, x.lanes)
+    end = x.keys
+    if x.last_keys > 0:
+        end = x.keys // tactic.depth * tactic.depth
+        last = load_keys(x, place, end, x.last_keys, True, tactic)
 
     highest = tl.full((tactic.rows,), NEVER, tl.float32)
     state = highest, tl.zeros_like(highest), tl.zeros((tactic.rows, tactic.columns), tl.float32)
-    place = sequence, head, query
-    whole = x.keys // tactic.depth * tactic.depth
-    end = tl.minimum(whole, first_query + tactic.rows) if scores.causal else whole
-    for first in range(0, x.keys if INTERPRETING else end, tactic.depth):
-        if (first < end) if INTERPRETING else True:  # Triton 3.6's interpreter takes no computed bound
-            state = attend(x, scores, state, queries, place, first, tactic.depth, False, tactic)
-    if whole < x.keys:
-        state = attend(x, scores, state, queries, place, whole, x.last_keys, True, tactic)
+    seen = tl.minimum(end, first_query + tactic.rows) if scores.causal else end
+    for first in range(0, x.keys if INTERPRETING else seen, tactic.depth):
+        if (first < seen) if INTERPRETING else True:  # Triton 3.6's interpreter takes no computed bound
+            loaded = load_keys(x, place, first, tactic.depth, x.ragged, tactic)
+            state = attend(x, scores, state, queries, place, first, loaded, x.ragged, tactic)
+    if x.last_keys > 0:
+        state = attend(x, scores, state, queries, place, end, last, True, tactic)
 
     _, weight, total = state
     result = total * (1 / weight)[:, None]
@@ -95,6 +121,4 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
         result = tl.where(weight[:, None] == 0, 0.0, result)  # NaN in the scores has to show
     if x.value_depth != tactic.columns:  # the last head also clears the row's padding
         exists = exists & (lane < tl.where(head == x.heads - 1, tactic.columns, x.value_depth))[None, :]
-    if not tactic.early:
-        vectors = load_vectors(out, channel, tactic)
     write(out, result, vectors, row, channel[None, :], exists, tactic)

@@ -8,59 +8,21 @@ through shared memory limit its speed, so weights stay there from tile to tile w
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tensorgraft.backends.cuda.arguments import Copies, Output, Run, Tactic
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, finish
-
-# Triton 3.6 has the longer names.
-fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-send = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-# A tensor core leaves each thread with pairs of columns. Bytes are converted in such pairs.
-ROUND_PAIR = gl.constexpr("""{
-    .reg .s32 a, b; .reg .b32 both;
-    cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.pack.sat.s8.s32.b32 both, b, a, 0; cvt.u16.u32 $0, both;
-}""")
-WIDEN_PAIR = gl.constexpr("""{
-    .reg .b32 both; .reg .s32 a, b;
-    cvt.u32.u16 both, $2; prmt.b32 a, both, 0, 0x8880; prmt.b32 b, both, 0, 0x9991;
-    cvt.rn.f32.s32 $0, a; cvt.rn.f32.s32 $1, b;
-}""")
-
-
-@gluon.jit
-def narrow_pairs(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    if dtype == gl.int8:
-        x = gl.inline_asm_elementwise(ROUND_PAIR, "=h,f,f", [x], gl.int8, is_pure=True, pack=2)
-    return x.to(dtype)
-
-
-@gluon.jit
-def widen_pairs(x: gl.tensor) -> gl.tensor:
-    if x.dtype == gl.int8:
-        x = gl.inline_asm_elementwise(WIDEN_PAIR, "=f,=f,h", [x], gl.float32, is_pure=True, pack=2)
-    return x
-
-
-@gluon.constexpr_function
-def product_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
-
-
-@gluon.jit
-def barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
-    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(count):
-        mbarrier.init(made.index(index), count=1)
-    return made
-
-
-@gluon.jit
-def buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(
-        tiles.dtype, [count, tiles.block_shape[0], tiles.block_shape[1]], tiles.layout
-    )
+from tensorgraft.backends.cuda.kernels.staging import (
+    barriers,
+    buffers,
+    drain,
+    fetch,
+    fetch_side,
+    load_vectors,
+    product_layout,
+    stage,
+    write_tile,
+)
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs
 
 
 @gluon.jit
@@ -151,85 +113,27 @@ def multiply(
 
 
 @gluon.jit
-def halves(tiles: gl.tuple) -> gl.tuple:
-    """Each tile's left and right half. Only registers are renamed."""
-    parts = ()
-    for index in gl.static_range(len(tiles)):
-        tile = tiles[index]
-        parts += gl.split(tile.reshape((tile.shape[0], 2, tile.shape[1] // 2)).permute((0, 2, 1)))
-    return parts
-
-
-@gluon.jit
-def fetch_side(
-    group: gl.constexpr, copies: Copies, out: Output, shared: gl.tuple, tiles: gl.tuple, turn: gl.tensor,
-    tactic: Tactic,
-) -> None:  # fmt: skip
-    _, sides_in, _, sides, _ = shared
-    width: gl.constexpr = out.pointer.block_shape[1]
-    pieces: gl.constexpr = tactic.columns // width
-    tma.store_wait(0)  # an earlier result is leaving from the same place
-    if 2 * turn + group < tiles[2]:
-        row, channel = corner(out, tiles, 2 * turn + group, tactic)
-        place = group * copies.sides + turn % copies.sides
-        mbarrier.expect(sides_in.index(place), pieces * out.side.pointer.block_type.nbytes)
-        for piece in gl.static_range(pieces):
-            buffer = sides.index(place * pieces + piece)
-            fetch(out.side.pointer, [row, channel + piece * width], sides_in.index(place), buffer)
-
-
-@gluon.jit
 def compute(
-    group: gl.constexpr, copies: Copies, out: Output, ring: gl.tuple, shared: gl.tuple, rows: gl.tensor,
-    tiles: gl.tuple, tactic: Tactic,
+    group: gl.constexpr, copies: Copies, out: Output, ring: gl.tuple, turns: gl.shared_memory_descriptor,
+    staged: gl.tuple, rows: gl.tensor, tiles: gl.tuple, tactic: Tactic,
 ) -> None:  # fmt: skip
-    turns, sides_in, results, sides, kept = shared
-    width: gl.constexpr = out.pointer.block_shape[1]
-    pieces: gl.constexpr = tactic.columns // width
-    count: gl.constexpr = len(out.epilogue.vectors)
-    layout: gl.constexpr = product_layout(width, copies.x.dtype.primitive_bitwidth)
-    spread: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    _, _, count, _ = tiles
     if copies.sides == 2:
-        fetch_side(group, copies, out, shared, tiles, 0, tactic)
-    for turn in range((tiles[2] + 1 - group) // 2):
-        first_row, first_channel = corner(out, tiles, 2 * turn + group, tactic)
-        loaded = [
-            gl.load(v + first_channel + gl.arange(0, tactic.columns, spread)) for v in out.epilogue.vectors
-        ]
+        fetch_side(out, staged, 2 * group, corner(out, tiles, group, tactic), group < count)
+    for turn in range((count + 1 - group) // 2):
+        number = 2 * turn + group
+        place = corner(out, tiles, number, tactic)
+        room = 2 * group + turn % 2 if copies.sides == 2 else group
+        vectors = load_vectors(out, place[1])
         if copies.sides == 1:
-            fetch_side(group, copies, out, shared, tiles, turn, tactic)
-
+            fetch_side(out, staged, room, place, True)
         mbarrier.wait(turns.index(group), (turn & 1) ^ (1 - group))
-        parts = (multiply(copies, ring, (2 * turn + group) * copies.steps, turns.index(1 - group), tactic),)
-        for level in gl.static_range(2):
-            if 2**level < pieces:
-                parts = halves(parts)
-
+        total = multiply(copies, ring, number * copies.steps, turns.index(1 - group), tactic)
         if copies.sides == 2:
-            fetch_side(group, copies, out, shared, tiles, turn + 1, tactic)
-        if out.side is not None:
-            place = group * copies.sides + turn % copies.sides
-            mbarrier.wait(sides_in.index(place), turn // copies.sides & 1)
-        for index in gl.static_range(count):
-            kept.index(group * count + index).store(loaded[index])
-        row = first_row + gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None]
-        for piece in gl.static_range(pieces):
-            channel = first_channel + piece * width + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
-            vectors = ()  # type: tuple[gl.tensor, ...]
-            for index in gl.static_range(count):
-                vector = kept.index(group * count + index).slice(piece * width, width)
-                vectors += (vector.load(gl.SliceLayout(0, layout))[None, :],)
-            side = 0.0 if out.side is None else widen_pairs(sides.index(place * pieces + piece).load(layout))
-            result = gl.convert_layout(parts[piece], layout, assert_trivial=True).to(gl.float32)
-            value = finish(out, result, side, vectors, row, channel, row < rows, tactic)
-            stored = narrow_pairs(value, out.pointer.dtype)
-            if out.side is None:  # one buffer serves every piece
-                tma.store_wait(0)
-            buffer = results.index(group if out.side is None else place * pieces + piece)
-            buffer.store(stored)
-            hopper.fence_async_shared()
-            send(out.pointer, [first_row, first_channel + piece * width], buffer)
-    tma.store_wait(0)
+            fetch_side(out, staged, room ^ 1, corner(out, tiles, number + 2, tactic), number + 2 < count)
+        phase = (turn // 2 if copies.sides == 2 else turn) & 1
+        write_tile(group, out, staged, room, phase, total, vectors, place, rows, tactic)
+    drain()
 
 
 @gluon.jit
@@ -238,26 +142,15 @@ def product(copies: Copies, out: Output, rows: gl.tensor, tactic: Tactic, run: R
     tiles = share(copies, out, rows, tactic, run)
     stages: gl.constexpr = tactic.stages
     ring = buffers(copies.x, stages), buffers(copies.weights, stages), barriers(stages), barriers(stages)
-    pieces: gl.constexpr = (
-        2 if out.side is None else 2 * copies.sides * tactic.columns // out.pointer.block_shape[1]
-    )
-    results = buffers(out.pointer, pieces)
-    sides = results  # a result takes the place of a side input of its own type
-    if out.side is not None and out.side.pointer.dtype != out.pointer.dtype:
-        sides = buffers(out.side.pointer, pieces)
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    vectors = gl.allocate_shared_memory(
-        gl.float32, [2 * len(out.epilogue.vectors) + 1, tactic.columns], plain
-    )
-    shared = barriers(2), barriers(4), results, sides, vectors
+    turns, staged = barriers(2), stage(out, 2 * copies.sides)
     hopper.fence_async_shared()
     await_inputs(run)
     gl.warp_specialize(
         [
-            (compute, (0, copies, out, ring, shared, rows, tiles, tactic)),
-            (compute, (1, copies, out, ring, shared, rows, tiles, tactic)),
+            (compute, (0, copies, out, ring, turns, staged, rows, tiles, tactic)),
+            (compute, (1, copies, out, ring, turns, staged, rows, tiles, tactic)),
             (supply, (copies, out, ring, tiles, tactic)),
         ],
-        [4, 1],
+        [4, 1],  # warps and registers of all but the first
         [232, 40],
     )

@@ -138,15 +138,20 @@ def rough_sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rough_gelu(x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr) -> tl.tensor:
-    """`x / 2 * (1 + tanh(linear * x + cubic * x**3))`."""
+def rough_swish(x: tl.tensor) -> tl.tensor:
     half = x * 0.5
-    return fma(half, rough_tanh(x * fma(x * x, real(cubic), real(linear))), half)
+    return fma(half, rough_tanh(half), half)
+
+
+@triton.jit
+def twice_gelu(x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr) -> tl.tensor:
+    """`x * (1 + tanh(linear * x + cubic * x**3))`."""
+    return fma(x, rough_tanh(x * fma(x * x, real(cubic), real(linear))), x)
 
 
 @triton.jit
 def close_gelu(x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr, quintic: tl.constexpr) -> tl.tensor:
-    """As `rough_gelu` with one more term, and a tanh that is right to float32's last few bits."""
+    """Half of `twice_gelu` with one more term, and a tanh that is right to float32's last few bits."""
     base_2: tl.constexpr = -2 * 1.4426950408889634
     square = x * x
     if quintic == 0:

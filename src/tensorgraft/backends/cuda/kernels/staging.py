@@ -1,0 +1,136 @@
+"""The epilogue of the Gluon product: side inputs arrive in shared memory, and results leave from there.
+
+A tile passes in two halves, left and right. A *room* holds the side input of one tile, and then its result.
+"""
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from tensorgraft.backends.cuda.arguments import Output, Tactic
+from tensorgraft.backends.cuda.kernels.tiles import finish
+
+# Triton 3.6 has the longer names.
+fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+send = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+# A tensor core leaves each thread with pairs of columns. Bytes are converted in such pairs.
+ROUND_PAIR = gl.constexpr("""{
+    .reg .s32 a, b; .reg .b32 both;
+    cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.pack.sat.s8.s32.b32 both, b, a, 0; cvt.u16.u32 $0, both;
+}""")
+WIDEN_PAIR = gl.constexpr("""{
+    .reg .b32 both; .reg .s32 a, b;
+    cvt.u32.u16 both, $2; prmt.b32 a, both, 0, 0x8880; prmt.b32 b, both, 0, 0x9991;
+    cvt.rn.f32.s32 $0, a; cvt.rn.f32.s32 $1, b;
+}""")
+
+
+@gluon.jit
+def narrow_pairs(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    if dtype == gl.int8:
+        x = gl.inline_asm_elementwise(ROUND_PAIR, "=h,f,f", [x], gl.int8, is_pure=True, pack=2)
+    return x.to(dtype)
+
+
+@gluon.jit
+def widen_pairs(x: gl.tensor) -> gl.tensor:
+    if x.dtype == gl.int8:
+        x = gl.inline_asm_elementwise(WIDEN_PAIR, "=f,=f,h", [x], gl.float32, is_pure=True, pack=2)
+    return x
+
+
+@gluon.constexpr_function
+def product_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
+@gluon.jit
+def barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(count):
+        mbarrier.init(made.index(index), count=1)
+    return made
+
+
+@gluon.jit
+def buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(
+        tiles.dtype, [count, tiles.block_shape[0], tiles.block_shape[1]], tiles.layout
+    )
+
+
+@gluon.jit
+def stage(out: Output, rooms: gl.constexpr) -> gl.tuple:
+    """Shared memory for two groups of warps. With no side input, each has half a tile and no rooms."""
+    results = buffers(out.pointer, 2 * rooms if rooms > 0 else 2)
+    sides = results
+    if out.side is not None and out.side.pointer.dtype != out.pointer.dtype:
+        sides = buffers(out.side.pointer, 2 * rooms)
+    shape: gl.constexpr = 4 * len(out.epilogue.vectors) + 1, out.pointer.block_shape[1]
+    vectors = gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return barriers(4), sides, results, vectors
+
+
+@gluon.jit
+def drain() -> None:
+    """Wait until every result has left shared memory."""
+    tma.store_wait(0)
+
+
+@gluon.jit
+def fetch_side(out: Output, staged: gl.tuple, room: gl.tensor, place: gl.tuple, exists: gl.tensor) -> None:
+    arrivals, sides, _, _ = staged
+    drain()
+    if out.side is not None and exists:
+        mbarrier.expect(arrivals.index(room), 2 * out.side.pointer.block_type.nbytes)
+        for half in gl.static_range(2):
+            start = [place[0], place[1] + half * out.pointer.block_shape[1]]
+            fetch(out.side.pointer, start, arrivals.index(room), sides.index(2 * room + half))
+
+
+@gluon.jit
+def load_vectors(out: Output, channel: gl.tensor) -> gl.tuple:
+    """Both halves of each vector, one value to a thread."""
+    width: gl.constexpr = out.pointer.block_shape[1]
+    lane = channel + gl.arange(0, width, gl.BlockedLayout([1], [32], [4], [0]))
+    loaded = ()  # type: tuple[gl.tensor, ...]
+    for index in gl.static_range(2 * len(out.epilogue.vectors)):
+        loaded += (gl.load(out.epilogue.vectors[index // 2] + (lane + index % 2 * width)),)
+    return loaded
+
+
+@gluon.jit
+def write_tile(
+    group: gl.constexpr, out: Output, staged: gl.tuple, room: gl.tensor, phase: gl.tensor, total: gl.tensor,
+    loaded: gl.tuple, place: gl.tuple, rows: gl.tensor, tactic: Tactic,
+) -> None:  # fmt: skip
+    arrivals, sides, results, kept = staged
+    width: gl.constexpr = out.pointer.block_shape[1]
+    count: gl.constexpr = len(out.epilogue.vectors)
+    layout: gl.constexpr = product_layout(width, 256 // total.type.layout.instr_shape[2])
+    if out.side is not None:
+        mbarrier.wait(arrivals.index(room), phase)
+    for index in gl.static_range(2 * count):
+        kept.index(group * 2 * count + index).store(loaded[index])
+    left, right = gl.split(total.reshape((tactic.rows, 2, width)).permute((0, 2, 1)))
+    result = gl.convert_layout(left, layout, assert_trivial=True)
+    row = place[0] + gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None]
+    for half in range(2):  # unrolled, the two groups' code would outgrow the instruction cache
+        first = place[1] + half * width
+        channel = first + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+        vectors = ()  # type: tuple[gl.tensor, ...]
+        for index in gl.static_range(count):
+            vector = kept.index((group * count + index) * 2 + half)
+            vectors += (vector.load(gl.SliceLayout(0, layout))[None, :],)
+        slot = group if out.side is None else 2 * room + half
+        side = 0.0 if out.side is None else widen_pairs(sides.index(slot).load(layout))
+        value = finish(out, result.to(gl.float32), side, vectors, row, channel, row < rows, tactic)
+        stored = narrow_pairs(value, out.pointer.dtype)
+        if out.side is None:
+            drain()
+        results.index(slot).store(stored)
+        hopper.fence_async_shared()
+        send(out.pointer, [place[0], first], results.index(slot))
+        result = gl.convert_layout(right, layout, assert_trivial=True)
