@@ -46,7 +46,7 @@ def build(
     unfit: set[tuple[Job, Tactic]] = set()
     for (_, starts, _), others in zip(work, ends, strict=False):
         unfit |= lengths.unfit(starts, (options(Storage(p, flexible=False), card) for p in others), card)
-    jobs = [(job, sizes) for _, starts, sizes in work for start in starts for job in start]
+    jobs = (each for _, starts, sizes in work for each in tuner.contenders(starts, sizes, card, table))
     timed = tuner.measure(jobs, card, table, gpu) if gpu and stock is None else {}
     too_large: set[str] = set()
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
 SHORT_LIST = 4  # for each batch size, or twice that if there is only one
+_CONFIRMING = 3  # where the shipped table has timed the same work, and its winner leads the list
+_HOPELESS = 1.5  # times the estimate for the plain jobs of the same layers
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
 
@@ -56,6 +58,9 @@ class Table:
         choice = Choice.from_json(timed[nearest])
         return Choice(choice.tactic, choice.microseconds * images / int(nearest))
 
+    def has(self, job: Job, batch: int) -> bool:
+        return str(job.images * batch) in self._entries.get(job.shape, {})
+
     def update(self, timed: Mapping[tuple[str, int], Choice]) -> None:
         """Write these timings into the shipped file, a shape on each line."""
         for (shape, images), choice in sorted(timed.items()):
@@ -74,8 +79,27 @@ def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> Iterat
     yield from sorted(choices, key=lambda choice: choice.microseconds)
 
 
+def contenders(
+    starts: Sequence[Sequence[Job]], batches: Sequence[int], target: Target, table: Table
+) -> Iterator[tuple[Job, list[int]]]:
+    """Each of a program's `options`, with the batch sizes at which it is worth timing."""
+    expected: dict[tuple[str, int], float] = {}
+
+    def time(job: Job, batch: int) -> float:
+        key = job.shape, job.images * batch
+        if key not in expected:
+            best = next(ranked(job, batch, target, table.lookup(job, batch)), None)
+            expected[key] = best.microseconds if best else math.inf
+        return expected[key]
+
+    for position, jobs in enumerate(starts):
+        for job in jobs:
+            plain = [rivals[0] for rivals in starts[position : position + len(job.layers)]]
+            yield job, [n for n in batches if time(job, n) <= _HOPELESS * sum(time(p, n) for p in plain)]
+
+
 def measure(
-    jobs: Sequence[tuple[Job, Sequence[int]]], target: Target, table: Table, gpu: "Gpu"
+    jobs: Iterable[tuple[Job, Sequence[int]]], target: Target, table: Table, gpu: "Gpu"
 ) -> Mapping[tuple[str, int], Choice]:
     """The fastest tactic by shape and number of images, for each job at each of its batch sizes."""
     best: dict[tuple[str, int], Choice] = {}
@@ -106,7 +130,7 @@ def _time_short_lists(
     sizes = Counter(job for job, _ in trials.values())
     listed: dict[Job, dict[Tactic, str]] = {}
     for job, batch in trials.values():
-        length = SHORT_LIST * (2 if sizes[job] == 1 else 1)
+        length = _CONFIRMING if table.has(job, batch) else SHORT_LIST * (2 if sizes[job] == 1 else 1)
         for choice in _varied(ranked(job, batch, target, table.lookup(job, batch)))[:length]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
     kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
