@@ -18,7 +18,9 @@ def plus(name):
 def bottleneck_with_a_shortcut(b, stride=1, kept=False):
     x, y = b.input(5, 7, 32), b.input(5 * stride, 7 * stride - stride // 2, 64)
     shortcut = b.conv(y, 128, window(1, stride))
-    wide = b.conv(b.conv(x, 64, window(3, before=1), epilogue=RELU), 128, epilogue=plus(shortcut))
+    wide = b.conv(
+        b.conv(x, 64, window(2, before=(1, 0), after=(0, 1)), epilogue=RELU), 128, epilogue=plus(shortcut)
+    )
     return [b.conv(wide, 64, epilogue=RELU), shortcut if kept else wide]
 
 
@@ -97,6 +99,11 @@ def gate_before_a_narrow_product(b):
     return b.conv(b.add(Pointwise, (1, 3, 5, 20), epilogue=gated), 16)
 
 
+def shallow_chain_with_a_shortcut(b):
+    x, shortcut = b.input(2, 2, 32), b.conv(b.input(4, 4, 32), 64, window(1, 2))
+    return b.conv(b.conv(x, 32), 64, epilogue=plus(shortcut))
+
+
 # Each program, and how many layers its longest job covers.
 CASES = {
     bottleneck_with_a_shortcut: 4,
@@ -111,8 +118,8 @@ CASES = {
     gate_before_a_narrow_product: 2,
 }
 LOOKALIKES = {shortcut_that_is_also_an_output: 3, pool_after_an_epilogue_that_falls: 1}
-# One program for each kernel.
+# One program for each kernel, quick to compile.
 KERNELS = [
-    bottleneck_with_a_strided_shortcut, stem_with_a_pool, expansion_with_a_stride, squeeze_and_excitation,
-    activation_before_a_product,
+    shallow_chain_with_a_shortcut, pool_with_an_epilogue, stem_with_a_depthwise_convolution,
+    squeeze_and_excitation, gate_before_a_narrow_product,
 ]  # fmt: skip

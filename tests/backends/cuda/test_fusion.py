@@ -88,5 +88,6 @@ def test_fused_kernels_compile_and_fit_shared_memory(name, dtype):
     target, texts = targets.find(name), []
     for case in blocks.KERNELS:
         _, job = longest(options(Storage(programs.make(case, dtype), flexible=False), target))
-        texts.append(job.description(min(job.tactics(target), key=lambda t: job.estimate(t, 1, target))))
+        assert len(job.layers) > 1
+        texts.append(job.description(job.tactics(target)[0]))
     assert list(compile_all(texts, target)) == texts

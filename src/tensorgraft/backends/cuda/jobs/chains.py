@@ -41,6 +41,10 @@ class Chain(Job):
                     found.append(tactic)
         return found
 
+    def registers(self, tactic: Tactic) -> int | None:
+        near = tactic.warps == 4 and tactic.dealt and self._accumulators(tactic) == 96 and not self.shortcut
+        return cost.THREE_BLOCKS if near else None
+
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         first, second, *rest = self.links
         opening = first.block(tactic, first.width)

@@ -27,7 +27,6 @@ class Job(ABC):
     arguments: tuple[Any, ...]
     rows: int | Number  # what the kernel multiplies by the batch size
     shape: str  # the work for one image; jobs that agree in it are equally fast, and share their timings
-    registers: int | None = None  # the most for each thread, where a few more would cost a resident block
 
     @abstractmethod
     def tactics(self, target: Target) -> list[Tactic]:
@@ -39,6 +38,10 @@ class Job(ABC):
     @abstractmethod
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         """Microseconds, good enough to rank tactics and to choose between fusing and not."""
+
+    def registers(self, tactic: Tactic) -> int | None:
+        """The most for each thread, where the few more that the compiler would take cost a resident block."""
+        return None
 
     @property
     def images(self) -> int:
@@ -63,7 +66,9 @@ class Job(ABC):
     def description(self, tactic: Tactic) -> str:
         """The kernel to compile. Jobs that differ only in what is passed at run time get the same one."""
         arguments = [*self._described, describe(tactic)]
-        return json.dumps({"kernel": self.kernel, "arguments": arguments, "registers": self.registers})
+        return json.dumps(
+            {"kernel": self.kernel, "arguments": arguments, "registers": self.registers(tactic)}
+        )
 
     @cached_property
     def _described(self) -> list[Any]:

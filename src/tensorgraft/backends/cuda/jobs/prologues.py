@@ -24,11 +24,13 @@ class Prologue(Job):
 
     def tactics(self, target: Target) -> list[Tactic]:
         columns = max(power_above(self.arguments[2].width), 16)
-        heights = (64, 128) if columns > 64 else (128,)
-        return [Tactic(rows, columns, _DEPTH, dealt=True) for rows in heights]
+        return [Tactic(64 if columns > 64 else 128, columns, _DEPTH, dealt=True)]
 
     def grid(self, tactic: Tactic) -> Grid:
         return Grid(value_of(self.rows), tactic.rows, 1)
+
+    def registers(self, tactic: Tactic) -> int | None:
+        return None if self.arguments[0].pointer.dtype == INT8 else cost.FOUR_BLOCKS
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         block = cost.prologue(tactic, steps=-(-self.arguments[1].pitch // tactic.depth))

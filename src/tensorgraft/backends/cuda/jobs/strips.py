@@ -21,7 +21,6 @@ from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, INT8
 from tensorgraft.runtime.plan import INTERPRETER
 
 _DEEPEST_BYTES = 512  # of a product, whose left side has to fit in registers
-_THREE_BLOCKS = 168  # registers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -38,6 +37,9 @@ class Strips(Job):
         _, packed, _, _, down, across, *_ = self.arguments
         strips = self.images * -(-down.steps // tactic.depth) * across.steps
         return Grid(strips, tactic.rows, -(-packed.channels // tactic.columns))
+
+    def registers(self, tactic: Tactic) -> int | None:
+        return cost.THREE_BLOCKS if isinstance(self.layers[1], Conv) and tactic.columns > 16 else None
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         x, packed, _, hidden, down, across, *_ = self.arguments
@@ -83,7 +85,9 @@ def expanded(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
         words = per_channel(_words(np.pad(conv.weight[..., 0], [(0, 0), (0, 0), (0, 1)])).T)
         packed = Rows(words, words.array.shape[1], words.array.shape[1])
         padding = Packed(_words(np.repeat(padding.array[:, None], 4, axis=1)))
-    yield _strips("expanded", first, second, window.down, (padding, packed), ((32, 7), (16, 1)), target)
+    # Long strips move fewer bytes. Single pixels only save a launch, but have registers for deeper products.
+    tiles = ((32, 7), (16, 1)) if first.depth_bytes <= 64 else ((16, 1),)
+    yield _strips("expanded", first, second, window.down, (padding, packed), tiles, target)
 
 
 def _words(four_bytes: NDArray[np.int8]) -> NDArray[np.int32]:
@@ -135,7 +139,6 @@ def _strips(
         rows=second.rows,
         shape=f"{first.shape}, then {second.shape}",
         tiles=tiles,
-        registers=_THREE_BLOCKS if kernel == "expanded" and first.itemsize == 1 else None,
     )
 
 

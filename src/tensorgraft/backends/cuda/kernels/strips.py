@@ -180,13 +180,8 @@ def expanded(
     consecutive = first_channel + tl.arange(0, tactic.columns)
     channel = deal(out, consecutive, tactic)
     filters = load_weights(weights, channel, channel[None, :] < weights.channels, 0, weights.pitch)
-    factors = ()  # type: tuple[tl.tensor, ...]
-    for tap in tl.static_range(down.size * (1 if filters.dtype == tl.int8 else across.size)):
-        factor = tl.load(depthwise.pointer + tap * depthwise.pitch + consecutive)
-        factors += (deal(out, factor, tactic)[None, :],)
     outside = deal(out, tl.load(padding + consecutive), tactic)[None, :]
     hidden_vectors = load_vectors(hidden, consecutive, tactic)
-    vectors = load_vectors(out, consecutive, tactic)
 
     strip, k = places(x, length, tactic)
     image, _, top, left = locate(first_strip + strip, down, across, tactic)
@@ -210,11 +205,16 @@ def expanded(
         first = step * down.stride + shared
         values = carried + expand_lines(x, weights, hidden, down, place, first, down.stride, tactic)
         total = zeros(weights, tactic.rows, tactic.columns)
-        for tap in tl.static_range(len(factors)):
+        # Weights and vectors are loaded at each step: holding them would take too many registers.
+        vectors = load_vectors(out, consecutive, tactic)
+        for tap in tl.static_range(len(values)):
+            factor = deal(out, tl.load(depthwise.pointer + tap * depthwise.pitch + consecutive), tactic)[
+                None, :
+            ]
             if filters.dtype == tl.int8:
-                total = multiply_words(values[tap], factors[tap], total)
+                total = multiply_words(values[tap], factor, total)
             else:
-                total = fma(values[tap], widen(factors[tap]), total)
+                total = fma(values[tap], widen(factor), total)
         result = finish(out, total.to(tl.float32), 0.0, vectors, 0, channel[None, :], True, tactic)
         store(out, result, at_row + step * across.steps, at_channel, inside, tactic)
         carried = values[len(values) - len(carried) :]
