@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.layers import reference
 from tensorgraft.layers.expression import Apply, Load, walk
 from tensorgraft.layers.layer import Attention, Conv
 from tests import encoders, models
+from tests.backends.cuda.running import run
+from tests.backends.cuda.test_kernels import each_way
 from tests.encoders import LOWEST, TOKENS, WIDTH, WORDS, sentences
 from tests.layers.checks import kinds, outlined, real_copies, whole
 
@@ -133,3 +136,13 @@ class TestOnTheGpuBackend:
         np.testing.assert_array_equal(spoiled[:2], good[:2])
         assert np.isfinite(good).all()
         assert np.isnan(spoiled[2:]).all()
+
+    def test_embeddings_and_their_normalisation_may_share_a_kernel(self, device):
+        b = encoders.Encoder(encoders.Style())
+        feeds = {"ids": sentences()["ids"]}
+        program = whole(b.model(b.embeddings()), feeds)
+        plans = each_way(program, device, limit=1)
+        assert sorted(len(plan.schedules[0].launches) for plan in plans) == [1, 2, 2]
+        first, *others = (run(plan, [feeds["ids"]], device) for plan in plans)
+        np.testing.assert_allclose(first, reference.run(program, [feeds["ids"]]), atol=1e-5)
+        np.testing.assert_array_equal(others, [first] * 2)

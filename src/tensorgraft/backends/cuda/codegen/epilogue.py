@@ -6,6 +6,7 @@ a few multiply-adds, and are passed at run time, so that layers of one shape sha
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,10 +81,13 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
     )
 
 
-def formula(storage: Storage, expression: Expression, shape: tuple[int, ...]) -> Formula:
-    """An expression of loads and constants, evaluated over that shape."""
+def formula(
+    storage: Storage, expression: Expression, shape: tuple[int, ...], lookup: Lookup | None = None
+) -> Formula:
+    """An expression of loads and constants, and of a look-up's result, evaluated over that shape."""
     f = Function(storage, shape, len(shape) - 1, exact=True)
-    return f.returning(_Translator(f, lambda: ("result", Affine()), None, _EXACT).real(expression))
+    result = partial(movement.looked_up, f, lookup) if lookup else lambda: ("result", Affine())
+    return f.returning(_Translator(f, result, None, _EXACT).real(expression))
 
 
 def _result(f: Function, layer: Layer, computed: Affine) -> tuple[str, Affine]:

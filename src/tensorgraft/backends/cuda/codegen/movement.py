@@ -92,11 +92,13 @@ def _look_up(f: Function, axis: int, taps: Taps, stride: int) -> list[tuple[str,
 
 
 def looked_up(f: Function, layer: Lookup) -> tuple[str, Affine]:
-    rows = []
+    # An index for each element, and not each row, would reach its thread through shared memory.
+    rows, exists = [], f.assign("tl.max(mask.to(tl.int32), 1, keep_dims=True) != 0")
     for name, table in zip(layer.indices, layer.tables, strict=True):
         strides = strides_of(f.storage.program.tensors[name].shape, f.storage.pitch(name))
-        address = f.assign(f"{f.address([*strides, 0])} + channel * 0")
-        index = f.assign(f"tl.load({f.operand(f.storage.pointer(name))} + {address}, mask, 0)")
+        index = f.assign(
+            f"tl.load({f.operand(f.storage.pointer(name))} + {f.address([*strides, 0])}, {exists}, 0)"
+        )
         count = f.operand(Number(len(table)))
         valid = f.assign(f"({index} >= -{count}) & ({index} < {count})")
         row = f.assign(f"tl.where({index} < 0, {index} + {count}, {index}).to(tl.int32)")

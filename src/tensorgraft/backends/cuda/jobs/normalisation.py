@@ -1,16 +1,19 @@
-"""Layer and RMS normalisation, alone or with the pointwise layer that follows."""
+"""Layer and RMS normalisation, alone or with the look-up before it and the pointwise layer after."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tensorgraft.backends.cuda.arguments import Number, Spread, Stored, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import decoding
-from tensorgraft.backends.cuda.jobs.job import Grid, power_above
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.expression import RESULT
-from tensorgraft.layers.layer import Layer, Normalise, Pointwise
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.layers.expression import RESULT, Apply, Load, loads
+from tensorgraft.layers.layer import Layer, Lookup, Normalise, Pointwise
 from tensorgraft.layers.rewriting import with_load_replaced
+from tensorgraft.layers.tensor import FLOAT32
 
 _BLOCK_ELEMENTS = 128 * 8  # one load by each thread
 _MOST_HELD = 168  # values in one thread
@@ -25,18 +28,23 @@ class Normalising(Streaming):
     @property
     def in_place(self) -> list[tuple[Stored, Stored]]:
         layer, storage = self.layers[0], self.storage
+        if isinstance(layer, Lookup):
+            return []
         shape = storage.program.tensors[layer.output].shape
         whole = (name for name in layer.reads if storage.program.tensors[name].shape == shape)
         return [(storage.pointer(layer.output), storage.pointer(name)) for name in whole]
 
 
-def normalise(storage: Storage, layer: Normalise, following: Pointwise | None = None) -> Normalising:
+def normalise(
+    storage: Storage, layer: Normalise, following: Pointwise | None = None, lookup: Lookup | None = None
+) -> Normalising:
     tensors = storage.program.tensors
     layers: tuple[Layer, ...] = (layer, following) if following else (layer,)
     tensor, width = tensors[layer.output], max(storage.width(each.output) for each in layers)
     columns = _columns(tensor.channels)
     parts, fewest_rows = -(-width // columns), max(_BLOCK_ELEMENTS // columns, 1)
-    operand = epilogue.formula(storage, layer.operand, tensor.shape)
+    rows = with_load_replaced(layer.operand, lookup.output, lookup.epilogue) if lookup else layer.operand
+    operand = epilogue.formula(storage, rows, tensor.shape, lookup)
     x = Spread(operand, tensor.channels, parts, layer.centred, Number(float(layer.epsilon)))
     out, again = epilogue.output(storage, layer), None
     if following:
@@ -52,12 +60,12 @@ def normalise(storage: Storage, layer: Normalise, following: Pointwise | None = 
     ]
     sources, results = (
         ", ".join(tensors[name].dtype.name for name in names)
-        for names in (layer.reads, [each.output for each in layers])
+        for names in ((lookup or layer).reads, [each.output for each in layers])
     )
     return Normalising(
         kernel="normalisation.normalise",
         storage=storage,
-        layers=layers,
+        layers=(lookup, *layers) if lookup else layers,
         arguments=(x, out, again, again is not None),
         rows=storage.size(tensor.rows),
         shape=f"{'layer' if layer.centred else 'rms'} norm {sources} > {results} {tensor.shape[1:]}",
@@ -67,7 +75,27 @@ def normalise(storage: Storage, layer: Normalise, following: Pointwise | None = 
     )
 
 
-def with_following(storage: Storage, layer: Layer, following: Layer) -> Normalising | None:
+def embedded(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
+    """A look-up whose rows go straight into their normalisation."""
+    storage = jobs[0].storage
+    match [job.layers[0] for job in jobs]:
+        case [Lookup() as lookup, Normalise(operand=Load()) as layer, *later]:
+            program, name = storage.program, lookup.output
+            private = program.readers[name] == [layer] and name not in (
+                *program.outputs,
+                *loads(layer.epilogue),
+            )
+            # Storing the rows must round nothing, not even a product that the next sum could absorb.
+            scaled = isinstance(lookup.epilogue, Apply) and lookup.epilogue.operator != "Add"
+            if private and not scaled and program.tensors[name].dtype == FLOAT32:
+                yield normalise(storage, layer, lookup=lookup)
+                if later and (both := with_following(storage, layer, later[0], lookup)):
+                    yield both
+
+
+def with_following(
+    storage: Storage, layer: Layer, following: Layer, lookup: Lookup | None = None
+) -> Normalising | None:
     """Both in one kernel, if the second is a function of the first alone."""
     if not isinstance(layer, Normalise) or not isinstance(following, Pointwise):
         return None
@@ -75,7 +103,11 @@ def with_following(storage: Storage, layer: Layer, following: Layer) -> Normalis
     alone = (
         following.reads == (layer.output,) and tensors[following.output].shape == tensors[layer.output].shape
     )
-    return normalise(storage, layer, following) if alone and following.output not in storage.cells else None
+    return (
+        normalise(storage, layer, following, lookup)
+        if alone and following.output not in storage.cells
+        else None
+    )
 
 
 def _columns(channels: int) -> int:

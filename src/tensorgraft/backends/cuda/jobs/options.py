@@ -21,7 +21,14 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.layer import Attention, Conv, Layer, MatMul, Normalise, Pool, Reduce
 
 # Each takes the jobs of consecutive layers, and gives those that stand for the first few.
-_FUSIONS = chains.chains, strips.pooled, strips.expanded, gates.gated, prologues.prologues
+_FUSIONS = (
+    chains.chains,
+    strips.pooled,
+    strips.expanded,
+    gates.gated,
+    normalisation.embedded,
+    prologues.prologues,
+)
 _MOST_FUSED = 4
 
 
@@ -34,7 +41,7 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
         if isinstance(jobs[0], convolutions.Convolution) and (resident := hopper.product(jobs[0], target)):
             jobs.append(resident)
         if start + 1 < len(layers) and (
-            both := normalisation.with_following(storage, *layers[start : start + 2])
+            both := normalisation.with_following(storage, layers[start], layers[start + 1])
         ):
             jobs.append(both)
         jobs += [job for fuse in _FUSIONS for job in fuse(singles[start : start + _MOST_FUSED], target)]
