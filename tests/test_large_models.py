@@ -20,7 +20,7 @@ WEIGHT_BYTES = WIDTH * WIDTH * 4
 @pytest.fixture(autouse=True)
 def small_messages(monkeypatch):
     monkeypatch.setattr(serialise, "MOST_INLINE", 1000)
-    monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", WEIGHT_BYTES // 4)
+    monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", 3 * WIDTH * WIDTH)  # too few even for int8
 
 
 @pytest.fixture(scope="module")
