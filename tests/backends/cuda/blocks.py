@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tensorgraft.layers.expression import RESULT, Load, apply, constant
 from tensorgraft.layers.layer import Copy, Pointwise
-from tensorgraft.layers.tensor import FLOAT16
+from tensorgraft.layers.tensor import FLOAT16, FLOAT32
 from tests.backends.cuda.programs import RELU, window
 
 SILU = apply("Mul", RESULT, apply("Sigmoid", RESULT))
@@ -54,8 +54,9 @@ def stem_with_a_pool(b):
 
 
 def pool_with_an_epilogue(b):
+    """It stores a wider type, whose channels are dealt in another order."""
     x = b.conv(b.input(5, 7, 24), 32, epilogue=apply("Mul", apply("Sub", RESULT, 1), 0.5))
-    return b.pool(x, "max", window((2, 3), stride=(2, 1)), epilogue=apply("Neg", RESULT))
+    return b.pool(x, "max", window((2, 3), stride=(2, 1)), epilogue=apply("Neg", RESULT), dtype=FLOAT32)
 
 
 def pool_after_an_epilogue_that_falls(b):

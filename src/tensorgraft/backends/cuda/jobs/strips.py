@@ -129,8 +129,8 @@ def _strips(
     # Hopper adds 16 products at once.
     length = min(span, 64) if first.itemsize == 1 else 16 if target.name in ("sm_90", INTERPRETER) else 8
     x, packed = x._replace(width=packed.span), weights.for_lines(packed, length, x.down.size, span)
-    # The kernel takes the hidden tensor's type from a pointer that it never writes through.
-    hidden = hidden._replace(pointer=x.pointer, zero_fill=False)
+    # The hidden tensor has the input's type, but its channels are dealt as the output's are.
+    hidden = hidden._replace(pointer=out.pointer, zero_fill=False)
     return Strips(
         kernel=f"strips.{kernel}",
         storage=first.storage,

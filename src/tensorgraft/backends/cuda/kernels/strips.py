@@ -125,7 +125,7 @@ def pooled(
             hidden, result, 0.0, load_vectors(hidden, consecutive, tactic), 0, channel, True, tactic
         )
         if converts:
-            result = widen(narrow(result, hidden.pointer.dtype.element_ty, False))
+            result = widen(narrow(result, x.pointer.dtype.element_ty, False))
             result = finish(
                 out, result, 0.0, load_vectors(out, consecutive, tactic), 0, channel, True, tactic
             )
