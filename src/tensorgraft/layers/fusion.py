@@ -4,10 +4,12 @@ A layer merges with the writer of a tensor it reads only if nothing else needs t
 repeated and every output survives. Values inside a merged layer stay in float32 and are no longer rounded.
 """
 
+import operator
 from collections import defaultdict
 from dataclasses import replace
 
 from tensorgraft.layers.activations import with_gelu
+from tensorgraft.layers.branches import with_branches_summed
 from tensorgraft.layers.expression import (
     Apply,
     Constant,
@@ -42,6 +44,7 @@ from tensorgraft.layers.rewriting import (
     standing_for,
     with_load_replaced,
 )
+from tensorgraft.layers.row_orders import moving, with_rows_left_in_place
 from tensorgraft.layers.schedule import schedule
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16
 from tensorgraft.layers.tokens import with_unread_tokens_dropped
@@ -58,7 +61,12 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     tensor, of a copy or of a matrix product; or a clamp of a convolution, a pool or one binary operation.
     Composite layers give way to their steps, unless the backend takes `composites`.
     """
-    program = _fused(program if composites else inlined(program), side_inputs)
+    program = with_branches_summed(program if composites else inlined(program), regroup=side_inputs)
+    program = _fused(program, side_inputs)
+    if side_inputs and (reordered := with_rows_left_in_place(program)) is not program:
+        reordered = _fused(reordered, side_inputs)
+        if all(map(operator.lt, moving(reordered), moving(program))):
+            program = reordered
     program = with_projections_merged(program) if side_inputs else program  # a library would copy the slices
     program = with_scales_gathered(program)
     while (narrowed := with_unread_tokens_dropped(program)) is not program:

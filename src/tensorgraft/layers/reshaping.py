@@ -1,5 +1,6 @@
 """Merges a Copy with the layer that writes its input."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,8 @@ class Reshaping:
         """One layer that does the work of both."""
         if isinstance(first, Copy) and self._cancel(first, copy):
             return replace(standing_for(copy, first), input=first.input, order=tuple(range(len(first.order))))
+        if isinstance(first, Copy) and (order := self._composed(first, copy)):
+            return replace(standing_for(copy, first), input=first.input, order=order)
         if isinstance(first, Resample):
             return self._flattened(first, copy)
         return self._reshaped(first, copy) or self._moved_after(first, copy)
@@ -32,6 +35,22 @@ class Reshaping:
         places = np.arange(source.rows * source.channels, dtype=np.int32)
         moved = places.reshape(source.shape).transpose(first.order).reshape(middle.shape)
         return source.dtype == middle.dtype and np.array_equal(moved.transpose(second.order).ravel(), places)
+
+    def _composed(self, first: Copy, second: Copy) -> tuple[int, ...] | None:
+        """One order for both, if the first only joins axes after it has moved them."""
+        source, middle = self.tensors[first.input], self.tensors[first.output]
+        if keeps_order(first) or keeps_order(second) or not isinstance(first.epilogue, Result):
+            return None
+        left, runs = list(first.order), list[list[int]]()
+        for size in middle.shape:
+            run = [] if runs else [left.pop(0)]
+            while left and math.prod(source.shape[axis] for axis in run) < size:
+                run.append(left.pop(0))
+            if math.prod(source.shape[axis] for axis in run) != size:
+                return None
+            runs.append(run)
+        order = (*(axis for each in second.order for axis in runs[each]), *left)
+        return order if source.dtype == middle.dtype else None
 
     def _reshaped(self, first: Layer, copy: Copy) -> Layer | None:
         """`first` writing in the shape that the copy would give."""

@@ -44,7 +44,7 @@ def sharing_memory(program: Program) -> list[Group]:
     """The inner tensors that a backend can hold as runs of channels in one buffer, if they have one type."""
     names = [name for name in program.writer if name not in program.outputs]
     picking = (layer for layer in program.layers if picked_channels(program, layer) is not None)
-    return _components(names, ((name, layer.output) for layer in picking for name in layer.reads))
+    return components(names, ((name, layer.output) for layer in picking for name in layer.reads))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ def bundles(program: Program) -> list[Bundle]:
     links = [(name, layer.output) for layer in pickers.values() if layer for name in layer.reads]
     position = {layer.output: index for index, layer in enumerate(program.layers)}
     found = []
-    for names in _components(group_of, [*links, *((group[0], name) for group in groups for name in group)]):
+    for names in components(group_of, [*links, *((group[0], name) for group in groups for name in group)]):
         members = dict.fromkeys(group_of[name] for name in names)
         sources = [group for group in members if pickers[group] is None]
         places, channels = {}, 0
@@ -88,7 +88,7 @@ def families(program: Program) -> list[list[Group]]:
     groups = _groups(program)
     same = [(group[0], name) for group in groups for name in group]
     added = [(name, layer.output) for layer in program.layers for name in _addends(program, layer)]
-    joined = _components((name for _, name in same), same + added)
+    joined = components((name for _, name in same), same + added)
     found: list[list[Group]] = [[] for _ in joined]
     family_of = {name: family for family, names in zip(found, joined, strict=True) for name in names}
     for group in groups:
@@ -100,7 +100,7 @@ def _groups(program: Program) -> list[Group]:
     """The int8 tensors, in groups that have one encoding."""
     names = [name for name, tensor in program.tensors.items() if tensor.dtype == INT8]
     keeping = (layer for layer in program.layers if _keeps_channels(program, layer))
-    return _components(names, ((name, layer.output) for layer in keeping for name in layer.reads))
+    return components(names, ((name, layer.output) for layer in keeping for name in layer.reads))
 
 
 def _picker(program: Program, group: Group) -> Layer | None:
@@ -136,7 +136,7 @@ def _has_channels_of(program: Program, layer: Layer, name: str) -> bool:
     return program.tensors[name].channels == program.tensors[layer.output].channels
 
 
-def _components(names: Iterable[str], links: Iterable[tuple[str, str]]) -> list[Group]:
+def components(names: Iterable[str], links: Iterable[tuple[str, str]]) -> list[Group]:
     group_of = {name: deque([name]) for name in names}
     for first, second in links:
         left, right = group_of.get(first), group_of.get(second)

@@ -92,7 +92,7 @@ def assign_types(
     """
     computing = _layer_types(program, precisions, scheme, scales, spared, in_float8)
     multiplied, normalised = _leading_to_products(program), _normalised(program)
-    beside_product = multiplied | _convolved(program)
+    beside_product = multiplied | _convolved(program) | _added_to_products(program, normalised)
     spare = DTYPES[scheme.float_precision]
     groups = sharing_memory(program)
     alone = {group[0] for group in groups if len(group) == 1}
@@ -124,7 +124,18 @@ def assign_types(
                 continue
             if name in beside_product or (dtype == INT8 and scheme.integer_operators):
                 tensors[name] = replace(tensors[name], dtype=dtype)
+    for layer in program.layers:
+        name = layer.output
+        if passes_values(layer) and name in alone and name not in beside_product:
+            tensors[name] = _as_narrow_as(tensors[name], [tensors[source] for source in layer.reads])
     return _with_conversions(replace(program, tensors=tensors), computing)
+
+
+def _as_narrow_as(tensor: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """Values that were only moved gain nothing from more bits than they had."""
+    dtypes = {source.dtype for source in sources}
+    exact = tensor.dtype == FLOAT32 and dtypes in ({FLOAT16}, {BFLOAT16})
+    return replace(tensor, dtype=sources[0].dtype) if exact else tensor
 
 
 def _layer_types(
@@ -205,7 +216,15 @@ def _one_pixel(tensor: Tensor) -> bool:
 
 def _leading_to_products(program: Program) -> set[str]:
     """The factors of products, and the tensors whose values are passed on to one."""
-    names = {name for layer in program.layers for name in _factors(layer)}
+    return _passed_on_to(program, {name for layer in program.layers for name in _factors(layer)})
+
+
+def _added_to_products(program: Program, among: set[str]) -> set[str]:
+    convs = (layer for layer in program.layers if isinstance(layer, Conv))
+    return _passed_on_to(program, {name for conv in convs for name in loads(conv.epilogue)} & among)
+
+
+def _passed_on_to(program: Program, names: set[str]) -> set[str]:
     for layer in reversed(program.layers):
         if passes_values(layer) and layer.output in names:
             names.update(layer.reads)

@@ -26,6 +26,8 @@ def taps(model: ir.Model) -> dict[Tap, bool]:
     reached: dict[Tap, None] = {}
     sources: dict[Tap, None] = {}
     for node in model.graph:
+        if node.op_type in ("LayerNormalization", "RMSNormalization") and node.inputs[0] is not None:
+            reached[node.inputs[0], -1] = None  # a residual stream may outgrow 16 bits
         if node.op_type not in _PRODUCTS or node.domain:
             continue
         left, right = node.inputs[:2]

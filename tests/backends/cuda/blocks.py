@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from tensorgraft.layers.expression import RESULT, Load, apply, constant
-from tensorgraft.layers.layer import Copy, Pointwise
+from tensorgraft.layers.layer import Copy, Pointwise, Resample, Taps
 from tensorgraft.layers.tensor import FLOAT16, FLOAT32
+from tests.backends.cuda import encoders
 from tests.backends.cuda.programs import RELU, window
 
 SILU = apply("Mul", RESULT, apply("Sigmoid", RESULT))
@@ -105,6 +108,23 @@ def shallow_chain_with_a_shortcut(b):
     return b.conv(b.conv(x, 32), 64, epilogue=plus(shortcut))
 
 
+def rows_picked_before_a_normalisation(b, kept=False):
+    x, rows = encoders.float_input(b, 7, 40), Taps(np.array([[6], [0], [-1], [3], [3], [1]], np.int32))
+    x = b.add(Resample, (1, 6, 40), encoders.floats(b), input=x, axes=(None, rows, None))
+    x = b.add(Copy, (1, 2, 3, 40), encoders.floats(b), input=x, order=(0, 1, 2))
+    return [encoders.normalise(b, Load(x), (1, 2, 3, 40)), *[x] * kept]
+
+
+def picked_rows_that_are_read_again(b):
+    return rows_picked_before_a_normalisation(b, kept=True)
+
+
+def patches_merged_before_a_normalisation(b):
+    x = encoders.float_input(b, 2, 3, 2, 24)
+    x = b.add(Copy, (1, 3, 96), encoders.floats(b), input=x, order=(0, 2, 3, 1, 4))
+    return encoders.normalise(b, Load(x), (1, 3, 96))
+
+
 # Each program, and how many layers its longest job covers.
 CASES = {
     bottleneck_with_a_shortcut: 4,
@@ -117,10 +137,13 @@ CASES = {
     squeeze_and_excitation: 3,
     activation_before_a_product: 2,
     gate_before_a_narrow_product: 2,
+    rows_picked_before_a_normalisation: 2,
+    picked_rows_that_are_read_again: 2,
+    patches_merged_before_a_normalisation: 2,
 }
 LOOKALIKES = {shortcut_that_is_also_an_output: 3, pool_after_an_epilogue_that_falls: 1}
 # One program for each kernel, quick to compile.
 KERNELS = [
     shallow_chain_with_a_shortcut, pool_with_an_epilogue, stem_with_a_depthwise_convolution,
-    squeeze_and_excitation, gate_before_a_narrow_product,
+    squeeze_and_excitation, gate_before_a_narrow_product, picked_rows_that_are_read_again,
 ]  # fmt: skip

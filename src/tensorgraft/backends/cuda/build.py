@@ -11,6 +11,7 @@ from tensorgraft.backends.cuda.assembly import Route, assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.joins import with_joins_in_place
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.layers.family import Family
 from tensorgraft.layers.program import Program
@@ -39,13 +40,14 @@ def build(
     if gpu:
         card = replace(card, processors=gpu.processors)
     table, kernels = tuner.Table(card), dict(stock or {})
-    storages = [Storage(program, flexible=stock is not None) for program in programs]
+    storages = [Storage(with_joins_in_place(program), flexible=stock is not None) for program in programs]
     work = [
         (each, options(each, card), _ladder(*batches) if each.program.batched else [1]) for each in storages
     ]
     unfit: set[tuple[Job, Tactic]] = set()
     for (_, starts, _), others in zip(work, ends, strict=False):
-        unfit |= lengths.unfit(starts, (options(Storage(p, flexible=False), card) for p in others), card)
+        stored = (Storage(with_joins_in_place(program), flexible=False) for program in others)
+        unfit |= lengths.unfit(starts, (options(each, card) for each in stored), card)
     jobs = (each for _, starts, sizes in work for each in tuner.contenders(starts, sizes, card, table))
     timed = tuner.measure(jobs, card, table, gpu) if gpu and stock is None else {}
     too_large: set[str] = set()

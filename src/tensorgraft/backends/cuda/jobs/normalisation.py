@@ -1,7 +1,8 @@
-"""Layer and RMS normalisation, alone or with the look-up before it and the pointwise layer after."""
+"""Layer and RMS normalisation, alone or with the look-up or move before it and the pointwise layer after."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tensorgraft.backends.cuda.arguments import Number, Spread, Stored, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
@@ -10,8 +11,8 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.expression import RESULT, Apply, Load, loads
-from tensorgraft.layers.layer import Layer, Lookup, Normalise, Pointwise
+from tensorgraft.layers.expression import RESULT, Apply, Load, Result, loads
+from tensorgraft.layers.layer import Copy, Layer, Lookup, Normalise, Pointwise, Resample
 from tensorgraft.layers.rewriting import with_load_replaced
 from tensorgraft.layers.tensor import FLOAT32
 
@@ -33,6 +34,19 @@ class Normalising(Streaming):
         shape = storage.program.tensors[layer.output].shape
         whole = (name for name in layer.reads if storage.program.tensors[name].shape == shape)
         return [(storage.pointer(layer.output), storage.pointer(name)) for name in whole]
+
+
+class Gathering(Normalising):
+    """Its rows come from all over the input."""
+
+    @property
+    def in_place(self) -> list[tuple[Stored, Stored]]:
+        return []
+
+    @cached_property
+    def traffic(self) -> int:
+        move, layer = self.layers
+        return self.storage.traffic([*move.reads, layer.output, *[move.output] * self.arguments[-1]])
 
 
 def normalise(
@@ -107,6 +121,37 @@ def with_following(
         normalise(storage, layer, following, lookup)
         if alone and following.output not in storage.cells
         else None
+    )
+
+
+def gathered(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
+    """A move of floats, and a normalisation of just those."""
+    storage = jobs[0].storage
+    match [job.layers[0] for job in jobs]:
+        case [(Copy() | Resample()) as move, Normalise() as layer, *_]:
+            pass
+        case _:
+            return
+    program, sharing = storage.program, storage.aliases.buffers[move.output]
+    source, moved, output = (program.tensors[name] for name in (move.input, move.output, layer.output))
+    exact = isinstance(move, Copy) or (move.selects and move.fill == 0)
+    if not (exact and isinstance(move.epilogue, Result)) or source.dtype != moved.dtype or moved.encoding:
+        return
+    whole = all(program.tensors[name].channels == output.channels for name in sharing)
+    alone = isinstance(layer.operand, Load) and layer.operand.tensor in sharing and not loads(layer.epilogue)
+    if not (whole and alone) or moved.rows != output.rows or move.output in storage.cells:
+        return
+    others = {x.output for name in sharing for x in program.readers[name]} - {layer.output, *sharing}
+    kept = bool(others) or move.output in storage.ports
+    single, again = normalise(storage, layer), epilogue.output(storage, move)
+    x, out, *_ = single.arguments
+    if storage.width(move.output) > x.parts * single.choices[0].columns:
+        return
+    yield replace(
+        Gathering(**vars(single)),
+        layers=(move, layer),
+        arguments=(x._replace(operand=again.epilogue), out, again if kept else None, kept),
+        shape=f"{type(move).__name__.lower()}{', kept' * kept}, then {single.shape}",
     )
 
 

@@ -27,6 +27,7 @@ _FUSIONS = (
     strips.expanded,
     gates.gated,
     normalisation.embedded,
+    normalisation.gathered,
     prologues.prologues,
 )
 _MOST_FUSED = 4
