@@ -2,6 +2,8 @@
 
 import functools
 
+import pytest
+
 import tensorgraft as tg
 from tests.pytorch.modules import torch
 
@@ -38,3 +40,30 @@ def test_a_decorator_that_adds_a_keyword_does_not_meet_it_twice():
 
     x = torch.randn(2, 3)
     torch.testing.assert_close(tg.compile(Model().eval(), x, device="cpu")(x), 2 * x)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("mask_type", [None, 0, 1, 2])
+def test_the_fused_layer_is_spelled_out_as_pytorch_computes_it(mask_type, norm_first):
+    from tensorgraft.pytorch.fast_paths import DECOMPOSITIONS
+
+    torch.manual_seed(0)
+    x, shapes = torch.randn(3, 5, 8), {0: (5, 5), 1: (3, 5), 2: (3, 2, 5, 5)}
+    mask = None if mask_type is None else (torch.rand(shapes[mask_type]) < 0.4) & (torch.arange(5) > 0)
+    attention = [torch.randn(shape) / 3 for shape in ((24, 8), 24, (8, 8), 8)]
+    rest = [torch.randn(shape) for shape in (8, 8, 8, 8, (6, 8), 6, (8, 6), 8)]
+    calls = (
+        (x, x, x, 8, 2, *attention, mask, True, norm_first, mask_type),
+        (x, 8, 2, *attention, norm_first, norm_first, 1e-3, *rest, mask, mask_type),
+    )
+    for (fused, spelled), arguments in zip(DECOMPOSITIONS.items(), calls, strict=True):
+        torch.testing.assert_close(spelled(*arguments), fused(*arguments), atol=1e-4, rtol=1e-4)
+
+
+def test_torch_compile_takes_the_fast_path_of_an_encoder_layer():
+    layer, x = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval(), torch.randn(2, 6, 16)
+    torch.testing.assert_close(
+        torch.compile(layer, backend=tg.pytorch.backend)(x), layer(x), atol=1e-4, rtol=0
+    )
+    summary = tg.pytorch.summaries()[-1]
+    assert (len(summary.segments), summary.fallbacks) == (1, ())

@@ -14,6 +14,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorgraft.errors import ModelError
+from tensorgraft.pytorch.fast_paths import DECOMPOSITIONS
 
 aten = torch.ops.aten
 
@@ -50,7 +51,7 @@ def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Colle
     try:
         with quietly(), _frozen_if_inference(module):
             original = export(module, inputs, free)
-            program = original.run_decompositions({})
+            program = original.run_decompositions(dict(DECOMPOSITIONS))
     except Exception as error:  # the model's own code may raise anything
         raise ModelError(f"torch.export cannot trace the model: {first_line(error)}") from error
 
@@ -86,7 +87,9 @@ def export(
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without gradients, and without the exporters' remarks on graphs that the user never wrote."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch._subclasses.fake_tensor")]
+    loggers = [
+        logging.getLogger(name) for name in ("torch.onnx", "torch._subclasses.fake_tensor", "onnx_ir.passes")
+    ]
     levels = [logger.level for logger in loggers]
     with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         try:
