@@ -35,3 +35,21 @@ def test_a_layer_that_was_ranked_too_high_is_lowered_again():
 
 def test_everything_is_raised_if_nothing_less_will_do():
     assert fewest(iter("abcde"), lambda raised: len(raised) == 5) == list("abcde")
+
+
+def test_once_the_trials_are_spent_runs_come_by_their_harm_for_each_layer():
+    harms, trials = [1, 1, 1, 1, 2, 2, 9, 2], []
+
+    def harm(layers):
+        trials.append(layers)
+        return sum(harms[layer] for layer in layers)
+
+    assert list(most_harmful_first(range(8), harm, trials=4)) == [6, 7, 4, 5, 0, 1, 2, 3]
+    assert len(trials) == 4
+
+
+def test_trials_that_close_in_on_a_culprit_are_not_counted():
+    ranked = most_harmful_first(
+        range(64), lambda run: sum(100 if x in (9, 50) else 0.1 for x in run), trials=4
+    )
+    assert sorted([next(ranked), next(ranked)]) == [9, 50]

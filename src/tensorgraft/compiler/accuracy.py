@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from tensorgraft.builder.outline import Outline
 from tensorgraft.builder.recipe import Recipe, reduced
 from tensorgraft.compiler.evidence import Evidence
 from tensorgraft.compiler.judge import Judge, Standard
 from tensorgraft.compiler.repair import fewest, most_harmful_first
 from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.errors import AccuracyError, InputError
+from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.tensor import FLOAT16
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.noise import suspected
 from tensorgraft.quantize.precision import Precision
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.summary import Check, Score
@@ -28,6 +31,8 @@ Nodes = tuple[str, ...]  # those of one fused layer
 # The second margin is for when the real engine disagrees with the simulation.
 _MARGINS = (0.9, 0.5)
 _RANKING_BATCHES = 2
+# A trial quantizes and loads every weight, so a large model gets fewer for the ranking.
+_WEIGHTS_TRIED, _FEWEST_TRIALS = 2e8, 10
 _FP16_MAX = 65504
 # On random inputs only a gross error counts. An overflow need not stay infinite: a division makes it 0.
 _NO_OVERFLOW = Standard("relative", 0.25)
@@ -123,9 +128,12 @@ class _Search:
     recipe: Recipe
 
     @cached_property
+    def _outline(self) -> Outline:
+        return self.workshop.outline(self.recipe, shapes_of(self.samples[0]))
+
+    @cached_property
     def layers(self) -> list[Nodes]:
-        cut = self.workshop.outline(self.recipe, shapes_of(self.samples[0]))
-        fused = (layer.nodes for _, program in cut.segments for layer in program.layers)
+        fused = (layer.nodes for _, program in self._outline.segments for layer in program.layers)
         return [nodes for nodes in dict.fromkeys(fused) if _free(self.recipe, nodes)]
 
     def sufficient_precision(self, failed: Sequence[Score]) -> Precision:
@@ -147,13 +155,30 @@ class _Search:
         noise = partial(self.judge.noise, outputs=[score.output for score in scores if not score.passed])
         worst = heapq.nlargest(_RANKING_BATCHES, range(len(answers)), key=lambda i: noise(i, answers[i]))
 
+        suspects, weights = self._suspects(higher)
+
         def harm(low: Sequence[Nodes]) -> float:
-            trial = _raised(self.recipe, [layer for layer in self.layers if layer not in low], higher)
+            trial = _raised(self.recipe, [layer for layer in suspects if layer not in low], higher)
             found = self.workshop.simulate(trial, [self.samples[index] for index in worst])
             return sum(map(noise, worst, found))
 
-        ranked = most_harmful_first(self.layers, harm)
+        ranked = most_harmful_first(suspects, harm, max(_FEWEST_TRIALS, _WEIGHTS_TRIED / (weights or 1)))
         return fewest(ranked, lambda layers: _within(self._scores(layers, higher), margin))
+
+    def _suspects(self, higher: Precision) -> tuple[list[Nodes], int]:
+        """The layers that raising would change, the likeliest culprits first, and the count of weights."""
+        segments = self.workshop.segments(self.recipe, self._outline)
+        layers = [(program, layer) for _, program in segments for layer in program.layers]
+        weights = sum(layer.weight.size for _, layer in layers if isinstance(layer, Conv))
+        if self.recipe.precisions.bits != 8 or higher != self.workshop.scheme.float_precision:
+            return self.layers, weights
+        scales = self.recipe.scales if isinstance(self.recipe.scales, Calibration) else None
+        guesses = {
+            layer.nodes: guess
+            for program, layer in layers
+            if _free(self.recipe, layer.nodes) and (guess := suspected(program, layer, scales)) is not None
+        }
+        return sorted(guesses, key=lambda nodes: -guesses[nodes]), weights
 
     def _scores(self, layers: Sequence[Nodes], precision: Precision) -> tuple[Score, ...]:
         answers = self.workshop.simulate(_raised(self.recipe, layers, precision), self.samples)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -11,23 +12,32 @@ from tensorgraft.progress import track
 T = TypeVar("T")
 
 _MOST_RECONSIDERED = 8
+_LOPSIDED = 0.9  # the share of a run's harm in one half that points to a culprit
 
 
-def most_harmful_first(layers: Sequence[T], harm: Callable[[Sequence[T]], float]) -> Iterator[T]:
+def most_harmful_first(
+    layers: Sequence[T], harm: Callable[[Sequence[T]], float], trials: float = math.inf
+) -> Iterator[T]:
     """The layers in order of `harm`, the error when only the given ones have the low precision.
 
     The most harmful run of layers is halved until it is one layer, so finding a single culprit takes a
-    number of trials logarithmic in the depth.
+    number of trials logarithmic in the depth. An error that is spread over many layers would take far more:
+    once so many `trials` have found harm in both halves, the runs come as they are.
     """
     runs = [(0.0, len(layers), 0)] if layers else []
-    while runs:
+    while runs and trials > 0:
         _, length, start = heapq.heappop(runs)
         if length == 1:
             yield layers[start]
             continue
-        half = length // 2
-        for first, count in ((start, half), (start + half, length - half)):
-            heapq.heappush(runs, (-harm(layers[first : first + count]), count, first))
+        halves = (start, length // 2), (start + length // 2, length - length // 2)
+        harms = [harm(layers[first : first + count]) for first, count in halves]
+        for found, (first, count) in zip(harms, halves, strict=True):
+            heapq.heappush(runs, (-found, count, first))
+        if max(harms) <= _LOPSIDED * sum(harms) < math.inf:
+            trials -= len(halves)
+    for _, length, start in sorted(runs, key=lambda run: run[0] / run[1]):
+        yield from layers[start : start + length]
 
 
 def fewest(ranked: Iterator[T], passes: Callable[[Sequence[T]], bool]) -> list[T]:

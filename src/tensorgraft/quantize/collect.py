@@ -21,7 +21,7 @@ from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.padding import mask_inputs, real_tokens
 from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.quantize.tally import Tally
-from tensorgraft.quantize.taps import taps
+from tensorgraft.quantize.taps import Role, taps
 from tensorgraft.runtime import host
 from tensorgraft.runtime.variant import HostModel, Spec
 
@@ -61,7 +61,7 @@ class Recorder:
         self._model = model
         self._inputs, self._outputs = signature(model)
         self._fingerprint = fingerprint(model)
-        self._taps = {(str(value.name), axis): factor for (value, axis), factor in taps(model).items()}
+        self._taps = {(str(value.name), axis): role for (value, axis), role in taps(model).items()}
         given = {spec.name for spec in self._inputs}
         self._computed = list(dict.fromkeys(name for name, _ in self._taps if name not in given))
         self._masks = mask_inputs(model)
@@ -106,15 +106,17 @@ class Recorder:
         self._growth = max(1, _size(values) / max(1, _size(batch)))
         samples, real = count_samples(batch), real_tokens(self._masks, batch)
 
-        def measure(array: np.ndarray, axis: int, factor: bool) -> Statistics | None:
+        def measure(array: np.ndarray, axis: int, role: Role) -> Statistics | None:
+            axis += array.ndim
             by_token = real is not None and array.shape[:axis] in (real.shape, (real.size,))
             counted = real if by_token else None
-            return Statistics.measure(array, axis, factor=factor, samples=samples, counted=counted)
+            array = np.expand_dims(array, axis) if role == "float" else array  # all channels as one
+            return Statistics.measure(array, axis, factor=role == "factor", samples=samples, counted=counted)
 
         with ThreadPoolExecutor(_THREADS) as threads:
             measuring = {
-                Origin(name, array.ndim + axis): threads.submit(measure, array, axis, factor)
-                for (name, axis), factor in self._taps.items()
+                Origin(name, array.ndim + axis): threads.submit(measure, array, axis, role)
+                for (name, axis), role in self._taps.items()
                 if (array := values[name]).size and array.ndim >= -axis
             }
         return {origin: found for origin, future in measuring.items() if (found := future.result())}

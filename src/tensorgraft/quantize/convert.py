@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from tensorgraft.layers.layer import Conv, Layer
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT8, Encoding, Tensor
@@ -52,6 +54,12 @@ def _calibrated(
         }
         return typed, choose_encodings(typed, calibration, scheme, method) | floats
 
+    # Lowering leaves weights as transposed views, which each step below would copy anew.
+    dense = (
+        replace(layer, weight=np.ascontiguousarray(layer.weight)) if isinstance(layer, Conv) else layer
+        for layer in program.layers
+    )
+    program = replace(program, layers=tuple(dense)) if precisions.bits == 8 else program
     tiny = worth_sparing(program)
     first = encoded(tiny, set())
     spared = worth_sparing(program, noisiest(*first, calibration))

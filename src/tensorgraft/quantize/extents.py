@@ -1,7 +1,7 @@
 """The values that each channel must be able to hold: more than calibration saw, less what nothing notices."""
 
-import itertools
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,15 +44,25 @@ def expected(statistics: Statistics, gain: Reals, *, clipping: bool) -> Extent:
     below, above = sides = [_Side(statistics, sign, gain, limit) for sign in (-1, 1)]
     rounded = statistics.histogram[:, :-1].sum(axis=1)
 
-    def error(rule: tuple[float, float]) -> float:
+    def error(*rule: float) -> float:
         step = (below.widened(*rule) + above.widened(*rule)) / 255
         clipped = below.clipped(*rule) + above.clipped(*rule)
         return float(gain**2 @ (rounded * step**2 / 12 + _CLIPPING_WEIGHT * clipped))
 
     repeated = np.concatenate([side.repeated for side in sides])
     untested = not statistics.count or repeated.sum() > _MOSTLY * len(repeated)
-    rule = _CAUTIOUS if untested else min(itertools.product(_FACTORS, _MARGINS), key=error)
+    rule = _CAUTIOUS if untested else _best_rule(functools.cache(error))
     return Extent(-below.widened(*rule), above.widened(*rule))
+
+
+def _best_rule(error: Callable[[float, float], float]) -> tuple[float, float]:
+    """The best margin for the least factor, and downhill from there: a larger one needs no more margin."""
+    rules, at = [], min(range(len(_MARGINS)), key=lambda index: error(_FACTORS[0], _MARGINS[index]))
+    for factor in _FACTORS:
+        while at and error(factor, _MARGINS[at - 1]) < error(factor, _MARGINS[at]):
+            at -= 1
+        rules.append((factor, _MARGINS[at]))
+    return min(rules, key=lambda rule: error(*rule))
 
 
 class _Side:

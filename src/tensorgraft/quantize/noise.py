@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgraft.layers.layer import Conv, Layer, Window
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import INT8, Encoding
+from tensorgraft.layers.tensor import FLOAT8, INT8, Encoding, Tensor
 from tensorgraft.quantize import float8
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.statistics import Reals, Statistics
@@ -39,9 +39,26 @@ def better_in_float8(
     for layer, seen, energy, noise in _measured(program, encodings, calibration, tokens=True):
         # Outliers come with a few tokens, where fp8's errors are large and matter no more than elsewhere.
         power = energy * (seen.variance + np.square(seen.mean, dtype=np.float64))
-        if seen.count and noise > float8.NOISE * power.clip(max=np.quantile(power, _ORDINARY)).sum():
+        if seen.count and noise > float8.NOISE * _without_outliers(power):
             found.append(layer.output)
     return found
+
+
+def suspected(program: Program, layer: Layer, calibration: Calibration | None) -> float | None:
+    """A guess at the noise that a quantized layer reads, against the signal. None if it reads no 8 bits."""
+
+    def guess(tensor: Tensor) -> float:
+        if tensor.dtype == FLOAT8 or not (tensor.encoding and calibration and calibration.covers(tensor)):
+            return float8.NOISE
+        seen = calibration.of(tensor)
+        return float(seen.noise(tensor.encoding.scale).sum() / (_without_outliers(seen.variance) or 1))
+
+    tensors = map(program.tensors.__getitem__, layer.reads)
+    return max((guess(tensor) for tensor in tensors if tensor.encoding), default=None)
+
+
+def _without_outliers(power: Reals) -> float:
+    return float(power.clip(max=np.quantile(power, _ORDINARY)).sum())
 
 
 def on_tokens(program: Program, layer: Layer) -> bool:

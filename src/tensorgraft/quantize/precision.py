@@ -168,7 +168,7 @@ def _layer_types(
 
 def _overflows(tensor: Tensor, scales: Calibration | FixedScales) -> bool:
     """Whether calibration saw the tensor come near the end of fp16, which 8 bits would have held."""
-    recorded = isinstance(scales, Calibration) and scales.covers(tensor) and scales.of(tensor)
+    recorded = isinstance(scales, Calibration) and tensor.origin and scales.statistics.get(tensor.origin)
     return bool(recorded and recorded.largest > _FLOAT16_MAX / 2)
 
 

@@ -136,13 +136,10 @@ class Statistics:
             np.array([self.high, self.next_high, other.high, other.next_high]),
         )
 
-        def joined(*counts: NDArray[np.int64]) -> NDArray[np.int64]:
-            both = np.zeros_like(self.histogram)
-            for part, own in zip((self, other), counts, strict=True):
-                shift = min(_top(low, high) - _top(part.low, part.high), BINS - 1)
-                both[:, shift:] += own[:, : BINS - shift]
-                both[:, -1] += own[:, BINS - shift :].sum(axis=1)
-            return both
+        def joined(ours: NDArray[np.int64], theirs: NDArray[np.int64]) -> NDArray[np.int64]:
+            shifts = (min(_top(low, high) - _top(part.low, part.high), BINS - 1) for part in (self, other))
+            first, second = map(_shifted, (ours, theirs), shifts)
+            return first + second
 
         products = None if self.products is None or other.products is None else self.products + other.products
         histogram, signs = joined(self.histogram, other.histogram), joined(self.signs, other.signs)
@@ -196,6 +193,15 @@ def _extremes(lows: Floats, highs: Floats) -> tuple[Floats, Floats, Floats, Floa
     """From a row for each sample: the lowest, the highest, the next lowest and the next highest."""
     lows, highs = (np.sort(np.pad(rows, ((0, 1), (0, 0))), axis=0) for rows in (lows, highs))
     return lows[0].copy(), highs[-1].copy(), lows[1].copy(), highs[-2].copy()
+
+
+def _shifted(counts: NDArray[np.int64], bins: int) -> NDArray[np.int64]:
+    """The counts of a histogram that starts so many bins higher."""
+    if not bins:
+        return counts
+    moved = np.pad(counts[:, :-bins], ((0, 0), (bins, 0)))
+    moved[:, -1] += counts[:, -bins:].sum(axis=1)
+    return moved
 
 
 def _counts(bins: NDArray[np.int32], rows: int) -> NDArray[np.int64]:

@@ -5,6 +5,7 @@ layers that follow one. Axes count from the end here: that survives broadcasting
 """
 
 import re
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -13,6 +14,8 @@ from tensorgraft.layers.operators.pointwise import FORMULAS
 from tensorgraft.layers.operators.table import LOWERINGS
 
 Tap = tuple[ir.Value, int]
+# Its elements are multiplied by weights; or it may be stored in int8; or it only has to fit in fp16.
+Role = Literal["factor", "feature", "float"]
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _SELECTORS = frozenset({"Concat", "MaxPool", "Pad", "Resize", "Slice", "Split"})
@@ -21,16 +24,18 @@ _MIX_AXES = _PRODUCTS | {"Flatten", "Gather", "Reshape", "Squeeze", "Unsqueeze"}
 _REDUCING = re.compile(r"Reduce.*|.*Softmax|(?!Batch).*Normalization")
 
 
-def taps(model: ir.Model) -> dict[Tap, bool]:
-    """Each tap, and whether its elements are multiplied by weights."""
-    reached: dict[Tap, None] = {}
+def taps(model: ir.Model) -> dict[Tap, Role]:
+    """What follows a matrix product stays in float, unless a product reads it or a convolution adds to it."""
+    features: dict[Tap, None] = {}
+    floats: dict[Tap, None] = {}
     sources: dict[Tap, None] = {}
     for node in model.graph:
         if node.op_type in ("LayerNormalization", "RMSNormalization") and node.inputs[0] is not None:
-            reached[node.inputs[0], -1] = None  # a residual stream may outgrow 16 bits
+            floats[node.inputs[0], -1] = None  # a residual stream may outgrow 16 bits
         if node.op_type not in _PRODUCTS or node.domain:
             continue
         left, right = node.inputs[:2]
+        reached = features if "Conv" in node.op_type else floats
         if left is None or right is None:
             continue
         if right.const_value is not None:
@@ -41,8 +46,11 @@ def taps(model: ir.Model) -> dict[Tap, bool]:
             _trace((right, node.attributes.get_int("transB", 0) - 2), sources)
             _follow((node.outputs[0], -2), reached)
     inner = _within_products(model)
-    wanted = sources | {tap: None for tap in reached if tap[0] not in inner}
-    return {tap: tap in sources for tap in wanted if _can_be_stored(tap[0])}
+    return {
+        tap: "factor" if tap in sources else "feature" if tap in features else "float"
+        for tap in sources | features | {tap: None for tap in floats if tap[0] not in inner}
+        if _can_be_stored(tap[0])
+    }
 
 
 def _within_products(model: ir.Model) -> set[ir.Value]:
