@@ -102,6 +102,14 @@ def test_with_no_shapes_the_first_call_builds_for_other_lengths_too():
     assert [variant.lengths for variant in variants(engine)] == [(1, 19), (20, 512)]
 
 
+@pytest.mark.parametrize("op", ["LayerNormalization", "PRelu"])
+def test_weights_for_one_length_are_not_stretched_to_another(op):
+    model = tokenwise(lambda b, x: b.op(op, x, b.weight(9, 8), **({} if op == "PRelu" else {"axis": 1})))
+    engine = tg.compile(model, vectors(1, 9), precision="fp32", device="interpreter", fallback=False)
+    with pytest.raises(tg.TensorgraftError, match="do not broadcast"):
+        engine(vectors(1, 12)["x"])
+
+
 def test_a_length_that_is_declared_fixed_is_compiled_in():
     engine = tg.compile(tokenwise(UNIFORM["mean"][0]), shapes=(1, 9, 8), device="interpreter")
     assert [variant.lengths for variant in variants(engine)] == [None]

@@ -13,10 +13,14 @@ from tensorgraft.graph.serialise import extract
 from tensorgraft.runtime import host
 
 _RIGHT_CEIL_MODE = 22  # earlier opsets count a window that no runtime computes
+# Their other inputs must broadcast to the first, which ONNX does not check.
+_ONE_WAY = ("LayerNormalization", "PRelu", "RMSNormalization")
 _SMALL = 1024  # inference reads shapes, axes and scales from constants, never weights
 
 
 def infer(model: ir.Model, node: ir.Node) -> None:
+    if standard_op(node) in _ONE_WAY and not all(_spreads_over(x, node.inputs[0]) for x in node.inputs[1:]):
+        raise _invalid(node, "its weights do not broadcast to its input")
     for value in node.outputs:
         value.type = value.shape = None
     try:
@@ -33,6 +37,14 @@ def infer(model: ir.Model, node: ir.Node) -> None:
             raise _invalid(node, f"its output would have shape {value.shape}")
         if value.shape is not None and _is_disputed(node):
             value.shape = ir.Shape([dim if axis < 2 else None for axis, dim in enumerate(value.shape)])
+
+
+def _spreads_over(weights: ir.Value | None, data: ir.Value | None) -> bool:
+    """False only if the shapes are known to differ."""
+    if weights is None or data is None or weights.shape is None or data.shape is None:
+        return True
+    pairs = zip(reversed(weights.shape.dims), reversed(data.shape.dims), strict=False)
+    return all(a in (1, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int))
 
 
 def _is_disputed(node: ir.Node) -> bool:
