@@ -76,11 +76,14 @@ def test_layers_that_tell_rows_apart_get_them_in_order(options):
     checked(windowed(5, **options))
 
 
-def test_patches_are_merged_by_one_copy():
+@pytest.mark.parametrize("after_windows", [False, True])
+def test_patches_are_merged_by_one_move(after_windows):
     b = models.Builder()
-    x = b.op("Reshape", b.input("x", ("batch", 4, 6, WIDTH)), [-1, 2, 2, 3, 2, WIDTH])
-    x = b.op("Reshape", b.op("Transpose", x, perm=[0, 1, 3, 4, 2, 5]), [-1, 2, 3, 4 * WIDTH])
-    assert len(real_copies(checked(b.model(b.op("MatMul", x, b.weight(4 * WIDTH, 3)))))) == 1
+    x = b.input("x", ("batch", 4, 4, WIDTH))
+    x = b.op("Reshape", block(b, x, 4, 1) if after_windows else x, [-1, 2, 2, 2, 2, WIDTH])
+    x = b.op("Reshape", b.op("Transpose", x, perm=[0, 1, 3, 4, 2, 5]), [-1, 2, 2, 4 * WIDTH])
+    program = checked(b.model(b.op("MatMul", x, b.weight(4 * WIDTH, 3))))
+    assert len(real_copies(program)) == (not after_windows)  # it is part of the selection that restores order
 
 
 @pytest.mark.parametrize("side", [4, 5])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensorgraft.layers.expression import Constant, Load, Result, substitute, walk
 from tensorgraft.layers.layer import Conv, Copy, Layer, Normalise, Pointwise, Resample, Taps, Window
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.reshaping import only_reshapes
+from tensorgraft.layers.reshaping import keeps_order, only_reshapes
 from tensorgraft.layers.rewriting import redirected
 from tensorgraft.layers.tensor import Tensor
 
@@ -97,8 +97,19 @@ class _Reordering:
                 self._views[moved] = self._moved(layer)
                 self._add(_with_result_loaded(layer, moved))
             else:
-                self._add(layer)
+                self._add(self._regrouped(layer) if isinstance(layer, Copy) else layer)
         return replace(self._program, tensors=self._tensors, layers=tuple(self._layers))
+
+    def _regrouped(self, copy: Copy) -> Copy:
+        """Of a copy that moves rows and joins them, as when patches are merged, only the joining is left."""
+        source = self._tensors[copy.input]
+        if copy.input not in self._views or keeps_order(copy) or copy.order[-1] != len(copy.order) - 1:
+            return copy
+        view = self._view(copy.input)
+        moved = self._declare(copy.input, replace(source, shape=(1, source.rows, source.channels)))
+        rows = view.rows.reshape(source.shape[:-1]).transpose(copy.order[:-1]).ravel()
+        self._views[moved] = _View(view.tensor, rows)
+        return replace(copy, input=moved, order=(0, 1, 2))
 
     def _only_moves(self, layer: Layer) -> bool:
         inner = layer.output not in self._program.outputs

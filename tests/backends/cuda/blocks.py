@@ -121,7 +121,7 @@ def picked_rows_that_are_read_again(b):
 
 def patches_merged_before_a_normalisation(b):
     x = encoders.float_input(b, 2, 3, 2, 24)
-    x = b.add(Copy, (1, 3, 96), encoders.floats(b), input=x, order=(0, 2, 3, 1, 4))
+    x = b.add(Copy, (1, 3, 96), encoders.floats(b), input=x, order=(0, 1, 2, 3, 4))
     return encoders.normalise(b, Load(x), (1, 3, 96))
 
 

@@ -13,6 +13,7 @@ from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.expression import RESULT, Apply, Load, Result, loads
 from tensorgraft.layers.layer import Copy, Layer, Lookup, Normalise, Pointwise, Resample
+from tensorgraft.layers.reshaping import keeps_order
 from tensorgraft.layers.rewriting import with_load_replaced
 from tensorgraft.layers.tensor import FLOAT32
 
@@ -134,8 +135,9 @@ def gathered(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
             return
     program, sharing = storage.program, storage.aliases.buffers[move.output]
     source, moved, output = (program.tensors[name] for name in (move.input, move.output, layer.output))
-    exact = isinstance(move, Copy) or (move.selects and move.fill == 0)
-    if not (exact and isinstance(move.epilogue, Result)) or source.dtype != moved.dtype or moved.encoding:
+    # Where an address divides the channel, this kernel would load one element at a time.
+    plain = keeps_order(move) if isinstance(move, Copy) else move.selects and not (move.axes[-1] or move.fill)
+    if not (plain and isinstance(move.epilogue, Result)) or source.dtype != moved.dtype or moved.encoding:
         return
     whole = all(program.tensors[name].channels == output.channels for name in sharing)
     alone = isinstance(layer.operand, Load) and layer.operand.tensor in sharing and not loads(layer.epilogue)
