@@ -153,6 +153,7 @@ class Contest:
         if self._settings.cold:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=self._settings.folder)
         model, inputs = gpu_peers.half(self._subject.module(), tensors(self._inputs, device))
+        gpu_peers.load_libraries(device)
         if "fp8" in row.engine:
             with self._turns.take():
                 gpu_peers.use_fp8(model, inputs)
@@ -192,10 +193,12 @@ def main(order: dict[str, Any]) -> None:
     results = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever libraries print is no result
     os.nice(order["niceness"])
+    # Inductor's helper processes each import PyTorch, which only pays where cores would stand idle.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1" if order["crowded"] else "4"
     settings = Settings(**order["settings"])
-    contest = Contest(Case(**order["case"]), settings, Turns(Path(settings.folder), order["cores"]))
-    for engine in order["engines"]:
-        print(contest.enter(engine).line(), file=results)
+    turns = Turns(Path(settings.folder), order["cores"])
+    for case, engine in order["entry"]:
+        print(Contest(Case(**case), settings, turns).enter(engine).line(), file=results)
 
 
 if __name__ == "__main__":

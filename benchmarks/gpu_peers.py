@@ -39,6 +39,12 @@ def median_ms(call: Callable[[], object], device: str = "cuda") -> float:
     return statistics.median(round_ms(calls) for _ in range(_ROUNDS))
 
 
+def load_libraries(device: str) -> None:
+    """cuDNN and cuBLAS take seconds to start, for which nobody else need keep off the GPU."""
+    x = torch.ones(8, 8, 8, 8, dtype=torch.half, device=device).to(memory_format=torch.channels_last)
+    nn.functional.linear(nn.functional.conv2d(x, x).flatten(1), x[0, 0], x[0, 0, 0])
+
+
 def half(model: nn.Module, inputs: Sequence[Tensor]) -> tuple[nn.Module, list[Tensor]]:
     last = torch.channels_last
     halved = [x.to(torch.half, memory_format=last) if x.is_floating_point() else x for x in inputs]
@@ -86,7 +92,8 @@ def compiled(model: nn.Module, turn: Callable[[], AbstractContextManager[None]])
     from torch._inductor.compile_fx import compile_fx
 
     config.freezing = True
-    config.compile_threads = 4
+    torch.compiler.reset()  # or an earlier model's guards would be timed too
+    torch.backends.cudnn.benchmark = False  # until `replay_ms`
 
     def backend(graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
         run = compile_fx(graph, example)

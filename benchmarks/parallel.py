@@ -25,7 +25,7 @@ _OUT_OF_TIME = "out of time"
 def run(entries: Sequence[Entry], settings: Settings, workers: int, seconds: float) -> Iterator[Row]:
     """A row for every engine, each as soon as it is known. Earlier entries have first call on the cores."""
     # XLA keeps the others off the GPU while it compiles, which matters least before they need it.
-    entries = sorted(entries, key=lambda entry: not entry[1][0].startswith("xla"))
+    entries = sorted(entries, key=lambda entry: not entry[0][1].startswith("xla"))
     cores, workers = sorted(os.sched_getaffinity(0)), min(workers, len(entries))
     building = cores[1:] if workers > 1 and len(cores) > _CORES_EACH else cores
     share = min(max(_CORES_EACH, len(building) // max(workers, 1)), len(building))
@@ -34,31 +34,31 @@ def run(entries: Sequence[Entry], settings: Settings, workers: int, seconds: flo
     deadline = time.monotonic() + seconds
 
     def work(number: int) -> None:
-        case, engines = entries[number]
+        entry = entries[number]
         order = {
-            "case": asdict(case),
-            "engines": engines,
+            "entry": [(asdict(case), engine) for case, engine in entry],
+            "crowded": len(entries) > 2 * len(cores),
             "settings": asdict(settings),
             "cores": [building[(number * share + step) % len(building)] for step in range(share)],
             "niceness": min(4 * number // workers, 19),
         }
-        left, failure = list(engines), _OUT_OF_TIME
+        left, failure = list(entry), _OUT_OF_TIME
         try:
             if time.monotonic() < deadline:
                 with tempfile.TemporaryFile("w+") as log:
                     with _start(order, share, log) as process:
                         processes.append(process)
                         for row in map(Row.from_line, process.stdout):
-                            left.remove(row.engine)
+                            left.remove((row.case, row.engine))
                             rows.put(row)
                     log.seek(0)
                     text = log.read()
                 if time.monotonic() < deadline:
                     failure = f"status {process.returncode}: {' '.join(text.split())[-200:]}"
                 with Path(settings.folder, "log.txt").open("a") as file:
-                    file.write(f"== {case} {engines}\n{text}\n")
+                    file.write(f"== {entry}\n{text}\n")
         finally:
-            for engine in left:
+            for case, engine in left:
                 rows.put(Row(case, engine, failure=failure))
 
     def stop() -> None:
@@ -71,7 +71,7 @@ def run(entries: Sequence[Entry], settings: Settings, workers: int, seconds: flo
         try:
             for number in range(len(entries)):
                 threads.submit(work, number)
-            awaited = sum(len(engines) for _, engines in entries)
+            awaited = sum(map(len, entries))
             while awaited:
                 with suppress(queue.Empty):
                     yield rows.get(timeout=1)

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,11 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
 
 
 def on_cpu(entries: Sequence[Entry], settings: Settings) -> Iterator[Row]:
-    for case in dict.fromkeys(case for case, _ in entries):
+    wanted = list(chain.from_iterable(entries))
+    for case in dict.fromkeys(case for case, _ in wanted):
         subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
         inputs, contenders = subject.inputs(case.batch), []
-        for name in (name for other, names in entries if other == case for name in names):
+        for name in (name for other, name in wanted if other == case):
             row = Row(case, name)
             if row.ours:
                 chosen = options(subject, name.removeprefix(f"{OURS}-"), inputs, settings)
@@ -78,6 +80,14 @@ def on_cpu(entries: Sequence[Entry], settings: Settings) -> Iterator[Row]:
             yield row
 
 
+def compile_only(entries: Sequence[Entry], settings: Settings) -> None:
+    for case, name in chain.from_iterable(entries):
+        if (precision := name.removeprefix(f"{OURS}-")) in results.LIMITS:
+            subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
+            chosen = options(subject, precision, subject.inputs(case.batch), settings)
+            print(case, name, f"{timed(partial(tg.compile, subject.onnx, **chosen))[1]:.0f} s", flush=True)
+
+
 def selected(args: argparse.Namespace) -> Iterator[Entry]:
     def wanted(case: Case, engine: str) -> bool:
         name = f"{case.model}:{case.size}:{case.batch}:{engine}"
@@ -88,14 +98,14 @@ def selected(args: argparse.Namespace) -> Iterator[Entry]:
         tuple(f"{OURS}-{p}-{route}".removesuffix("-api") for route in args.routes) for p in args.precision
     ]
     named = (
-        (Case(model, args.size or usual_size(model), batch), engines)
+        tuple((Case(model, args.size or usual_size(model), batch), engine) for engine in engines)
         for model in args.models
         for batch in args.batch
         for engines in (*ours, *zip(args.peers))
     )
-    for case, engines in SUITES[args.suite]() if args.suite else named:
-        if kept := tuple(filter(partial(wanted, case), engines)):
-            yield case, kept
+    for entry in SUITES[args.suite]() if args.suite else named:
+        if kept := tuple(pair for pair in entry if wanted(*pair)):
+            yield kept
 
 
 def arguments() -> argparse.Namespace:
@@ -114,6 +124,7 @@ def arguments() -> argparse.Namespace:
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--rehearse", action="store_true", help="run the GPU's contenders on the CPU, to test these scripts")
     add("--target", help="such as sm_90: take tactics from the shipped table instead of timing them")
+    add("--compile-only", action="store_true", help="fill the kernel cache for --target; needs no GPU")
     add("--pretrained", action="store_true", help="download timm's weights in place of random ones")
     add("--cold", action="store_true", help="build from an empty cache, and then again from the full one")
     add("--workers", type=int, default=len(os.sched_getaffinity(0)) * 5 // 4, help="builds at once")
@@ -131,7 +142,9 @@ def arguments() -> argparse.Namespace:
         args.peers = available[:1] if args.in_parallel else available
     elif missing := set(args.peers) - set(available):
         parser.error(f"{', '.join(missing)} cannot run here; there are {', '.join(available)}")
-    if not args.in_parallel and not args.list and (args.suite or args.routes != ["api"]):
+    if args.compile_only and not args.target:
+        parser.error("--compile-only needs --target")
+    if not (args.in_parallel or args.list or args.compile_only) and (args.suite or args.routes != ["api"]):
         parser.error("--suite and --routes need a GPU, or --rehearse")
     if missing := [name for name in args.models if name.endswith(".onnx") and not Path(name).is_file()]:
         parser.error(f"there is no file '{missing[0]}'")
@@ -142,7 +155,7 @@ def main() -> None:
     args, rows, start = arguments(), [], time.monotonic()
     entries = list(selected(args))
     if args.list:
-        print("\n".join(f"{c.model}:{c.size}:{c.batch}:{name}" for c, names in entries for name in names))
+        print("\n".join(f"{c.model}:{c.size}:{c.batch}:{name}" for entry in entries for c, name in entry))
         return
     versions = sorted(f"{x.name} {x.version}" for x in metadata.distributions() if x.name in LIBRARIES)
     print(args.place.gpu.name if args.place.gpu else "CPU", *versions, sep=", ", flush=True)
@@ -152,6 +165,9 @@ def main() -> None:
         settings = Settings(
             str(folder), args.place.kind, args.target, args.pretrained, args.cold, args.layers
         )
+        if args.compile_only:
+            compile_only(entries, settings)
+            return
         run = partial(parallel.run, workers=args.workers, seconds=60 * args.minutes)
         for row in (run if args.in_parallel else on_cpu)(entries, settings):
             rows.append(row)

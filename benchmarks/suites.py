@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from results import Case
 from subjects import usual_size
 
-Entry = tuple[Case, tuple[str, ...]]  # engines for one process to build in turn, so that they share kernels
+Entry = tuple[tuple[Case, str], ...]  # for one process, whose engines share its imports and its kernels
 
 _COMPILE, _COMPILE_FP8, _XLA = "torch-compile-fp16", "torch-compile-fp8", "xla-fp16"
 _INT8, _FP8, _FP16 = "tensorgraft-int8", "tensorgraft-fp8", "tensorgraft-fp16"
@@ -31,17 +31,25 @@ def table() -> Iterator[Entry]:
         ("vit_b16", (64, 1), (_FP16,)),
     ]:
         for batch in batches:
-            yield from ((Case(model, usual_size(model), batch), (engine,)) for engine in engines)
+            yield from (((Case(model, usual_size(model), batch), engine),) for engine in engines)
 
 
 def wide() -> Iterator[Entry]:
-    """Models that they were not, by every route. Each model gets one case before any gets its second."""
-    for turn in range(4):
-        for number, model in enumerate(_UNTUNED):
-            size = usual_size(model)
-            case = Case(model, *[(size, 64), (size, 1), (size, 7), (_UNUSUAL[size], 7)][(turn + number) % 4])
-            yield case, (_INT8, f"{_INT8}-cli", f"{_INT8}-dynamo")
-            yield case, (_COMPILE,)
+    """Models that they were not. Each gets one case before any gets its second."""
+    plans = []
+    for number, model in enumerate(_UNTUNED):
+        size = usual_size(model)
+        one, seven, many = (Case(model, size, batch) for batch in (1, 7, 64))
+        first = (many, one) if number % 2 else (one, many)
+        plans.append((first, (Case(model, _UNUSUAL[size], 7), seven)))
+    for turn in range(2):
+        for cases in (plan[turn] for plan in plans):
+            yield tuple((case, _COMPILE) for case in cases)
+            ours = [(case, _INT8) for case in cases]
+            # These find their kernels in the cache. At batch 1, the cost of Dynamo's call shows most.
+            ours += [(case, f"{_INT8}-dynamo") for case in cases if case.batch == 1]
+            ours += [(case, f"{_INT8}-cli") for case in cases[1:] if case.batch == 7]
+            yield tuple(ours)
 
 
 SUITES = {"table": table, "wide": wide}
