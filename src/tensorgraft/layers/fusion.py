@@ -33,6 +33,7 @@ from tensorgraft.layers.layer import (
     Resample,
     Window,
 )
+from tensorgraft.layers.means import with_means_taken_early
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.projections import with_projections_merged, with_scales_gathered
 from tensorgraft.layers.reshaping import Reshaping, keeps_order, only_reshapes
@@ -63,6 +64,8 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     """
     program = with_branches_summed(program if composites else inlined(program), regroup=side_inputs)
     program = _fused(program, side_inputs)
+    if side_inputs and (early := with_means_taken_early(program)) is not program:
+        program = _fused(early, side_inputs)
     if side_inputs and (reordered := with_rows_left_in_place(program)) is not program:
         reordered = _fused(reordered, side_inputs)
         if all(map(operator.lt, moving(reordered), moving(program))):
