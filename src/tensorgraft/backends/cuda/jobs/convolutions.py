@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Stored, Tactic, value_of
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
@@ -53,8 +53,12 @@ class Convolution(Job):
     def tactics(self, target: Target) -> list[Tactic]:
         out = self.arguments[2]
         stored_bytes = out.pointer.dtype.itemsize
+        # Tensors that an epilogue loads beside its side input are held whole: in large tiles they spill.
+        gathers = any(isinstance(operand, Stored) for operand in out.epilogue.operands)
         found = []
         for rows, columns, warps in _EXACT_TILES if self.exact else _TILES:
+            if gathers and rows * columns > 64 * 32 * warps:
+                continue
             if (columns > 16 and columns >= 2 * self.width) or (columns > 128 and self.depth_bytes < 1024):
                 continue
             dealt = (
