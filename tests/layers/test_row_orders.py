@@ -96,8 +96,9 @@ def test_windows_in_8_bits_agree_with_the_float_model(side):
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
 
 
-def test_moved_rows_keep_the_16_bits_that_they_had():
-    model = windowed(4)
+@pytest.mark.parametrize("side", [4, 5])
+def test_moved_rows_keep_the_16_bits_that_they_had(side):
+    model = windowed(side)
     cut = outlined(model, models.feeds(model))
     ((_, program),) = Recipe(cut.model, precisions=Precisions("fp16")).quantize(cut)
     wide = [name for name, tensor in program.tensors.items() if tensor.dtype == np.float32]

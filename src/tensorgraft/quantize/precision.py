@@ -219,7 +219,9 @@ def _leading_to_products(program: Program) -> set[str]:
     return _passed_on_to(program, {name for layer in program.layers for name in _factors(layer)})
 
 
-def _added_to_products(program: Program, among: set[str]) -> set[str]:
+def _added_to_products(program: Program, normalised: set[str]) -> set[str]:
+    """The parts of a residual stream: what products load, if a normalisation reads or writes it."""
+    among = normalised | {name for x in program.layers if isinstance(x, Normalise) for name in x.reads}
     convs = (layer for layer in program.layers if isinstance(layer, Conv))
     return _passed_on_to(program, {name for conv in convs for name in loads(conv.epilogue)} & among)
 
