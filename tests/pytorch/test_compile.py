@@ -139,6 +139,45 @@ def test_the_batch_is_fixed_if_the_module_branches_on_it(odd):
         engine(images(1))
 
 
+@pytest.mark.parametrize(
+    ("odd", "refused"),
+    [
+        (lambda n, h, w: n == 1, [(1, 5, 5)]),
+        (lambda n, h, w: h == 1, [(2, 1, 5), (1, 1, 1)]),
+        (lambda n, h, w: w < 2 or w > 600, [(2, 5, 1), (1, 2, 601)]),
+    ],
+)
+def test_declared_sizes_that_take_another_branch_are_refused_also_from_a_file(odd, refused, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return (-x if odd(*x.shape) else x).exp() * 2 + 1
+
+    model = Model().eval()
+    engine = compiled(model, torch.randn(2, 4, 6), shapes=((1, 1, 1), (2, 4, 6), (4, 8, 8)))
+    engine.save(tmp_path / "model.tge")
+    for answer in (engine, tg.load(tmp_path / "model.tge", "cpu")):
+        for shape in [(3, 2, 7), (1, 5, 5), (2, 1, 5), (2, 5, 1), (1, 1, 1), (2, 2, 600)]:
+            if not odd(*shape):
+                assert_close(answer(x := torch.randn(shape)), model(x))
+        for shape in refused:
+            with pytest.raises(tg.InputError, match="computes something else"):
+                answer(torch.randn(shape))
+
+
+def test_a_branch_on_two_sizes_of_one_is_seen_and_such_an_example_is_refused():
+    class Model(torch.nn.Module):
+        def forward(self, ids):
+            return (ids * 2,) if ids.numel() == 1 else ids + 1
+
+    ids = torch.arange(6).reshape(2, 3)
+    engine = compiled(Model().eval(), ids, shapes=((1, 1), (2, 3), (4, 8)))
+    assert_close(engine(ids[:1]), ids[:1] + 1)
+    with pytest.raises(tg.InputError, match="computes something else"):
+        engine(ids[:1, :1])
+    with pytest.raises(tg.InputError, match="Give a larger example"):
+        compiled(Model().eval(), ids[:1, :1], shapes=((1, 1), (2, 3), (4, 8)))
+
+
 def test_declared_shapes_free_other_dimensions():
     model = Net()
     engine = compiled(model, images(1), shapes=((1, 3, 6, 6), (1, 3, 8, 8), (4, 3, 16, 16)))

@@ -21,6 +21,7 @@ from tensorgraft.profile import Profile
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data import Batch
 from tensorgraft.runtime.inputs import host_inputs
+from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary
 from tensorgraft.transfer.future import Future
 
@@ -38,8 +39,12 @@ class Grafted:
     def is_whole(self) -> bool:
         return self.standalone is None
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(
+        self, path: str | os.PathLike[str], restrict: Callable[[Sequence[Spec]], tuple[Spec, ...]] = tuple
+    ) -> None:
+        """`restrict` adds to the file's inputs what only the framework knows of them."""
         with self.standalone() if self.standalone else nullcontext(self.engines[0]) as engine:
+            engine.inputs = restrict(engine.inputs)
             engine.save(path)
 
     def close(self) -> None:

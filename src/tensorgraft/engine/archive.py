@@ -11,7 +11,7 @@ from tensorgraft import files, limits
 from tensorgraft.engine import codec
 from tensorgraft.engine.contents import Built, Contents, Policy, damaged
 from tensorgraft.errors import FileError
-from tensorgraft.runtime.variant import Blob, Spec, Variant
+from tensorgraft.runtime.variant import Blob, Spec, SpecWithGaps, Variant
 from tensorgraft.summary import Summary
 
 FORMAT = "tensorgraft-engine"
@@ -97,7 +97,7 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str)
     manifest = json.loads(archive.read(_MANIFEST))
     _check_format(path, manifest, kind)
     return Contents(
-        inputs=codec.decode(tuple[Spec, ...], manifest["inputs"], fetch),
+        inputs=codec.decode(tuple[Spec | SpecWithGaps, ...], manifest["inputs"], fetch),
         outputs=codec.decode(tuple[Spec, ...], manifest["outputs"], fetch),
         policy=codec.decode(Policy, manifest["policy"], fetch),
         built=tuple(

@@ -81,7 +81,8 @@ class Archived(torch.nn.Module):
         if "as_expr" in declared:
             symbol = declared["as_expr"]["expr_str"].removeprefix("Symbol('").partition("'")[0]
             bounds = self._ranges.get(symbol, {})
-            torch._check(size >= (bounds.get("min_val") or 0))
+            if (bounds.get("min_val") or 0) > 2:  # PyTorch writes 2 for a size that has no least
+                torch._check(size >= bounds["min_val"])
             if bounds.get("max_val") is not None:
                 torch._check(size <= bounds["max_val"])
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 import torch
 
 from tensorgraft.errors import InputError, ModelError
-from tensorgraft.pytorch.graft import Division, Tensors, as_traced, same_random_numbers
+from tensorgraft.pytorch.domain import runs_alike
+from tensorgraft.pytorch.graft import Division, Tensors
 from tensorgraft.pytorch.trace import Function, Trace, trace
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ def divide_with_length(
     with suppress(ModelError, InputError):
         traced = trace_free(function, example, free)
         batch, length = ids.shape
-        if all(_holds_for(traced, function, cut(*sizes)) for sizes in ((1, length), (batch, 1))):
+        if all(runs_alike(traced, function, cut(*sizes)) for sizes in ((1, length), (batch, 1))):
             division = divide(traced)
             if not division.cut.fallbacks and all(division.holds(shapes_at(n, length)) for n in _PROBES):
                 refused = (n for n in range(2, _LONGEST + 1) if not division.holds(shapes_at(2, n)))
@@ -66,7 +67,7 @@ def divide_with_batch(
     with suppress(ModelError, InputError):
         axes = [{*own, 0} if b else own for own, b in zip(free, batched, strict=True)]
         traced = trace_free(function, example, axes)
-        if _holds_for(traced, function, [t[:1] if b else t for t, b in zip(example, batched, strict=True)]):
+        if runs_alike(traced, function, [t[:1] if b else t for t, b in zip(example, batched, strict=True)]):
             division = divide(traced)
             if all(division.holds(shapes_at(size)) for size in _PROBES):
                 return division
@@ -83,27 +84,3 @@ def _at_least_two(tensor: torch.Tensor, axes: Collection[int]) -> torch.Tensor:
     return tensor.new_empty(
         [max(size, 2) if axis in axes else size for axis, size in enumerate(tensor.shape)]
     )
-
-
-def _holds_for(traced: Trace, function: Function, one: Sequence[torch.Tensor]) -> bool:
-    """A trace takes it for granted that a free size is not 1, so only a run can tell."""
-    device = next((tensor.device for tensor in one if tensor.is_cuda), torch.device("cpu"))
-    state = {name: tensor.clone() for name, tensor in function.named_buffers()}
-    try:
-        with same_random_numbers(device), as_traced(device):
-            actual = traced.module(*traced.held, *one)[len(traced.changes) :]
-        with same_random_numbers(device), torch.no_grad():
-            expected = torch.func.functional_call(function, state, tuple(tensor.clone() for tensor in one))
-        return all(map(_agree, expected, actual))
-    except Exception:  # the model's own code may raise anything
-        return False
-
-
-def _agree(expected: object, actual: object) -> bool:
-    if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
-        return expected == actual
-    if expected.shape != actual.shape:
-        return False
-    wanted, found = (tensor.to(torch.complex64).nan_to_num(0, 0, 0) for tensor in (expected, actual))
-    coarse = expected.itemsize == 2 or expected.is_cuda  # a GPU may round to TF32
-    return bool((wanted - found).norm() <= (0.02 if coarse else 1e-4) * wanted.norm())

@@ -28,7 +28,7 @@ class Convention:
         self._leaves |= dict.fromkeys(self.example)
         self.inputs = list(self.example)
         self.is_plain = list(self._signature.parameters) == self.inputs  # nothing but arrays, one by one
-        self.outputs: list[str] = []  # known, like their nesting, once `function` has been called
+        self.outputs: list[str] = []  # known, like their nesting, once `function` has been traced
 
     def function(self) -> Function:
         def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
@@ -40,9 +40,10 @@ class Convention:
             ]
             keywords = {parameter.name: x for parameter, x in named if parameter.kind is _EITHER_WAY}
             answer = model(*bound.args[: len(bound.args) - len(keywords)], **keywords, **bound.kwargs)
-            results, self._results = pytree.tree_flatten_with_path(answer)
-            fresh = Names(self.inputs).fresh
-            self.outputs = [fresh(_output_name(path)) for path, _ in results]
+            results, nesting = pytree.tree_flatten_with_path(answer)
+            if torch.compiler.is_exporting():  # a trial run at other sizes may return something else
+                fresh = Names(self.inputs).fresh
+                self._results, self.outputs = nesting, [fresh(_output_name(path)) for path, _ in results]
             return [result for _, result in results]
 
         return Function(call, self._model)
@@ -50,12 +51,13 @@ class Convention:
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         if self.is_plain and not kwargs and len(args) == len(self.inputs):
             return args
-        leaves, nesting = pytree.tree_flatten(self._bound(args, kwargs))
-        if nesting != self._nesting:
+        try:  # nested lists of numbers, as a tokenizer gives by default, may stand for an array
+            leaves = self._nesting.flatten_up_to(self._bound(args, kwargs))
+        except ValueError:
             raise InputError(
                 "The arguments are not arranged as in the example, which had "
                 f"{', '.join(self._leaves)}. Compile the model again for the new arrangement."
-            )
+            ) from None
         found = dict(zip(self._leaves, leaves, strict=True))
         for name, fixed in self._leaves.items():
             if name not in self.example and (is_array(found[name]) or found[name] != fixed):

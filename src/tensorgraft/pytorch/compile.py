@@ -12,11 +12,12 @@ from tensorgraft.compiler import grafted
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import GraftedModel
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.shapes import declared_ranges
+from tensorgraft.compiler.shapes import Range, declared_ranges
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.pytorch import archive
 from tensorgraft.pytorch.batch import divide_with_batch, divide_with_length, trace_free
 from tensorgraft.pytorch.calls import Convention
+from tensorgraft.pytorch.domain import Domain
 from tensorgraft.pytorch.graft import Division, Program, Tensors, as_tensor
 from tensorgraft.pytorch.trace import Trace, tensor_places
 from tensorgraft.pytorch.weights import Structure
@@ -32,13 +33,20 @@ _REMEMBERED_SHAPES = 1024
 def compile(model: Any, request: Request, placement: Placement) -> "CompiledModule":
     on_gpu = placement.place.gpu and torch.cuda.is_available()
     model, convention, given, division = _divided(model, request, str(placement.place) if on_gpu else "cpu")
+    largest = {name: r.largest for name, r in _ranges(request, convention.inputs, given).items()}
+    domain = Domain(division, convention.function(), given, largest)
+    if not domain.holds(shapes := [tuple(tensor.shape) for tensor in given]):
+        raise InputError(
+            f"The model computes something else for the example's shapes {shapes}, where a free size is 1, "
+            "than for larger ones. Give a larger example, or fix that size with `shapes`."
+        )
     if request.example_inputs is not None:
         request = replace(request, example_inputs=given)
     elif request.shapes is None:
         request = replace(
             request, shapes={n: tuple(t.shape) for n, t in zip(convention.inputs, given, strict=True)}
         )
-    return CompiledModule(model, convention, division, Program(division, given, request, placement))
+    return CompiledModule(model, convention, division, domain, Program(division, given, request, placement))
 
 
 def calibrate(model: Any, request: Request) -> Calibration:
@@ -84,11 +92,16 @@ class CompiledModule(GraftedModel):
     """Called as the module is. It refuses to answer once the module is no longer what was compiled."""
 
     def __init__(
-        self, model: torch.nn.Module, convention: Convention, division: Division, program: Program
+        self,
+        model: torch.nn.Module,
+        convention: Convention,
+        division: Division,
+        domain: Domain,
+        program: Program,
     ) -> None:
         super().__init__(program.grafted, program.placement)
         self._convention, self._program, self._structure = convention, program, Structure(model)
-        self._device = division.operations.device
+        self._device, self._domain = division.operations.device, domain
         self._places = {convention.outputs[place]: place for place in tensor_places(division.trace.outputs)}
         self._accepted: set[object] = set()
 
@@ -103,7 +116,8 @@ class CompiledModule(GraftedModel):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._require_current((torch.empty(0),) * len(self.inputs))
-        super().save(path)
+        self.require_open()
+        self.grafted.save(path, self._domain.with_gaps)
 
     def _answer(self, arrays: Sequence[Any]) -> Sequence[Any]:
         self.require_open()
@@ -151,10 +165,10 @@ class CompiledModule(GraftedModel):
         for spec, tensor in zip(self.inputs, tensors, strict=True):
             if (found := foreign.dtype_of(tensor).name) != spec.dtype:
                 raise InputError(f"Input '{spec.name}' has type {found}; the model expects {spec.dtype}.")
-        if not self._program.holds(list(shapes.values())):
+        if not self._domain.holds(list(shapes.values())):
             raise InputError(
-                f"The model computes something else for the shapes {shapes} than for the example's. "
-                "Compile it again with an example of these shapes."
+                f"The model fails, or computes something else, for the shapes {shapes}. "
+                "If it takes them, compile it again with them as `shapes`."
             )
         if len(self._accepted) < _REMEMBERED_SHAPES:
             self._accepted.add(key)
@@ -180,10 +194,14 @@ def _beside(model: torch.nn.Module, arrays: Collection[Any]) -> Tensors:
     )
 
 
+def _ranges(request: Request, names: Sequence[str], tensors: Tensors) -> dict[str, Range]:
+    specs = [Spec(name, (UNNAMED,) * t.ndim, "") for name, t in zip(names, tensors, strict=True)]
+    return declared_ranges(request.shapes, specs)
+
+
 def _declared_axes(request: Request, names: Sequence[str], tensors: Tensors) -> list[list[int]]:
     """The axes of each input that `shapes` gives other sizes than the example has."""
-    specs = [Spec(name, (UNNAMED,) * t.ndim, "") for name, t in zip(names, tensors, strict=True)]
-    ranges = declared_ranges(request.shapes, specs)
+    ranges = _ranges(request, names, tensors)
     sizes = (zip(t.shape, *ranges.get(name, ()), strict=True) for name, t in zip(names, tensors, strict=True))
     return [[axis for axis, along in enumerate(axes) if len(set(along)) > 1] for axes in sizes]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensorgraft.errors import InputError
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.array import DeviceArray
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.variant import ENDLESS, Gap, Spec, SpecWithGaps
 
 Shape = tuple[int, ...]
 
@@ -28,6 +28,7 @@ def named(batch: Any, specs: Sequence[Spec], kind: str = "input") -> dict[str, A
         return {name: batch[name] for name in names}
     arrays = batch if isinstance(batch, tuple | list) else (batch,)
     if len(arrays) != len(names):
+        _require_unpacked(next(iter(arrays), None))
         raise InputError(
             f"Got {len(arrays)} {kind} array{'s' * (len(arrays) != 1)}; "
             f"the model has {len(names)}: {_listed(names)}."
@@ -47,6 +48,7 @@ def host_input(array: Any, spec: Spec) -> Any:
     """An array of the input's type. Floats convert to floats and integers to integers, if the values fit."""
     if spec.dtype == "object" and spec.shape is None:
         return array  # a sequence, a map or an optional, which ONNX Runtime checks
+    _require_unpacked(array)
     found = foreign.host_view(array, f"Input '{spec.name}'")
     dtype = np.dtype(spec.dtype)
     if found.dtype == dtype:
@@ -96,6 +98,8 @@ def check_shapes(shapes: Mapping[str, Shape], specs: Sequence[Spec]) -> None:
         if not matches(shape, spec.shape):
             expected, hint = str(spec.shape).replace("'", ""), _hint(shape, spec.shape)
             raise InputError(f"Input '{spec.name}' has shape {shape}; the model expects {expected}.{hint}")
+        if isinstance(spec, SpecWithGaps):
+            _require_outside(spec.gaps, spec.name, shape)
         if shape and isinstance(spec.shape[0], str) and spec.shape[0] != UNNAMED:
             other, size = batches.setdefault(spec.shape[0], (spec.name, shape[0]))
             if size != shape[0]:
@@ -109,6 +113,24 @@ def matches(shape: Shape, expected: tuple[int | str, ...]) -> bool:
     return len(shape) == len(expected) and all(
         isinstance(dim, str) or dim == size for size, dim in zip(shape, expected, strict=True)
     )
+
+
+def _require_unpacked(array: object) -> None:
+    if isinstance(array, Mapping):
+        raise InputError(
+            f"Got a {type(array).__name__} in the place of an array. "
+            "For inputs by name, call engine(**inputs) or engine.run(inputs)."
+        )
+
+
+def _require_outside(gaps: Sequence[Gap], name: str, shape: Shape) -> None:
+    for gap in gaps:
+        if gap.axis in range(len(shape)) and gap.first <= shape[gap.axis] <= gap.last:
+            end = {gap.first: "", ENDLESS: " or more"}.get(gap.last, f" to {gap.last}")
+            raise InputError(
+                f"Input '{name}' has shape {shape}. Where axis {gap.axis} has size {gap.first}{end}, the "
+                "module that this engine was compiled from fails, or computes something else."
+            )
 
 
 def _hint(shape: Shape, expected: tuple[int | str, ...]) -> str:

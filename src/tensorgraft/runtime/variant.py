@@ -18,6 +18,22 @@ class Spec:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """Sizes of a free axis, from the first to the last, that an engine must refuse."""
+
+    axis: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class SpecWithGaps(Spec):
+    """An input of a traced module, whose Python takes another path at some sizes."""
+
+    gaps: tuple[Gap, ...]
+
+
+@dataclass(frozen=True)
 class HostModel:
     """Nodes that ONNX Runtime runs on the CPU."""
 
@@ -38,3 +54,4 @@ class Variant:
 
 BATCH = "batch"
 LENGTH = "<length>"
+ENDLESS = 2**63  # the end of a gap that has none
