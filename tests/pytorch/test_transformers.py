@@ -25,6 +25,22 @@ def test_a_padded_transformer_encoder_is_one_segment_with_a_free_batch():
         torch.testing.assert_close(engine(**given), model(**given), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+def test_a_query_whose_keys_are_all_hidden_gives_zeros_as_in_pytorch(device):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, seen, bias):
+            attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
+            return attend(q, k, k, seen), attend(q, q, q, bias, scale=0.3)
+
+    torch.manual_seed(0)
+    seen = (torch.arange(5) < torch.tensor([[3], [0]]))[:, None, None]
+    given = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8), seen, torch.where(seen, 0.5, -torch.inf)
+    engine = tg.compile(Model().eval(), given, device=device, precision="fp32")
+    assert [layer.kind for s in engine.summary().segments for layer in s.layers].count("Attention") == 2
+    torch.testing.assert_close(engine(*given), Model()(*given), atol=1e-4, rtol=0)
+    torch.testing.assert_close(engine(*given[:3], bias=given[3].tolist()), engine(*given))
+
+
 def test_a_decorator_that_adds_a_keyword_does_not_meet_it_twice():
     def with_defaults(forward):
         @functools.wraps(forward)
