@@ -45,6 +45,26 @@ def test_both_engines_are_calibrated_and_checked_as_one_model(module, path):
     assert_close(engine(X), module(X)["y"], 0.05)
 
 
+@pytest.mark.parametrize("where", [tf.where, tf.compat.v1.where])
+def test_a_nan_in_the_choice_that_is_not_taken_stays_out(where):
+    given, x = keras.Input((3,)), np.float32([[2, -1, 0]])
+    model = keras.Model(given, layers.Lambda(lambda x: where(x > 0, tf.math.log(x), x))(given))
+    np.testing.assert_allclose(tg.compile(model, precision="fp32")(x), [[np.log(2), -1, 0]], rtol=1e-5)
+
+
+def test_a_masked_keras_encoder_is_one_segment_at_any_length():
+    ids = keras.Input((None,), dtype="int32")
+    x = layers.Embedding(20, 8, mask_zero=True)(ids)
+    model = keras.Model(ids, layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4)(x, x)))
+    given = np.int32([[1, -2, 3, 0, 0], [4, 5, 6, 7, 8], [0] * 5])
+    engine = tg.compile(model, given[:2], precision="fp32")
+    (segment,) = engine.summary().segments
+    assert engine.summary().fallbacks == ()
+    assert "Attention" in [layer.kind for layer in segment.layers]
+    for part in (given, given[:, :2]):
+        assert_close(engine(part), model(part))
+
+
 def test_the_gpu_plans_run_between_tensorflows_ops(module, path):
     pytest.importorskip("triton")
     assert_close(tg.compile(path, precision="fp32", device="interpreter")(X[:1]), module(X[:1])["y"])

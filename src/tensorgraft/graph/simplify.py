@@ -10,9 +10,11 @@ from tensorgraft.graph import batch_shapes, broadcasts, contrib, folding, paddin
 from tensorgraft.graph.arithmetic import Arithmetic
 from tensorgraft.graph.batchnorm import fold_batchnorm
 from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.einsum import einsum_as_matmul
 from tensorgraft.graph.inference import infer
 from tensorgraft.graph.nodes import standard_op
 from tensorgraft.graph.opset import OLDEST
+from tensorgraft.graph.wrapping import skip_wrapping
 
 
 def simplify(model: ir.Model, arithmetic: Arithmetic | None = None) -> None:
@@ -45,7 +47,10 @@ def _prepare(model: ir.Model, editor: Editor, node: ir.Node) -> None:
     elif op in padding.WINDOWED:
         padding.resolve_auto_pad(editor, node)
     elif op == "Gather":
+        skip_wrapping(node)
         broadcasts.look_up_once(editor, node)
+    elif op == "Einsum":
+        einsum_as_matmul(editor, node)
     elif op in broadcasts.BROADCASTING:
         broadcasts.read_unexpanded(editor, node)
     else:

@@ -23,4 +23,13 @@ def _erfc(graph: Any, node: Any) -> None:
     graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
-REWRITES = {"Erfc": _erfc}
+def _select(graph: Any, node: Any) -> None:
+    """Otherwise tf2onnx multiplies each choice by 0 or 1, and a NaN in the one not taken comes through."""
+    if graph.get_dtype(node.input[1]) in _SELECTABLE:
+        node.set_attr("handles_nan", True)
+
+
+_TYPES = onnx.TensorProto
+_SELECTABLE = (_TYPES.FLOAT, _TYPES.FLOAT16, _TYPES.DOUBLE, _TYPES.INT32, _TYPES.INT64)  # by ONNX Runtime
+
+REWRITES = {"Erfc": _erfc, "Select": _select, "SelectV2": _select}
