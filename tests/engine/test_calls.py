@@ -31,6 +31,16 @@ def test_batches_of_any_size_in_any_order_need_no_build(device):
     assert engine.recipe.widths == []
 
 
+def test_inputs_may_be_keywords_but_not_one_dict(device):
+    engine, x = toy.engine(device), toy.batch(2)
+    given = {engine.inputs[0].name: x}
+    assert_array_equal(engine(**given), 6 * x)
+    with pytest.raises(InputError, match="no further input"):
+        engine(x, **given)
+    with pytest.raises(InputError, match=r"engine\(\*\*inputs\)"):
+        engine(given)
+
+
 @pytest.mark.parametrize("size", [16, 17, 48, 53])
 def test_a_batch_beyond_the_plans_limit_runs_in_slices(device, size):
     engine, x = toy.engine(device, toy.plan(device.target, 5, max_batch=16)), toy.batch(size)

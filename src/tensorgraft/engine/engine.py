@@ -46,8 +46,12 @@ class Engine:
             recipe, device, self.inputs, self.outputs, [Built(*item) for item in built], self._policy
         )
 
-    def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        """Run on arrays in the model's order. Returns one array, or a tuple if the model has several."""
+    def __call__(self, /, *inputs: Any, out: Any = None, **by_name: Any) -> Any:
+        """Run on arrays in the model's order or by name. Returns one array, or a tuple of several."""
+        if by_name:
+            inputs += tuple(
+                named(by_name, self.inputs[len(inputs) :], "further input" if inputs else "input").values()
+            )
         results = self._open().answer(inputs, () if out is None else self._destinations(out))
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -1,6 +1,7 @@
 """ONNX Runtime on the CPU: the one place that opens its sessions."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from tensorgraft.errors import InputError, ModelError
 from tensorgraft.runtime import dlpack
 from tensorgraft.runtime.variant import HostModel
 
+# What its messages say of its own source code
+_INTERNALS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/onnxruntime_src/.*? was false\. ")
 _BFLOAT16 = 16  # ONNX's number for the type
 _FATAL_ONLY = 4  # its errors reach the user as ours, and need not be printed as well
 
@@ -57,7 +60,11 @@ def run(
             return [_to_array(value) for value in session.run_with_ort_values(outputs, values)]
         return list(session.run(outputs, dict(feeds)))
     except Exception as error:
-        raise InputError(f"ONNX Runtime cannot run the model on these inputs: {error}") from error
+        shapes = ", ".join(f"'{name}' {getattr(array, 'shape', '')}" for name, array in feeds.items())
+        cause = _INTERNALS.sub("", str(error)).strip()
+        raise InputError(
+            f"ONNX Runtime cannot run the model on these inputs: {cause}\nGiven {shapes}."
+        ) from error
 
 
 def _to_value(array: NDArray[Any]) -> ort.OrtValue:
