@@ -13,7 +13,7 @@ from tensorgraft.layers.layer import Concat, Copy, Layer, Lookup, Pointwise, Red
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.rewriting import redirected
 from tensorgraft.layers.schedule import schedule
-from tensorgraft.layers.tensor import FLOAT32, Tensor
+from tensorgraft.layers.tensor import FLOAT32, Tensor, unused_name
 
 _NO_INTEGER = -(2**31)
 
@@ -86,9 +86,7 @@ class _Checks:
         return self._add(Copy(nodes=(), input=name, output=self._scratch(shape), order=order))
 
     def _scratch(self, shape: tuple[int, ...]) -> str:
-        name = f"index check {len(self.tensors)}"
-        while name in self.tensors:
-            name += "'"
+        name = unused_name(f"index check {len(self.tensors)}", self.tensors)
         self.tensors[name] = Tensor(shape, FLOAT32, None)
         return name
 

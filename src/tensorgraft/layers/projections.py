@@ -9,6 +9,7 @@ from tensorgraft.layers.expression import RESULT, Apply, Constant, Result
 from tensorgraft.layers.layer import Attention, Conv, Layer, Resample, Taps, Window
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.schedule import schedule
+from tensorgraft.layers.tensor import unused_name
 
 
 def with_projections_merged(program: Program) -> Program:
@@ -19,9 +20,7 @@ def with_projections_merged(program: Program) -> Program:
             siblings[layer.input, reader].append(layer)
     tensors, writer = dict(program.tensors), dict(program.writer)
     for convs in (convs for convs in siblings.values() if len(convs) > 1):
-        name, first = f"{convs[0].output}@merged", tensors[convs[0].output]
-        while name in tensors:
-            name += "'"
+        name, first = unused_name(f"{convs[0].output}@merged", tensors), tensors[convs[0].output]
         weight, bias = (
             np.concatenate(parts) for parts in zip(*((c.weight, c.bias) for c in convs), strict=True)
         )

@@ -14,7 +14,7 @@ from tensorgraft.layers.layer import Conv, Copy, Layer, Normalise, Pointwise, Re
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.reshaping import keeps_order, only_reshapes
 from tensorgraft.layers.rewriting import redirected
-from tensorgraft.layers.tensor import Tensor
+from tensorgraft.layers.tensor import Tensor, unused_name
 
 Rows = NDArray[np.int32]  # for each row of one tensor at batch 1, a row of another, or -1 for zeros
 Shape = tuple[int, ...]
@@ -202,9 +202,7 @@ class _Reordering:
         return self._reshapes[name, tensor]
 
     def _declare(self, stem: str, tensor: Tensor) -> str:
-        name = f"{stem}@rows{len(self._tensors)}"
-        while name in self._tensors:
-            name += "'"
+        name = unused_name(f"{stem}@rows{len(self._tensors)}", self._tensors)
         self._tensors[name] = tensor
         return name
 

@@ -1,6 +1,7 @@
 """The values that pass between layers."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,3 +63,9 @@ class Tensor:
         """The shape as a window sees it: images, height, width, channels."""
         images, *space = self.shape[:-1] or (1,)
         return images, math.prod(space[:-1]), math.prod(space[-1:]), self.channels
+
+
+def unused_name(name: str, taken: Container[str | None]) -> str:
+    while name in taken:
+        name += "'"
+    return name

@@ -20,6 +20,7 @@ from tensorgraft.layers.layer import (
     Window,
 )
 from tensorgraft.layers.program import Program
+from tensorgraft.layers.tensor import unused_name
 
 _MOST_KEPT = 0.25  # of the tokens; otherwise the added slices may cost more than is saved
 
@@ -118,9 +119,7 @@ class _Narrowing:
     def _sliced(self, name: str, axis: int) -> str:
         shape = self._program.tensors[name].shape
         if shape[axis] > 1 and (name, axis) not in self._narrow:
-            output = f"{name}@tokens"
-            while output in self._tensors:
-                output += "'"
+            output = unused_name(f"{name}@tokens", self._tensors)
             axes = tuple(self._taps if each == axis else None for each in range(len(shape)))
             self._layers.append(Resample(nodes=(), input=name, output=output, axes=axes))
             self._declare(output, name, axis)

@@ -31,7 +31,7 @@ from tensorgraft.layers.layer import (
     Resample,
 )
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor
+from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor, unused_name
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.fixed import FixedScales
 from tensorgraft.quantize.links import passes_values, sharing_memory
@@ -269,9 +269,7 @@ def _with_conversions(program: Program, computing: Mapping[Layer, DType]) -> Pro
         dtype = computing[layer]
         for factor in _factors(layer):
             if tensors[factor].dtype != dtype and (factor, dtype) not in converted:
-                name = f"{factor}@{dtype.name}"
-                while name in tensors:
-                    name += "'"
+                name = unused_name(f"{factor}@{dtype.name}", tensors)
                 converted[factor, dtype] = name
                 tensors[name] = replace(tensors[factor], dtype=dtype)
                 layers.append(Pointwise(nodes=(), output=name, epilogue=Load(factor)))

@@ -19,7 +19,7 @@ from tensorgraft.layers.expression import Constant, Expression, Load, compact
 from tensorgraft.layers.layer import Composite, Copy, Layer, Pointwise
 from tensorgraft.layers.operators.table import Unsupported, constant_array, dims, is_batched, is_constant
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT32, Origin, Tensor
+from tensorgraft.layers.tensor import FLOAT32, Origin, Tensor, unused_name
 
 T = TypeVar("T")
 Order = tuple[int, ...]
@@ -223,8 +223,7 @@ class Draft:
         return name
 
     def _fresh(self, name: str) -> str:
-        while name in self._names:
-            name += "'"
+        name = unused_name(name, self._names)
         self._names.add(name)
         return name
 
