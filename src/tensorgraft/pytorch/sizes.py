@@ -21,7 +21,7 @@ def is_free(dim: Dim) -> bool:
 
 
 def evaluate(shape: Sequence[Dim], sizes: Sizes) -> Shape:
-    return tuple(int(expression(dim).subs(sizes)) for dim in shape)
+    return tuple(int(_at(expression(dim), sizes)) for dim in shape)
 
 
 def bind(traced: Sequence[Sequence[Dim]], shapes: Sequence[Shape]) -> Sizes | None:
@@ -41,4 +41,9 @@ def bind(traced: Sequence[Sequence[Dim]], shapes: Sequence[Shape]) -> Sizes | No
         conditions += [tracer.replace(check.expr) for check in checks]
         if not all(size in tracer.var_to_range[symbol] for symbol, size in sizes.items()):
             return None
-    return None if any(condition.subs(sizes) is sympy.false for condition in conditions) else sizes
+    return None if any(_at(condition, sizes) is sympy.false for condition in conditions) else sizes
+
+
+def _at(formula: sympy.Basic, sizes: Sizes) -> sympy.Basic:
+    """Many times quicker than `subs`."""
+    return formula.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()})
