@@ -12,9 +12,9 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.shapes import batch_dim
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import Constant, Load, Result, walk
-from tensorgraft.layers.fusion import fuse
 from tensorgraft.layers.layer import Concat, Copy, MatMul, Pointwise, Reduce, Resample
 from tensorgraft.layers.lowering import lower, refusal
+from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.quantize.scheme import GPU
 from tests import models
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorgraft.layers import reference
-from tensorgraft.layers.index_checks import with_indices_checked
+from tensorgraft.layers.passes.index_checks import with_indices_checked
 from tests import models
 from tests.layers.checks import assert_well_formed, outlined, whole
 

@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto, shape_inference
 
 from tensorgraft.layers import reference
-from tensorgraft.layers.fusion import fuse
 from tensorgraft.layers.lowering import lower, refusal
+from tensorgraft.layers.passes.fusion import fuse
 from tests import models
 from tests.layers.checks import checked, kinds, real_copies
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorgraft.layers import reference
-from tensorgraft.layers.fusion import fuse
+from tensorgraft.layers.passes.fusion import fuse
 from tests.layers.checks import checked, kinds, lowered, real_copies, started
 
 IMAGE = ("batch", 4, 5, 3)

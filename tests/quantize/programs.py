@@ -10,9 +10,9 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.layers import reference
-from tensorgraft.layers.fusion import fuse
 from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.lowering import lower
+from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.layers.program import Program
 from tensorgraft.quantize import convert
 from tensorgraft.quantize.collect import collect

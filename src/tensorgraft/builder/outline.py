@@ -8,8 +8,8 @@ import onnx_ir as ir
 from tensorgraft.builder.options import Options
 from tensorgraft.graph.signature import UNNAMED, signature
 from tensorgraft.graph.specialise import specialise
-from tensorgraft.layers.fusion import fuse
 from tensorgraft.layers.lowering import lower
+from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.layers.program import Program
 from tensorgraft.partition.onnx import Part, Partition, partition
 from tensorgraft.quantize.scheme import Scheme

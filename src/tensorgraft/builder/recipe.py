@@ -19,7 +19,7 @@ from tensorgraft.graph import serialise
 from tensorgraft.graph.lengths import NotUniform
 from tensorgraft.graph.signature import signature
 from tensorgraft.layers.family import Family
-from tensorgraft.layers.index_checks import with_indices_checked
+from tensorgraft.layers.passes.index_checks import with_indices_checked
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT32, Tensor
 from tensorgraft.partition.onnx import Part, host_model

@@ -6,15 +6,16 @@ A value that survives keeps its name and its contents.
 
 import onnx_ir as ir
 
-from tensorgraft.graph import batch_shapes, broadcasts, contrib, folding, padding
+from tensorgraft.graph import batch_shapes, padding
 from tensorgraft.graph.arithmetic import Arithmetic
-from tensorgraft.graph.batchnorm import fold_batchnorm
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.einsum import einsum_as_matmul
 from tensorgraft.graph.inference import infer
 from tensorgraft.graph.nodes import standard_op
 from tensorgraft.graph.opset import OLDEST
-from tensorgraft.graph.wrapping import skip_wrapping
+from tensorgraft.graph.simplifying import broadcasts, contrib, folding
+from tensorgraft.graph.simplifying.batchnorm import fold_batchnorm
+from tensorgraft.graph.simplifying.einsum import einsum_as_matmul
+from tensorgraft.graph.simplifying.wrapping import skip_wrapping
 
 
 def simplify(model: ir.Model, arithmetic: Arithmetic | None = None) -> None:

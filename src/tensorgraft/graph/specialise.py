@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from tensorgraft.errors import InputError, ModelError
-from tensorgraft.graph.batch_first import keep_batch_first
-from tensorgraft.graph.doubles import narrow_doubles
-from tensorgraft.graph.duplicates import merge_masks
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.indices import settle_indices
 from tensorgraft.graph.names import require_known
 from tensorgraft.graph.opset import OLDEST
-from tensorgraft.graph.picking import pick_by_summing
-from tensorgraft.graph.repeats import settle_repeats
 from tensorgraft.graph.simplify import simplify
+from tensorgraft.graph.specialising.batch_first import keep_batch_first
+from tensorgraft.graph.specialising.doubles import narrow_doubles
+from tensorgraft.graph.specialising.duplicates import merge_masks
+from tensorgraft.graph.specialising.indices import settle_indices
+from tensorgraft.graph.specialising.picking import pick_by_summing
+from tensorgraft.graph.specialising.repeats import settle_repeats
 
 
 def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> ir.Model:

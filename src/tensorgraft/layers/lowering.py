@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from tensorgraft.graph.nodes import reads
-from tensorgraft.graph.repeats import batch_source
+from tensorgraft.graph.specialising.repeats import batch_source
 from tensorgraft.layers.operators import (  # noqa: F401  they fill the table
     attention,
     embeddings,

@@ -15,8 +15,8 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.serialise import to_bytes
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.layers import reference
-from tensorgraft.layers.fusion import fuse
 from tensorgraft.layers.lowering import lower
+from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.partition.onnx import partition
 from tensorgraft.quantize.collect import collect
 from tensorgraft.quantize.convert import quantize

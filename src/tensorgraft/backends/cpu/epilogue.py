@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
-from tensorgraft.layers.activations import spelled_out
 from tensorgraft.layers.expression import RESULT, Apply, Constant, Expression, Load, Operator, Result, walk
+from tensorgraft.layers.passes.activations import spelled_out
 
 
 def write(

@@ -13,8 +13,8 @@ from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.layers.expression import RESULT, Apply, Load, Result, loads
 from tensorgraft.layers.layer import Copy, Layer, Lookup, Normalise, Pointwise, Resample
-from tensorgraft.layers.reshaping import keeps_order
-from tensorgraft.layers.rewriting import with_load_replaced
+from tensorgraft.layers.passes.reshaping import keeps_order
+from tensorgraft.layers.passes.rewriting import with_load_replaced
 from tensorgraft.layers.tensor import FLOAT32
 
 _BLOCK_ELEMENTS = 128 * 8  # one load by each thread

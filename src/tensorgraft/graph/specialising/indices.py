@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import constant, operand, standard_op
-from tensorgraft.graph.rebuilding import Rebuilder
 from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.specialising.rebuilding import Rebuilder
 
 # Two arrays stacked, each of the value's shape at batch 1: sample i holds `first + i * second`.
 Ramp = NDArray[np.int64]

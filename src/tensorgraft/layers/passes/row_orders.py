@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tensorgraft.layers.expression import Constant, Load, Result, substitute, walk
 from tensorgraft.layers.layer import Conv, Copy, Layer, Normalise, Pointwise, Resample, Taps, Window
+from tensorgraft.layers.passes.reshaping import keeps_order, only_reshapes
+from tensorgraft.layers.passes.rewriting import redirected
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.reshaping import keeps_order, only_reshapes
-from tensorgraft.layers.rewriting import redirected
 from tensorgraft.layers.tensor import Tensor, unused_name
 
 Rows = NDArray[np.int32]  # for each row of one tensor at batch 1, a row of another, or -1 for zeros

@@ -10,9 +10,9 @@ import numpy as np
 
 from tensorgraft.layers.expression import Apply, Load, Result, apply
 from tensorgraft.layers.layer import Conv, Layer, Pointwise
+from tensorgraft.layers.passes.rewriting import standing_for
+from tensorgraft.layers.passes.schedule import schedule
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.rewriting import standing_for
-from tensorgraft.layers.schedule import schedule
 
 
 def with_branches_summed(program: Program, *, regroup: bool) -> Program:

@@ -4,8 +4,8 @@ from onnx import TensorProto
 
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import RESULT, loads, walk
-from tensorgraft.layers.fusion import MAX_EPILOGUE_NODES, MAX_LOADS, fuse
 from tensorgraft.layers.layer import Conv
+from tensorgraft.layers.passes.fusion import MAX_EPILOGUE_NODES, MAX_LOADS, fuse
 from tests import models
 from tests.layers.checks import checked, kinds, lowered
 

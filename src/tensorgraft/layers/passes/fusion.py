@@ -8,8 +8,6 @@ import operator
 from collections import defaultdict
 from dataclasses import replace
 
-from tensorgraft.layers.activations import with_gelu
-from tensorgraft.layers.branches import with_branches_summed
 from tensorgraft.layers.expression import (
     Apply,
     Constant,
@@ -20,7 +18,6 @@ from tensorgraft.layers.expression import (
     substitute,
     walk,
 )
-from tensorgraft.layers.folding import fold_affine
 from tensorgraft.layers.layer import (
     Concat,
     Conv,
@@ -33,11 +30,13 @@ from tensorgraft.layers.layer import (
     Resample,
     Window,
 )
-from tensorgraft.layers.means import with_means_taken_early
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.projections import with_projections_merged, with_scales_gathered
-from tensorgraft.layers.reshaping import Reshaping, keeps_order, only_reshapes
-from tensorgraft.layers.rewriting import (
+from tensorgraft.layers.passes.activations import with_gelu
+from tensorgraft.layers.passes.branches import with_branches_summed
+from tensorgraft.layers.passes.folding import fold_affine
+from tensorgraft.layers.passes.means import with_means_taken_early
+from tensorgraft.layers.passes.projections import with_projections_merged, with_scales_gathered
+from tensorgraft.layers.passes.reshaping import Reshaping, keeps_order, only_reshapes
+from tensorgraft.layers.passes.rewriting import (
     composed,
     inlined,
     redirected,
@@ -45,10 +44,11 @@ from tensorgraft.layers.rewriting import (
     standing_for,
     with_load_replaced,
 )
-from tensorgraft.layers.row_orders import moving, with_rows_left_in_place
-from tensorgraft.layers.schedule import schedule
+from tensorgraft.layers.passes.row_orders import moving, with_rows_left_in_place
+from tensorgraft.layers.passes.schedule import schedule
+from tensorgraft.layers.passes.tokens import with_unread_tokens_dropped
+from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT16
-from tensorgraft.layers.tokens import with_unread_tokens_dropped
 
 # Beyond these a kernel runs short of registers and is slow to compile.
 MAX_EPILOGUE_NODES = 96

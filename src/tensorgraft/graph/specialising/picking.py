@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import constant, operand, standard_op
-from tensorgraft.graph.rebuilding import Rebuilder
 from tensorgraft.graph.shapes import KnownShape, known_shape
+from tensorgraft.graph.specialising.rebuilding import Rebuilder
 
 
 def pick_by_summing(model: ir.Model, editor: Editor) -> None:

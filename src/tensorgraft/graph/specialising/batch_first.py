@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import stand_in
 from tensorgraft.graph.nodes import constant, operand, standard_op, writes
-from tensorgraft.graph.rebuilding import Rebuilder
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.graph.views import View, by_stride, sizes_of
+from tensorgraft.graph.specialising.rebuilding import Rebuilder
+from tensorgraft.graph.specialising.views import View, by_stride, sizes_of
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _PICKS = ("Gather", "Slice", "Split")

@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorgraft.layers.expression import RESULT, Apply, Constant, Result
 from tensorgraft.layers.layer import Attention, Conv, Layer, Resample, Taps, Window
+from tensorgraft.layers.passes.schedule import schedule
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.schedule import schedule
 from tensorgraft.layers.tensor import unused_name
 
 

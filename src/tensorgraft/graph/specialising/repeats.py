@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import constant, standard_op
-from tensorgraft.graph.rebuilding import Rebuilder
 from tensorgraft.graph.shapes import KnownShape, batch_dim, known_shape
+from tensorgraft.graph.specialising.rebuilding import Rebuilder
 
 _SOURCE = "tensorgraft.batch_source"
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from tensorgraft.layers.expression import Expression, Load, apply
 from tensorgraft.layers.layer import Concat, Copy, Layer, Lookup, Pointwise, Reduce
+from tensorgraft.layers.passes.rewriting import redirected
+from tensorgraft.layers.passes.schedule import schedule
 from tensorgraft.layers.program import Program
-from tensorgraft.layers.rewriting import redirected
-from tensorgraft.layers.schedule import schedule
 from tensorgraft.layers.tensor import FLOAT32, Tensor, unused_name
 
 _NO_INTEGER = -(2**31)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorgraft.layers.expression import RESULT, Constant, Expression, Result, compact, loads, substitute
 from tensorgraft.layers.layer import Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample, Taps
-from tensorgraft.layers.rewriting import redirected, standing_for, with_load_replaced
+from tensorgraft.layers.passes.rewriting import redirected, standing_for, with_load_replaced
 from tensorgraft.layers.tensor import Tensor
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.graph.rebuilding import Rebuilder
 from tensorgraft.graph.shapes import batch_multiple
+from tensorgraft.graph.specialising.rebuilding import Rebuilder
 
 # The free batch counts as this prime, which divides no real size.
 _BATCH = 2**61 - 1

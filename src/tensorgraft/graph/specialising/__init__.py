@@ -1,0 +1,1 @@
+"""Rewrites that need fixed input shapes. `specialise` runs them in order."""

@@ -1,0 +1,1 @@
+"""Rewrites of a program that keep its answers. `fusion` runs them in order."""
