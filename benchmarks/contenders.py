@@ -91,7 +91,7 @@ class Contest:
             if self._settings.cold and not route:
                 row.cached_build_s = self._timed(build)[1]
         row.fallbacks, row.mac_fraction = len(summary.fallbacks), summary.mac_fraction
-        with self._turns.take():
+        with self._turns.quiet():
             found = engine(*inputs)
             row.ms = gpu_peers.median_ms(partial(engine, *inputs), device)
         outputs = [output.cpu().numpy() for output in (found if isinstance(found, tuple) else [found])]
@@ -140,7 +140,7 @@ class Contest:
 
     def _profile(self, engine: tg.Engine, row: Row, inputs: Any) -> None:
         if self._settings.layers:
-            with self._turns.take(), Path(self._settings.layers).open("a") as file:
+            with self._turns.quiet(), Path(self._settings.layers).open("a") as file:
                 file.write(f"== {row.case} {row.engine}\n{engine.profile(inputs, seconds=0.2)}\n\n")
 
     def _pytorch(self, row: Row) -> list[Any]:
@@ -162,7 +162,7 @@ class Contest:
             row.build_s = self._timed(forward)[1]
         else:
             forward = partial(model, *inputs)
-        with self._turns.take():
+        with self._turns.quiet():
             output = forward().float().cpu().numpy()
             row.ms = (
                 gpu_peers.replay_ms(forward) if device == "cuda" else gpu_peers.median_ms(forward, device)
@@ -176,7 +176,7 @@ class Contest:
         # It times kernels in the midst of compiling. Alone, each would hold everyone else up for that long.
         with self._turns.take(shared=True):
             forward, row.build_s = self._timed(build)
-        with self._turns.take():
+        with self._turns.quiet():
             output = np.asarray(forward())
             row.ms = xla_peer.median_ms(forward)
         return [output]
@@ -198,6 +198,7 @@ def main(order: dict[str, Any]) -> None:
     settings = Settings(**order["settings"])
     turns = Turns(Path(settings.folder), order["cores"])
     for case, engine in order["entry"]:
+        turns.start_building()
         print(Contest(Case(**case), settings, turns).enter(engine).line(), file=results)
 
 

@@ -1,11 +1,14 @@
 """Taking turns on one GPU, among processes that compile side by side."""
 
+import faulthandler
 import fcntl
 import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_LONGEST_TURN = 40  # seconds; a process that overstays is ended, and its log says where it was
 
 
 class Turns:
@@ -14,9 +17,24 @@ class Turns:
     def __init__(self, folder: Path, cores: Collection[int]) -> None:
         self.waited = 0.0  # seconds
         self._lock = (folder / "gpu.lock").open("w")
+        self._building = (folder / "building.lock").open("w")
         self._held = False
         self._all_cores, self._cores = os.sched_getaffinity(0), cores
         _move_to(cores)
+
+    def start_building(self) -> None:
+        fcntl.flock(self._building, fcntl.LOCK_SH)
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """A turn in which nobody builds. Building uses the GPU in many small ways, which would be timed."""
+        fcntl.flock(self._building, fcntl.LOCK_UN)
+        fcntl.flock(self._building, fcntl.LOCK_EX)
+        try:
+            with self.take():
+                yield
+        finally:
+            fcntl.flock(self._building, fcntl.LOCK_UN)
 
     @contextmanager
     def take(self, *, shared: bool = False) -> Iterator[None]:
@@ -28,9 +46,11 @@ class Turns:
         self.waited += time.perf_counter() - start
         self._held = True
         _move_to(self._cores if shared else self._all_cores)
+        faulthandler.dump_traceback_later(_LONGEST_TURN * (4 if shared else 1), exit=True)
         try:
             yield
         finally:
+            faulthandler.cancel_dump_traceback_later()
             _move_to(self._cores)
             self._held = False
             fcntl.flock(self._lock, fcntl.LOCK_UN)

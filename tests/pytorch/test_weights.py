@@ -10,6 +10,7 @@ CHANGES = {
     "through NumPy": lambda model: model.head.weight.detach().numpy().fill(1),
     "data assigned": lambda model: setattr(model.head.weight, "data", torch.ones(4, 8)),
     "data transposed": lambda model: setattr(model.first.weight, "data", model.first.weight.data.mT),
+    "data cut": lambda model: setattr(model.head.weight, "data", model.head.weight.data[:2]),
     "loaded": lambda model: model.load_state_dict(Net(seed=1).state_dict()),
     "converted": lambda model: model.double(),
     "statistics updated": lambda model: model.train()(images(2)),
@@ -56,4 +57,13 @@ def test_changes_are_seen_in_inference_tensors_and_in_borrowed_memory():
     watching = watch(model)
     assert watching.unchanged(tensors(model))
     model.head.weight.mul_(2)
+    assert not watching.unchanged(tensors(model))
+
+
+def test_a_weight_that_moves_within_a_flat_buffer_is_seen():
+    model, flat = Net(), torch.arange(64.0)
+    model.head.weight.data = flat[:32].view(4, 8)
+    watching = watch(model)
+    assert watching.unchanged(tensors(model))
+    model.head.weight.data = flat[32:].view(4, 8)
     assert not watching.unchanged(tensors(model))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 # Version counters miss writes through `.data`, to batch norm's statistics and to inference tensors. The
 # copy-on-write mark is cleared by any access that could write, and once the lazy clone that set it is gone,
@@ -33,7 +34,7 @@ class Watch:
         """Takes microseconds, unless some tensor was open to a write: then its values are compared."""
         if (
             self._seen is Watch._latest_marking
-            and all(map(torch.Tensor.is_set_to, self._watched(tensors), self._aliases))
+            and self._views.unchanged(self._watched(tensors))
             and all(map(_is_marked, self._marked))
             and list(map(_version, self._counted(tensors))) == self._versions
         ):
@@ -53,12 +54,35 @@ class Watch:
                     torch._lazy_clone(alias)
                     Watch._markings[alias.untyped_storage()] = Watch._latest_marking = object()
         self._aliases, self._marked = aliases, list(filter(_is_marked, aliases))
+        self._views = _Views(self._watched(tensors))
         self._states = list(map(_state, self._watched(tensors)))
         self._counted = getter(
             [i for i in self._places if not (_is_marked(t := tensors[i]) or t.is_inference())]
         )
         self._versions = list(map(_version, self._counted(tensors)))
         self._seen = Watch._latest_marking
+
+
+class _Views:
+    """Which elements of which storage some tensors are: `is_set_to` for them all, in half the time."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._storages = list(map(torch.Tensor.untyped_storage, tensors))
+        self._layouts = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        # A tensor that fills its storage has no room to move in it.
+        filled = (t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() for t in tensors)
+        self._movable = getter([place for place, full in enumerate(filled) if not full])
+        self._offsets = self._offsets_of(tensors)
+
+    def unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return (
+            list(map(torch.Tensor.untyped_storage, tensors)) == self._storages
+            and self._layouts.check(*tensors)
+            and self._offsets_of(tensors) == self._offsets
+        )
+
+    def _offsets_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        return list(map(torch.Tensor.storage_offset, self._movable(tensors)))
 
 
 class Structure:
