@@ -105,9 +105,9 @@ def test_flattening_pixels_into_tokens_moves_nothing():
 
 def test_a_gate_that_passes_through_rank_two_moves_nothing():
     b = models.Builder()
-    x = b.conv(b.input("x", IMAGE), 4, 5)
-    gate = b.op("Sigmoid", b.gemm(b.op("Flatten", b.op("GlobalAveragePool", x)), 5, 5))
-    y = b.op("Mul", x, b.op("Reshape", gate, [-1, 5, 1, 1]))
+    x = b.conv(b.input("x", IMAGE), 4, 3)
+    gate = b.op("Sigmoid", b.gemm(b.op("Flatten", b.op("GlobalAveragePool", x)), 3, 3))
+    y = b.op("Mul", x, b.op("Reshape", gate, [-1, 3, 1, 1]))
     assert kinds(checked(b.model(y))) == ["Copy", "Conv", "Pool", "Conv", "Pointwise", "Copy"]
 
 
