@@ -139,6 +139,18 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
     assert small.rows * small.columns < large.rows * large.columns
 
 
+def test_a_timing_at_a_large_batch_does_not_win_a_small_one():
+    b, target = programs.Builder("int8"), targets.find("sm_90")
+    b.conv(b.input(14, 14, 1024), 256)
+    portable, resident = building.options(building.Storage(b.program("t2"), flexible=False), target)[1]
+
+    def fastest(batch):
+        known = {job: tuner.Table(target).lookup(job, batch) for job in (portable, resident)}
+        return min(known, key=lambda job: next(tuner.ranked(job, batch, target, known[job])).microseconds)
+
+    assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, resident]
+
+
 @pytest.mark.gpu
 def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
     device, program = resolve("cuda"), programs.make(programs.bottleneck, "int8")

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 SHORT_LIST = 4  # for each batch size, or twice that if there is only one
 _CONFIRMING = 3  # where the shipped table has timed the same work, and its winner leads the list
+_FARTHEST = 4  # times more or fewer images than a shipped timing's, at which it still says something
+_FILLING = 64  # images; beyond so many, the best tactic hardly changes
 _HOPELESS = 1.5  # times the estimate for the plain jobs of the same layers
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
@@ -47,6 +49,7 @@ class Table:
     """Tactics timed on one card of an architecture: by `Job.shape`, then by number of images."""
 
     def __init__(self, target: Target) -> None:
+        self._target = target
         self._path = Path(__file__).with_name("tactics") / f"{target.name}.json"
         self._entries = json.loads(self._path.read_text()) if self._path.exists() else {}
 
@@ -56,7 +59,14 @@ class Table:
             return None
         nearest = min(timed, key=lambda count: abs(math.log(int(count) / images)))
         choice = Choice.from_json(timed[nearest])
-        return Choice(choice.tactic, choice.microseconds * images / int(nearest))
+        few, many = sorted(min(count, _FILLING) for count in (images, int(nearest)))
+        if many > _FARTHEST * few or choice.tactic not in job.tactics(self._target):
+            return None
+        # Not in proportion: a kernel takes its latency however little it has to do.
+        there, here = (
+            job.estimate(choice.tactic, n, self._target) for n in (max(int(nearest) // job.images, 1), batch)
+        )
+        return Choice(choice.tactic, choice.microseconds * here / there)
 
     def has(self, job: Job, batch: int) -> bool:
         return str(job.images * batch) in self._entries.get(job.shape, {})
