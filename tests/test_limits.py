@@ -13,7 +13,7 @@ from tensorgraft import limits
 from tensorgraft.cli.arrays import read_inputs
 from tensorgraft.frontends.read import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.quantize.tensorrt import read_cache
+from tensorgraft.quantize.interchange.tensorrt import read_cache
 from tests import models
 from tests.capped import claim_size, memory_cap, sparse_file
 from tests.frontends.mxnet.files import Net, classifier

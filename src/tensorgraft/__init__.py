@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tensorgraft.engine.file import load
     from tensorgraft.page.write import report
     from tensorgraft.quantize.calibration import Calibration
-    from tensorgraft.quantize.images import Preprocessing
+    from tensorgraft.quantize.data.images import Preprocessing
     from tensorgraft.summary import Summary
 
 # ONNX Runtime reads this as it is imported, and otherwise sends telemetry.
@@ -65,7 +65,7 @@ _HOMES = {
     "Calibration": "quantize.calibration",
     "Engine": "engine.engine",
     "LiveCalibration": "compiler.calibrate",
-    "Preprocessing": "quantize.images",
+    "Preprocessing": "quantize.data.images",
     "Summary": "summary",
     "calibrate": "compiler.calibrate",
     "compare": "compiler.compare",

@@ -28,9 +28,9 @@ from tensorgraft.frontends.mxnet.convert import OPERATORS
 from tensorgraft.graph import serialise
 from tensorgraft.graph.clean import clean
 from tensorgraft.layers.tensor import Origin
-from tensorgraft.quantize import tensorrt
 from tensorgraft.quantize.calibration import MAGIC, VERSION, Calibration
-from tensorgraft.quantize.fixed import FixedScales, Scale
+from tensorgraft.quantize.interchange import tensorrt
+from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
 from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.plan import Lengths

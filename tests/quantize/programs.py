@@ -15,8 +15,8 @@ from tensorgraft.layers.lowering import lower
 from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.layers.program import Program
 from tensorgraft.quantize import convert
-from tensorgraft.quantize.collect import collect
 from tensorgraft.quantize.precision import Precisions
+from tensorgraft.quantize.recording.collect import collect
 from tensorgraft.quantize.scheme import CPU, GPU
 from tests import models
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensorgraft.quantize.ranges import Method
+from tensorgraft.quantize.scaling.ranges import Method
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from tensorgraft.layers.tensor import FLOAT32, Tensor
 from tensorgraft.partition.onnx import Part, host_model
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.convert import quantize
-from tensorgraft.quantize.fixed import FixedScales
+from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.quantize.scheme import CPU, GPU, OLDER_GPU, TENSORRT, Scheme
 from tensorgraft.runtime.plan import Kernel, Plan

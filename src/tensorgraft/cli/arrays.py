@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgraft.errors import FileError, InputError
 from tensorgraft.files import replacing
-from tensorgraft.quantize.arrays import open_arrays
+from tensorgraft.quantize.data.arrays import open_arrays
 
 
 def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | tuple[Any, ...]:

@@ -1,1 +1,10 @@
-"""The public functions, and the decisions they make: shapes, precision, and whether accuracy holds."""
+"""The public functions, and the decisions they make: shapes, precision, and whether accuracy holds.
+
+`compile`, `calibrate`, `compare` and `export` are those functions. A build takes three steps:
+
+1. `project` reads the model, and with `evidence` and `shapes` what the `request` says of its data.
+2. `choice` races the precisions, and `checking/` judges and repairs them. Both build in a `workshop`.
+3. `build` makes the engine.
+
+A model that stays in PyTorch or TensorFlow takes the same steps through `frameworks`, `hosted` and `grafted`.
+"""

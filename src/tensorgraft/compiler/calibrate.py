@@ -17,8 +17,8 @@ from tensorgraft.compiler.request import Names, Request
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.collect import Recorder
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.quantize.recording.collect import Recorder
 from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.inputs import host_inputs
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tensorgraft.builder.recipe import Recipe
-from tensorgraft.compiler.accuracy import Examiner
+from tensorgraft.compiler.checking.accuracy import Examiner
 from tensorgraft.compiler.evidence import stand_in
 from tensorgraft.compiler.workshop import for_usual_batch
 from tensorgraft.errors import AccuracyError, InputError

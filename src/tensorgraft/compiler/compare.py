@@ -11,14 +11,14 @@ import numpy as np
 from tensorgraft.backends.cpu.graft import simulate, tap
 from tensorgraft.builder.describe import layer_precision
 from tensorgraft.builder.recipe import Recipe
+from tensorgraft.compiler.checking.judge import Judge, Metric, Standard
 from tensorgraft.compiler.evidence import gather
-from tensorgraft.compiler.judge import Judge, Metric, Standard
 from tensorgraft.compiler.request import Request
 from tensorgraft.compiler.workshop import Workshop, float_answers, recipe_of
 from tensorgraft.engine.engine import Engine
 from tensorgraft.progress import track
-from tensorgraft.quantize.data import Batch, count_samples
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.batches import Batch, count_samples
+from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.runtime import host
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.summary import Score, table

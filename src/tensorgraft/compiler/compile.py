@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from tensorgraft.compiler.build import Placement, build
+from tensorgraft.compiler.checking.judge import Metric
 from tensorgraft.compiler.frameworks import hosting
-from tensorgraft.compiler.judge import Metric
 from tensorgraft.compiler.project import Model, prepare
 from tensorgraft.compiler.request import Names, Request
 from tensorgraft.engine.engine import Engine
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import Precision
-from tensorgraft.quantize.ranges import Method
+from tensorgraft.quantize.scaling.ranges import Method
 
 
 def compile(

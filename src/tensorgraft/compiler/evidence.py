@@ -16,10 +16,10 @@ from tensorgraft.errors import CalibrationError
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize import saved
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.collect import Delegated, collect
-from tensorgraft.quantize.data import Batch, batches, count_samples
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.batches import Batch, batches, count_samples
+from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS
+from tensorgraft.quantize.recording.collect import Delegated, collect
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec
 

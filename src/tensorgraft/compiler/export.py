@@ -12,8 +12,8 @@ from tensorgraft.compiler.workshop import Workshop, recipe_of
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
+from tensorgraft.quantize.interchange.tensorrt import write_cache
 from tensorgraft.quantize.precision import EIGHT_BITS
-from tensorgraft.quantize.tensorrt import write_cache
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_choice
 

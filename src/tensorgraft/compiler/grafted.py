@@ -19,7 +19,7 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
 from tensorgraft.profile import Profile
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime.inputs import host_inputs
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tensorgraft.builder.outline import batched_inputs
-from tensorgraft.quantize.data import Batch, split
+from tensorgraft.quantize.data.batches import Batch, split
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec
 

@@ -19,9 +19,9 @@ from tensorgraft.partition.onnx import Partition
 from tensorgraft.partition.regions import Cut
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.collect import Recorder
-from tensorgraft.quantize.data import Batch, count_samples
+from tensorgraft.quantize.data.batches import Batch, count_samples
 from tensorgraft.quantize.fingerprint import fingerprint
+from tensorgraft.quantize.recording.collect import Recorder
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec

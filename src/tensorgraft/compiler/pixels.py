@@ -9,7 +9,7 @@ from tensorgraft.errors import InputError
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import require_known
 from tensorgraft.graph.signature import spec
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.images import Preprocessing
 
 _CHANNELS = (1, 3, 4)
 

@@ -12,11 +12,11 @@ import onnx_ir as ir
 from tensorgraft.builder.options import Options
 from tensorgraft.builder.outline import Shapes
 from tensorgraft.builder.recipe import FIRST_WITH_FP8, Recipe, Scales, scheme_for
-from tensorgraft.compiler.accuracy import Examiner
+from tensorgraft.compiler.checking.accuracy import Examiner
+from tensorgraft.compiler.checking.judge import Standard
 from tensorgraft.compiler.choice import fastest
 from tensorgraft.compiler.evidence import Collector, Evidence, gather, with_stand_ins
 from tensorgraft.compiler.frameworks import is_pytorch
-from tensorgraft.compiler.judge import Standard
 from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
@@ -28,8 +28,8 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.names import select
 from tensorgraft.graph.signature import signature
 from tensorgraft.partition.onnx import exclusions
-from tensorgraft.quantize import qdq
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.quantize.interchange import qdq
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.runtime.inputs import Shape, host_inputs, shapes_of
 from tensorgraft.summary import Check

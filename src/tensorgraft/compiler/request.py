@@ -9,11 +9,11 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from tensorgraft.compiler.judge import Metric, MetricName
+from tensorgraft.compiler.checking.judge import Metric, MetricName
 from tensorgraft.errors import InputError
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS, Precision
-from tensorgraft.quantize.ranges import Method
+from tensorgraft.quantize.scaling.ranges import Method
 from tensorgraft.validation import require_choice, require_count
 
 Names = str | Sequence[str]

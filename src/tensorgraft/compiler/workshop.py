@@ -11,7 +11,7 @@ from tensorgraft.builder.recipe import Recipe, Segments, scheme_for
 from tensorgraft.engine.contents import Built, StoredRecipe
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
-from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import host
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.inputs import shapes_of

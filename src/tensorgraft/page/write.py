@@ -17,8 +17,8 @@ from tensorgraft.errors import InputError
 from tensorgraft.files import replacing
 from tensorgraft.page import lanes, steps
 from tensorgraft.profile import Profile
-from tensorgraft.quantize.data import Batch, count_samples
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.batches import Batch, count_samples
+from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.summary import printable
 from tensorgraft.validation import require_count
 

@@ -25,7 +25,7 @@ from tensorgraft.pytorch.sizes import Sizes, bind
 from tensorgraft.pytorch.trace import Trace, share_memory, value
 from tensorgraft.pytorch.translate import Translator
 from tensorgraft.pytorch.weights import Watch
-from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.inputs import Shape
 

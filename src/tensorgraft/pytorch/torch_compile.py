@@ -20,7 +20,7 @@ from tensorgraft.errors import CalibrationError, ModelError
 from tensorgraft.pytorch.dynamo import NEEDS_GRADIENTS, Capture
 from tensorgraft.pytorch.graft import Division, Program
 from tensorgraft.pytorch.trace import tensor_places, trace
-from tensorgraft.quantize.data import count_samples
+from tensorgraft.quantize.data.batches import count_samples
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_choice, require_count
 

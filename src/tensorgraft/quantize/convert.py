@@ -7,15 +7,15 @@ import numpy as np
 from tensorgraft.layers.layer import Conv, Layer
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT8, Encoding, Tensor
-from tensorgraft.quantize import float8
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.encodings import choose_encodings
-from tensorgraft.quantize.fixed import FixedScales
+from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.noise import better_in_float8, noisiest
 from tensorgraft.quantize.precision import Precisions, assign_types, worth_sparing
-from tensorgraft.quantize.ranges import Method
+from tensorgraft.quantize.scaling import float8
+from tensorgraft.quantize.scaling.encodings import choose_encodings
+from tensorgraft.quantize.scaling.ranges import Method
+from tensorgraft.quantize.scaling.weights import round_weights
 from tensorgraft.quantize.scheme import Scheme
-from tensorgraft.quantize.weights import round_weights
 
 
 def quantize(

@@ -10,10 +10,10 @@ import numpy as np
 from tensorgraft.layers.layer import Conv, Layer, Window
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT8, INT8, Encoding, Tensor
-from tensorgraft.quantize import float8
 from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.scaling import float8
+from tensorgraft.quantize.scaling.weights import grouped
 from tensorgraft.quantize.statistics import Reals, Statistics
-from tensorgraft.quantize.weights import grouped
 
 _NOISY = 0.002  # in power, against the signal; an ordinary tensor has a tenth of that
 _ORDINARY = 0.99  # the share of channels that hold no outliers

@@ -33,7 +33,7 @@ from tensorgraft.layers.layer import (
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor, unused_name
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.fixed import FixedScales
+from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.links import passes_values, sharing_memory
 from tensorgraft.quantize.scheme import Scheme
 

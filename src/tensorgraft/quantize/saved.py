@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from tensorgraft import files, limits
 from tensorgraft.errors import CalibrationError
-from tensorgraft.quantize import tensorrt
 from tensorgraft.quantize.calibration import MAGIC, Calibration
-from tensorgraft.quantize.fixed import FixedScales
-from tensorgraft.quantize.taps import taps
+from tensorgraft.quantize.interchange import tensorrt
+from tensorgraft.quantize.interchange.fixed import FixedScales
+from tensorgraft.quantize.recording.taps import taps
 
 _NAMES_SHOWN = 5
 _ANY_SIZE = limits.Limit(2**63, "bytes")  # data is streamed

@@ -15,9 +15,9 @@ import ray.data
 from tensorgraft.graph import serialise
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.collect import Delegated, Recorder
-from tensorgraft.quantize.data import Batch, count_samples
-from tensorgraft.quantize.tally import Tally
+from tensorgraft.quantize.data.batches import Batch, count_samples
+from tensorgraft.quantize.recording.collect import Delegated, Recorder
+from tensorgraft.quantize.recording.tally import Tally
 from tensorgraft.ray import cluster
 from tensorgraft.ray.columns import by_shape, keep_order
 from tensorgraft.runtime.variant import Spec

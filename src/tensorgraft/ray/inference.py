@@ -14,7 +14,7 @@ from tensorgraft.engine import archive
 from tensorgraft.engine.engine import Engine
 from tensorgraft.engine.file import from_bytes, located, to_bytes
 from tensorgraft.errors import InputError
-from tensorgraft.quantize.data import fixed_batch, split
+from tensorgraft.quantize.data.batches import fixed_batch, split
 from tensorgraft.ray import cluster
 from tensorgraft.ray.columns import Columns, by_shape, keep_order, sources
 from tensorgraft.validation import require_choice, require_count

@@ -9,7 +9,7 @@ from tensorgraft.compiler.hosted import Hosted, Region
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import InputError
 from tensorgraft.frontends.tensorflow.quiet import problem, tf
-from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.inputs import host_inputs, named
 from tensorgraft.tensorflow.regions import Division

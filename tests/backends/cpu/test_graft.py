@@ -18,9 +18,9 @@ from tensorgraft.layers import reference
 from tensorgraft.layers.lowering import lower
 from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.partition.onnx import partition
-from tensorgraft.quantize.collect import collect
 from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.precision import Precisions
+from tensorgraft.quantize.recording.collect import collect
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tests import models
 from tests.backends.cpu.programs import default_session, operators

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import constant, operand
-from tensorgraft.quantize.fixed import FixedScales, Scale
+from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
 
 # Their outputs hold nothing but elements of their first input.
 SELECTORS = {"Flatten", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}

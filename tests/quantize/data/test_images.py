@@ -3,8 +3,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from tensorgraft.errors import CalibrationError
-from tensorgraft.quantize.data import batches
-from tensorgraft.quantize.images import Preprocessing
+from tensorgraft.quantize.data.batches import batches
+from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.runtime.variant import Spec
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)

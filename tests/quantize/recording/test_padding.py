@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorgraft.quantize.padding import mask_inputs, real_tokens
+from tensorgraft.quantize.recording.padding import mask_inputs, real_tokens
 from tests import encoders, models
 from tests.quantize.programs import calibrate, cleaned
 

@@ -8,16 +8,16 @@ from functools import cached_property, partial
 
 from tensorgraft.builder.outline import Outline
 from tensorgraft.builder.recipe import Recipe, reduced
+from tensorgraft.compiler.checking.judge import Judge, Standard
+from tensorgraft.compiler.checking.repair import fewest, most_harmful_first
 from tensorgraft.compiler.evidence import Evidence
-from tensorgraft.compiler.judge import Judge, Standard
-from tensorgraft.compiler.repair import fewest, most_harmful_first
 from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.errors import AccuracyError, InputError
 from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.tensor import FLOAT16
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.noise import suspected
 from tensorgraft.quantize.precision import Precision
 from tensorgraft.runtime.inputs import shapes_of

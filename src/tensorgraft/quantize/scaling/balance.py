@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.layers.layer import Conv
+from tensorgraft.quantize.scaling.weights import grouped
 from tensorgraft.quantize.statistics import Reals
-from tensorgraft.quantize.weights import grouped
 
 _TINY = 1e-60
 _UNCANCELLED = 0.25  # the share of the weights' rounding noise that careful rounding leaves

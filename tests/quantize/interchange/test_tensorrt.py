@@ -3,8 +3,8 @@ import pytest
 
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.quantize import saved
-from tensorgraft.quantize.fixed import FixedScales, Scale
-from tensorgraft.quantize.tensorrt import read_cache, write_cache
+from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
+from tensorgraft.quantize.interchange.tensorrt import read_cache, write_cache
 from tests import models
 from tests.quantize.programs import calibrate, cleaned, quantize
 

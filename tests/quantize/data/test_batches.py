@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorgraft.errors import CalibrationError, FileError
-from tensorgraft.quantize.data import batches
+from tensorgraft.quantize.data.batches import batches
 from tensorgraft.runtime.variant import Spec
 
 X = np.random.default_rng(0).normal(size=(21, 3, 32, 40)).astype(np.float32)

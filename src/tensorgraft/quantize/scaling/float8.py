@@ -6,9 +6,9 @@ import numpy as np
 
 from tensorgraft.layers.layer import Conv
 from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, Encoding
+from tensorgraft.quantize.scaling.weights import SMALLEST_SCALE, grouped
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Floats, Statistics
-from tensorgraft.quantize.weights import SMALLEST_SCALE, grouped
 
 NOISE = 0.0265**2  # the power of its rounding errors, against that of the values
 _HEADROOM = 4  # it costs two of the fifteen octaves, and no precision

@@ -16,12 +16,12 @@ from tensorgraft.graph.signature import signature
 from tensorgraft.layers.tensor import Origin
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.data import Batch, count_samples, has_free_batch, split
+from tensorgraft.quantize.data.batches import Batch, count_samples, has_free_batch, split
 from tensorgraft.quantize.fingerprint import fingerprint
-from tensorgraft.quantize.padding import mask_inputs, real_tokens
+from tensorgraft.quantize.recording.padding import mask_inputs, real_tokens
+from tensorgraft.quantize.recording.tally import Tally
+from tensorgraft.quantize.recording.taps import Role, taps
 from tensorgraft.quantize.statistics import Statistics
-from tensorgraft.quantize.tally import Tally
-from tensorgraft.quantize.taps import Role, taps
 from tensorgraft.runtime import host
 from tensorgraft.runtime.variant import HostModel, Spec
 

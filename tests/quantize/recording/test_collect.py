@@ -6,7 +6,7 @@ import pytest
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph import serialise
 from tensorgraft.layers.tensor import Origin
-from tensorgraft.quantize.collect import Recorder, collect
+from tensorgraft.quantize.recording.collect import Recorder, collect
 from tensorgraft.runtime import host
 from tests import models
 from tests.quantize.programs import cleaned

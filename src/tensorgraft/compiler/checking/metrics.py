@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.compiler.classes import Rows, softmax
+from tensorgraft.compiler.checking.classes import Rows, softmax
 
 Arrays = Sequence[NDArray[Any]]
 

@@ -3,7 +3,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from tensorgraft.quantize.ranges import Method
+from tensorgraft.quantize.scaling.ranges import Method
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tests import models
 from tests.quantize.programs import calibrate, quantize

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorgraft.quantize.ranges import PERCENTILE, kept_fraction
+from tensorgraft.quantize.scaling.ranges import PERCENTILE, kept_fraction
 from tensorgraft.quantize.statistics import Statistics
 
 LAPLACE = np.random.default_rng(0).laplace(size=(500_000, 1)).astype(np.float32)

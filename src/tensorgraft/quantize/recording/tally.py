@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgraft.errors import CalibrationError
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.data import Batch, count_samples
+from tensorgraft.quantize.data.batches import Batch, count_samples
 
 ENOUGH_SAMPLES = 32
 _ENOUGH_RECORDED = 24  # what is left of those once the accuracy check has taken its share

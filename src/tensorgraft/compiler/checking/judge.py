@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.compiler import classes, metrics
-from tensorgraft.compiler.metrics import Arrays
+from tensorgraft.compiler.checking import classes, metrics
+from tensorgraft.compiler.checking.metrics import Arrays
 from tensorgraft.errors import InputError
-from tensorgraft.quantize.data import Batch
-from tensorgraft.quantize.padding import Flags, mask_inputs, real_tokens
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.precision import Precisions
+from tensorgraft.quantize.recording.padding import Flags, mask_inputs, real_tokens
 from tensorgraft.summary import Score
 
 MetricName = Literal["auto", "top1", "relative"]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tensorgraft.layers.layer import Conv, Window
-from tensorgraft.quantize.fixed import FixedScales, Scale
+from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
+from tensorgraft.quantize.scaling.weights import round_weights
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tensorgraft.quantize.statistics import Statistics
-from tensorgraft.quantize.weights import round_weights
 from tests import models
 from tests.quantize.programs import quantize
 

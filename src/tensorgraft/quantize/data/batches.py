@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.errors import CalibrationError, InputError
-from tensorgraft.quantize import arrays
-from tensorgraft.quantize.images import Preprocessing, is_image, read_images
+from tensorgraft.quantize.data import arrays
+from tensorgraft.quantize.data.images import Preprocessing, is_image, read_images
 from tensorgraft.runtime.foreign import host_view
 from tensorgraft.runtime.inputs import host_inputs, named
 from tensorgraft.runtime.variant import Spec

@@ -10,8 +10,8 @@ import numpy as np
 from tensorgraft import files, limits
 from tensorgraft.errors import FileError
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.fixed import FixedScales, Scale
-from tensorgraft.quantize.ranges import Method, kept_fraction
+from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
+from tensorgraft.quantize.scaling.ranges import Method, kept_fraction
 
 HEADER = "TRT-8600-EntropyCalibration2"
 

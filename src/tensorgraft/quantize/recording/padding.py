@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.quantize.data import Batch
+from tensorgraft.quantize.data.batches import Batch
 
 Flags = NDArray[np.bool_]
 

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from tensorgraft.layers.layer import Pointwise
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import Encoding
-from tensorgraft.quantize import extents
-from tensorgraft.quantize.balance import Readers
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.extents import Extent
 from tensorgraft.quantize.links import Bundle, Group, bundles, convolving, families
-from tensorgraft.quantize.ranges import Method, kept_fraction
+from tensorgraft.quantize.scaling import extents
+from tensorgraft.quantize.scaling.balance import Readers
+from tensorgraft.quantize.scaling.extents import Extent
+from tensorgraft.quantize.scaling.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Reals, Statistics
 

@@ -8,8 +8,8 @@ import pytest
 import tensorgraft as tg
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.quantize.fixed import Scale
-from tensorgraft.quantize.qdq import strip
+from tensorgraft.quantize.interchange.fixed import Scale
+from tensorgraft.quantize.interchange.qdq import strip
 from tests import models
 
 

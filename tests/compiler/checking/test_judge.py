@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tensorgraft.compiler.classes import is_embedding, softmax
-from tensorgraft.compiler.judge import Judge, Standard
-from tensorgraft.compiler.metrics import top1_loss
+from tensorgraft.compiler.checking.classes import is_embedding, softmax
+from tensorgraft.compiler.checking.judge import Judge, Standard
+from tensorgraft.compiler.checking.metrics import top1_loss
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.quantize.precision import Precisions

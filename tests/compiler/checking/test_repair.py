@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tensorgraft.compiler.repair import fewest, most_harmful_first
+from tensorgraft.compiler.checking.repair import fewest, most_harmful_first
 
 
 def search(harms, budget):

@@ -3,7 +3,7 @@ import pytest
 
 from tensorgraft.layers.expression import Load, apply
 from tensorgraft.layers.layer import Pointwise
-from tensorgraft.quantize.extents import Extent, expected, reaching
+from tensorgraft.quantize.scaling.extents import Extent, expected, reaching
 from tensorgraft.quantize.statistics import Statistics
 
 

@@ -1,0 +1,1 @@
+"""The accuracy check and its repair. `accuracy` is the way in."""

@@ -1,0 +1,1 @@
+"""Samples in the forms that people keep them. `batches` is the way in."""
