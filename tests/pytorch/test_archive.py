@@ -45,6 +45,21 @@ def test_a_program_gives_the_modules_answers_and_nothing_is_unpickled(saved, mon
         engine(images(17))
 
 
+def test_a_guard_of_the_file_is_enforced(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, given):
+            x = given["Tall"]
+            return (x if x.shape[0] > 1.5 * x.shape[1] else -x).exp() * 2 + 1
+
+    free = ({"Tall": (torch.export.Dim.AUTO,) * 2},)
+    program = torch.export.export(Model(), ({"Tall": torch.ones(6, 3)},), dynamic_shapes=free)
+    torch.export.save(program, tmp_path / "tall.pt2")
+    engine = tg.compile(tmp_path / "tall.pt2", device="cpu")
+    assert_close(engine(x := torch.randn(9, 4)), Model()({"Tall": x}))
+    with pytest.raises(tg.InputError, match="computes something else"):
+        engine(torch.ones(6, 4))
+
+
 def test_a_pickled_weight_is_refused_by_name(saved, tmp_path):
     def pickled(data):
         config = json.loads(data)

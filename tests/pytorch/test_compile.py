@@ -145,6 +145,8 @@ def test_the_batch_is_fixed_if_the_module_branches_on_it(odd):
         (lambda n, h, w: n == 1, [(1, 5, 5)]),
         (lambda n, h, w: h == 1, [(2, 1, 5), (1, 1, 1)]),
         (lambda n, h, w: w < 2 or w > 600, [(2, 5, 1), (1, 2, 601)]),
+        (lambda n, h, w: n == 1 and w > 99, [(1, 4, 100)]),
+        (lambda n, h, w: h > w or w % 700 == 0, [(2, 7, 6), (1, 3, 2), (2, 4, 1400)]),
     ],
 )
 def test_declared_sizes_that_take_another_branch_are_refused_also_from_a_file(odd, refused, tmp_path):
@@ -176,6 +178,32 @@ def test_a_branch_on_two_sizes_of_one_is_seen_and_such_an_example_is_refused():
         engine(ids[:1, :1])
     with pytest.raises(tg.InputError, match="Give a larger example"):
         compiled(Model().eval(), ids[:1, :1], shapes=((1, 1), (2, 3), (4, 8)))
+
+
+def test_a_saved_engine_keeps_sizes_equal_that_the_module_found_equal(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return (x if x.shape[1] == x.shape[2] else -x).exp() * 2 + 1
+
+    engine = compiled(Model().eval(), torch.ones(2, 4, 4), shapes=((2, 1, 1), (2, 4, 4), (2, 8, 8)))
+    engine.save(tmp_path / "model.tge")
+    loaded = tg.load(tmp_path / "model.tge", "cpu")
+    assert_close(loaded(x := torch.randn(1, 5, 5)), Model()(x))
+    for shape in [(2, 4, 5), (2, 1, 2)]:
+        with pytest.raises(tg.InputError, match="computes something else"):
+            loaded(torch.ones(shape))
+
+
+def test_branches_on_an_empty_axis_and_to_another_nesting_are_seen():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            total = x.exp().sum(1) + (1 if x.shape[1] else 2)
+            return {"total": total} if x.shape[1] == 1 else total
+
+    engine = compiled(Model().eval(), torch.ones(2, 4), shapes=((2, 2), (2, 4), (2, 8)))
+    for length in (0, 1):
+        with pytest.raises(tg.InputError, match="computes something else"):
+            engine(torch.ones(2, length))
 
 
 def test_declared_shapes_free_other_dimensions():

@@ -11,12 +11,12 @@ from tensorgraft import files, limits
 from tensorgraft.engine import codec
 from tensorgraft.engine.contents import Built, Contents, Policy, damaged
 from tensorgraft.errors import FileError
-from tensorgraft.runtime.variant import Blob, Spec, SpecWithGaps, Variant
+from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
 from tensorgraft.summary import Summary
 
 FORMAT = "tensorgraft-engine"
 TENSORFLOW = "tensorgraft-tensorflow"  # the same container, around a graph and several engine files
-VERSION = 1
+VERSION = 2
 
 _MANIFEST = "engine.json"
 _MEMBER_NAMES = {"code": "kernels/{}.cubin", "weights": "weights/{}.bin", "onnx": "host/{}.onnx"}
@@ -97,7 +97,7 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str)
     manifest = json.loads(archive.read(_MANIFEST))
     _check_format(path, manifest, kind)
     return Contents(
-        inputs=codec.decode(tuple[Spec | SpecWithGaps, ...], manifest["inputs"], fetch),
+        inputs=codec.decode(tuple[Spec | SpecWithConditions | SpecWithGaps, ...], manifest["inputs"], fetch),
         outputs=codec.decode(tuple[Spec, ...], manifest["outputs"], fetch),
         policy=codec.decode(Policy, manifest["policy"], fetch),
         built=tuple(

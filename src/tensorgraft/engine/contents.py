@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensorgraft.errors import FileError
 from tensorgraft.runtime.inputs import Shape
-from tensorgraft.runtime.variant import Blob, Spec, SpecWithGaps, Variant
+from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_count
 
@@ -84,7 +84,7 @@ class Policy:
 
 @dataclass(frozen=True)
 class Contents:
-    inputs: tuple[Spec | SpecWithGaps, ...]
+    inputs: tuple[Spec | SpecWithConditions | SpecWithGaps, ...]
     outputs: tuple[Spec, ...]
     policy: Policy
     built: tuple[Built, ...]

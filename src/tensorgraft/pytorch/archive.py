@@ -7,6 +7,7 @@ and executes the file's guards as Python. This reads the graph's JSON and the ra
 import inspect
 import json
 import math
+import re
 import zipfile
 import zlib
 from collections import OrderedDict
@@ -19,8 +20,11 @@ import torch
 from tensorgraft import files, limits
 from tensorgraft.errors import ModelError
 from tensorgraft.pytorch.replay import DTYPES, Replay, Unreadable, tagged
+from tensorgraft.pytorch.sizes import at_least_two, plain
+from tensorgraft.runtime.conditions import is_readable, size_text
 
 _SCHEMA = 8
+_SIZE = re.compile(r"L((?:\[[^]]*\]|\.\w+)+?)\.size\(\)\[(\d+)\]")  # as in L['extras']['bias'].size()[0]
 _STORED = {"parameter": "parameter_name", "buffer": "buffer_name", "tensor_constant": "tensor_constant_name"}
 
 
@@ -59,6 +63,7 @@ class Archived(torch.nn.Module):
         self.free = [
             [i for i, size in enumerate(m["sizes"]) if "as_expr" in size] for m in self._inputs.values()
         ]
+        self.guards = [text for guard in program.get("guards_code", ()) for text in self._conditions(guard)]
         self.forward = _with_parameters(self._run, list(self._inputs))
         self.eval()
 
@@ -76,6 +81,25 @@ class Archived(torch.nn.Module):
                 (target,) = (name for key, name in spec.items() if key != "arg")
                 values[self._targets.get(target, target)].copy_(result)
         return _nested(self._nesting, iter(returned))
+
+    def _conditions(self, guard: str) -> list[str]:
+        """A guard that speaks of sizes, as a condition. One that cannot be read fixes them all."""
+        fixed = {
+            size_text(name, axis): size
+            for name, tensor, axes in zip(self._inputs, self.example, self.free, strict=True)
+            for axis, size in enumerate(tensor.shape)
+            if axis in axes
+        }
+
+        def spelled(found: re.Match[str]) -> str:
+            name = "_".join(re.findall(r"\w+", found[1])).lower()
+            text = size_text(name, int(found[2]))
+            return at_least_two(text) if text in fixed else text if name in self._inputs else found[0]
+
+        text, count = _SIZE.subn(spelled, plain(guard))
+        if not count:
+            return []
+        return [text] if is_readable(text) else [f"{size} == {traced}" for size, traced in fixed.items()]
 
     def _keep_in_range(self, size: int, declared: Mapping[str, Any]) -> None:
         if "as_expr" in declared:

@@ -7,9 +7,10 @@ from contextlib import suppress
 import torch
 
 from tensorgraft.errors import InputError, ModelError
+from tensorgraft.pytorch.calls import Convention
 from tensorgraft.pytorch.domain import runs_alike
 from tensorgraft.pytorch.graft import Division, Tensors
-from tensorgraft.pytorch.trace import Function, Trace, trace
+from tensorgraft.pytorch.trace import Function, Trace, input_shapes, trace
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ _LONGEST = 512  # it must hold for every length up to this, or up to the longest
 
 
 def divide_with_length(
-    function: Function, example: Tensors, divide: Callable[[Trace], Division]
+    convention: Convention, example: Tensors, divide: Callable[[Trace], Division]
 ) -> Division | None:
     """If the first input looks like token ids, its length is free too, as is every second axis as long."""
     ids = example[0]
@@ -38,13 +39,13 @@ def divide_with_length(
     def takes(length: int) -> bool:
         with suppress(ModelError):
             blank = list(map(torch.Tensor.new_empty, example, shapes_at(2, length)))
-            return bool(trace(function, blank, [()] * len(blank)))
+            return bool(input_shapes(convention.function(), blank, [()] * len(blank)))
         return False
 
     with suppress(ModelError, InputError):
-        traced = trace_free(function, example, free)
+        traced = trace_free(convention.function(), example, free)
         batch, length = ids.shape
-        if all(runs_alike(traced, function, cut(*sizes)) for sizes in ((1, length), (batch, 1))):
+        if all(runs_alike(traced, convention.trial(), cut(*sizes)) for sizes in ((1, length), (batch, 1))):
             division = divide(traced)
             if not division.cut.fallbacks and all(division.holds(shapes_at(n, length)) for n in _PROBES):
                 refused = (n for n in range(2, _LONGEST + 1) if not division.holds(shapes_at(2, n)))
@@ -55,7 +56,10 @@ def divide_with_length(
 
 
 def divide_with_batch(
-    function: Function, example: Tensors, free: Sequence[Collection[int]], divide: Callable[[Trace], Division]
+    convention: Convention,
+    example: Tensors,
+    free: Sequence[Collection[int]],
+    divide: Callable[[Trace], Division],
 ) -> Division:
     """The batch is the first axis of the first input, and of every other input that is as long."""
     sizes = [tensor.shape[0] for tensor in example if tensor.ndim]
@@ -66,13 +70,14 @@ def divide_with_batch(
 
     with suppress(ModelError, InputError):
         axes = [{*own, 0} if b else own for own, b in zip(free, batched, strict=True)]
-        traced = trace_free(function, example, axes)
-        if runs_alike(traced, function, [t[:1] if b else t for t, b in zip(example, batched, strict=True)]):
+        traced = trace_free(convention.function(), example, axes)
+        single = [t[:1] if b else t for t, b in zip(example, batched, strict=True)]
+        if runs_alike(traced, convention.trial(), single):
             division = divide(traced)
             if all(division.holds(shapes_at(size)) for size in _PROBES):
                 return division
     log.info("The model depends on its batch size, which is fixed at the example's.")
-    return divide(trace_free(function, example, free))
+    return divide(trace_free(convention.function(), example, free))
 
 
 def trace_free(function: Function, example: Tensors, free: Sequence[Collection[int]]) -> Trace:

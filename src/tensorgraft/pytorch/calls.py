@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from tensorgraft.errors import InputError
+from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.editor import Names
 from tensorgraft.pytorch.trace import Function
 
@@ -22,34 +22,38 @@ class Convention:
     def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._model, self._signature = model, inspect.signature(model.forward)
         leaves, self._nesting = pytree.tree_flatten_with_path(self._bound(args, kwargs))
-        self._positional, self._names = len(args), Names(())
-        self._leaves = {self._names.fresh(_joined(path)): leaf for path, leaf in leaves}
+        self._positional, fresh = len(args), Names(()).fresh
+        self._leaves = {fresh(_joined(path)): leaf for path, leaf in leaves}
         self.example = {name: leaf for name, leaf in self._leaves.items() if is_array(leaf)}
         self._leaves |= dict.fromkeys(self.example)
         self.inputs = list(self.example)
-        self.is_plain = list(self._signature.parameters) == self.inputs  # nothing but arrays, one by one
+        self._is_plain = list(self._signature.parameters) == self.inputs  # nothing but arrays, one by one
         self.outputs: list[str] = []  # known, like their nesting, once `function` has been traced
 
     def function(self) -> Function:
+        """Tracing it settles how the results are named and nested."""
+
         def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
-            leaves = self._leaves | dict(zip(self.inputs, tensors, strict=True))
-            bound = inspect.BoundArguments(self._signature, self._nesting.unflatten(leaves.values()))
-            # Decorators, such as those of Hugging Face, look for options among the keywords alone.
-            named = list(zip(self._signature.parameters.values(), bound.args, strict=False))[
-                self._positional :
-            ]
-            keywords = {parameter.name: x for parameter, x in named if parameter.kind is _EITHER_WAY}
-            answer = model(*bound.args[: len(bound.args) - len(keywords)], **keywords, **bound.kwargs)
-            results, nesting = pytree.tree_flatten_with_path(answer)
-            if torch.compiler.is_exporting():  # a trial run at other sizes may return something else
-                fresh = Names(self.inputs).fresh
-                self._results, self.outputs = nesting, [fresh(_output_name(path)) for path, _ in results]
+            results, nesting = pytree.tree_flatten_with_path(self._answer(model, tensors))
+            fresh = Names(self.inputs).fresh
+            self._results, self.outputs = nesting, [fresh(_output_name(path)) for path, _ in results]
             return [result for _, result in results]
 
         return Function(call, self._model)
 
+    def trial(self) -> Function:
+        """The same for other sizes, once that is settled. It fails if the results nest otherwise."""
+
+        def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
+            results, nesting = pytree.tree_flatten(self._answer(model, tensors))
+            if nesting != self._results:
+                raise ModelError("The model's results nest otherwise than for the example.")
+            return results
+
+        return Function(call, self._model)
+
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        if self.is_plain and not kwargs and len(args) == len(self.inputs):
+        if self._is_plain and not kwargs and len(args) == len(self.inputs):
             return args
         try:  # nested lists of numbers, as a tokenizer gives by default, may stand for an array
             leaves = self._nesting.flatten_up_to(self._bound(args, kwargs))
@@ -69,6 +73,14 @@ class Convention:
 
     def nest(self, results: Sequence[Any]) -> Any:
         return results[0] if self._results.is_leaf() else self._results.unflatten(results)
+
+    def _answer(self, model: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
+        leaves = self._leaves | dict(zip(self.inputs, tensors, strict=True))
+        bound = inspect.BoundArguments(self._signature, self._nesting.unflatten(leaves.values()))
+        # Decorators, such as those of Hugging Face, look for options among the keywords alone.
+        named = list(zip(self._signature.parameters.values(), bound.args, strict=False))[self._positional :]
+        keywords = {parameter.name: x for parameter, x in named if parameter.kind is _EITHER_WAY}
+        return model(*bound.args[: len(bound.args) - len(keywords)], **keywords, **bound.kwargs)
 
     def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:

@@ -12,20 +12,21 @@ from tensorgraft.compiler import grafted
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import GraftedModel
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.shapes import Range, declared_ranges
+from tensorgraft.compiler.shapes import declared_ranges
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.pytorch import archive
 from tensorgraft.pytorch.batch import divide_with_batch, divide_with_length, trace_free
 from tensorgraft.pytorch.calls import Convention
-from tensorgraft.pytorch.domain import Domain
+from tensorgraft.pytorch.domain import small_size_conditions
 from tensorgraft.pytorch.graft import Division, Program, Tensors, as_tensor
 from tensorgraft.pytorch.trace import Trace, tensor_places
 from tensorgraft.pytorch.weights import Structure
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.runtime import foreign
+from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.device import resolve
-from tensorgraft.runtime.inputs import UNNAMED, check_shapes, host_input, named
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.inputs import UNNAMED, check_shapes, host_input, named, require_conditions
+from tensorgraft.runtime.variant import Spec, SpecWithConditions
 
 _REMEMBERED_SHAPES = 1024
 
@@ -33,20 +34,21 @@ _REMEMBERED_SHAPES = 1024
 def compile(model: Any, request: Request, placement: Placement) -> "CompiledModule":
     on_gpu = placement.place.gpu and torch.cuda.is_available()
     model, convention, given, division = _divided(model, request, str(placement.place) if on_gpu else "cpu")
-    largest = {name: r.largest for name, r in _ranges(request, convention.inputs, given).items()}
-    domain = Domain(division, convention.function(), given, largest)
-    if not domain.holds(shapes := [tuple(tensor.shape) for tensor in given]):
+    guards = model.guards if isinstance(model, archive.Archived) else ()
+    small = small_size_conditions(division, convention.trial(), given)
+    conditions = Conditions([*guards, *division.conditions.texts, *small])
+    shapes = {name: tuple(t.shape) for name, t in zip(convention.inputs, given, strict=True)}
+    if broken := conditions.broken_by(shapes):
         raise InputError(
-            f"The model computes something else for the example's shapes {shapes}, where a free size is 1, "
-            "than for larger ones. Give a larger example, or fix that size with `shapes`."
+            f"The model computes something else for the example's shapes {shapes} than for others: it is "
+            f"traced for {broken:.200}. Give a larger example, or fix the size with `shapes`."
         )
     if request.example_inputs is not None:
         request = replace(request, example_inputs=given)
     elif request.shapes is None:
-        request = replace(
-            request, shapes={n: tuple(t.shape) for n, t in zip(convention.inputs, given, strict=True)}
-        )
-    return CompiledModule(model, convention, division, domain, Program(division, given, request, placement))
+        request = replace(request, shapes=shapes)
+    program = Program(division, given, request, placement)
+    return CompiledModule(model, convention, division, conditions, program)
 
 
 def calibrate(model: Any, request: Request) -> Calibration:
@@ -83,8 +85,8 @@ def _divided(
         division = divide(trace_free(convention.function(), model.example, model.free))
     else:
         free = _declared_axes(request, convention.inputs, given)
-        found = divide_with_length(convention.function(), given, divide) if request.shapes is None else None
-        division = found or divide_with_batch(convention.function(), given, free, divide)
+        found = divide_with_length(convention, given, divide) if request.shapes is None else None
+        division = found or divide_with_batch(convention, given, free, divide)
     return model, convention, given, division
 
 
@@ -96,12 +98,12 @@ class CompiledModule(GraftedModel):
         model: torch.nn.Module,
         convention: Convention,
         division: Division,
-        domain: Domain,
+        conditions: Conditions,
         program: Program,
     ) -> None:
         super().__init__(program.grafted, program.placement)
         self._convention, self._program, self._structure = convention, program, Structure(model)
-        self._device, self._domain = division.operations.device, domain
+        self._device, self._conditions = division.operations.device, conditions
         self._places = {convention.outputs[place]: place for place in tensor_places(division.trace.outputs)}
         self._accepted: set[object] = set()
 
@@ -117,7 +119,13 @@ class CompiledModule(GraftedModel):
     def save(self, path: str | os.PathLike[str]) -> None:
         self._require_current((torch.empty(0),) * len(self.inputs))
         self.require_open()
-        self.grafted.save(path, self._domain.with_gaps)
+        self.grafted.save(path, self._with_conditions)
+
+    def _with_conditions(self, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
+        *others, last = inputs
+        if self._conditions.texts:
+            last = SpecWithConditions(last.name, last.shape, last.dtype, self._conditions.texts)
+        return (*others, last)
 
     def _answer(self, arrays: Sequence[Any]) -> Sequence[Any]:
         self.require_open()
@@ -165,11 +173,7 @@ class CompiledModule(GraftedModel):
         for spec, tensor in zip(self.inputs, tensors, strict=True):
             if (found := foreign.dtype_of(tensor).name) != spec.dtype:
                 raise InputError(f"Input '{spec.name}' has type {found}; the model expects {spec.dtype}.")
-        if not self._domain.holds(list(shapes.values())):
-            raise InputError(
-                f"The model fails, or computes something else, for the shapes {shapes}. "
-                "If it takes them, compile it again with them as `shapes`."
-            )
+        require_conditions(shapes, self._conditions)
         if len(self._accepted) < _REMEMBERED_SHAPES:
             self._accepted.add(key)
 
@@ -194,14 +198,10 @@ def _beside(model: torch.nn.Module, arrays: Collection[Any]) -> Tensors:
     )
 
 
-def _ranges(request: Request, names: Sequence[str], tensors: Tensors) -> dict[str, Range]:
-    specs = [Spec(name, (UNNAMED,) * t.ndim, "") for name, t in zip(names, tensors, strict=True)]
-    return declared_ranges(request.shapes, specs)
-
-
 def _declared_axes(request: Request, names: Sequence[str], tensors: Tensors) -> list[list[int]]:
     """The axes of each input that `shapes` gives other sizes than the example has."""
-    ranges = _ranges(request, names, tensors)
+    specs = [Spec(name, (UNNAMED,) * t.ndim, "") for name, t in zip(names, tensors, strict=True)]
+    ranges = declared_ranges(request.shapes, specs)
     sizes = (zip(t.shape, *ranges.get(name, ()), strict=True) for name, t in zip(names, tensors, strict=True))
     return [[axis for axis, along in enumerate(axes) if len(set(along)) > 1] for axes in sizes]
 

@@ -1,81 +1,93 @@
-"""The input shapes for which a compiled module computes what the module does."""
+"""The input shapes for which a compiled module computes what the module does.
 
-from bisect import bisect_left
+A trace's guards describe sizes of 2 or more. For each way in which free sizes can be smaller, the trace is
+run beside the module. If they agree, the module is traced again with those sizes fixed, and the guards of
+that trace say how far the other sizes can go before the module takes another path than in that run.
+"""
+
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import combinations, groupby
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise, product
 
 import sympy
 import torch
 
+from tensorgraft.errors import ModelError
 from tensorgraft.pytorch.graft import Division, Tensors, as_traced, same_random_numbers
-from tensorgraft.pytorch.sizes import Sizes, evaluate, expression
-from tensorgraft.pytorch.trace import Function, Trace, value
+from tensorgraft.pytorch.sizes import Sizes, Speller, evaluate, expression, spell, traced_sizes
+from tensorgraft.pytorch.trace import Function, Trace, input_shapes, value
+from tensorgraft.runtime.conditions import size_text
 from tensorgraft.runtime.inputs import Shape
-from tensorgraft.runtime.variant import ENDLESS, Gap, Spec, SpecWithGaps
 
-_SEPARATE = 4  # with more free sizes than this, those on one axis are set to 1 together
-_SCANNED = 512  # every size is tried up to this, or up to the largest declared
-_PROBED = 32768  # and then only the first of a run of refusals that reaches this is found
+_SEPARATE = 4  # with more free sizes than this, those on one axis are small together
+_LARGER = 2  # stands for every size from 2
 
 
-class Domain:
-    """A trace's guards describe sizes of 2 or more. It is run beside the module for sizes of 1."""
+def small_size_conditions(division: Division, function: Function, example: Tensors) -> Iterator[str]:
+    """What the division's own conditions leave unsaid."""
+    traced = {name: value(node).shape for name, node in division.inputs.items()}
+    places = {
+        expression(dim): (name, axis)
+        for name, dims in reversed(traced.items())
+        for axis, dim in enumerate(dims)
+        if expression(dim).is_Symbol
+    }
+    texts = {symbol: size_text(*place) for symbol, place in places.items()}
+    for name, dims in traced.items():
+        for dim, text in zip(map(expression, dims), spell(name, dims), strict=True):
+            if texts.get(dim, text) != text:
+                yield f"{text} == {texts[dim]}"
 
-    def __init__(
-        self, division: Division, function: Function, example: Tensors, largest: Mapping[str, Shape]
-    ) -> None:
-        self._division, self._largest = division, largest
-        self._traced = [value(node).shape for node in division.inputs.values()]
-        self._usual = {symbol: max(size, 2) for symbol, _, size in self._free([t.shape for t in example])}
-        by_axis = self._groups(lambda axis, size: axis)
-        units = by_axis if len(self._usual) > _SEPARATE else [[symbol] for symbol in self._usual]
-        choices = (choice for n in range(1, len(units) + 1) for choice in combinations(units, n))
-        self._may_be_one = {frozenset[sympy.Symbol]()}
-        for ones in (frozenset().union(*choice) for choice in choices):
-            if runs_alike(division.trace, function, list(map(_resized, example, self._shapes(ones, 1)))):
-                self._may_be_one.add(ones)
+    by_axis = defaultdict(list)
+    for symbol, (_, axis) in places.items():
+        by_axis[axis].append(symbol)
+    groups = list(by_axis.values()) if len(places) > _SEPARATE else [[symbol] for symbol in places]
+    for group in groups:
+        yield from (f"min(2, {texts[a]}) == min(2, {texts[b]})" for a, b in pairwise(group))
 
-    def holds(self, shapes: Sequence[Shape]) -> bool:
-        ones = frozenset(symbol for symbol, _, size in self._free(shapes) if size == 1)
-        return self._division.holds(shapes) and ones in self._may_be_one
+    options = ((_LARGER, 1) if _empties_results(division, group) else (_LARGER, 1, 0) for group in groups)
+    for choice in product(*options):
+        small = {s: size for group, size in zip(groups, choice, strict=True) for s in group if size < _LARGER}
+        if small:
+            tests = (f"{texts[s]} != {small[s]}" if s in small else f"{texts[s]} < 2" for s, *_ in groups)
+            elsewhere = " or ".join(tests)
+            own = _conditions_at(small, traced, division, function, example)
+            yield from [elsewhere] if own is None else (f"{elsewhere} or ({text})" for text in own)
 
-    def with_gaps(self, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
-        """The inputs of a saved engine, which has no guards. Each size is varied with the rest as usual."""
-        declared = [size for shape in self._largest.values() for size in shape]
-        refused: dict[sympy.Expr, list[tuple[int, int]]] = {}
-        for group in self._groups(lambda axis, size: (axis, size)):
-            refused |= dict.fromkeys(group, _runs(partial(self._refuses, group), max([_SCANNED, *declared])))
-        gaps = (
-            tuple(
-                Gap(axis, *run) for axis, dim in enumerate(dims) for run in refused.get(expression(dim), ())
-            )
-            for dims in self._traced
-        )
-        pairs = zip(inputs, gaps, strict=True)
-        return tuple(SpecWithGaps(s.name, s.shape, s.dtype, own) if own else s for s, own in pairs)
 
-    def _refuses(self, symbols: Collection[sympy.Symbol], size: int) -> bool:
-        return not self.holds(self._shapes(symbols, size))
+def _empties_results(division: Division, symbols: Sequence[sympy.Symbol]) -> bool:
+    """Whether no result has an element when these sizes are 0, so that none can be wrong."""
+    shapes = (map(expression, value(node).shape) for node in division.outputs.values())
+    return all(not set(symbols).isdisjoint(shape) for shape in shapes)
 
-    def _shapes(self, symbols: Collection[sympy.Symbol], size: int) -> list[Shape]:
-        sizes: Sizes = self._usual | dict.fromkeys(symbols, size)
-        return [evaluate(dims, sizes) for dims in self._traced]
 
-    def _free(self, shapes: Sequence[Sequence[int]]) -> Iterator[tuple[sympy.Symbol, int, int]]:
-        """Each free size with its symbol and axis."""
-        for dims, shape in zip(self._traced, shapes, strict=True):
-            for axis, (dim, size) in enumerate(zip(dims, shape, strict=True)):
-                if expression(dim).is_Symbol:
-                    yield expression(dim), axis, size
-
-    def _groups(self, key: Callable[[int, int], object]) -> list[list[sympy.Symbol]]:
-        keys = {symbol: key(axis, size) for symbol, axis, size in self._free(self._shapes((), 0))}
-        groups = defaultdict(list)
-        for symbol, own in keys.items():
-            groups[own].append(symbol)
-        return list(groups.values())
+def _conditions_at(
+    small: Sizes,
+    traced: Mapping[str, torch.Size],
+    division: Division,
+    function: Function,
+    example: Tensors,
+) -> list[str] | None:
+    """What the other sizes must keep to when these are small, or None if the module then differs."""
+    sizes = traced_sizes(list(traced.values())) | dict(small)
+    inputs = [_resized(t, evaluate(dims, sizes)) for t, dims in zip(example, traced.values(), strict=True)]
+    if not runs_alike(division.trace, function, inputs):
+        return None
+    free = [
+        [axis for axis, dim in enumerate(dims) if expression(dim).free_symbols - small.keys()]
+        for dims in traced.values()
+    ]
+    if not any(free):
+        return []
+    spelled = [
+        [size_text(name, axis) if axis in axes else str(size) for axis, size in enumerate(tensor.shape)]
+        for name, tensor, axes in zip(traced, inputs, free, strict=True)
+    ]
+    try:
+        shapes = input_shapes(function, inputs, free)
+    except ModelError:  # only the sizes of the run are known to be right
+        shapes = [tensor.shape for tensor in inputs]
+    return [text for text in Speller(shapes, spelled).assumptions() if text not in division.conditions.texts]
 
 
 def runs_alike(traced: Trace, function: Function, inputs: Sequence[torch.Tensor]) -> bool:
@@ -110,14 +122,3 @@ def _resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
         if size != tensor.shape[axis]:
             tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
     return tensor
-
-
-def _runs(refuses: Callable[[int], bool], scanned: int) -> list[tuple[int, int]]:
-    """The first and last of each run of refused sizes."""
-    groups = (list(sizes) for refused, sizes in groupby(range(1, scanned + 1), refuses) if refused)
-    runs = [(sizes[0], sizes[-1]) for sizes in groups]
-    beyond = range(scanned + 1, _PROBED + 1)
-    if beyond and refuses(beyond[-1]):
-        first = beyond[bisect_left(beyond, True, key=refuses)]
-        runs.append((runs.pop()[0] if runs and runs[-1][1] == first - 1 else first, ENDLESS))
-    return runs

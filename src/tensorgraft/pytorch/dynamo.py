@@ -14,7 +14,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from tensorgraft.pytorch.lookups import defer
-from tensorgraft.pytorch.sizes import expression, is_free
+from tensorgraft.pytorch.sizes import expression, free_axes
 from tensorgraft.pytorch.trace import Function
 from tensorgraft.pytorch.weights import getter
 
@@ -38,12 +38,10 @@ class Capture:
 
         self.arguments = tuple if len(self._tensors) == len(nodes) else getter(self._tensors)
         self.names = {self._tensors.index(i): name for i, name in self._inputs.items()}  # of the inputs
-        self.free = [
-            [axis for axis, dim in enumerate(traced[i].shape) if is_free(dim)] for i in self._tensors
-        ]
+        self.free = [free_axes(traced[i].shape) for i in self._tensors]
         # Dynamo serves every instance of a class with one graph. Their first weights tell them apart.
         self.owner = operator.itemgetter(weights[0]) if weights else lambda given: graph
-        self._late = {i for i in weights[1:] if not any(map(is_free, traced[i].shape))}
+        self._late = {i for i in weights[1:] if not free_axes(traced[i].shape)}
 
         axes = ((i, axis) for i, free in zip(self._tensors, self.free, strict=True) for axis in free)
         places = {expression(traced[i].shape[axis]): (i, axis) for i, axis in axes}

@@ -5,7 +5,7 @@ an output, which tells the ONNX value of each node whatever the exporter decompo
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,8 @@ from tensorgraft.graph.nodes import standard_op
 from tensorgraft.partition.regions import Untranslatable
 from tensorgraft.pytorch.attention import attention
 from tensorgraft.pytorch.operations import Operations
-from tensorgraft.pytorch.sizes import Dim, Sizes, bind, evaluate, is_free
-from tensorgraft.pytorch.trace import Function, aten, export, quietly, value
+from tensorgraft.pytorch.sizes import Dim, Sizes, Speller, evaluate, free_axes
+from tensorgraft.pytorch.trace import Function, aten, export, last_shapes, quietly, value
 
 _PERMUTING = (aten.permute.default, aten.transpose.int)
 _RESPELLED = {aten.scaled_dot_product_attention.default: attention}
@@ -34,9 +34,9 @@ class Exported:
     inputs: Sequence[fx.Node]
     traced: Sequence[Sequence[Dim]]  # the shapes of the inputs, as the exporter's own trace has them
 
-    def holds(self, sizes: Sizes) -> bool:
-        """Whether the exporter assumed nothing that these sizes break."""
-        return bind(self.traced, [evaluate(value(node).shape, sizes) for node in self.inputs]) is not None
+    def assumptions(self, speller: Speller) -> Iterator[str]:
+        """What the exporter took for granted. `speller` knows the trace that the inputs are nodes of."""
+        return Speller(self.traced, [speller.shape(value(node).shape) for node in self.inputs]).assumptions()
 
 
 class Exporter:
@@ -69,7 +69,7 @@ class Exporter:
         if not outputs:
             return Exported(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), {}, [], [])
         examples = [_empty(evaluate(t.shape, self._sizes), t.dtype) for t in map(value, inputs)]
-        free = [[axis for axis, dim in enumerate(value(node).shape) if is_free(dim)] for node in inputs]
+        free = [free_axes(value(node).shape) for node in inputs]
         with quietly(), torch.autocast("cpu", enabled=False):
             module = self._module(inputs, members, outputs)
             try:
@@ -78,9 +78,7 @@ class Exporter:
                 return None
         graph = program.model.graph
         values = dict(zip([*inputs, *outputs], map(_source, [*graph.inputs, *graph.outputs]), strict=True))
-        arguments = program.exported_program.graph.find_nodes(op="placeholder")
-        traced = [value(node).shape for node in arguments[len(arguments) - len(inputs) :]]
-        return Exported(program.model, values, inputs, traced)
+        return Exported(program.model, values, inputs, last_shapes(program.exported_program, len(inputs)))
 
     def _module(
         self, inputs: Sequence[fx.Node], members: Sequence[fx.Node], outputs: Sequence[fx.Node]

@@ -21,13 +21,14 @@ from tensorgraft.partition.regions import Cut, Untranslatable, find_regions
 from tensorgraft.pytorch.exporter import Exporter
 from tensorgraft.pytorch.host import host_code
 from tensorgraft.pytorch.operations import Operations
-from tensorgraft.pytorch.sizes import Sizes, bind
+from tensorgraft.pytorch.sizes import Sizes, Speller, expression, is_free, spell, traced_sizes
 from tensorgraft.pytorch.trace import Trace, share_memory, value
 from tensorgraft.pytorch.translate import Translator
 from tensorgraft.pytorch.weights import Watch
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
-from tensorgraft.runtime.inputs import Shape
+from tensorgraft.runtime.conditions import Conditions
+from tensorgraft.runtime.inputs import UNNAMED, Shape, matches
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -61,15 +62,23 @@ class Division:
         }
         device = next((tensor.device for tensor in arguments if tensor.is_cuda), torch.device("cpu"))
         self.operations = Operations(trace, self.weights, device)
+        traced = {name: value(node).shape for name, node in self.inputs.items()}
+        self.cut = self._find_cut(traced_sizes(list(traced.values())), request)
+        speller = Speller(list(traced.values()), [spell(*pair) for pair in traced.items()])
+        self.conditions = Conditions([*speller.assumptions(), *self._exported.assumptions(speller)])
+
         shapes = [tuple(arguments[position].shape) for position in inputs]
-        if (sizes := self._sizes(shapes)) is None:
+        if not self.holds(shapes):
             raise InputError(f"The example inputs have the shapes {shapes}, which the model does not take.")
-        self.cut = self._find_cut(sizes, request)
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
-        """Whether the trace and its ONNX form are right for inputs of these shapes."""
-        sizes = self._sizes(shapes)
-        return sizes is not None and self._exported.holds(sizes)
+        """Whether the trace and its ONNX form are right for these shapes, with free sizes raised to 2."""
+        expected = (
+            tuple(UNNAMED if is_free(dim) else int(expression(dim)) for dim in value(node).shape)
+            for node in self.inputs.values()
+        )
+        by_name = dict(zip(self.inputs, shapes, strict=True))
+        return all(map(matches, shapes, expected)) and self.conditions.broken_by(by_name) is None
 
     def hosted(self) -> Hosted:
         code = self.code(list(self.outputs.values()))
@@ -96,9 +105,6 @@ class Division:
         compiled = (index for stage in self.cut.stages if stage.compiled for index in stage.nodes)
         kept = self.operations.constants_behind(self.operations.members(compiled))
         return [place for place, node in enumerate(self.trace.arguments) if node in kept]
-
-    def _sizes(self, shapes: Sequence[Shape]) -> Sizes | None:
-        return bind([value(node).shape for node in self.inputs.values()], shapes)
 
     def _find_cut(self, sizes: Sizes, request: Request) -> Cut:
         nodes, exporter = self.operations.host_nodes(), Exporter(self.operations, self.weights, sizes)

@@ -1,15 +1,21 @@
 """The free dimensions of a traced graph, and what the trace assumed of them."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.printers import PythonPrinter
 
+from tensorgraft.runtime.conditions import is_readable, size_text
 from tensorgraft.runtime.inputs import Shape
 
 Dim: TypeAlias = int | torch.SymInt
 Sizes = Mapping[sympy.Symbol, int]
+Spelled = Sequence[Sequence[str]]  # some shapes, in the words of `runtime/conditions.py`
+
+_PREFIXES = re.compile(r"\b(math\.|torch\._?sym_)(?=\w+\()")
 
 
 def expression(dim: Dim) -> sympy.Expr:
@@ -20,30 +26,83 @@ def is_free(dim: Dim) -> bool:
     return not expression(dim).is_number
 
 
+def free_axes(shape: Sequence[Dim]) -> list[int]:
+    return [axis for axis, dim in enumerate(shape) if is_free(dim)]
+
+
 def evaluate(shape: Sequence[Dim], sizes: Sizes) -> Shape:
-    return tuple(int(_at(expression(dim), sizes)) for dim in shape)
+    numbers = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
+    return tuple(int(expression(dim).xreplace(numbers)) for dim in shape)
 
 
-def bind(traced: Sequence[Sequence[Dim]], shapes: Sequence[Shape]) -> Sizes | None:
-    """The sizes of the symbols, if the trace holds for inputs of these shapes.
-
-    A trace knows nothing of free sizes below 2, which are judged as 2. The caller must have seen to those.
-    """
-    if list(map(len, traced)) != list(map(len, shapes)):
-        return None
-    pairs = [pair for both in zip(traced, shapes, strict=True) for pair in zip(*both, strict=True)]
-    pairs = [(dim, max(size, 2) if is_free(dim) else size) for dim, size in pairs]
-    sizes = {expression(dim): size for dim, size in pairs if expression(dim).is_Symbol}
-    conditions = [sympy.Eq(expression(dim), size) for dim, size in pairs]
-    if tracer := next((dim.node.shape_env for dim, _ in pairs if isinstance(dim, torch.SymInt)), None):
-        conditions += [tracer.replace(guard.expr) for guard in tracer.guards]
-        checks = tracer.deferred_runtime_asserts.get(None, ())
-        conditions += [tracer.replace(check.expr) for check in checks]
-        if not all(size in tracer.var_to_range[symbol] for symbol, size in sizes.items()):
-            return None
-    return None if any(_at(condition, sizes) is sympy.false for condition in conditions) else sizes
+def traced_sizes(traced: Sequence[Sequence[Dim]]) -> dict[sympy.Symbol, int]:
+    """The size that each symbol had while it was traced."""
+    return {expression(dim): dim.node.hint for dim in _symbolic(traced) if expression(dim).is_Symbol}
 
 
-def _at(formula: sympy.Basic, sizes: Sizes) -> sympy.Basic:
-    """Many times quicker than `subs`."""
-    return formula.xreplace({symbol: sympy.Integer(size) for symbol, size in sizes.items()})
+def spell(name: str, shape: Sequence[Dim]) -> list[str]:
+    """An input's shape."""
+    return [size_text(name, axis) if is_free(dim) else str(expression(dim)) for axis, dim in enumerate(shape)]
+
+
+def at_least_two(text: str) -> str:
+    """A trace knows nothing of free sizes below 2, so they are judged as 2. `domain.py` sees to those."""
+    return f"max(2, {text})"
+
+
+def plain(text: str) -> str:
+    """PyTorch's text of a formula, with the functions under their bare names."""
+    return _PREFIXES.sub("", text)
+
+
+class Speller(PythonPrinter):
+    """Writes formulas over a trace's symbols, given the shapes of its inputs as traced and as spelled."""
+
+    def __init__(self, traced: Sequence[Sequence[Dim]], spelled: Spelled) -> None:
+        super().__init__()
+        self._traced = traced
+        self._dims = [
+            (expression(dim), at_least_two(text) if is_free(dim) else text)
+            for both in zip(traced, spelled, strict=True)
+            for dim, text in zip(*both, strict=True)
+        ]
+        self._symbols = {dim: text for dim, text in reversed(self._dims) if dim.is_Symbol}
+
+    def shape(self, shape: Sequence[Dim]) -> list[str]:
+        return [self._text(expression(dim)) for dim in shape]
+
+    def assumptions(self) -> Iterator[str]:
+        """The conditions under which the trace holds. One that cannot be written fixes its sizes instead."""
+        sizes = traced_sizes(self._traced)
+        for dim, text in self._dims:
+            if dim.free_symbols <= sizes.keys() and (own := self._text(dim)) != text:
+                yield f"{text} == {own}"
+        for guard in self._guards():
+            if guard.free_symbols and guard.free_symbols <= sizes.keys():  # others are on strides or data
+                if is_readable(text := self._text(guard)):
+                    yield text
+                else:
+                    yield from sorted(f"{self._symbols[s]} == {sizes[s]}" for s in guard.free_symbols)
+
+    def _guards(self) -> Iterator[sympy.Basic]:
+        if not (dims := _symbolic(self._traced)):
+            return
+        tracer = dims[0].node.shape_env
+        for symbol in self._symbols:
+            bounds = tracer.var_to_range[symbol]
+            if bounds.lower > 2:
+                yield sympy.Ge(symbol, bounds.lower)
+            if bounds.upper.is_Integer:
+                yield sympy.Le(symbol, bounds.upper)
+        for guard in (*tracer.guards, *tracer.deferred_runtime_asserts.get(None, ())):
+            yield tracer.replace(guard.expr)
+
+    def _text(self, formula: sympy.Basic) -> str:
+        return plain(self.doprint(formula))
+
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+        return self._symbols[symbol]
+
+
+def _symbolic(shapes: Sequence[Sequence[Dim]]) -> list[torch.SymInt]:
+    return [dim for shape in shapes for dim in shape if isinstance(dim, torch.SymInt)]

@@ -48,12 +48,9 @@ class Function(torch.nn.Module):
 
 def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]) -> Trace:
     """`free` lists the axes of each input that may vary, if the model lets them."""
-    try:
-        with quietly(), _frozen_if_inference(module):
-            original = export(module, inputs, free)
-            program = original.run_decompositions(dict(DECOMPOSITIONS))
-    except Exception as error:  # the model's own code may raise anything
-        raise ModelError(f"torch.export cannot trace the model: {first_line(error)}") from error
+    with _tracing(module):
+        original = export(module, inputs, free)
+        program = original.run_decompositions(dict(DECOMPOSITIONS))
 
     signature, graph = program.graph_signature, program.graph
     arguments = graph.find_nodes(op="placeholder")
@@ -73,6 +70,20 @@ def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Colle
     return Trace(
         program.graph_module, arguments[len(held) :] + arguments[: len(held)], held, outputs, changes
     )
+
+
+def input_shapes(
+    module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]
+) -> list[torch.Size]:
+    """Those that a trace would have, with its guards, in a fraction of the time."""
+    with _tracing(module):
+        return last_shapes(export(module, inputs, free), len(inputs))
+
+
+def last_shapes(program: ExportedProgram, count: int) -> list[torch.Size]:
+    """A program takes its weights first, and then its inputs."""
+    arguments = program.graph.find_nodes(op="placeholder")
+    return [value(node).shape for node in arguments[len(arguments) - count :]]
 
 
 def export(
@@ -105,10 +116,6 @@ def tensor_places(items: Sequence[Any]) -> list[int]:
     return [place for place, item in enumerate(items) if isinstance(value(item), torch.Tensor)]
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
 def value(node: Any) -> Any:
     """What the trace knows of a result: a tensor without data, a size, or a sequence of those."""
     return node.meta.get("val") if isinstance(node, fx.Node) else None
@@ -122,6 +129,16 @@ def share_memory(first: Any, second: Any) -> bool:
 def is_item(node: fx.Node) -> bool:
     """Whether the node only picks one of several results."""
     return node.target is operator.getitem
+
+
+@contextmanager
+def _tracing(module: Function) -> Iterator[None]:
+    try:
+        with quietly(), _frozen_if_inference(module):
+            yield
+    except Exception as error:  # the model's own code may raise anything
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"torch.export cannot trace the model: {reason}") from error
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from tensorgraft.errors import InputError
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.array import DeviceArray
-from tensorgraft.runtime.variant import ENDLESS, Gap, Spec, SpecWithGaps
+from tensorgraft.runtime.conditions import Conditions
+from tensorgraft.runtime.variant import ENDLESS, Gap, Spec, SpecWithConditions, SpecWithGaps
 
 Shape = tuple[int, ...]
 
@@ -107,6 +108,17 @@ def check_shapes(shapes: Mapping[str, Shape], specs: Sequence[Spec]) -> None:
                     f"Input '{spec.name}' has a batch of {shape[0]} and input '{other}' a batch of {size}; "
                     "the model expects them to be equal."
                 )
+        if isinstance(spec, SpecWithConditions):
+            require_conditions(shapes, spec.parsed)
+
+
+def require_conditions(shapes: Mapping[str, Shape], conditions: Conditions) -> None:
+    if broken := conditions.broken_by(shapes):
+        raise InputError(
+            f"For the shapes {dict(shapes)}, the module that this engine was compiled from fails, or "
+            f"computes something else. The engine needs {broken:.200}. If the module takes these shapes, "
+            "compile it again with them as the example and as `shapes`."
+        )
 
 
 def matches(shape: Shape, expected: tuple[int | str, ...]) -> bool:

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.plan import Plan
 
 Blob = bytes | memoryview
@@ -18,6 +20,20 @@ class Spec:
 
 
 @dataclass(frozen=True)
+class SpecWithConditions(Spec):
+    """The last input of a traced module, whose Python takes another path unless the shapes meet these."""
+
+    conditions: tuple[str, ...]
+
+    @cached_property
+    def parsed(self) -> Conditions:
+        return Conditions(self.conditions)
+
+    def __post_init__(self) -> None:
+        _ = self.parsed  # so that a damaged file is refused when it is opened
+
+
+@dataclass(frozen=True)
 class Gap:
     """Sizes of a free axis, from the first to the last, that an engine must refuse."""
 
@@ -28,7 +44,7 @@ class Gap:
 
 @dataclass(frozen=True)
 class SpecWithGaps(Spec):
-    """An input of a traced module, whose Python takes another path at some sizes."""
+    """What files of format 1 have in the place of conditions."""
 
     gaps: tuple[Gap, ...]
 
