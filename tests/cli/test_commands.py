@@ -57,6 +57,49 @@ def test_run_writes_the_outputs(built, inputs):
         np.testing.assert_allclose(found["y"], models.run(MODEL, {"x": DATA})["y"], atol=0.25)
 
 
+def test_run_gives_each_array_to_the_input_that_it_is_named_for():
+    b = models.Builder()
+    onnx.save(b.model(b.op("Sub", b.input("a", (1,)), b.input("b", (1,)), outputs=["y"])), "minus.onnx")
+    parsed("build minus.onnx --device cpu -o model.tge")
+    np.savez("five.npz", [5.0])
+    np.savez("one.npz", other=[1.0])
+    np.savez("mixed.npz", [5.0], b=[1.0])
+    for inputs in ("b=one.npz a=five.npz", "b=mixed.npz a=five.npz"):
+        assert parsed(f"run model.tge {inputs} --device cpu")["outputs"]["y"]["max"] == 4
+    assert "Some inputs are named" in tensorgraft("run model.tge mixed.npz").stderr
+    assert "none is named 'a'" in tensorgraft("run model.tge a=mixed.npz b=one.npz").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "part"),
+    [
+        ("model.onnx --example x=data.npy", "data.npy"),
+        ("model.onnx --calibration .", "data.npy"),
+        ("apart.onnx", "weights"),
+        ("net-symbol.json", "net-0000.params"),
+        ("saved", "saved/saved_model.pb"),
+        ("saved/saved_model.pb", "saved/variables/variables.index"),
+    ],
+)
+def test_no_part_of_an_input_is_replaced(arguments, part):
+    apart = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+    onnx.save(onnx.load("model.onnx"), "apart.onnx", **apart)
+    Path("saved/variables").mkdir(parents=True)
+    for name in (
+        "net-symbol.json",
+        "net-0000.params",
+        "saved/saved_model.pb",
+        "saved/variables/variables.index",
+    ):
+        Path(name).touch()
+    assert "also an input" in tensorgraft(f"build {arguments} -o {part}").stderr
+
+
+def test_an_older_result_beside_the_data_is_replaced():
+    Path("model.tgc").touch()
+    assert parsed("calibrate model.onnx --calibration . -o model.tgc")["samples"] == 64
+
+
 def test_bench_times_each_batch_size(built):
     timings = parsed("bench model.tge --batch 1 --batch 3 --seconds 0 --device cpu")["timings"]
     assert [timing["batch"] for timing in timings] == [1, 3]
@@ -138,12 +181,14 @@ def test_a_model_with_free_sizes_is_saved_unbuilt_and_still_runs():
         ("build model.onnx -o out --calibration wide.npy", "expects (batch, 4, 6, 6)"),
         ("build model.onnx -o out --shape y=1x4x6x6", "no input named 'y'"),
         ("build model.onnx -o out --shape large", "whole numbers"),
+        ("build model.onnx -o out --shape 1x4x6x6 --shape 2x4x6x6", "name each input once"),
         ("build model.onnx -o out --mean grey", "--mean"),
         ("build model.onnx -o out --pin conv0", "--pin"),
         ("run model.onnx data.npy -o out", "engine file"),
         ("run model.tge absent.npy -o out", "does not exist"),
         ("run model.tge model.onnx -o out", "NumPy"),
         ("run model.tge y=data.npy -o out", "no input 'y'"),
+        ("run model.tge x=wide.npy x=data.npy -o out", "given twice"),
         ("run model.tge wide.npy -o out", "expects (batch, 4, 6, 6)"),
         ("run model.tge whole.npy -o out", "int64"),
         ("run model.tge data.npy -o model.tge", "also an input"),

@@ -9,24 +9,29 @@ import numpy as np
 
 from tensorgraft.errors import FileError, InputError
 from tensorgraft.files import replacing
-from tensorgraft.quantize.data.arrays import open_arrays
+from tensorgraft.quantize.data.arrays import StoredArray, open_arrays
+
+
+def split_argument(argument: str) -> tuple[str, Path]:
+    """The name, if any, and the file of `[NAME=]FILE`."""
+    name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
+    return name, Path(path)
 
 
 def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | tuple[Any, ...]:
     """One batch, from `FILE` or `NAME=FILE` arguments. A .npz file names its arrays itself."""
     by_name: dict[str, Any] = {}
     in_order: list[Any] = []
-    for argument in arguments:
-        name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
-        with open_arrays(_existing(Path(path))) as stored:
-            if isinstance(stored, dict) and "arr_0" not in stored:  # np.savez's name for an unnamed array
-                by_name |= {key: np.asarray(array) for key, array in stored.items()}
-            elif isinstance(stored, dict):
-                in_order += map(np.asarray, stored.values())
-            elif name:
-                by_name[name] = np.asarray(stored)
-            else:
-                in_order.append(np.asarray(stored))
+    for name, path in map(split_argument, arguments):
+        if not path.is_file():
+            raise FileError(f"The input file '{path}' does not exist. Give a .npy or .npz file.")
+        with open_arrays(path) as (unnamed, named):
+            if name:
+                unnamed, named = [], {name: named.get(name) or _only([*unnamed, *named.values()], name, path)}
+            if repeated := named.keys() & by_name.keys():
+                raise InputError(f"Input '{min(repeated)}' is given twice. Leave one out.")
+            in_order += map(np.asarray, unnamed)
+            by_name |= {key: np.asarray(array) for key, array in named.items()}
     if by_name and in_order:
         raise InputError("Some inputs are named and some are not. Give each as NAME=FILE, or all in order.")
     return by_name or tuple(in_order)
@@ -46,10 +51,12 @@ def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
                     np.save(member, array)
 
 
-def _existing(path: Path) -> Path:
-    if not path.is_file():
-        raise FileError(f"The input file '{path}' does not exist. Give a .npy or .npz file.")
-    return path
+def _only(arrays: Sequence[StoredArray], name: str, path: Path) -> StoredArray:
+    if len(arrays) != 1:
+        raise InputError(
+            f"'{path}' holds {len(arrays)} arrays, and none is named '{name}'. Give a file of one."
+        )
+    return arrays[0]
 
 
 def _storable(name: str, value: Any) -> np.ndarray:

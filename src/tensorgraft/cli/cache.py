@@ -20,12 +20,5 @@ def cache(
         cache.delete(entries)
         print(printable(f"Deleted {held}, from {cache.folder()}."))
     else:
-        print(
-            table(
-                [
-                    ("Folder", cache.folder()),
-                    ("Holds", held),
-                    ("Limit", f"{cache.most_bytes() / 1e6:,.0f} MB"),
-                ]
-            )
-        )
+        limit = f"{cache.most_bytes() / 1e6:,.0f} MB"
+        print(table([("Folder", cache.folder()), ("Holds", held), ("Limit", limit)]))

@@ -1,6 +1,5 @@
 """The commands that start from a model."""
 
-import zipfile
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -8,6 +7,7 @@ from typer import Argument, Option
 
 import tensorgraft as tg
 from tensorgraft.cli import options as o
+from tensorgraft.cli.output import require_writable
 from tensorgraft.cli.terminal import show, working
 
 
@@ -41,14 +41,12 @@ def build(
     as_json: o.Json = False,
 ) -> None:
     """Compile a model into an engine file."""
-    from tensorgraft.cli.arrays import read_inputs
+    from tensorgraft.cli.arrays import read_inputs, split_argument
 
-    o.require_writable(output, model, calibration, check_data, *map(Path, example or ()))
-    choices: dict[str, Any] = {
-        "precision": precision,
-        "method": method,
-        "metric": metric,
-    }  # compile checks them
+    require_writable(
+        output, model, calibration, check_data, *(split_argument(text)[1] for text in example or ())
+    )
+    unchecked: dict[str, Any] = {"precision": precision, "method": method, "metric": metric}
     with working("Building"):
         engine = tg.compile(
             o.model(model, tag, signature),
@@ -67,7 +65,7 @@ def build(
             tolerance=tolerance,
             preprocessing=o.preprocessing(resize, crop, mean, std),
             uint8_images=uint8_images,
-            **choices,
+            **unchecked,
         )
         engine.save(output)
     try:
@@ -94,7 +92,7 @@ def calibrate(
     as_json: o.Json = False,
 ) -> None:
     """Collect statistics once, for many builds."""
-    o.require_writable(output, model, calibration)
+    require_writable(output, model, calibration)
     with working("Reading the model"):
         found = tg.calibrate(
             o.model(model, tag, signature),
@@ -134,8 +132,9 @@ def export(
 ) -> None:
     """Write Q/DQ ONNX or a TensorRT calibration cache."""
     from tensorgraft.compiler.request import Request
+    from tensorgraft.engine.archive import is_engine_file
 
-    o.require_writable(output, source, calibration, check_data)
+    require_writable(output, source, calibration, check_data)
     arguments: dict[str, Any] = {
         "calibration": calibration,
         "shapes": o.shapes(shape),
@@ -150,8 +149,6 @@ def export(
     }
     given = {name: value for name, value in arguments.items() if value != getattr(Request(), name)}
     with working("Exporting"):
-        # MXNet 2 and Keras write archives too.
-        is_engine = zipfile.is_zipfile(source) and source.suffix not in (".params", ".keras")
-        loaded = tg.load(source, "cpu") if is_engine else o.model(source, tag, signature)
+        loaded = tg.load(source, "cpu") if is_engine_file(source) else o.model(source, tag, signature)
         summary = tg.export(loaded, output, format=cast(Any, form), symmetric=symmetric, **given)
     show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)

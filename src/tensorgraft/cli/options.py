@@ -1,8 +1,6 @@
 """Options that several commands take, and their translation into the library's arguments."""
 
-import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,12 +52,14 @@ def model(path: Path, tags: Texts, signature: str | None) -> Any:
 
 
 def shapes(texts: Texts) -> Any:
-    found = {}
-    for text in texts or ():
-        name, _, value = text.rpartition("=")
+    given = []
+    for name, _, value in (text.rpartition("=") for text in texts or ()):
         corners = [_sizes(part, "--shape") for part in value.split(":")]
-        found[name] = corners[0] if len(corners) == 1 else tuple(corners)
-    return found[""] if list(found) == [""] else found or None
+        given.append((name, corners[0] if len(corners) == 1 else tuple(corners)))
+    found = dict(given)
+    if len(found) < len(given) or ("" in found and len(found) > 1):
+        raise tg.InputError("To give --shape several times, name each input once, as in x=8x3x224x224.")
+    return found.get("", found or None)
 
 
 def pins(texts: Texts) -> dict[str, Any]:
@@ -82,21 +82,6 @@ def preprocessing(resize: str | None, crop: str | None, mean: str | None, std: s
             except ValueError:
                 raise tg.InputError(f"--{name} is '{text}'; give numbers, as in 0.485,0.456,0.406.") from None
     return tg.Preprocessing(**given) if given else None
-
-
-def require_writable(output: Path, *sources: Path | None) -> None:
-    """Find out now, and not after the work, if the output cannot be written or would replace an input."""
-    try:
-        if output.is_dir():
-            raise tg.FileError(f"Cannot write '{output}': it is a folder. Give the name of a file.")
-        if output.exists():
-            if any(source and source.exists() and output.samefile(source) for source in sources):
-                raise tg.FileError(f"The output '{output}' is also an input. Choose another name.")
-            if not output.is_file() or not os.access(output, os.W_OK):
-                raise tg.FileError(f"Cannot write '{output}': it is read-only, or not a plain file.")
-        tempfile.TemporaryFile(dir=output.resolve().parent).close()
-    except OSError as error:
-        raise tg.FileError(f"Cannot write '{output}': {error.strerror}.") from error
 
 
 def _sizes(text: str, option: str) -> tuple[int, ...]:

@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +11,22 @@ from typer import Argument, Exit, Option
 
 import tensorgraft as tg
 from tensorgraft.cli import options as o
+from tensorgraft.cli.output import require_writable
 from tensorgraft.cli.terminal import show, working
 from tensorgraft.progress import track
 from tensorgraft.summary import table
 
 _WARM_UP_CALLS = 3
 _FEWEST_CALLS = 5
+
+
+@dataclass(frozen=True)
+class _Timing:
+    batch: int
+    arrays: str  # where they are
+    median_ms: float
+    p90_ms: float
+    samples_per_second: float
 
 
 def run(
@@ -31,10 +41,10 @@ def run(
     as_json: o.Json = False,
 ) -> None:
     """Run an engine on one batch."""
-    from tensorgraft.cli.arrays import read_inputs, write_outputs
+    from tensorgraft.cli.arrays import read_inputs, split_argument, write_outputs
 
     if output:
-        o.require_writable(output, engine, *(Path(text.rpartition("=")[2]) for text in inputs))
+        require_writable(output, engine, *(split_argument(text)[1] for text in inputs))
     batch = read_inputs(inputs)
     with tg.load(engine, device, fallback=False) as loaded:
         if output and output.suffix == ".npy" and len(loaded.outputs) > 1:
@@ -62,34 +72,18 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Time an engine."""
-    if layers:
-        with tg.load(engine, device, fallback=False) as loaded, working("Timing"):
-            found = [loaded.profile(arrays, seconds=seconds) for arrays in _batches(loaded, batch, inputs)]
-        fields = {"profiles": [profile.to_json() for profile in found]}
-        show("\n\n\n".join(map(str, found)), fields, as_json=as_json)
-        return
-    rows = []
     with tg.load(engine, device, fallback=False) as loaded, working("Timing"):
-        for arrays in track(_batches(loaded, batch, inputs), "Batch sizes"):
-            size = next((len(array) for array in arrays.values() if array.ndim), 1)
-            for place, call in _calls(loaded, arrays).items():
-                times = _times(call, seconds)
-                median, p90 = (
-                    statistics.median(times),
-                    statistics.quantiles(times, n=10, method="inclusive")[-1],
-                )
-                rows.append(
-                    {
-                        "batch": size,
-                        "arrays": place,
-                        "median_ms": 1000 * median,
-                        "p90_ms": 1000 * p90,
-                        "samples_per_second": size / median,
-                    }
-                )
-    cells = [[_number(value) for value in row.values()] for row in rows]
-    text = table([("Batch", "Arrays on", "Median ms", "90% ms", "Samples/s"), *cells])
-    show(text, {"device": str(loaded.device), "timings": rows}, as_json=as_json)
+        cases = _batches(loaded, batch, inputs)
+        if layers:
+            profiles = [loaded.profile(arrays, seconds=seconds) for arrays in cases]
+            text = "\n\n\n".join(map(str, profiles))
+            fields: dict[str, Any] = {"profiles": [profile.to_json() for profile in profiles]}
+        else:
+            timings = [x for arrays in track(cases, "Batch sizes") for x in _timings(loaded, arrays, seconds)]
+            rows = [list(map(_number, astuple(timing))) for timing in timings]
+            text = table([("Batch", "Arrays on", "Median ms", "90% ms", "Samples/s"), *rows])
+            fields = {"device": str(loaded.device), "timings": list(map(asdict, timings))}
+    show(text, fields, as_json=as_json)
 
 
 def inspect(
@@ -110,7 +104,7 @@ def inspect(
 
     preprocessing = o.preprocessing(resize, crop, mean, std)
     if html:
-        o.require_writable(html, Path(located(engine)), data)
+        require_writable(html, Path(located(engine)), data)
         with tg.load(engine, device) as loaded, working("Reporting"):
             tg.report(loaded, html, data, batch=batch, preprocessing=preprocessing, title=engine.name)
     elif data or batch or preprocessing:
@@ -171,6 +165,14 @@ def _batches(engine: "tg.Engine", sizes: list[int] | None, files: o.Texts) -> li
     if sizes and all(isinstance(dim, int) for shape in built.values() for dim in shape):
         raise tg.InputError("The model has no free batch dimension; leave out --batch.")
     return [stand_in(engine.inputs, engine.summary().shapes_at(size)) for size in sizes or [1]]
+
+
+def _timings(engine: "tg.Engine", arrays: dict[str, Any], seconds: float) -> Iterator[_Timing]:
+    size = next((len(array) for array in arrays.values() if array.ndim), 1)
+    for place, call in _calls(engine, arrays).items():
+        times = _times(call, seconds)
+        median, p90 = statistics.median(times), statistics.quantiles(times, n=10, method="inclusive")[-1]
+        yield _Timing(size, place, 1000 * median, 1000 * p90, size / median)
 
 
 def _calls(engine: "tg.Engine", arrays: dict[str, Any]) -> dict[str, Callable[[], object]]:

@@ -83,6 +83,15 @@ def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
             raise damaged(path, error) from error
 
 
+def is_engine_file(path: str | os.PathLike[str]) -> bool:
+    """PyTorch, Keras and MXNet write zip archives too."""
+    try:
+        with files.reading(path, limits.FILE) as file, zipfile.ZipFile(file) as archive:
+            return _MANIFEST in archive.namelist()
+    except (FileError, zipfile.BadZipFile, RuntimeError, ValueError):
+        return False
+
+
 def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str) -> Contents:
     if _MANIFEST not in archive.namelist():
         raise _foreign(path)

@@ -1,4 +1,5 @@
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,16 @@ TWO = [*ONE, Spec("mask", ("batch",), "int64")]
 class OnlyDlpack:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class Dataset:
+    """Its length is all that says where it ends."""
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return dict(enumerate(X))[index], 0
 
 
 def joined(source, inputs=ONE, name="x"):
@@ -38,10 +49,16 @@ FORMS = {
     "generator": reusing_a_buffer,
     "loader": lambda: ([X[i : i + 4], LABELS[i : i + 4]] for i in range(0, 21, 4)),
     "dataset": lambda: zip(X, range(21), strict=True),
+    "dataset with a length": Dataset,
     "dict and label": lambda: [({"x": X}, LABELS)],
     "dlpack": lambda: [[OnlyDlpack(X), OnlyDlpack(LABELS)]],
     "single samples": lambda: list(X),
     "batches as lists": lambda: [list(X[:10]), list(X[10:])],
+    "nested lists": lambda: [X[:2].tolist(), X[2:].tolist()],
+    "nested lists and labels": lambda: [[X.tolist(), LABELS.tolist()]],
+    "uncollated dicts": lambda: [[{"x": x, "label": 0} for x in part] for part in (X[:2], X[2:])],
+    "uncollated pairs": lambda: [list(zip(X, LABELS, strict=True))],
+    "dicts of inputs and of labels": lambda: [[{"x": X}, {"label": LABELS}]],
     "stacked batches": lambda: X.reshape(7, 3, *X.shape[1:]),
 }
 
@@ -63,12 +80,31 @@ def test_several_inputs_go_by_position_or_by_name(source):
         ("a.npy", lambda path: np.save(path, np.asfortranarray(X.astype(">f8")))),
         ("a.npz", lambda path: np.savez(path, X, LABELS)),
         ("a.npz", lambda path: np.savez(path, images=X)),
+        ("a.npz", lambda path: np.savez(path, X, target=X + 1)),
         ("a.npz", lambda path: np.savez_compressed(path, labels=LABELS, x=X)),
     ],
 )
 def test_numpy_files_are_read(tmp_path, name, write):
     write(tmp_path / name)
     np.testing.assert_array_equal(joined(str(tmp_path / name)), X)
+
+
+def test_arrays_with_no_name_go_to_the_inputs_that_no_name_claims(tmp_path):
+    inputs = [Spec(name, ("batch",), "int64") for name in ("ids", "mask")]
+    np.savez(tmp_path / "a.npz", LABELS, mask=LABELS % 2)
+    np.testing.assert_array_equal(joined(tmp_path / "a.npz", inputs, "ids"), LABELS)
+
+
+def test_a_column_major_file_is_read_once(tmp_path):
+    np.save(tmp_path / "a.npy", np.asfortranarray(X))
+    with mock.patch("numpy.lib.format.read_array", wraps=np.lib.format.read_array) as read:
+        np.testing.assert_array_equal(joined(tmp_path / "a.npy"), X)
+    assert read.call_count == 1
+
+
+def test_a_model_with_no_inputs_refuses_data():
+    with pytest.raises(CalibrationError, match="the model has 0"):
+        joined(X, [])
 
 
 def test_a_folder_of_arrays_is_read_in_order_without_its_strays(tmp_path):

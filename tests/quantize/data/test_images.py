@@ -57,6 +57,26 @@ def test_a_folder_as_people_keep_it(tmp_path):
     np.testing.assert_array_equal(found, [PIXELS] * 3 + [PIXELS[..., :1].repeat(3, -1)] * 2)
 
 
+@pytest.mark.parametrize("suffix", ["png", "pgm", "tif"])
+def test_sixteen_bit_pixels_are_scaled(tmp_path, suffix):
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(tmp_path / f"a.{suffix}")
+    np.testing.assert_array_equal(read(tmp_path, ("batch", 12, 16, 1), dtype="uint8")[0], PIXELS[..., :1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_with_no_known_white_are_not_calibrated_on(tmp_path, dtype):
+    Image.fromarray(PIXELS[..., 0].astype(dtype)).save(tmp_path / "a.tif")
+    with pytest.warns(UserWarning, match="white is unknown"), pytest.raises(CalibrationError, match="empty"):
+        read(tmp_path, ("batch", 12, 16, 1))
+
+
+def test_steps_may_be_arrays_that_are_shaped_to_broadcast(tmp_path):
+    IMAGE.save(tmp_path / "a.png")
+    mean = np.reshape([0.1, 0.2, 0.3], (1, 3, 1, 1))
+    found = read(tmp_path, ("batch", 3, 12, 16), Preprocessing(crop=np.array([12, 16]), mean=mean, std=0.5))
+    np.testing.assert_allclose(found, (PIXELS.transpose(2, 0, 1) / 255 - mean) / 0.5, atol=1e-6)
+
+
 def test_a_grey_model_gets_one_channel_and_unstated_preprocessing_a_warning(tmp_path):
     IMAGE.save(tmp_path / "a.png")
     with pytest.warns(UserWarning, match="No mean or std"):
@@ -81,7 +101,13 @@ def test_a_link_back_to_the_folder_repeats_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"mean": (124, 117, 104)}, "by 255"), ({"resize": 256 / 0.9}, "whole numbers")]
+    ("options", "message"),
+    [
+        ({"mean": (124, 117, 104)}, "by 255"),
+        ({"resize": 256 / 0.9}, "whole numbers"),
+        ({"mean": "0.5"}, "finite number"),
+        ({"std": [np.nan]}, "finite number"),
+    ],
 )
 def test_steps_in_the_wrong_units_are_refused(options, message):
     with pytest.raises(CalibrationError, match=message):

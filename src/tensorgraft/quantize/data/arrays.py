@@ -1,12 +1,14 @@
 """.npy and .npz files, read a few rows at a time: a mapped file would grow the process as it is read."""
 
+import itertools
 import math
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -39,7 +41,7 @@ class StoredArray:
 
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         if self._column_major or self.dtype.hasobject:
-            return np.asarray(self)[rows]
+            return self._whole[rows]
         start, stop, _ = rows.indices(self.shape[0])
         self._require((stop - start, *self.shape[1:]))
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -48,28 +50,43 @@ class StoredArray:
             data = self._file.read((stop - start) * row_bytes)
             return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
 
+    @cached_property
+    def _whole(self) -> NDArray[Any]:
+        """Where a row is spread over all of the file, as pandas leaves it."""
+        return np.asarray(self)
+
     def _require(self, shape: tuple[int, ...]) -> None:
         limits.require_tensor(shape, self.dtype.itemsize, f"An array in '{self._path}'", FileError)
 
 
+class Stored(NamedTuple):
+    """A file's arrays. That of a .npy file has no name."""
+
+    in_order: list[StoredArray]
+    by_name: dict[str, StoredArray]
+
+
 @contextmanager
-def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
-    """The array of a .npy file, or those of a .npz file by name."""
+def open_arrays(path: Path) -> Iterator[Stored]:
     with ExitStack() as stack:
-        arrays: StoredArray | dict[str, StoredArray]
         with _explaining(path):
             if path.suffix.lower() == ".npz":
-                archive = stack.enter_context(zipfile.ZipFile(path))
-                limits.require_archive(archive, f"'{path}'", FileError)
-                arrays = {
-                    each.filename.removesuffix(".npy"): StoredArray(
-                        stack.enter_context(archive.open(each)), each.file_size, path
-                    )
-                    for each in archive.infolist()
-                }
+                stored = _members(stack.enter_context(zipfile.ZipFile(path)), path, stack)
             else:
-                arrays = StoredArray(stack.enter_context(path.open("rb")), path.stat().st_size, path)
-        yield arrays
+                file = stack.enter_context(path.open("rb"))
+                stored = Stored([StoredArray(file, path.stat().st_size, path)], {})
+        yield stored
+
+
+def _members(archive: zipfile.ZipFile, path: Path, stack: ExitStack) -> Stored:
+    limits.require_archive(archive, f"'{path}'", FileError)
+    arrays = {}
+    for member in archive.infolist():
+        file = stack.enter_context(archive.open(member))
+        arrays[member.filename.removesuffix(".npy")] = StoredArray(file, member.file_size, path)
+    # np.savez makes up these names for the arrays that have none, and writes them after the others.
+    made_up = list(itertools.takewhile(arrays.__contains__, (f"arr_{n}" for n in itertools.count())))
+    return Stored(list(map(arrays.pop, made_up)), arrays)
 
 
 @contextmanager

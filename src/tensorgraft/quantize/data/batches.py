@@ -1,8 +1,9 @@
-"""Calibration data, in whatever form people keep it, as a stream of checked batches."""
+"""Samples, in whatever form people keep them, as a stream of checked batches."""
 
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,20 @@ _PIECE_VALUES = 1 << 14
 
 
 def batches(
-    calibration: object, inputs: Sequence[Spec], preprocessing: Preprocessing | None = None
+    source: object,
+    inputs: Sequence[Spec],
+    preprocessing: Preprocessing | None = None,
+    purpose: str = "calibration",
 ) -> Iterator[Batch]:
-    """Batches that the model accepts. The source is read once, and only as far as the batches are."""
+    """Batches that the model accepts. The source is read once, and only as far as the batches are.
+
+    Messages call it the data of that `purpose`.
+    """
     checked = (
         batch
-        for place, item in _items(calibration, inputs, preprocessing)
-        for batch in _checked(place, item, inputs)
+        for place, item in _items(source, inputs, preprocessing, purpose)
+        for part in _uncollated(item)
+        for batch in _checked(place, part, inputs)
     )
     size = fixed_batch(inputs)
     empty = True
@@ -40,7 +48,7 @@ def batches(
         yield batch
     if empty:
         raise CalibrationError(
-            "The calibration data is empty. Give a hundred or so real samples. "
+            f"The {purpose} data is empty. Give a hundred or so real samples. "
             "A generator can be read only once."
         )
 
@@ -63,27 +71,40 @@ def has_free_batch(inputs: Sequence[Spec]) -> bool:
 
 
 def fixed_batch(inputs: Sequence[Spec]) -> int | None:
-    first, *others = (spec.shape[0] if spec.shape else None for spec in inputs)
-    return first if isinstance(first, int) and all(other == first for other in others) else None
+    sizes = {spec.shape[0] if spec.shape else None for spec in inputs}
+    return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
 
 
-def _items(source: object, inputs: Sequence[Spec], preprocessing: Preprocessing | None) -> Iterator[Item]:
+def is_data(file: Path) -> bool:
+    """Whether a file of this name is read with the folder that holds it."""
+    return is_image(file) or file.suffix.lower() in arrays.SUFFIXES
+
+
+def _items(
+    source: object, inputs: Sequence[Spec], preprocessing: Preprocessing | None, purpose: str
+) -> Iterator[Item]:
     if isinstance(source, str | os.PathLike):
-        yield from _files(Path(source), inputs, preprocessing)
+        yield from _files(Path(source), inputs, preprocessing, purpose)
     elif _is_array(source) or isinstance(source, Mapping) or _is_one_batch(source, inputs):
-        yield "the calibration data", source
+        yield f"the {purpose} data", source
     elif isinstance(source, Iterable) or hasattr(source, "__getitem__"):
-        for index, item in enumerate(source):  # type: ignore[arg-type, var-annotated]
+        for index, item in enumerate(_in_turn(source)):
             if isinstance(item, str | os.PathLike):
-                yield from _files(Path(item), inputs, preprocessing)
+                yield from _files(Path(item), inputs, preprocessing, purpose)
             else:
-                yield f"calibration batch {index}", item
+                yield f"{purpose} batch {index}", item
     else:
         hint = " Call it, and pass what it returns." if callable(source) else ""
         raise CalibrationError(
-            f"The calibration data is of type {type(source).__name__}; give an iterable of batches, "
+            f"The {purpose} data is of type {type(source).__name__}; give an iterable of batches, "
             f"an array, a .npy or .npz file, or a folder of those or of images.{hint}"
         )
+
+
+def _in_turn(source: Any) -> Iterable[object]:
+    """Python would index a dataset until it raised IndexError, which many never do."""
+    counted = hasattr(source, "__len__") and not hasattr(source, "__iter__")
+    return (source[index] for index in range(len(source))) if counted else iter(source)
 
 
 def _is_array(value: object) -> bool:
@@ -99,9 +120,11 @@ def _is_one_batch(source: object, inputs: Sequence[Spec]) -> bool:
     return isinstance(source, tuple) and len(source) == 2 and np.ndim(source[1]) < np.ndim(source[0])
 
 
-def _files(path: Path, inputs: Sequence[Spec], preprocessing: Preprocessing | None) -> Iterator[Item]:
+def _files(
+    path: Path, inputs: Sequence[Spec], preprocessing: Preprocessing | None, purpose: str
+) -> Iterator[Item]:
     if not path.exists():
-        raise CalibrationError(f"The calibration data '{path}' does not exist.")
+        raise CalibrationError(f"The {purpose} data '{path}' does not exist.")
     files = _visible_files(path) if path.is_dir() else [path]
     images = [file for file in files if is_image(file)]
     stored = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
@@ -119,10 +142,17 @@ def _files(path: Path, inputs: Sequence[Spec], preprocessing: Preprocessing | No
     if preprocessing is not None:
         raise CalibrationError(f"Resize, crop, mean and std apply to images, and '{path}' holds arrays.")
     for file in stored:
-        with arrays.open_arrays(file) as item:
-            # np.savez names arrays that were given in order arr_0, arr_1 and so on.
-            in_order = isinstance(item, dict) and ("arr_0" in item or len(item) == len(inputs) == 1)
-            yield f"'{file}'", tuple(item.values()) if isinstance(item, dict) and in_order else item
+        with arrays.open_arrays(file) as opened:
+            yield f"'{file}'", _matched(opened, inputs)
+
+
+def _matched(stored: arrays.Stored, inputs: Sequence[Spec]) -> object:
+    """A file's arrays as an item. Those with no name go to the inputs that no name claims."""
+    in_order, by_name = stored
+    if not by_name or len(in_order) + len(by_name) == len(inputs) == 1:
+        return *in_order, *by_name.values()
+    unclaimed = (spec.name for spec in inputs if spec.name not in by_name)
+    return dict(zip(unclaimed, in_order, strict=False)) | by_name
 
 
 def _visible_files(folder: Path) -> list[Path]:
@@ -133,6 +163,18 @@ def _visible_files(folder: Path) -> list[Path]:
         folders[:] = [n for n in folders if not n.startswith(".") and Path(parent, n).resolve() not in above]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(files)
+
+
+def _uncollated(item: object) -> Sequence[object]:
+    """The samples of a batch that was left as a list of dicts or tuples. Any other item stays whole."""
+    match item:
+        case list([Mapping() as first, *others]):
+            alike = all(isinstance(other, Mapping) and other.keys() == first.keys() for other in others)
+        case list([tuple() as first, *others]) if len(others) > 1:  # two may be the inputs and the labels
+            alike = all(isinstance(other, tuple) and len(other) == len(first) for other in others)
+        case _:
+            return [item]
+    return item if alike else [item]
 
 
 def _checked(place: str, item: object, inputs: Sequence[Spec]) -> Iterator[Batch]:
@@ -156,11 +198,23 @@ def _without_labels(item: object, inputs: Sequence[Spec]) -> object:
         return {spec.name: item[spec.name] for spec in inputs} if complete else dict(item)
     if not (isinstance(item, list | tuple) and item):
         return item
+    if len(inputs) == 1 and _is_nested_numbers(item):
+        with suppress(ValueError):  # it is ragged if labels follow
+            return np.asarray(item)
     if isinstance(item[0], Mapping | list | tuple):
         return _without_labels(item[0], inputs)
     if len(inputs) == 1 and len(item) > 2 and len({np.shape(part) for part in item}) == 1:
         return np.stack(item)  # a list of samples
     return tuple(item[: len(inputs)])
+
+
+def _is_nested_numbers(item: object) -> bool:
+    """Whether it starts as what `tolist` gives."""
+    return (
+        isinstance(item, list)
+        and bool(item)
+        and (isinstance(item[0], int | float) or _is_nested_numbers(item[0]))
+    )
 
 
 def _pieces(given: Mapping[str, Any], inputs: Sequence[Spec]) -> Iterator[Mapping[str, Any]]:
@@ -180,7 +234,7 @@ def _pieces(given: Mapping[str, Any], inputs: Sequence[Spec]) -> Iterator[Mappin
 
 
 def _numpy(value: Any) -> NDArray[Any]:
-    return host_view(value, "A calibration sample")
+    return host_view(value, "A sample")
 
 
 def _require_finite(batch: Batch) -> None:

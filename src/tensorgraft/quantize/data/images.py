@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,18 +30,36 @@ class Preprocessing:
     std: Sequence[float] = (1.0,)
 
     def __post_init__(self) -> None:
-        for name, size in (("resize", self.resize), ("crop", self.crop)):
-            sides = np.asarray(1 if size is None else size)
-            if sides.dtype.kind not in "iu" or sides.shape not in ((), (2,)) or sides.min() < 1:
-                raise CalibrationError(
-                    f"{name} is {size!r}; give a number of pixels, or a height and a width, in whole numbers."
-                )
-        if np.max(np.abs(self.mean)) > 1:
+        settle = partial(object.__setattr__, self)
+        settle("resize", _sides("resize", self.resize))
+        settle("crop", _sides("crop", self.crop))
+        settle("mean", _by_channel("mean", self.mean))
+        settle("std", _by_channel("std", self.std))
+        if max(map(abs, self.mean)) > 1:
             raise CalibrationError(
                 f"mean is {self.mean}, and pixels run from 0 to 1 here. Divide the mean and the std by 255."
             )
-        if not np.all(self.std):
+        if not all(self.std):
             raise CalibrationError(f"std is {self.std}; pixels are divided by it, so it cannot be 0.")
+
+
+def _sides(name: str, given: object) -> int | tuple[int, ...] | None:
+    if given is None:
+        return None
+    sides = np.asarray(given)
+    if sides.dtype.kind not in "iu" or sides.shape not in ((), (2,)) or sides.min() < 1:
+        raise CalibrationError(
+            f"{name} is {given!r}; give a number of pixels, or a height and a width, in whole numbers."
+        )
+    return tuple(sides.tolist()) if sides.ndim else int(sides)
+
+
+def _by_channel(name: str, given: Any) -> tuple[float, ...]:
+    """Programs often keep these shaped to broadcast, as (3, 1, 1)."""
+    values = np.ravel(given)
+    if values.dtype.kind not in "iuf" or not values.size or not np.isfinite(values).all():
+        raise CalibrationError(f"{name} is {given!r}; give a finite number, or one for each channel.")
+    return tuple(values.astype(float).tolist())
 
 
 def is_image(path: Path) -> bool:
@@ -61,10 +80,8 @@ def read_images(
         )
     steps = preprocessing or Preprocessing()
     for name, values in (("mean", steps.mean), ("std", steps.std)):
-        if np.size(values) not in (1, channels):
-            raise CalibrationError(
-                f"{name} has {np.size(values)} values for the model's {channels} channels."
-            )
+        if len(values) not in (1, channels):
+            raise CalibrationError(f"{name} has {len(values)} values for the model's {channels} channels.")
     for path in paths:
         try:
             image = _decode(path, _MODES[channels])
@@ -96,18 +113,23 @@ def _layout(inputs: Sequence[Spec]) -> tuple[Spec, int, tuple[int, int] | None, 
 def _decode(path: Path, mode: str) -> Image.Image:
     with Image.open(path) as file:
         image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I;16"):  # Pillow would clip these to 255, not scale them
+    # Pillow would clip all of these to 255, not scale them. It widens some 16-bit formats to 32.
+    if image.mode.startswith("I;16") or (image.mode == "I" and file.format in ("PNG", "PPM")):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError(
+            "its pixels are signed, 32-bit or float, so white is unknown. Give such data as arrays"
+        )
     return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
 
 
 def _fit(image: Image.Image, steps: Preprocessing, size: tuple[int, int] | None) -> Image.Image:
     bilinear = Image.Resampling.BILINEAR
-    if isinstance(steps.resize, int | np.integer):
+    if isinstance(steps.resize, int):
         image = ImageOps.cover(image, (steps.resize, steps.resize), bilinear)
     elif steps.resize is not None:
         image = image.resize((steps.resize[1], steps.resize[0]), bilinear)
-    crop = (steps.crop, steps.crop) if isinstance(steps.crop, int | np.integer) else steps.crop or size
+    crop = (steps.crop, steps.crop) if isinstance(steps.crop, int) else steps.crop or size
     if crop is None:
         return image
     height, width = crop
