@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
-from tests import networks
+from tests import models, networks
 
 MODEL = networks.chain(depth=3)
 DATA = networks.data(MODEL, 96)
@@ -47,3 +47,15 @@ def test_a_live_call_that_is_not_finite_is_answered_and_not_recorded():
     assert live(np.full_like(DATA[:8], np.nan)).shape == DATA[:8].shape
     with pytest.raises(tg.CalibrationError, match="empty"):
         live.compile(device="cpu")
+
+
+def test_a_batch_whose_inputs_share_no_first_axis_is_said_to_be_one_sample():
+    b = models.Builder()
+    model = b.model(b.op("Mul", b.gemm(b.input("x", ("batch", 4)), 4, 4), b.input("gain", ())))
+    with pytest.raises(tg.CalibrationError, match="differ in their first axis"):
+        tg.calibrate(model, {"x": np.eye(40, 4), "gain": 2.0})
+
+
+def test_an_unknown_option_of_a_live_calibration_gets_a_message():
+    with pytest.raises(tg.InputError, match="Did you mean 'outputs'"):
+        tg.LiveCalibration(MODEL, output="y")

@@ -21,3 +21,16 @@ def test_a_float_engine_has_no_error():
     found = tg.compare(tg.compile(MODEL, device="cpu"), DATA)
     assert found.passed
     assert max(layer.error for layer in found.layers) < 1e-5
+
+
+def test_what_is_no_engine_or_no_data_gets_a_message():
+    with pytest.raises(tg.InputError, match=r"tensorgraft\.load"):
+        tg.compare("model.tge", DATA)
+    engine = tg.compile(MODEL, device="cpu")
+    for data, message in [
+        (None, "check data is of type NoneType"),
+        (DATA[..., :1], "In the check data"),
+        (tg.calibrate(MODEL, DATA), "holds no samples"),
+    ]:
+        with pytest.raises(tg.CalibrationError, match=message):
+            tg.compare(engine, data)

@@ -182,3 +182,15 @@ def test_zeros_of_either_sign_are_alike():
     model = networks.chain(depth=1)
     with pytest.raises(tg.TensorgraftError, match="all alike"):
         tg.calibrate(model, networks.data(model) * 0)
+
+
+def test_options_in_other_types_of_number_give_a_file_that_loads(tmp_path):
+    model = networks.chain(depth=2)
+    data = networks.data(model)
+    options = {"cache_size": np.int64(2), "fallback": 0, "build_at_runtime": np.True_}
+    engine = tg.compile(
+        model, calibration=data, precision="int8", tolerance=np.float32(0.5), device="cpu", **options
+    )
+    engine.save(tmp_path / "first.tge")
+    tg.load(tmp_path / "first.tge", "cpu", **options).save(tmp_path / "second.tge")
+    np.testing.assert_array_equal(tg.load(tmp_path / "second.tge", "cpu")(data), engine(data))

@@ -64,3 +64,10 @@ def test_a_float_engine_has_nothing_to_export(tmp_path):
 def test_an_option_that_an_export_cannot_follow_is_named(tmp_path, option, value):
     with pytest.raises(tg.InputError, match=option):
         tg.export(MODEL, tmp_path / "q.onnx", calibration=DATA, **{option: value})
+
+
+def test_an_engine_that_is_not_in_8_bits_says_that_its_export_has_no_pairs(tmp_path):
+    model = networks.chain(depth=2)
+    calibration = tg.calibrate(model, networks.data(model))
+    engine = tg.compile(model, calibration=calibration, precision="fp32", device="cpu")
+    assert "no Q/DQ" in tg.export(engine, tmp_path / "model.onnx").notes[-1]

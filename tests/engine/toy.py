@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorgraft.engine.contents import Policy
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import ModelError
 from tensorgraft.runtime.plan import INTERPRETER, Grid, Kernel, Launch, Plan, Pointer, Port, Schedule
@@ -122,7 +123,7 @@ class Recipe:
 
 def engine(device, *steps, outputs=OUTPUTS, **options):
     """An engine that is built for a width of 5."""
-    return Engine(Recipe(), device, INPUTS, outputs, [built(device.target, 5, *steps)], **options)
+    return Engine(Recipe(), device, INPUTS, outputs, [built(device.target, 5, *steps)], Policy(**options))
 
 
 def batch(size=3, width=5, seed=0):

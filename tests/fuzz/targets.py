@@ -20,6 +20,7 @@ import numpy as np
 import tensorgraft as tg
 from tensorgraft.builder.recipe import Recipe
 from tensorgraft.engine import archive
+from tensorgraft.engine.contents import Policy
 from tensorgraft.engine.engine import Engine
 from tensorgraft.engine.file import load
 from tensorgraft.frontends.bounds import require_inputs
@@ -61,7 +62,7 @@ def engine_seeds(folder):
     ).summary()
     recipe = Recipe(model, scales=FixedScales({"x": Scale(0.5, 3)}, {"mul0": np.float32([1])}))
     ranges = {"x": ((1, 4), (8, 6))}
-    with Engine(recipe, CPU, toy.INPUTS, toy.OUTPUTS, [(*built[:2], summary)], ranges=ranges) as engine:
+    with Engine(recipe, CPU, toy.INPUTS, toy.OUTPUTS, [(*built[:2], summary)], Policy(ranges)) as engine:
         engine.save(path := folder / "seed.tge")
     with zipfile.ZipFile(path) as file:
         members = {name: file.read(name) for name in file.namelist()}

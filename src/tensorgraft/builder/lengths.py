@@ -5,12 +5,13 @@ between those builds becomes a function of the length.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from tensorgraft.builder.options import Ranges
 from tensorgraft.builder.outline import Shapes, batched_inputs, fixed_inputs
 from tensorgraft.graph.lengths import NotUniform, uniform_lengths
 from tensorgraft.graph.signature import UNNAMED, signature
@@ -19,7 +20,6 @@ from tensorgraft.layers.family import Family
 from tensorgraft.layers.program import Program
 from tensorgraft.runtime.variant import LENGTH, HostModel, Spec
 
-Ranges = Mapping[str, Sequence[Sequence[int]]]  # each input's smallest and largest shapes
 Steps = Sequence[Program | HostModel]
 Stretched = Sequence[Family | HostModel]
 

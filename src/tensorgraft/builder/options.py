@@ -1,9 +1,13 @@
 """The caller's choices that every build of a model follows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from tensorgraft.quantize.scaling.ranges import Method
+from tensorgraft.runtime.inputs import Shape
+
+Ranges = Mapping[str, tuple[Shape, Shape]]  # the smallest and largest shapes of each input that declares them
 
 
 @dataclass(frozen=True)
@@ -13,4 +17,10 @@ class Options:
     exclude_nodes: tuple[str, ...] = ()
     method: Method = "auto"
     batches: tuple[int, int, int] = (1, 1, 128)  # the smallest, usual and largest to tune for
-    ranges: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)  # smallest and largest shapes
+    ranges: Ranges = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        found: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        ranges = {name: (tuple(low), tuple(high)) for name, (low, high) in found.pop("ranges").items()}
+        return cls(**found, ranges=ranges)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import onnx_ir as ir
 
@@ -87,10 +87,8 @@ class Recipe:
         fixed: Callable[[], Variant],
     ) -> tuple[Variant, Summary]:
         """A variant for other lengths too if there can be one, and otherwise the `fixed` one."""
-        summary, reach = (
-            self.summarise(cut, segments, target),
-            Reach.of(self.model, shapes, self.options.ranges),
-        )
+        summary = self.summarise(cut, segments, target)
+        reach = Reach.of(self.model, shapes, self.options.ranges)
         if reach is None:
             return fixed(), summary
         if not segments or (target == "cpu" and not reduced(cut, segments)):
@@ -121,8 +119,8 @@ class Recipe:
             if families := [step for step in steps if isinstance(step, Family)]:
                 from tensorgraft.backends.cuda.build import build_for_lengths  # needs the 'cuda' extra
 
-                place: dict[str, Any] = {"target": target, "gpu": gpu, "batches": self.options.batches}
-                plans = iter(build_for_lengths(families, reach.lengths, reach.usual, **place))
+                build = partial(build_for_lengths, target=target, gpu=gpu, batches=self.options.batches)
+                plans = iter(build(families, reach.lengths, reach.usual))
         except (NotUniform, InputError, CalibrationError) as error:  # it may not take the longest, for one
             self._rigid[target] = str(error).rstrip(".")
             raise NotUniform(self._rigid[target]) from error
@@ -222,9 +220,6 @@ class Recipe:
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
         decisions = json.loads(files["recipe.json"])
-        options: dict[str, Any] = {
-            key: tuple(v) if isinstance(v, list) else v for key, v in decisions["options"].items()
-        }
         scales = (kind.from_bytes(files[name]) for name, kind in _SCALE_FILES.items() if name in files)
         stock = {
             key: Kernel(entry, files[f"kernels/{key}"], *sizes)
@@ -232,7 +227,7 @@ class Recipe:
         }
         return cls(
             model=serialise.from_bytes(files["model.onnx"], files),
-            options=Options(**options),
+            options=Options.from_json(decisions["options"]),
             scales=next(scales, None),
             precisions=Precisions(decisions["default"], decisions["overrides"], decisions["mixed"]),
             host_only=decisions["host_only"],

@@ -1,18 +1,19 @@
 """From a project to an engine on a device."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorgraft.backends.cuda.targets import require
+from tensorgraft.builder.options import Ranges
 from tensorgraft.builder.recipe import Recipe
 from tensorgraft.compiler.project import Project
 from tensorgraft.compiler.workshop import Workshop
-from tensorgraft.engine.contents import Built
+from tensorgraft.engine.contents import Built, Policy
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.runtime.device import Device, resolve
-from tensorgraft.runtime.inputs import Shape
 from tensorgraft.validation import require_count
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Placement:
         if self.wanted != "cpu":
             require(self.wanted)
 
-    @property
+    @cached_property
     def place(self) -> Device:
         return resolve(self.device)
 
@@ -48,24 +49,15 @@ class Placement:
         place = self.place
         return place if place.target == self.wanted and place.kind != "interpreter" else None
 
-    def engine(
-        self, recipe: Recipe, built: Sequence[Built], ranges: Mapping[str, tuple[Shape, Shape]] | None = None
-    ) -> Engine:
-        return Engine(
-            recipe,
-            self.place,
-            *signature(recipe.model),
-            built,
-            ranges=ranges,
-            cache_size=self.cache_size,
-            build_at_runtime=self.build_at_runtime,
-            fallback=self.fallback,
-        )
+    def engine(self, recipe: Recipe, built: Sequence[Built], ranges: Ranges | None = None) -> Engine:
+        policy = Policy(ranges or {}, self.cache_size, self.build_at_runtime, self.fallback)
+        return Engine(recipe, self.place, *signature(recipe.model), built, policy)
 
 
 def build(project: Project, placement: Placement) -> Engine:
+    ranges = project.recipe.options.ranges
     if project.shapes is None:
-        return placement.engine(project.recipe, [], project.ranges)
+        return placement.engine(project.recipe, [], ranges)
     workshop = Workshop(placement.wanted, project.shapes, placement.workbench, tune=placement.target is None)
     log.info("Building for %s, with inputs %s", placement.wanted, dict(project.shapes))
     recipe = project.decide(workshop)  # partition, layers, quantize, accuracy check
@@ -74,4 +66,4 @@ def build(project: Project, placement: Placement) -> Engine:
     log.info("Built in %s; accuracy %s: %s", summary.precision, summary.check.status, summary.check.detail)
     for fallback in summary.fallbacks:
         log.debug("The host runs '%s': %s", fallback.node, fallback.reason)
-    return placement.engine(workshop.stocked(recipe, built.variant), [built], project.ranges)
+    return placement.engine(workshop.stocked(recipe, built.variant), [built], ranges)

@@ -1,11 +1,8 @@
 """Calibrating apart from a build: on stored data, or on live traffic."""
 
-import logging
 import threading
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from tensorgraft.builder.recipe import Recipe
 from tensorgraft.compiler.compile import compile
@@ -14,15 +11,14 @@ from tensorgraft.compiler.frameworks import hosting, is_pytorch
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.project import Model, open_model
 from tensorgraft.compiler.request import Names, Request
+from tensorgraft.engine.contents import Policy
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.images import Preprocessing
-from tensorgraft.quantize.recording.collect import Recorder
+from tensorgraft.quantize.recording.collect import Recorder, is_recordable
 from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.inputs import host_inputs
-
-log = logging.getLogger(__name__)
 
 
 def calibrate(
@@ -59,9 +55,9 @@ class LiveCalibration:
 
     def __init__(self, model: Model, **options: Any) -> None:
         self._model, self._options = model, options
-        graph, _ = open_model(model, Request(**options))
+        graph, _ = open_model(model, Request.of(options))
         self._inputs, outputs = signature(graph)
-        self._float = Engine(Recipe(graph), CPU, self._inputs, outputs, build_at_runtime=False)
+        self._float = Engine(Recipe(graph), CPU, self._inputs, outputs, policy=Policy(build_at_runtime=False))
         self._recorder = Recorder(graph)
         self._held = HoldOut(self._inputs)
         self._lock = threading.Lock()
@@ -91,8 +87,7 @@ class LiveCalibration:
 
     def _record(self, inputs: Any) -> None:
         batch = host_inputs(inputs, self._inputs)
-        if not all(np.isfinite(array).all() for array in batch.values() if array.dtype.kind == "f"):
-            log.warning("A batch that is not finite was answered, and left out of the calibration.")
+        if not is_recordable(batch):
             return
         with self._lock:
             pieces = list(self._held.sift([batch]))

@@ -11,11 +11,13 @@ import numpy as np
 from tensorgraft.backends.cpu.graft import simulate, tap
 from tensorgraft.builder.describe import layer_precision
 from tensorgraft.builder.recipe import Recipe
-from tensorgraft.compiler.checking.judge import Judge, Metric, Standard
-from tensorgraft.compiler.evidence import gather
+from tensorgraft.compiler.checking.judge import Judge, Metric
+from tensorgraft.compiler.evidence import samples_from
+from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.workshop import Workshop, float_answers, recipe_of
+from tensorgraft.compiler.workshop import Workshop, float_answers
 from tensorgraft.engine.engine import Engine
+from tensorgraft.graph.signature import signature
 from tensorgraft.progress import track
 from tensorgraft.quantize.data.batches import Batch, count_samples
 from tensorgraft.quantize.data.images import Preprocessing
@@ -64,14 +66,14 @@ def compare(
 
     The arguments are as in `compile`. Inner tensors are simulated, as an engine does not keep them.
     """
-    recipe = recipe_of(engine)
-    request = Request(check=data, preprocessing=preprocessing, metric=metric, tolerance=tolerance)
-    samples = gather(recipe.model, request, None).samples
+    engine, recipe = reopen(engine)
+    request = Request(preprocessing=preprocessing, metric=metric, tolerance=tolerance)
+    samples = samples_from(data, signature(recipe.model)[0], request)
     answers = []
     for batch in track(samples, "Running the engine"):
         engine.prepare(shapes_of(batch))  # or the host might answer in its place
         answers.append(engine.run(batch))
-    judge = Judge(recipe.model, float_answers(recipe, samples), Standard(metric, tolerance), samples)
+    judge = Judge(recipe.model, float_answers(recipe, samples), request.standard, samples)
     layers = tuple(layer_errors(recipe, engine.device.target, samples))
     return Comparison(sum(map(count_samples, samples)), layers, judge.scores(answers, recipe.precisions))
 

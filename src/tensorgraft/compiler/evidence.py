@@ -45,7 +45,7 @@ def gather(
     from_file = saved.read(request.calibration, model)
     found = Evidence(scales=from_file or own_scales)
     if not isinstance(request.check, bool):
-        found = _all_judge(found, read_batches(request.check, inputs, request), inputs, "the check data")
+        found = _checked_on(found, request.check, inputs, request)
     if request.calibration is not None and from_file is None:
         found = _with_data(found, inputs, request, collector or collector_for(model, request))
     if request.needs_scales and found.scales is None:
@@ -54,6 +54,11 @@ def gather(
             "Pass a hundred or so real samples as `calibration`, or use precision='fp16'."
         )
     return replace(found, samples=(), source="the check was turned off") if request.check is False else found
+
+
+def samples_from(data: object, inputs: Sequence[Spec], request: Request) -> Sequence[Batch]:
+    """As much of the data as an accuracy check keeps."""
+    return _checked_on(Evidence(), data, inputs, request).samples
 
 
 def with_stand_ins(
@@ -88,13 +93,19 @@ def collector_for(model: ir.Model, request: Request) -> Collector:
     return partial(data.collect if isinstance(data, Delegated) else collect, model)
 
 
-def read_batches(data: object, inputs: Sequence[Spec], request: Request) -> Iterator[Batch]:
+def read_batches(
+    data: object, inputs: Sequence[Spec], request: Request, purpose: str = "calibration"
+) -> Iterator[Batch]:
+    if saved.load(data) is not None:
+        raise CalibrationError(
+            f"The {purpose} data is a finished calibration, which holds no samples. Give real samples."
+        )
     if isinstance(data, Delegated):
         data = data.data(inputs)
     steps = request.preprocessing
     if steps and request.uint8_images:  # the mean and deviation are in the model by now
         steps = Preprocessing(steps.resize, steps.crop) if steps.resize or steps.crop else None
-    return batches(data, inputs, steps)
+    return batches(data, inputs, steps, purpose)
 
 
 def _with_data(found: Evidence, inputs: Sequence[Spec], request: Request, collector: Collector) -> Evidence:
@@ -127,6 +138,10 @@ def _then_held(first: Batch, others: Iterator[Batch], held: HoldOut) -> Iterator
     yield first
     yield from others
     yield from held.batches()
+
+
+def _checked_on(found: Evidence, data: object, inputs: Sequence[Spec], request: Request) -> Evidence:
+    return _all_judge(found, read_batches(data, inputs, request, "check"), inputs, "the check data")
 
 
 def _all_judge(found: Evidence, stream: Iterator[Batch], inputs: Sequence[Spec], name: str) -> Evidence:

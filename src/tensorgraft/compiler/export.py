@@ -1,14 +1,15 @@
 """Writing a quantized model in the formats that other tools read."""
 
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from tensorgraft.backends.cpu import graft
 from tensorgraft.builder.recipe import TENSORRT_TARGET, Recipe
 from tensorgraft.compiler.project import Model, prepare
+from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.workshop import Workshop, recipe_of
+from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
@@ -18,6 +19,9 @@ from tensorgraft.summary import Summary
 from tensorgraft.validation import require_choice
 
 Format = Literal["onnx", "tensorrt-cache"]
+
+_NO_PAIRS = "The engine is not in 8 bits, so the file has no Q/DQ. Build with precision='int8' for that."
+_NO_PRECISIONS = "A cache holds no precisions: keep the raised and pinned layers in float in TensorRT."
 
 
 def export(
@@ -52,12 +56,11 @@ def export(
     if format == "onnx":
         cut = workshop.outline(recipe)
         serialise.save(graft.export(cut.model, workshop.segments(recipe, cut)), path)
-        return summary
-    write_cache(path, recipe.scales, recipe.options.method)
-    if recipe.precisions.overrides:
-        note = "A cache holds no precisions: keep the raised and pinned layers in float in TensorRT."
-        return replace(summary, notes=(*summary.notes, note))
-    return summary
+        notes = () if recipe.precisions.bits == 8 else (_NO_PAIRS,)
+    else:
+        write_cache(path, recipe.scales, recipe.options.method)
+        notes = (_NO_PRECISIONS,) if recipe.precisions.overrides else ()
+    return replace(summary, notes=summary.notes + notes)
 
 
 def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
@@ -65,14 +68,13 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
         raise InputError(
             f"`{next(iter(options))}` applies to a model; an engine is exported as it was built."
         )
+    engine, recipe = reopen(engine)
     built = engine.summary()
-    return recipe_of(engine), Workshop(TENSORRT_TARGET if for_tensorrt else built.device, built.shapes_at(1))
+    return recipe, Workshop(TENSORRT_TARGET if for_tensorrt else built.device, built.shapes_at(1))
 
 
 def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
-    for name in options:
-        require_choice("An option", name, [field.name for field in fields(Request)])
-    request = Request(**{"precision": "int8", **options})
+    request = Request.of({"precision": "int8", **options})
     require_choice("The precision of an export", request.precision, EIGHT_BITS)
     target = TENSORRT_TARGET if for_tensorrt or "fp8" in request.precisions else "cpu"
     project = prepare(model, request, target)

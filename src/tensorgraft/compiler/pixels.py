@@ -45,9 +45,9 @@ def _prepend(editor: Editor, image: ir.Value, steps: Preprocessing) -> None:
         )
     dims, dtype = list(image.shape), image.dtype
     for what, values in (("mean", steps.mean), ("std", steps.std)):
-        if np.size(values) not in (1, dims[axis]):
+        if len(values) not in (1, dims[axis]):
             raise InputError(
-                f"{what} has {np.size(values)} values, and '{found.name}' has {dims[axis]} channels."
+                f"{what} has {len(values)} values, and '{found.name}' has {dims[axis]} channels."
             )
     mean, std = (np.reshape(values, (-1, 1, 1) if axis == 1 else -1) for values in (steps.mean, steps.std))
     first, readers = editor.graph[0], image.uses()

@@ -3,7 +3,6 @@
 import logging
 import os
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx
@@ -31,7 +30,7 @@ from tensorgraft.partition.onnx import exclusions
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.interchange import qdq
 from tensorgraft.quantize.precision import Precision, Precisions
-from tensorgraft.runtime.inputs import Shape, host_inputs, shapes_of
+from tensorgraft.runtime.inputs import host_inputs, shapes_of
 from tensorgraft.summary import Check
 
 Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model | SavedModel
@@ -43,7 +42,6 @@ log = logging.getLogger(__name__)
 class Project:
     recipe: Recipe  # with the first choice of precision, not yet checked
     alternatives: tuple[Precision | None, ...]  # what "auto" may choose from, the likeliest to be quick first
-    ranges: Mapping[str, tuple[Shape, Shape]]  # the smallest and largest shapes, if any were declared
     shapes: Shapes | None  # None if they are not known before the first call
     evidence: Evidence
     standard: Standard
@@ -126,14 +124,13 @@ def plan(
     batches = batches_to_tune(inputs, declared, shapes)
     recipe = Recipe(
         graph,
-        Options(int(request.min_segment_size), *excluded, request.method, batches, ranges),
+        Options(request.min_segment_size, *excluded, request.method, batches, ranges),
         evidence.scales,
         Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),
         target=target,
         check=Check("unchecked", evidence.source),
     )
-    standard = Standard(request.metric, request.tolerance)
-    return Project(recipe, alternatives, ranges, shapes, evidence, standard)
+    return Project(recipe, alternatives, shapes, evidence, request.standard)
 
 
 def _alternatives(

@@ -3,13 +3,13 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from tensorgraft.compiler.checking.judge import Metric, MetricName
+from tensorgraft.compiler.checking.judge import Metric, MetricName, Standard
 from tensorgraft.errors import InputError
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS, Precision
@@ -48,7 +48,10 @@ class Request:
         settle("method", _chosen("method", self.method, get_args(Method)))
         if self.check is None or isinstance(self.check, int | np.bool_):
             settle("check", self.check is None or bool(self.check))
+        if isinstance(self.uint8_images, int | np.bool_):
+            settle("uint8_images", bool(self.uint8_images))
         require_count("min_segment_size", self.min_segment_size)
+        settle("min_segment_size", int(self.min_segment_size))
         if not isinstance(self.layer_precisions, Mapping):
             raise InputError(f"layer_precisions is {self.layer_precisions!r}; give a dict by node name.")
         pins = {
@@ -60,12 +63,23 @@ class Request:
             require_choice("metric", self.metric, get_args(MetricName))
         elif self.tolerance is None:
             raise InputError("A metric of your own needs a `tolerance`: the most that it may return.")
-        if self.tolerance is not None and not (
-            isinstance(self.tolerance, numbers.Real) and 0 <= self.tolerance < math.inf
-        ):
-            raise InputError(f"tolerance is {self.tolerance!r}; give a finite number, 0 or more.")
+        if self.tolerance is not None:
+            if not (isinstance(self.tolerance, numbers.Real) and 0 <= self.tolerance < math.inf):
+                raise InputError(f"tolerance is {self.tolerance!r}; give a finite number, 0 or more.")
+            settle("tolerance", float(self.tolerance))  # JSON takes none of NumPy's numbers
         if not isinstance(self.preprocessing, Preprocessing | None):
             raise InputError(f"preprocessing is {self.preprocessing!r}; give a tensorgraft.Preprocessing.")
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """From keyword arguments that no signature has checked."""
+        for name in options:
+            require_choice("An option", name, [each.name for each in fields(cls)])
+        return cls(**options)
+
+    @property
+    def standard(self) -> Standard:
+        return Standard(self.metric, self.tolerance)
 
     @property
     def precisions(self) -> set[str]:

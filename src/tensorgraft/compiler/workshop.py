@@ -8,7 +8,7 @@ from tensorgraft.backends.cpu.graft import simulate
 from tensorgraft.builder.lengths import Reach
 from tensorgraft.builder.outline import Outline, Shapes, fixed_inputs, outline
 from tensorgraft.builder.recipe import Recipe, Segments, scheme_for
-from tensorgraft.engine.contents import Built, StoredRecipe
+from tensorgraft.engine.contents import Built, Policy
 from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data.batches import Batch
@@ -72,7 +72,7 @@ class Workshop:
 
     def stocked(self, recipe: Recipe, built: Variant) -> Recipe:
         """The recipe with kernels for every shape in the declared ranges, unless `built` serves them."""
-        ranges = {name: list(map(tuple, ends)) for name, ends in recipe.options.ranges.items()}
+        ranges = recipe.options.ranges
         reach = Reach.of(recipe.model, self.shapes, ranges)
         if (
             reach
@@ -100,7 +100,9 @@ class Workshop:
         assert self.device is not None
         inputs, outputs = signature(recipe.model)
         built = [Built(self.target, self.variant(recipe), self.summary(recipe))]
-        return Engine(recipe, self.device, inputs, outputs, built, build_at_runtime=False, fallback=False)
+        return Engine(
+            recipe, self.device, inputs, outputs, built, Policy(build_at_runtime=False, fallback=False)
+        )
 
     def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
         """What the float model answers."""
@@ -113,12 +115,6 @@ class Workshop:
     def simulator(self, recipe: Recipe) -> Callable[[Batch], Batch]:
         simulation = cache(lambda cut: _on_host(simulate(cut.model, self.segments(recipe, cut))))
         return lambda batch: simulation(self.outline(recipe, shapes_of(batch)))(batch)
-
-
-def recipe_of(engine: Engine) -> Recipe:
-    recipe = engine.recipe.parsed if isinstance(engine.recipe, StoredRecipe) else engine.recipe
-    assert isinstance(recipe, Recipe)
-    return recipe
 
 
 def float_answers(recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:

@@ -1,7 +1,7 @@
 """What an engine is made of, whichever device it is loaded on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -73,13 +73,16 @@ class Built(NamedTuple):
 class Policy:
     """Which shapes are declared, and what a call does about one that nothing is built for."""
 
-    ranges: Mapping[str, tuple[Shape, Shape]]  # an input's smallest and largest shapes
-    cache_size: int
-    build_at_runtime: bool
-    fallback: bool
+    ranges: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)  # smallest and largest, by input
+    cache_size: int = 8
+    build_at_runtime: bool = True
+    fallback: bool = True
 
     def __post_init__(self) -> None:
         require_count("cache_size", self.cache_size)
+        # The file holds these very types, and a caller may give 0 for False, or one of NumPy's numbers.
+        for name, kind in (("cache_size", int), ("build_at_runtime", bool), ("fallback", bool)):
+            object.__setattr__(self, name, kind(getattr(self, name)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from tensorgraft.engine.dispatch import Dispatcher
 from tensorgraft.errors import DeviceError, ModelError
 from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.inputs import Shape, as_shape, check_shapes, named
+from tensorgraft.runtime.inputs import as_shape, check_shapes, named
 from tensorgraft.runtime.variant import Spec, Variant
 from tensorgraft.summary import Summary
 from tensorgraft.transfer.future import Future, in_order
@@ -30,18 +30,14 @@ class Engine:
         inputs: Sequence[Spec],
         outputs: Sequence[Spec],
         built: Sequence[tuple[str, Variant, Summary]] = (),
-        *,
-        ranges: Mapping[str, tuple[Shape, Shape]] | None = None,
-        cache_size: int = 8,
-        build_at_runtime: bool = True,
-        fallback: bool = True,
+        policy: Policy | None = None,
     ) -> None:
         self.recipe = recipe
         self.device = device
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self._output_names = [spec.name for spec in outputs]
-        self._policy = Policy(dict(ranges or {}), cache_size, build_at_runtime, fallback)
+        self._policy = policy or Policy()
         self._dispatcher: Dispatcher | None = Dispatcher(
             recipe, device, self.inputs, self.outputs, [Built(*item) for item in built], self._policy
         )

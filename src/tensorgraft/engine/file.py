@@ -3,6 +3,7 @@
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,14 @@ def load(
     with ThreadPoolExecutor(1) as thread:
         starting = thread.submit(resolve, device)  # CUDA takes longer to start than the file to read
         contents = archive.read(located(path))
-    policy = contents.policy
-    return Engine(
-        StoredRecipe(contents.recipe_files, path),
-        starting.result(),
-        contents.inputs,
-        contents.outputs,
-        contents.built,
-        ranges=policy.ranges,
-        cache_size=policy.cache_size if cache_size is None else cache_size,
-        build_at_runtime=policy.build_at_runtime if build_at_runtime is None else build_at_runtime,
-        fallback=policy.fallback if fallback is None else fallback,
-    )
+    options: dict[str, Any] = {
+        "cache_size": cache_size,
+        "build_at_runtime": build_at_runtime,
+        "fallback": fallback,
+    }
+    policy = replace(contents.policy, **{name: value for name, value in options.items() if value is not None})
+    recipe = StoredRecipe(contents.recipe_files, path)
+    return Engine(recipe, starting.result(), contents.inputs, contents.outputs, contents.built, policy)
 
 
 def to_bytes(engine: Engine) -> bytes:

@@ -8,13 +8,14 @@ import jinja2
 
 from tensorgraft.builder.outline import Shapes
 from tensorgraft.compiler.compare import layer_errors
-from tensorgraft.compiler.evidence import gather, stand_in
-from tensorgraft.compiler.grafted import GraftedModel
+from tensorgraft.compiler.evidence import samples_from, stand_in
+from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.workshop import Workshop, recipe_of
+from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import InputError
 from tensorgraft.files import replacing
+from tensorgraft.graph.signature import signature
 from tensorgraft.page import lanes, steps
 from tensorgraft.profile import Profile
 from tensorgraft.quantize.data.batches import Batch, count_samples
@@ -37,13 +38,13 @@ def report(
     Errors need `data`, in any form that `compile` calibrates on. Times need the device that the engine was
     built for, and are for `batch` samples: by default, the usual number.
     """
-    engine = engine.whole() if isinstance(engine, GraftedModel) else engine
-    recipe, summary = recipe_of(engine), engine.summary()
+    engine, recipe = reopen(engine)
+    summary = engine.summary()
     if batch is not None:
         require_count("batch", batch)
     shapes = summary.shapes_at(batch or recipe.options.batches[1])
-    request = Request(check=data, preprocessing=preprocessing)
-    samples = () if data is None else gather(recipe.model, request, None).samples
+    request = Request(preprocessing=preprocessing)
+    samples = () if data is None else samples_from(data, signature(recipe.model)[0], request)
 
     workshop = Workshop(summary.device, shapes)
     cut = workshop.outline(recipe)

@@ -54,6 +54,10 @@ class Calibration:
 
     def merge(self, other: "Calibration") -> "Calibration":
         """The calibration of both sets of data together."""
+        if not isinstance(other, Calibration):
+            raise CalibrationError(
+                f"Cannot merge a {type(other).__name__}. Open a file with Calibration.load."
+            )
         if self.model != other.model:
             raise CalibrationError(
                 f"Cannot merge calibrations of different models, {self.model} and {other.model}."

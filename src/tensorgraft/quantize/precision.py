@@ -57,7 +57,7 @@ _TINY_WEIGHTS = 1 << 20
 _TINY_SHARE = 0.04
 _SPARED_SHARE = 0.095  # of those and the noisy products together
 
-_FLOAT16_MAX = float(np.finfo(np.float16).max)
+FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ def _layer_types(
             able = scales.covers(held[0]) and (dtype != FLOAT8 or (scheme.float8 and layer.groups == 1))
             if dtype in _BYTES and (not able or (layer in spared and not pinned)):
                 dtype = FLOAT32 if _overflows(held[0], scales) else spare
-            if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > _FLOAT16_MAX:
+            if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > FLOAT16_MAX:
                 dtype = own
         elif dtype == FLOAT8 or (dtype == INT8 and not _takes_int8(program, layer, scheme)):
             dtype = spare
@@ -169,7 +169,7 @@ def _layer_types(
 def _overflows(tensor: Tensor, scales: Calibration | FixedScales) -> bool:
     """Whether calibration saw the tensor come near the end of fp16, which 8 bits would have held."""
     recorded = isinstance(scales, Calibration) and tensor.origin and scales.statistics.get(tensor.origin)
-    return bool(recorded and recorded.largest > _FLOAT16_MAX / 2)
+    return bool(recorded and recorded.largest > FLOAT16_MAX / 2)
 
 
 def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:

@@ -18,21 +18,25 @@ _ANY_SIZE = limits.Limit(2**63, "bytes")  # data is streamed
 
 
 def read(source: object, model: ir.Model) -> Calibration | FixedScales | None:
+    """What `load` finds, checked against the model."""
+    found = load(source)
+    if isinstance(found, Calibration):
+        found.require_model(model)
+    elif found is not None:
+        _report_unmatched(found, model)
+    return found
+
+
+def load(source: object) -> Calibration | FixedScales | None:
     """The calibration or the scales that `source` is or names. None means that it is data."""
     if isinstance(source, str | os.PathLike) and Path(source).is_file():
         with files.reading(source, _ANY_SIZE) as file:
             start = file.read(256)
         if start.startswith(MAGIC):
-            source = Calibration.load(source)
-        elif tensorrt.is_cache(start):
-            source = tensorrt.read_cache(source)
-    if isinstance(source, Calibration):
-        source.require_model(model)
-        return source
-    if isinstance(source, FixedScales):
-        _report_unmatched(source, model)
-        return source
-    return None
+            return Calibration.load(source)
+        if tensorrt.is_cache(start):
+            return tensorrt.read_cache(source)
+    return source if isinstance(source, Calibration | FixedScales) else None
 
 
 def _report_unmatched(scales: FixedScales, model: ir.Model) -> None:

@@ -19,7 +19,7 @@ from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.noise import suspected
-from tensorgraft.quantize.precision import Precision
+from tensorgraft.quantize.precision import FLOAT16_MAX, Precision
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.summary import Check, Score
 
@@ -33,7 +33,6 @@ _MARGINS = (0.9, 0.5)
 _RANKING_BATCHES = 2
 # A trial quantizes and loads every weight, so a large model gets fewer for the ranking.
 _WEIGHTS_TRIED, _FEWEST_TRIALS = 2e8, 10
-_FP16_MAX = 65504
 # On random inputs only a gross error counts. An overflow need not stay infinite: a division makes it 0.
 _NO_OVERFLOW = Standard("relative", 0.25)
 
@@ -92,7 +91,7 @@ class Examiner:
     def _beyond_fp16(self, recipe: Recipe) -> list[Nodes]:
         """The readers of tensors that calibration saw overflow, in samples that the judge may not have."""
         seen = recipe.scales.statistics if isinstance(recipe.scales, Calibration) else {}
-        large = {origin for origin, s in seen.items() if max(-s.low.min(), s.high.max()) > _FP16_MAX}
+        large = {origin for origin, statistics in seen.items() if statistics.largest > FLOAT16_MAX}
         return [
             reader.nodes
             for _, program in self.workshop.segments(recipe, self.workshop.outline(recipe))

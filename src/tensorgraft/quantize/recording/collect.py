@@ -42,12 +42,20 @@ def collect(model: ir.Model, batches: Iterable[Batch]) -> Calibration:
     return recorder.calibration()
 
 
+def is_recordable(batch: Batch) -> bool:
+    """Whether a batch that had to be answered is finite. A warning is logged if not."""
+    finite = all(np.isfinite(array).all() for array in batch.values() if array.dtype.kind == "f")
+    if not finite:
+        logger.warning("A batch that is not finite was answered, and left out of the calibration.")
+    return finite
+
+
 class Delegated(ABC):
     """Calibration data that brings its own way to be measured, such as on other machines."""
 
     @abstractmethod
     def data(self, inputs: Sequence[Spec]) -> object:
-        """The data itself, in any form that `data.batches` reads."""
+        """The data itself, in any form that `batches` reads."""
 
     @abstractmethod
     def collect(self, model: ir.Model, batches: Iterable[Batch]) -> Calibration:
@@ -72,10 +80,8 @@ class Recorder:
     def run(self, batch: Batch) -> Batch:
         """The float model's outputs. The batch is recorded, unless it holds NaN or an infinity."""
         outputs = host.run(self._plain_session, batch)
-        if all(np.isfinite(array).all() for array in batch.values() if array.dtype.kind == "f"):
+        if is_recordable(batch):
             self.record(batch)
-        else:
-            logger.warning("A batch that is not finite was answered, and left out of the calibration.")
         return {spec.name: array for spec, array in zip(self._outputs, outputs, strict=True)}
 
     def record(self, batch: Batch) -> None:

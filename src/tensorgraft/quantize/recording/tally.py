@@ -21,6 +21,7 @@ class Tally:
     def __init__(self) -> None:
         self.merged: Calibration | None = None  # not yet anonymous
         self._distinct: set[bytes] = set()
+        self._uneven = False
         self._lock = threading.Lock()
 
     def add(self, measured: Calibration) -> None:
@@ -30,6 +31,7 @@ class Tally:
     def note(self, batch: Batch) -> None:
         """Count the different samples, until there are enough."""
         samples = count_samples(batch)
+        self._uneven |= len({array.shape[:1] for array in batch.values()}) > 1
         for index in range(samples):
             if len(self._distinct) >= ENOUGH_SAMPLES:
                 return
@@ -42,6 +44,10 @@ class Tally:
         if calibration is None:
             raise CalibrationError("The calibration data is empty. Give a hundred or so real samples.")
         advice = f"Give at least {ENOUGH_SAMPLES} different samples of real data; a hundred or more is best."
+        if self._uneven:
+            advice += (
+                " The inputs differ in their first axis, so a batch counts as one sample: give more batches."
+            )
         if calibration.samples == 1:
             raise CalibrationError(f"One calibration sample is too few. {advice}")
         if distinct == 1:
