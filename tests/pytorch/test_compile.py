@@ -204,6 +204,7 @@ def test_branches_on_an_empty_axis_and_to_another_nesting_are_seen():
     for length in (0, 1):
         with pytest.raises(tg.InputError, match="computes something else"):
             engine(torch.ones(2, length))
+    assert engine(torch.ones(0, 3)).shape == (0,)
 
 
 def test_declared_shapes_free_other_dimensions():

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.compiler.grafted import GraftedModel
 from tests.tensorflow.graphs import (
     Sandwich,
     assert_close,
@@ -50,6 +51,35 @@ def test_a_nan_in_the_choice_that_is_not_taken_stays_out(where):
     given, x = keras.Input((3,)), np.float32([[2, -1, 0]])
     model = keras.Model(given, layers.Lambda(lambda x: where(x > 0, tf.math.log(x), x))(given))
     np.testing.assert_allclose(tg.compile(model, precision="fp32")(x), [[np.log(2), -1, 0]], rtol=1e-5)
+
+
+def test_ops_that_tf2onnx_gets_wrong_below_zero_or_at_infinity_are_right():
+    def work(x):
+        whole = tf.cast(x, tf.int32)
+        upper = tf.linalg.band_part(tf.reshape(1 / x, (-1, 2, 2)), 0, -1)
+        halves = tf.reshape(x, (tf.shape(x)[0] * 4 // 2, 2))
+        return [whole // 2, whole // -3, whole % 3, tf.one_hot(whole, 3), upper, tf.exp(halves) * 2 + 1]
+
+    def build():
+        for index, result in enumerate(work(v1.placeholder(tf.float32, (None, 4)))):
+            tf.identity(result, name=f"y{index}")
+
+    x = np.float32([[-7, -1, 0, 5], [-3, 2, 4, -4]])
+    engine = tg.compile(graph_def(build), precision="fp32", min_segment_size=1)
+    assert "Exp" not in [fallback.op for fallback in engine.summary().fallbacks]
+    assert not isinstance(engine, GraftedModel)
+    for actual, expected in zip(engine(x), work(tf.constant(x)), strict=True):
+        assert_close(actual, expected)
+
+
+def test_an_op_that_is_wrong_only_below_zero_stays_in_tensorflow():
+    def build():
+        x, ids = v1.placeholder(tf.float32, (4, 2), name="x"), v1.placeholder(tf.int32, (4,), name="ids")
+        tf.math.unsorted_segment_sum(x, ids, 4)
+
+    engine = tg.compile(graph_def(build), precision="fp32")
+    x, ids = noise(4, 2), np.int32([-1, 0, 3, 0])
+    assert_close(engine(x, **{"ids:0": ids}), tf.math.unsorted_segment_sum(x, ids, 4))
 
 
 def test_a_masked_keras_encoder_is_one_segment_at_any_length():

@@ -148,6 +148,11 @@ def _divide(a: Term, b: Term) -> Term:
     return sympy.floor(a / b) if a.is_nonnegative and b.is_nonnegative and b != 0 else _anything()
 
 
+def _remainder(a: Term, b: Term) -> Term:
+    # With these signs, `fmod` makes no difference.
+    return sympy.Mod(a, b) if a.is_nonnegative and b.is_nonnegative and b != 0 else _anything()
+
+
 def _equal(a: Term, b: Term) -> Term:
     same = (a - b).is_zero
     return _anything() if same is None else int(same)
@@ -170,6 +175,7 @@ _OPERATORS: dict[str | None, Callable[..., Any]] = _MOVES | {
     "Add": lambda node, a, b: a + b,
     "Div": lambda node, a, b: _each(_divide, a, b),
     "Equal": lambda node, a, b: _each(_equal, a, b),
+    "Mod": lambda node, a, b: _each(_remainder, a, b),
     "Mul": lambda node, a, b: a * b,
     "ReduceProd": _product,
     "Sub": lambda node, a, b: a - b,

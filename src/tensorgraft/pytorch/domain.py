@@ -45,7 +45,13 @@ def small_size_conditions(division: Division, function: Function, example: Tenso
     for group in groups:
         yield from (f"min(2, {texts[a]}) == min(2, {texts[b]})" for a, b in pairwise(group))
 
-    options = ((_LARGER, 1) if _empties_results(division, group) else (_LARGER, 1, 0) for group in groups)
+    given, options = {name: t.shape for name, t in zip(traced, example, strict=True)}, []
+    for group in groups:
+        # Kernels are seldom tried on nothing, so the module runs at 0 only if the example shows that it can.
+        empty = any(given[name][axis] == 0 for name, axis in (places[symbol] for symbol in group))
+        if not empty and not _empties_results(division, group):
+            yield f"{texts[group[0]]} > 0"
+        options.append((_LARGER, 1, 0) if empty else (_LARGER, 1))
     for choice in product(*options):
         small = {s: size for group, size in zip(groups, choice, strict=True) for s in group if size < _LARGER}
         if small:

@@ -29,7 +29,11 @@ class GraftedGraph(GraftedModel):
         super().__init__(graft(hosted, request, placement), placement)
 
     def __call__(self, *inputs: Any, **by_name: Any) -> Any:
-        results = tuple(self.run(by_name or inputs).values())
+        if by_name:
+            inputs += tuple(
+                named(by_name, self.inputs[len(inputs) :], "further input" if inputs else "input").values()
+            )
+        results = tuple(self.run(inputs).values())
         return results[0] if len(results) == 1 else results
 
     def run(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What tf2onnx lacks for common Keras layers, done on its graph before it converts the operators."""
+"""What tf2onnx lacks or gets wrong in common ops, done on its graph before it converts them."""
 
 from typing import Any
 
@@ -17,10 +17,10 @@ def _erfc(graph: Any, node: Any) -> None:
     """The exact GELU is written with it."""
     (source,) = node.input
     dtype, shape = graph.get_dtype(source), graph.get_shape(source)
-    one = graph.make_const(f"{node.name}__1", np.ones((), onnx.helper.tensor_dtype_to_np_dtype(dtype)))
+    one = _number(graph, f"{node.name}__1", 1, dtype)
     erf = graph.make_node("Erf", [source], shapes=[shape], dtypes=[dtype])
     node.type = "Sub"
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+    graph.replace_inputs(node, [one, erf.output[0]])
 
 
 def _select(graph: Any, node: Any) -> None:
@@ -29,7 +29,64 @@ def _select(graph: Any, node: Any) -> None:
         node.set_attr("handles_nan", True)
 
 
+def _floor_mod(graph: Any, node: Any) -> None:
+    """With integers, tf2onnx rounds towards zero. ONNX's Mod has the divisor's sign, as TensorFlow's has."""
+    if graph.get_dtype(node.input[0]) in _SIGNED:
+        node.type, node.skip_conversion = "Mod", True
+
+
+def _floor_div(graph: Any, node: Any) -> None:
+    """Likewise. Without its remainder, a number divides exactly."""
+    if graph.get_dtype(node.input[0]) in _SIGNED:
+        dividend, divisor = node.input
+        remainder = _add(graph, node, "Mod", dividend, divisor)
+        graph.replace_input(node, dividend, _add(graph, node, "Sub", dividend, remainder), 0)
+
+
+def _one_hot(graph: Any, node: Any) -> None:
+    """ONNX counts a negative index from the end. TensorFlow marks nothing, as both do for one too large."""
+    indices, depth = node.input[:2]
+    if (dtype := graph.get_dtype(indices)) in _SIGNED:
+        negative = _add(graph, node, "Less", indices, _number(graph, f"{node.name}__zero", 0, dtype))
+        beyond = _add(graph, node, "Cast", depth, to=dtype)
+        chosen = _add(graph, node, "Where", negative, beyond, indices)
+        graph.copy_shape(indices, chosen)
+        graph.replace_input(node, indices, chosen, 0)
+
+
+def _band_part(graph: Any, node: Any) -> None:
+    """tf2onnx multiplies by the band, which makes NaN of an infinity outside it."""
+    data, (result,) = node.input[0], node.output
+    if (dtype := graph.get_dtype(data)) in _SELECTABLE and node.inputs[0].type not in ("Const", "Fill"):
+        one, zero = (_number(graph, f"{node.name}__number{n}", n, dtype) for n in (1, 0))
+        ones = _add(graph, node, "Expand", one, _add(graph, node, "Shape", data))
+        graph.copy_shape(data, ones)
+        graph.replace_input(node, data, ones, 0)
+        readers = graph.find_output_consumers(result)
+        chosen = _add(graph, node, "Where", _add(graph, node, "Equal", result, zero), zero, data)
+        graph.replace_all_inputs(result, chosen, readers)
+
+
+def _add(graph: Any, node: Any, op: str, *inputs: str, **attributes: Any) -> str:
+    """The result of a new ONNX node, which does part of the work of `node`."""
+    return str(graph.make_node(op, list(inputs), attributes, op_name_scope=node.name).output[0])
+
+
+def _number(graph: Any, name: str, number: int, dtype: int) -> str:
+    array = np.array(number, onnx.helper.tensor_dtype_to_np_dtype(dtype))
+    return str(graph.make_const(name, array).output[0])
+
+
 _TYPES = onnx.TensorProto
+_SIGNED = (_TYPES.INT32, _TYPES.INT64)
 _SELECTABLE = (_TYPES.FLOAT, _TYPES.FLOAT16, _TYPES.DOUBLE, _TYPES.INT32, _TYPES.INT64)  # by ONNX Runtime
 
-REWRITES = {"Erfc": _erfc, "Select": _select, "SelectV2": _select}
+REWRITES = {
+    "Erfc": _erfc,
+    "FloorDiv": _floor_div,
+    "FloorMod": _floor_mod,
+    "MatrixBandPart": _band_part,
+    "OneHot": _one_hot,
+    "Select": _select,
+    "SelectV2": _select,
+}
