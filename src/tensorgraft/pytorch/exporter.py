@@ -15,13 +15,12 @@ from torch import fx
 
 from tensorgraft.graph.nodes import standard_op
 from tensorgraft.partition.regions import Untranslatable
-from tensorgraft.pytorch.attention import attention
 from tensorgraft.pytorch.operations import Operations
+from tensorgraft.pytorch.respelling import RESPELLED
 from tensorgraft.pytorch.sizes import Dim, Sizes, Speller, evaluate, free_axes
 from tensorgraft.pytorch.trace import Function, aten, export, last_shapes, quietly, value
 
 _PERMUTING = (aten.permute.default, aten.transpose.int)
-_RESPELLED = {aten.scaled_dot_product_attention.default: attention}
 _CONTIGUOUS = {"memory_format": torch.contiguous_format}
 
 
@@ -94,7 +93,7 @@ class Exporter:
                 copies[node] = graph.get_attr(node.name)
             elif node not in copies:
                 args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), _portable)
-                target = _RESPELLED.get(node.target, node.target)
+                target = RESPELLED.get(node.target, node.target)
                 copies[node] = graph.call_function(target, tuple(args), dict(kwargs))
                 if node.target in _PERMUTING:  # or the exporter would spell out the strides of what follows
                     copies[node] = graph.call_function(aten.clone.default, (copies[node],), _CONTIGUOUS)
