@@ -5,7 +5,13 @@ import os
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper, numpy_helper
+
+
+def to_bytes(model):
+    """A model of onnx-ir as one message."""
+    return ir.serde.serialize_model(model).SerializeToString(deterministic=True)
 
 
 class Builder:

@@ -77,3 +77,10 @@ def test_a_pipe_is_written_into_and_is_not_waited_on_for_reading(tmp_path):
         assert reader.read() == b"new"
     with pytest.raises(tg.FileError, match="not a regular file"):
         files.read(pipe, limits.FILE)
+
+
+@pytest.mark.parametrize(("name", "opening"), [("model.onnx", tg.compile), ("model.tge", tg.load)])
+def test_a_git_lfs_pointer_is_named_as_one(tmp_path, name, opening):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(tg.TensorgraftError, match="git lfs pull"):
+        opening(tmp_path / name)

@@ -13,6 +13,7 @@ from tensorgraft.errors import FileError
 from tensorgraft.limits import Error, Limit
 
 PARTIAL = ".tensorgraft-{}.partial"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
@@ -23,6 +24,10 @@ def reading(path: str | os.PathLike[str], limit: Limit, error: Error = FileError
             raise error(f"Cannot read '{path}': it is not a regular file.")
         limit.require(status.st_size, f"'{path}'", error)
         with Path(path).open("rb") as file:
+            if file.peek().startswith(_LFS_POINTER):
+                raise error(
+                    f"'{path}' is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`."
+                )
             yield file
     except OSError as cause:
         raise error(f"Cannot read '{path}': {cause.strerror or cause}.") from cause

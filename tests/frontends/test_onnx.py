@@ -6,8 +6,8 @@ from onnx import helper, numpy_helper
 from tensorgraft.errors import ModelError
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.serialise import to_bytes
 from tests import models
+from tests.models import to_bytes
 
 
 def small():

@@ -4,12 +4,13 @@ import numpy as np
 
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.serialise import extract, from_bytes, to_bytes
+from tensorgraft.graph.serialise import extract, from_bytes
 from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.runtime.variant import BATCH
 from tests import models
+from tests.models import to_bytes
 
 
 def prepared(proto, *, like=None, free=8):

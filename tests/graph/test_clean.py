@@ -6,12 +6,12 @@ from onnx import helper
 from tensorgraft.errors import InputError
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.serialise import to_bytes
 from tensorgraft.graph.shapes import KnownShape
 from tensorgraft.graph.signature import signature
 from tensorgraft.runtime.variant import Spec
 from tests import models
 from tests.graph.checks import assert_same, ops, output_shape, prepared
+from tests.models import to_bytes
 
 
 def branch(op, *inputs, name, **attributes):

@@ -5,12 +5,12 @@ from onnx import TensorProto
 from tensorgraft.errors import InputError
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.serialise import to_bytes
 from tensorgraft.graph.shapes import KnownShape
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.runtime.variant import BATCH
 from tests import models
 from tests.graph.checks import ops, output_shape, prepared
+from tests.models import to_bytes
 
 
 def size(b, x, axis):

@@ -67,3 +67,12 @@ def test_a_weight_that_moves_within_a_flat_buffer_is_seen():
     assert watching.unchanged(tensors(model))
     model.head.weight.data = flat[32:].view(4, 8)
     assert not watching.unchanged(tensors(model))
+
+
+def test_a_module_added_to_an_empty_container_is_seen():
+    from tensorgraft.pytorch.weights import Structure
+
+    model = Net(nn.Sequential(nn.Sequential()))
+    structure = Structure(model)
+    model.middle[0].append(nn.Tanh())
+    assert not structure.unchanged()

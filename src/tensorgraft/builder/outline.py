@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from tensorgraft.builder.options import Options
-from tensorgraft.graph.signature import UNNAMED, signature
+from tensorgraft.graph.signature import signature
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.layers.lowering import lower
 from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.layers.program import Program
 from tensorgraft.partition.onnx import Part, Partition, partition
 from tensorgraft.quantize.scheme import Scheme
+from tensorgraft.runtime.inputs import UNNAMED
 from tensorgraft.runtime.variant import BATCH, Spec
 
 Shapes = Mapping[str, tuple[int, ...]]

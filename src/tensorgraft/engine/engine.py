@@ -10,7 +10,7 @@ from tensorgraft.engine.dispatch import Dispatcher
 from tensorgraft.errors import DeviceError, ModelError
 from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.inputs import as_shape, check_shapes, named
+from tensorgraft.runtime.inputs import arguments, as_shape, check_shapes, named
 from tensorgraft.runtime.variant import Spec, Variant
 from tensorgraft.summary import Summary
 from tensorgraft.transfer.future import Future, in_order
@@ -45,9 +45,7 @@ class Engine:
     def __call__(self, /, *inputs: Any, out: Any = None, **by_name: Any) -> Any:
         """Run on arrays in the model's order or by name. Returns one array, or a tuple of several."""
         if by_name:
-            inputs += tuple(
-                named(by_name, self.inputs[len(inputs) :], "further input" if inputs else "input").values()
-            )
+            inputs = arguments(inputs, by_name, self.inputs)
         results = self._open().answer(inputs, () if out is None else self._destinations(out))
         return results[0] if len(results) == 1 else tuple(results)
 

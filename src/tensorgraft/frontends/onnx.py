@@ -54,8 +54,6 @@ def _parse(path: Path) -> onnx.ModelProto:
     data = files.read(path, limits.PROTOBUF, ModelError)
     if not data:
         raise ModelError(f"The model file '{path}' is empty. Export or download it again.")
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError(f"'{path}' is a Git LFS pointer, not an ONNX model. Fetch it with `git lfs pull`.")
     if data.startswith(b"PK\x03\x04"):
         raise ModelError(
             f"'{path}' is a zip archive, not an ONNX model. Open an engine file with `tensorgraft.load`; "

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from tensorgraft.graph.arithmetic import Arithmetic, Term, to_dim, to_terms, unknown
-from tensorgraft.graph.nodes import constant, operand, standard_op
+from tensorgraft.graph.nodes import are_constant, constant, operand, standard_op
 
 _TO_THE_END = 2**31 - 1  # exporters write the largest int32 or int64
 
@@ -104,11 +104,7 @@ def _range(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Term
 
 def _slice(node: ir.Node, dims: list[Term], arithmetic: Arithmetic) -> list[Term] | None:
     starts, ends, axes, steps = (_vector(node, index, arithmetic) for index in range(1, 5))
-    if (
-        starts is None
-        or ends is None
-        or any(value and value.const_value is None for value in node.inputs[3:])
-    ):
+    if starts is None or ends is None or not are_constant(node.inputs[3:]):
         return None
     for start, end, axis, step in zip(
         starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=False

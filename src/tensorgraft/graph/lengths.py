@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.errors import ModelError
 from tensorgraft.graph.arithmetic import BATCH_TERM, LENGTH_TERM, Arithmetic, Term, to_dim, to_terms
-from tensorgraft.graph.nodes import bodies, constant, operand, standard_op, writes
+from tensorgraft.graph.nodes import are_constant, bodies, constant, operand, standard_op, writes
 from tensorgraft.graph.simplify import simplify
 from tensorgraft.graph.specialise import with_input_shapes
 
@@ -212,7 +212,7 @@ class _Bounded(Arithmetic):
     def _slice(self, node: ir.Node) -> dict[int, Term]:
         starts, ends, axes, steps = (self._numbers(node, index) for index in range(1, 5))
         dims, found = _dims(node.inputs[0]), {}
-        if not (starts and ends and dims) or any(x and x.const_value is None for x in node.inputs[3:]):
+        if not (starts and ends and dims) or not are_constant(node.inputs[3:]):
             return {}
         steps = steps or [1] * len(starts)
         for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps, strict=False):

@@ -1,5 +1,6 @@
 """Questions about nodes and values."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -17,6 +18,17 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def are_constant(values: Iterable[ir.Value | None]) -> bool:
+    """Whether each of these operands is a constant or left out."""
+    return all(value is None or value.const_value is not None for value in values)
+
+
+def written_by(value: ir.Value | None, op: str) -> ir.Node | None:
+    """The node that writes the value, if it is this standard operator."""
+    node = None if value is None else value.producer()
+    return node if standard_op(node) == op else None
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:

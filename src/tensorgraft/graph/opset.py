@@ -17,6 +17,9 @@ from tensorgraft.graph.nodes import operand, standard_op
 from tensorgraft.runtime import host
 
 OLDEST = 13  # the first with per-axis quantization
+HAS_LAYER_NORMALIZATION = 17
+AXES_AS_INPUT = 18  # from it on, every reduction takes them so
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own operators
 _UPGRADABLE = 7  # before it, broadcasting had other rules
 _ALWAYS_OPENS = 26  # the newest that every supported ONNX Runtime accepts
 
@@ -27,7 +30,7 @@ _BECAME_INPUTS = {
     "Pad": (11, ("pads", "value")),
     "ReduceSum": (13, ("axes",)),
     **{
-        f"Reduce{kind}": (18, ("axes",))
+        f"Reduce{kind}": (AXES_AS_INPUT, ("axes",))
         for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
     },
     "Slice": (10, ("starts", "ends", "axes")),

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import absorb
-from tensorgraft.graph.nodes import constant, operand, standard_op
+from tensorgraft.graph.nodes import are_constant, constant, operand, written_by
 
 _WEIGHT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # which input it is
 POOLS = ("AveragePool", "LpPool", "MaxPool")
@@ -98,14 +98,14 @@ def _pad_at_run_time(
 
 def fold_pad(editor: Editor, window: ir.Node) -> None:
     """Makes a convolution or a max pool do the zero padding of a Pad before it, or before its Transpose."""
-    transpose = _written_by(window.inputs[0], "Transpose")
-    pad = _written_by((transpose or window).inputs[0], "Pad")
+    transpose = written_by(window.inputs[0], "Transpose")
+    pad = written_by((transpose or window).inputs[0], "Pad")
     if pad is None or (data := pad.inputs[0]) is None or "auto_pad" in window.attributes:
         return
     if pad.attributes.get_string("mode", "constant") != "constant" or "pads" not in window.attributes:
         return
     amounts, fill, axes = (constant(operand(pad, index)) for index in (1, 2, 3))
-    if amounts is None or any(value and value.const_value is None for value in pad.inputs[1:]):
+    if amounts is None or not are_constant(pad.inputs[1:]):
         return
     own = np.reshape(window.attributes["pads"].as_ints(), (2, -1))
     extra = np.zeros((2, own.shape[1] + 2), np.int64)
@@ -127,14 +127,9 @@ def fold_pad(editor: Editor, window: ir.Node) -> None:
     absorb(window, pad)
 
 
-def _written_by(value: ir.Value | None, op: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and standard_op(node) == op else None
-
-
 def _ignores_zeros(pool: ir.Node, data: ir.Value, pads: list[int]) -> bool:
     """A border of zeros changes no maximum if every window holds a result of a Relu."""
     attributes = pool.attributes
     dense = max(attributes.get_ints("dilations", [1])) == 1 and not attributes.get_int("ceil_mode")
     overlaps = np.less(pads, [*attributes["kernel_shape"].as_ints()] * 2).all()
-    return bool(dense and overlaps and len(pool.outputs) == 1 and _written_by(data, "Relu"))
+    return bool(dense and overlaps and len(pool.outputs) == 1 and written_by(data, "Relu"))

@@ -50,11 +50,6 @@ def extract(
     return HostModel(_names(inputs), _names(outputs), _encode(proto), weights)
 
 
-def to_bytes(model: ir.Model) -> bytes:
-    """One message with the weights inside, for a model that is known to be small."""
-    return _encode(ir.serde.serialize_model(model))
-
-
 def from_bytes(data: bytes, weights: Mapping[str, Blob] | None = None) -> ir.Model:
     """The model shares the memory of `weights`."""
     model = ir.serde.deserialize_model(onnx.ModelProto.FromString(data))

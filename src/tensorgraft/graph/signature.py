@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
+from tensorgraft.runtime.inputs import UNNAMED
 from tensorgraft.runtime.variant import Spec
 
-UNNAMED = "?"  # a free dimension that need not equal any other
-NOT_A_TENSOR = "object"
+_NOT_A_TENSOR = "object"
 
 
 def signature(model: ir.Model) -> tuple[tuple[Spec, ...], tuple[Spec, ...]]:
@@ -18,7 +18,7 @@ def spec(value: ir.Value) -> Spec:
     """Describes a value. Sequences, maps and optionals have no shape and, like strings, the type "object"."""
     assert value.name is not None
     if not isinstance(value.type, ir.TensorType):
-        return Spec(value.name, None, NOT_A_TENSOR)
+        return Spec(value.name, None, _NOT_A_TENSOR)
     shape = None if value.shape is None else tuple(map(_dimension, value.shape))
     return Spec(value.name, shape, value.type.dtype.numpy().name)
 

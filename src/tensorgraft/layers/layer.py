@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from tensorgraft.layers.program import Program
 
 
+Reduction = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+
+
 @dataclass(frozen=True)
 class Window:
     """A window sliding over height and width. The output's shape says how many steps it takes."""
@@ -32,6 +35,11 @@ class Window:
     @property
     def taps(self) -> int:
         return self.size[0] * self.size[1]
+
+    def places(self, axis: int, steps: int) -> NDArray[np.int64]:
+        """For each step along the height (0) or the width (1), the places in the image that it covers."""
+        starts = np.arange(steps) * self.stride[axis] - self.before[axis]
+        return starts[:, None] + np.arange(self.size[axis]) * self.dilation[axis]
 
     @property
     def padded(self) -> bool:
@@ -81,6 +89,11 @@ class Conv(InputLayer):
     window: Window = Window()
     groups: int = 1
     supplied: str | None = None  # the parameter that stands in for `weight` at each run, already packed
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it multiplies each row by one matrix."""
+        return self.window == Window() and self.groups == 1
 
     @property
     def depthwise(self) -> bool:
@@ -167,7 +180,7 @@ class Reduce(Layer):
     operand: Expression  # with no `Result` in it; its loads and constants broadcast to `shape`
     shape: tuple[int, ...]
     axes: range
-    kind: Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+    kind: Reduction
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.runtime.variant import HostModel
 from tensorgraft.summary import Fallback
 
+EXCLUDED_BY_OP, EXCLUDED_BY_NAME = "excluded by operator type", "excluded by name"
 _WEIGHTLESS = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")  # they move no data
 
 
@@ -70,7 +71,13 @@ def partition(
 
 
 def too_small(min_segment_size: int) -> str:
+    if min_segment_size == 1:
+        return "its segment would only reshape"
     return f"its segment would have fewer than {min_segment_size} nodes (min_segment_size)"
+
+
+def standard_ops() -> set[str]:
+    return {schema.name for schema in onnx.defs.get_all_schemas()}
 
 
 def host_model(model: ir.Model, part: Part) -> HostModel:
@@ -80,10 +87,9 @@ def host_model(model: ir.Model, part: Part) -> HostModel:
 def exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) -> dict[ir.Node, str]:
     """The nodes that the user keeps in the host, with the reason. A name that means nothing is an error."""
     if ops:
-        standard = {schema.name for schema in onnx.defs.get_all_schemas()}
-        require_known(ops, standard | {node.op_type for node in model.graph}, "operator")
-    reasons = {node: "excluded by operator type" for node in model.graph if node.op_type in ops}
-    return reasons | dict.fromkeys(select(model, names), "excluded by name")
+        require_known(ops, standard_ops() | {node.op_type for node in model.graph}, "operator")
+    reasons = {node: EXCLUDED_BY_OP for node in model.graph if node.op_type in ops}
+    return reasons | dict.fromkeys(select(model, names), EXCLUDED_BY_NAME)
 
 
 def _refusal(model: ir.Model, node: ir.Node, operands: list[ir.Value], batched: set[bool]) -> str | None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
 from tensorgraft.errors import InputError, ModelError
@@ -12,7 +11,7 @@ from tensorgraft.graph.names import names_of, require_known
 from tensorgraft.graph.nodes import reads
 from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.specialise import specialise
-from tensorgraft.partition.onnx import partition, too_small
+from tensorgraft.partition.onnx import EXCLUDED_BY_NAME, EXCLUDED_BY_OP, partition, standard_ops, too_small
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.summary import Fallback
 
@@ -50,9 +49,7 @@ class Cut:
     stages: Sequence[Stage]  # in running order
     models: Sequence[ir.Model]  # a clean model for each compiled stage
     fallbacks: tuple[Fallback, ...]
-    left: Sequence[
-        ir.Node
-    ]  # what ONNX form the fallbacks have, with shapes, so that their work can be counted
+    left: Sequence[ir.Node]  # the fallbacks as ONNX, where they have a form, so that their work is counted
 
 
 def find_regions(
@@ -67,7 +64,7 @@ def find_regions(
 
     `nodes` are in topological order. `exclude_ops` takes the framework's names and those of ONNX.
     """
-    standard = {schema.name for schema in onnx.defs.get_all_schemas()}
+    standard = standard_ops()
     require_known(exclude_ops, standard | {node.op for node in nodes}, "operator")
     require_known(exclude_nodes, [node.name for node in nodes], "node")
     reasons = {i: why for i, node in enumerate(nodes) if (why := _reason(node, exclude_ops, exclude_nodes))}
@@ -92,8 +89,8 @@ def find_regions(
 
 def _reason(node: HostNode, ops: Collection[str], names: Collection[str]) -> str | None:
     if node.name in names:
-        return "excluded by name"
-    return "excluded by operator type" if node.op in ops else node.reason
+        return EXCLUDED_BY_NAME
+    return EXCLUDED_BY_OP if node.op in ops else node.reason
 
 
 class _Inquiry:

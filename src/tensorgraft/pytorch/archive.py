@@ -92,9 +92,12 @@ class Archived(torch.nn.Module):
         }
 
         def spelled(found: re.Match[str]) -> str:
-            name = "_".join(re.findall(r"\w+", found[1])).lower()
-            text = size_text(name, int(found[2]))
-            return at_least_two(text) if text in fixed else text if name in self._inputs else found[0]
+            path = re.findall(r"\w+", found[1].lower())
+            # An input is named for its path, but one of `**keywords` for its key alone.
+            for name in filter(self._inputs.__contains__, map("_".join, (path, path[1:]))):
+                text = size_text(name, int(found[2]))
+                return at_least_two(text) if text in fixed else text
+            return found[0]
 
         text, count = _SIZE.subn(spelled, plain(guard))
         if not count:

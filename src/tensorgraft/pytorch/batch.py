@@ -9,7 +9,7 @@ import torch
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.pytorch.calls import Convention
 from tensorgraft.pytorch.domain import runs_alike
-from tensorgraft.pytorch.graft import Division, Tensors
+from tensorgraft.pytorch.regions import Division, Tensors
 from tensorgraft.pytorch.trace import Function, Trace, input_shapes, trace
 
 log = logging.getLogger(__name__)

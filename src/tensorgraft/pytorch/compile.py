@@ -18,7 +18,8 @@ from tensorgraft.pytorch import archive
 from tensorgraft.pytorch.batch import divide_with_batch, divide_with_length, trace_free
 from tensorgraft.pytorch.calls import Convention
 from tensorgraft.pytorch.domain import small_size_conditions
-from tensorgraft.pytorch.graft import Division, Program, Tensors, as_tensor
+from tensorgraft.pytorch.graft import Program
+from tensorgraft.pytorch.regions import Division, Tensors, as_tensor
 from tensorgraft.pytorch.trace import Trace, tensor_places
 from tensorgraft.pytorch.weights import Structure
 from tensorgraft.quantize.calibration import Calibration

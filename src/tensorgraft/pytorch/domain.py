@@ -13,7 +13,7 @@ import sympy
 import torch
 
 from tensorgraft.errors import ModelError
-from tensorgraft.pytorch.graft import Division, Tensors, as_traced, same_random_numbers
+from tensorgraft.pytorch.regions import Division, Tensors, as_traced, same_random_numbers
 from tensorgraft.pytorch.sizes import Sizes, Speller, evaluate, expression, spell, traced_sizes
 from tensorgraft.pytorch.trace import Function, Trace, input_shapes, value
 from tensorgraft.runtime.conditions import size_text

@@ -18,7 +18,8 @@ from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError, ModelError
 from tensorgraft.pytorch.dynamo import NEEDS_GRADIENTS, Capture
-from tensorgraft.pytorch.graft import Division, Program
+from tensorgraft.pytorch.graft import Program
+from tensorgraft.pytorch.regions import Division
 from tensorgraft.pytorch.trace import tensor_places, trace
 from tensorgraft.quantize.data.batches import count_samples
 from tensorgraft.summary import Summary

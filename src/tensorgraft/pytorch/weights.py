@@ -16,6 +16,7 @@ from torch._C._dynamo.guards import TensorGuards
 # that access copies nothing.
 _is_marked = torch._C._is_cow_tensor
 _version = operator.attrgetter("_version")
+_CONTAINERS = torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential
 
 
 class Watch:
@@ -91,7 +92,8 @@ class Structure:
     def __init__(self, model: torch.nn.Module) -> None:
         modules = list(model.modules())
         tables = (table for m in modules for table in (m._modules, m._parameters, m._buffers))
-        self._views = [table.values() for table in tables if table]
+        empty = (m._modules for m in modules if isinstance(m, _CONTAINERS) and not m._modules)
+        self._views = [table.values() for table in (*filter(None, tables), *empty)]
         slots = [
             (own, name)
             for own in map(vars, modules)

@@ -37,6 +37,11 @@ def named(batch: Any, specs: Sequence[Spec], kind: str = "input") -> dict[str, A
     return dict(zip(names, arrays, strict=True))
 
 
+def arguments(arrays: tuple[Any, ...], by_name: Mapping[str, Any], specs: Sequence[Spec]) -> tuple[Any, ...]:
+    """A call's arrays in the model's order, when those after the first few are given by name."""
+    return (*arrays, *named(by_name, specs[len(arrays) :], "further input" if arrays else "input").values())
+
+
 def host_inputs(batch: Any, specs: Sequence[Spec]) -> dict[str, NDArray[Any]]:
     """A batch in any library's arrays, checked, as NumPy arrays of the model's types."""
     arrays = named(batch, specs)

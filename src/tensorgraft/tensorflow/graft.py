@@ -11,7 +11,7 @@ from tensorgraft.errors import InputError
 from tensorgraft.frontends.tensorflow.quiet import problem, tf
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
-from tensorgraft.runtime.inputs import host_inputs, named
+from tensorgraft.runtime.inputs import arguments, host_inputs, named
 from tensorgraft.tensorflow.regions import Division
 from tensorgraft.tensorflow.stages import Stage, Staged
 
@@ -30,9 +30,7 @@ class GraftedGraph(GraftedModel):
 
     def __call__(self, *inputs: Any, **by_name: Any) -> Any:
         if by_name:
-            inputs += tuple(
-                named(by_name, self.inputs[len(inputs) :], "further input" if inputs else "input").values()
-            )
+            inputs = arguments(inputs, by_name, self.inputs)
         results = tuple(self.run(inputs).values())
         return results[0] if len(results) == 1 else results
 

@@ -5,9 +5,10 @@ import onnx
 import onnx_ir as ir
 
 from tensorgraft.backends.cpu.integer import IntegerWriter
-from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
+from tensorgraft.backends.cpu.nodes import Nodes
 from tensorgraft.backends.cpu.qdq import QdqWriter
 from tensorgraft.graph.editor import Names
+from tensorgraft.graph.opset import CONTRIB
 from tensorgraft.layers import reference
 from tensorgraft.layers.expression import RESULT, Load
 from tensorgraft.layers.layer import Conv, Pointwise, Pool, Window

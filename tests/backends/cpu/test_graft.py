@@ -12,7 +12,6 @@ import pytest
 from tensorgraft.backends.cpu.graft import export, graft, simulate, tap
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.serialise import to_bytes
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.layers import reference
 from tensorgraft.layers.lowering import lower
@@ -24,6 +23,7 @@ from tensorgraft.quantize.recording.collect import collect
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tests import models
 from tests.backends.cpu.programs import default_session, operators
+from tests.models import to_bytes
 
 
 def quantized(proto, scheme, precision="int8", exclude_ops=()):

@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorgraft.frontends.read import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.serialise import to_bytes
 from tests import models
+from tests.models import to_bytes
 
 MAGICS = {"V1": 0xF993FAC8, "V2": 0xF993FAC9, "V3": 0xF993FACA}
 VERSIONS = ("V0", *MAGICS, "NPZ")

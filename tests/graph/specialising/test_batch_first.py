@@ -5,10 +5,10 @@ import onnx_ir as ir
 import pytest
 
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.serialise import to_bytes
 from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.specialise import specialise
 from tests import models
+from tests.models import to_bytes
 
 
 def specialised(model, batch):

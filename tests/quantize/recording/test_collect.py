@@ -38,7 +38,7 @@ def test_statistics_are_those_of_the_models_values():
 
 
 def test_threads_and_batch_sizes_give_the_same_calibration_and_unchanged_outputs():
-    recorder, plain = Recorder(MODEL), host.session(serialise.to_bytes(MODEL))
+    recorder, plain = Recorder(MODEL), host.session(serialise.whole(MODEL))
     requests = [{"x": x} for x in np.split(X[::-1].copy(), [1, 1, 4, 5, 17, 20, 33])]
     with ThreadPoolExecutor(4) as pool:
         for request, answer in zip(requests, pool.map(recorder.run, requests), strict=True):

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.backends.cpu.layout import Layout, Placed
-from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes, integers
+from tensorgraft.backends.cpu.nodes import Nodes, integers
+from tensorgraft.graph.opset import CONTRIB
 from tensorgraft.layers.layer import Attention
 from tensorgraft.layers.tensor import FLOAT32
 

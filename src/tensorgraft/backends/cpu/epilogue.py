@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
+from tensorgraft.backends.cpu.nodes import Nodes
+from tensorgraft.graph.opset import CONTRIB
 from tensorgraft.layers.expression import RESULT, Apply, Constant, Expression, Load, Operator, Result, walk
 from tensorgraft.layers.passes.activations import spelled_out
 

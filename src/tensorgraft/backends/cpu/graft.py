@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from tensorgraft.backends.cpu.integer import IntegerWriter
 from tensorgraft.backends.cpu.layout import Layout
-from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes
+from tensorgraft.backends.cpu.nodes import Nodes
 from tensorgraft.backends.cpu.qdq import FLOAT8_IR_VERSION, FLOAT8_OPSET, QdqWriter
 from tensorgraft.backends.cpu.simulator import Simulator
 from tensorgraft.backends.cpu.writer import Writer
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.opset import raise_opset
+from tensorgraft.graph.opset import CONTRIB, raise_opset
 from tensorgraft.graph.serialise import whole
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT8, INT8

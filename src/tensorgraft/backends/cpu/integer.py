@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu import movement, windows
 from tensorgraft.backends.cpu.layout import Layout, Placed
-from tensorgraft.backends.cpu.nodes import CONTRIB, integers
+from tensorgraft.backends.cpu.nodes import integers
 from tensorgraft.backends.cpu.products import ONE
 from tensorgraft.backends.cpu.simulator import Simulator
 from tensorgraft.backends.cpu.stem import Correlation, aligned
 from tensorgraft.backends.cpu.steps import clamped, factors, shifted_bias, uniform
+from tensorgraft.graph.opset import CONTRIB
 from tensorgraft.layers import phases
 from tensorgraft.layers.expression import Apply, Expression, Load, Result
 from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Window

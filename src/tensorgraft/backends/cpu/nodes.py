@@ -8,9 +8,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
 from tensorgraft.graph.editor import Names
-
-CONTRIB = "com.microsoft"
-_AXES_AS_INPUT = 18  # the opset from which every reduction takes them so
+from tensorgraft.graph.opset import AXES_AS_INPUT
 
 Operand = ir.Value | NDArray[Any] | np.generic | None
 
@@ -50,7 +48,7 @@ class Nodes:
         return self("Cast", value, to=int(ir.DataType.from_numpy(np.dtype(dtype))))
 
     def reduce(self, op: str, value: ir.Value, axis: int) -> ir.Value:
-        if op == "ReduceSum" or self.opset >= _AXES_AS_INPUT:
+        if op == "ReduceSum" or self.opset >= AXES_AS_INPUT:
             return self(op, value, integers(axis))
         return self(op, value, axes=[axis])
 

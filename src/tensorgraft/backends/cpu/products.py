@@ -13,7 +13,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cpu.nodes import CONTRIB, Nodes, Operand
+from tensorgraft.backends.cpu.nodes import Nodes, Operand
+from tensorgraft.graph.opset import CONTRIB
 
 ONE = np.float32(1)
 

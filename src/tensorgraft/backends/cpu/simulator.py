@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.backends.cpu import attention, transformers, windows
+from tensorgraft.backends.cpu import attention, transformers
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.products import Products
 from tensorgraft.backends.cpu.steps import factors, shifted_bias
@@ -28,12 +28,7 @@ class Simulator(Writer):
 
     def integer_product(self, layer: Conv) -> Placed | None:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
-        if (
-            source.dtype != INT8
-            or not source.encoding
-            or layer.scale is None
-            or not windows.is_product(layer)
-        ):
+        if source.dtype != INT8 or not source.encoding or layer.scale is None or not layer.is_product:
             return None
         parts = factors(source.encoding)
         rows = self.stored[layer.input].to(Layout.NHWC, self.emit)

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.layout import Layout, Placed
 from tensorgraft.backends.cpu.nodes import Nodes
+from tensorgraft.graph.opset import HAS_LAYER_NORMALIZATION
 from tensorgraft.layers.expression import RESULT, Apply, Constant, Expression, Result
 from tensorgraft.layers.layer import Attention, Lookup, Normalise
 from tensorgraft.layers.tensor import FLOAT32
-
-_HAS_LAYER_NORMALIZATION = 17
 
 Affine = tuple[NDArray[np.float32], NDArray[np.float32]]  # a gain and a bias for each channel
 
@@ -32,7 +31,7 @@ def leading_affine(epilogue: Expression, channels: int) -> tuple[Affine, Express
 
 
 def normalise(emit: Nodes, x: ir.Value, layer: Normalise, affine: Affine) -> ir.Value:
-    if layer.centred and emit.opset >= _HAS_LAYER_NORMALIZATION:
+    if layer.centred and emit.opset >= HAS_LAYER_NORMALIZATION:
         return emit("LayerNormalization", x, *affine, epsilon=layer.epsilon)
     x = emit("Sub", x, emit.reduce("ReduceMean", x, -1)) if layer.centred else x
     variance = emit.reduce("ReduceMean", emit("Pow", x, np.float32(2)), -1)

@@ -12,17 +12,13 @@ from tensorgraft.layers.layer import Conv, Pool, Window
 from tensorgraft.layers.tensor import Tensor
 
 
-def is_product(layer: Conv) -> bool:
-    return layer.window == Window() and layer.groups == 1
-
-
 def is_global(window: Window, source: Tensor) -> bool:
     return window.size == source.image[1:3] and not window.padded and window.dilation == (1, 1)
 
 
 def pads(window: Window, image: Sequence[int], output: Tensor) -> list[int]:
     """The padding on each side, in ONNX's order, with a last window's overhang counted in."""
-    places = (_places(window, output, axis) for axis in (0, 1))
+    places = (window.places(axis, output.image[1 + axis]) for axis in (0, 1))
     reach = (int(p.max()) + 1 - size for p, size in zip(places, image[1:3], strict=True))
     return [*window.before, *map(max, window.after, reach)]
 
@@ -79,14 +75,8 @@ def pool(emit: Nodes, image: ir.Value, layer: Pool, source: Tensor, output: Tens
     return emit("Div", total, counts.astype(np.float32))
 
 
-def _places(window: Window, output: Tensor, axis: int) -> NDArray[np.int64]:
-    """For each step along an axis, the places in the image that the window covers."""
-    starts = np.arange(output.image[1 + axis]) * window.stride[axis] - window.before[axis]
-    return starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
-
-
 def _counts(layer: Pool, source: Tensor, output: Tensor, axis: int) -> NDArray[np.int64]:
-    places, size = _places(layer.window, output, axis), source.image[1 + axis]
+    places, size = layer.window.places(axis, output.image[1 + axis]), source.image[1 + axis]
     counted = (
         places < size + layer.window.after[axis] if layer.count_padding else (places >= 0) & (places < size)
     )

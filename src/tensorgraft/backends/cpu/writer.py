@@ -33,6 +33,9 @@ from tensorgraft.layers.operators.table import dims
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, FLOAT32, INT8, Tensor
 
+# ONNX Runtime moves a DequantizeLinear past these.
+_PASS_SCALES_ON = ("Gather", "MaxPool", "Reshape", "Resize", "Slice", "Tile", "Transpose")
+
 
 class Writer:
     """Writes one program. Subclasses make it quick, or fit for other tools."""
@@ -151,7 +154,7 @@ class Writer:
     def conv(self, layer: Conv) -> Placed:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
         weight, bias = layer.weight.transpose(0, 3, 1, 2), layer.bias
-        as_matrix = windows.is_product(layer) and (len(source.shape) != 4 or source.image[1:3] == (1, 1))
+        as_matrix = layer.is_product and (len(source.shape) != 4 or source.image[1:3] == (1, 1))
         if as_matrix:
             weight = weight[:, :, 0, 0]
         if transposed := layer.window.spread != (1, 1):
@@ -293,14 +296,6 @@ class Writer:
 
 def _just_dequantized(value: ir.Value | None) -> bool:
     node = None if value is None else value.producer()
-    if node is not None and node.op_type in (
-        "MaxPool",
-        "Reshape",
-        "Resize",
-        "Slice",
-        "Gather",
-        "Tile",
-        "Transpose",
-    ):
+    if node is not None and node.op_type in _PASS_SCALES_ON:
         return _just_dequantized(node.inputs[0])
     return node is not None and node.op_type == "DequantizeLinear"

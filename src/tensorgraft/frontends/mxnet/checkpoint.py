@@ -56,8 +56,6 @@ def _load(path: Path, kind: str, parse: Callable[[bytes], Parsed]) -> Parsed:
     if not path.exists():
         raise ModelError(f"The {kind} file '{path}' does not exist. Check the path.")
     data = files.read(path, limits.TEXT if kind == "symbol" else limits.FILE, ModelError)
-    if data.startswith(b"version https://git-lfs"):
-        raise ModelError(f"'{path}' is a Git LFS pointer, not a {kind} file. Fetch it with `git lfs pull`.")
     try:
         return parse(data)
     except Malformed as error:

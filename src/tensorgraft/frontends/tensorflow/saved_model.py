@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorgraft import limits
+from tensorgraft import files, limits
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.bounds import require_graph, require_no_files
 from tensorgraft.frontends.tensorflow.frozen import Frozen, cpu_session, upstream
@@ -68,7 +68,8 @@ def _parse(folder: Path) -> Sequence[Any]:
     if not is_saved_model(folder):
         raise ModelError(f"'{folder}' is not a SavedModel: it holds no saved_model.pb. Check the path.")
     for path in filter(Path.is_file, (folder / name for name in SAVED_MODEL_FILES)):
-        limits.PROTOBUF.require(path.stat().st_size, f"'{path}'")
+        with files.reading(path, limits.PROTOBUF, ModelError):
+            pass  # TensorFlow reads it, once it is known to be fit
     try:
         graphs: Sequence[Any] = loader.parse_saved_model(str(folder)).meta_graphs
     except OSError:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.nodes import constant, standard_op
+from tensorgraft.graph.nodes import are_constant, constant, written_by
 
 BROADCASTING = ("Add", "And", "Cast", "Div", "Mul", "Not", "Or", "Sub", "Where")
 
@@ -45,11 +45,8 @@ def read_unexpanded(editor: Editor, node: ir.Node) -> None:
 
 
 def _unexpanded(value: ir.Value | None) -> ir.Value | None:
-    node = value.producer() if value else None
-    constants = (
-        node and standard_op(node) == "Expand" and all(x and x.const_value is not None for x in node.inputs)
-    )
-    return node.inputs[0] if node and constants else None
+    node = written_by(value, "Expand")
+    return node.inputs[0] if node and are_constant(node.inputs) else None
 
 
 def _broadcast(values: list[ir.Value]) -> tuple[int, ...] | None:

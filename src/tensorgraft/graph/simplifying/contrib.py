@@ -15,10 +15,8 @@ from numpy.typing import ArrayLike
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.inference import infer
 from tensorgraft.graph.nodes import constant, is_needed, operand
+from tensorgraft.graph.opset import AXES_AS_INPUT, CONTRIB, HAS_LAYER_NORMALIZATION
 
-_CONTRIB = "com.microsoft"
-_HAS_LAYER_NORMALIZATION = 17
-_AXES_AS_INPUT = 18
 _COUNTS_KEYS = "tensorgraft.counts_keys"
 
 Outputs = dict[int, ir.Value]  # by their places; none if the form is not covered
@@ -29,9 +27,9 @@ def expand(model: ir.Model, editor: Editor, node: ir.Node) -> None:
     opset = model.opset_imports[""]
     # ONNX Runtime also keeps two of its own in the standard domain.
     squatting = node.op_type == "SimplifiedLayerNormalization" or (
-        node.op_type == "LayerNormalization" and opset < _HAS_LAYER_NORMALIZATION
+        node.op_type == "LayerNormalization" and opset < HAS_LAYER_NORMALIZATION
     )
-    rule = _RULES.get(node.op_type) if node.domain == _CONTRIB or (squatting and not node.domain) else None
+    rule = _RULES.get(node.op_type) if node.domain == CONTRIB or (squatting and not node.domain) else None
     if rule is None or any(x and (x.dtype is None or x.shape is None) for x in node.inputs):
         return
     infer(model, node)  # which refuses an invalid one
@@ -71,7 +69,7 @@ class _Expansion:
         def mean(x: ir.Value) -> ir.Value:
             return (
                 self("ReduceMean", x, [-1])
-                if self.opset >= _AXES_AS_INPUT
+                if self.opset >= AXES_AS_INPUT
                 else self("ReduceMean", x, axes=[-1])
             )
 

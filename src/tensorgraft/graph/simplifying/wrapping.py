@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from tensorgraft.graph.nodes import constant, standard_op
+from tensorgraft.graph.nodes import constant, written_by
 
 
 def skip_wrapping(node: ir.Node) -> None:
@@ -21,8 +21,7 @@ def skip_wrapping(node: ir.Node) -> None:
 
 
 def _operands(value: ir.Value | None, op: str) -> list[ir.Value | None]:
-    node = value.producer() if value else None
-    return list(node.inputs) if node and standard_op(node) == op else []
+    return list(node.inputs) if (node := written_by(value, op)) else []
 
 
 def _unfloated(value: ir.Value | None) -> ir.Value | None:

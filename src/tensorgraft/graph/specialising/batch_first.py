@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import stand_in
-from tensorgraft.graph.nodes import constant, operand, standard_op, writes
+from tensorgraft.graph.nodes import are_constant, constant, operand, standard_op, writes
 from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
 from tensorgraft.graph.specialising.views import View, by_stride, sizes_of
@@ -106,7 +106,7 @@ def _moved(node: ir.Node, view: View) -> list[View] | None:
 
 def _sliced(node: ir.Node, view: View, sizes: list[int]) -> View | None:
     starts, _, axes, steps = (constant(operand(node, index)) for index in range(1, 5))
-    if any(value and value.const_value is None for value in node.inputs[1:]) or starts is None:
+    if not are_constant(node.inputs[1:]) or starts is None:
         return None
     if starts.size != 1 or (steps is not None and steps.item() != 1):
         return None

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.nodes import constant, operand, standard_op
+from tensorgraft.graph.nodes import constant, standard_op, written_by
 from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
 
@@ -142,5 +142,5 @@ def _from_each_matrix(builder: Rebuilder, data: ir.Value, indices: ir.Value) -> 
 
 def _unexpanded(value: ir.Value) -> NDArray[Any] | None:
     """The constant that the value is, or broadcasts."""
-    source = value.producer()
-    return constant(operand(source, 0) if source and standard_op(source) == "Expand" else value)
+    expand = written_by(value, "Expand")
+    return constant(expand.inputs[0] if expand else value)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.nodes import constant, operand, standard_op
+from tensorgraft.graph.nodes import constant, operand, standard_op, written_by
 from tensorgraft.graph.shapes import KnownShape, known_shape
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
 
@@ -18,23 +18,23 @@ def pick_by_summing(model: ir.Model, editor: Editor) -> None:
 def _flat(node: ir.Node) -> tuple[ir.Value, ir.Node] | None:
     if standard_op(node) != "Gather" or node.attributes.get_int("axis", 0) != 0:
         return None
-    flatten, total = _writer(node.inputs[0], "Flatten"), _writer(node.inputs[1], "Add")
+    flatten, total = written_by(node.inputs[0], "Flatten"), written_by(node.inputs[1], "Add")
     data = flatten.inputs[0] if flatten and flatten.attributes.get_int("axis", 1) == 2 else None
     if not data or not total or not (shape := known_shape(data)) or len(shape.dims) != 3:
         return None
     for place, start in (total.inputs, total.inputs[::-1]):
-        if (search := _writer(place, "ArgMax")) and _counts_samples(start, data, shape.dims[1]):
+        if (search := written_by(place, "ArgMax")) and _counts_samples(start, data, shape.dims[1]):
             return data, search
     return None
 
 
 def _by_coordinates(node: ir.Node) -> tuple[ir.Value, ir.Node] | None:
     plain = standard_op(node) == "GatherND" and not node.attributes.get_int("batch_dims", 0)
-    pairs = _writer(node.inputs[1], "Concat") if plain else None
+    pairs = written_by(node.inputs[1], "Concat") if plain else None
     if not pairs or len(pairs.inputs) != 2 or pairs.attributes.get_int("axis") not in (1, -1):
         return None
     data, (samples, place) = node.inputs[0], map(_unsqueezed, pairs.inputs)
-    search = _writer(place, "ArgMax")
+    search = written_by(place, "ArgMax")
     return (data, search) if data and search and _counts_samples(samples, data, 1) else None
 
 
@@ -59,7 +59,7 @@ def _counts_samples(value: ir.Value | None, data: ir.Value, step: int) -> bool:
         return False
     if (array := constant(value)) is not None:
         return not shape.batched and np.array_equal(array.ravel(), np.arange(shape.dims[0]) * step)
-    if product := _writer(value, "Mul"):
+    if product := written_by(value, "Mul"):
         factor = constant(operand(product, 1))
         return (
             factor is not None
@@ -67,15 +67,10 @@ def _counts_samples(value: ir.Value | None, data: ir.Value, step: int) -> bool:
             and _counts_samples(product.inputs[0], data, 1)
         )
     # A Range has a batch's length only if it counts from 0 in ones.
-    counted = known_shape(value) if value and _writer(value, "Range") else None
+    counted = known_shape(value) if value and written_by(value, "Range") else None
     return step == 1 and shape.batched and counted == KnownShape(shape.dims[:1], batched=True)
 
 
 def _unsqueezed(value: ir.Value | None) -> ir.Value | None:
-    node = _writer(value, "Unsqueeze")
+    node = written_by(value, "Unsqueeze")
     return node.inputs[0] if node else value
-
-
-def _writer(value: ir.Value | None, op: str) -> ir.Node | None:
-    node = value.producer() if value else None
-    return node if standard_op(node) == op else None

@@ -48,9 +48,7 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
             leaves = {value: draft.leaf(value, order) for value in values}
             output = node.outputs[0]
             if output.dtype in integers.TYPES and all(isinstance(x, Constant) for x in leaves.values()):
-                operands = (
-                    draft.leaf(value, natural(len(order))) for value in values
-                )  # as positions are numbered
+                operands = [draft.leaf(value, natural(len(order))) for value in values]  # as `fill` holds it
                 draft.fill(node, output, evaluate(build(node, *operands), None, {}, 1).astype(np.int64))
                 return
             if len(values) == 1 and (small := draft.expanded.get(values[0])):  # as a mask is cast

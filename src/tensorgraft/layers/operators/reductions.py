@@ -3,20 +3,18 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.layers.expression import RESULT, Expression, Load, apply, compact
-from tensorgraft.layers.layer import Reduce
+from tensorgraft.layers.layer import Reduce, Reduction
 from tensorgraft.layers.operators.draft import Draft, Order, channels_last, natural
 from tensorgraft.layers.operators.pieces import is_float
 from tensorgraft.layers.operators.selection import select
 from tensorgraft.layers.operators.table import Unsupported, axis_of, dims, integers, lowers, operand
 from tensorgraft.layers.operators.windows import add_global_pool
 
-Kind = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
 Step = Callable[[Expression], Expression]
 
 _EXACT_INDICES = 2**24  # in float32
@@ -33,7 +31,7 @@ def square(x: Expression) -> Expression:
 
 
 # What is done to each element, the reduction, and what is done to its result.
-_RECIPES: Mapping[str, tuple[Step, Kind, Step]] = {
+_RECIPES: Mapping[str, tuple[Step, Reduction, Step]] = {
     "ReduceSum": (_same, "sum", _same),
     "ReduceMean": (_same, "sum", _same),
     "ReduceProd": (_same, "prod", _same),
@@ -54,7 +52,7 @@ class Reducer:
         self._draft, self._node, self._shape, self._axes = draft, node, tuple(shape), axes
         self.count = math.prod(shape[axis] for axis in axes)
 
-    def __call__(self, kind: Kind, x: Expression, epilogue: Expression = RESULT) -> Load:
+    def __call__(self, kind: Reduction, x: Expression, epilogue: Expression = RESULT) -> Load:
         """The result, in a scratch tensor of the same rank."""
         shape, runs = self._shape, self._runs()
         for run in runs:
@@ -124,7 +122,7 @@ def place_of_extreme(draft: Draft, node: ir.Node) -> None:
         forwards, source = source, draft.step(source, dims(source))
         select(draft, node, forwards, source, {axis: np.arange(size)[::-1]})
     order, x, reducer = along(draft, node, source, [axis])
-    kind: Kind = "argmax" if node.op_type == "ArgMax" else "argmin"
+    kind: Reduction = "argmax" if node.op_type == "ArgMax" else "argmin"
     _write(draft, node, reducer(kind, x, apply("Sub", size - 1, RESULT) if last else RESULT), order, [axis])
 
 

@@ -150,8 +150,7 @@ def _pair(values: Sequence[int], default: int) -> tuple[int, int]:
 
 def _misses_image(window: Window, image: tuple[int, int], steps: tuple[int, int]) -> bool:
     for axis in (0, 1):
-        starts = np.arange(steps[axis]) * window.stride[axis] - window.before[axis]
-        places = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
+        places = window.places(axis, steps[axis])
         if not ((places >= 0) & (places < image[axis])).any(axis=1).all():
             return True
     return False

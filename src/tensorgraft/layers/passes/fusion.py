@@ -15,7 +15,6 @@ from tensorgraft.layers.expression import (
     Load,
     Result,
     loads,
-    substitute,
     walk,
 )
 from tensorgraft.layers.layer import (
@@ -28,7 +27,6 @@ from tensorgraft.layers.layer import (
     Pointwise,
     Reduce,
     Resample,
-    Window,
 )
 from tensorgraft.layers.passes.activations import with_gelu
 from tensorgraft.layers.passes.branches import with_branches_summed
@@ -37,6 +35,7 @@ from tensorgraft.layers.passes.means import with_means_taken_early
 from tensorgraft.layers.passes.projections import with_projections_merged, with_scales_gathered
 from tensorgraft.layers.passes.reshaping import Reshaping, keeps_order, only_reshapes
 from tensorgraft.layers.passes.rewriting import (
+    as_pointwise,
     composed,
     inlined,
     redirected,
@@ -144,9 +143,7 @@ class _Fusion:
             isinstance(layer, Copy) and self.tensors[layer.input].shape == output.shape and keeps_order(layer)
         )
         if idle and not isinstance(layer.epilogue, Result):
-            loaded = Load(layer.reads[0])
-            epilogue = substitute(layer.epilogue, lambda x: loaded if isinstance(x, Result) else x)
-            layer = Pointwise(nodes=layer.nodes, output=layer.output, epilogue=epilogue)
+            layer = as_pointwise(layer, layer.reads[0])
         return replace(layer, epilogue=with_gelu(layer.epilogue, output.dtype))
 
     def _preference(self, writer: Layer) -> tuple[bool, bool, int]:
@@ -224,7 +221,7 @@ def _is_one_operator(layer: Layer) -> bool:
         return len(layer.reads) <= 1 or (
             isinstance(core, Apply) and all(isinstance(o, Load) for o in core.operands)
         )
-    is_product = isinstance(layer, Conv) and layer.window == Window() and layer.groups == 1
+    is_product = isinstance(layer, Conv) and layer.is_product
     if isinstance(layer, Lookup):
         return True
     return not loads(core) if is_product or isinstance(layer, Copy | Normalise) else isinstance(core, Result)

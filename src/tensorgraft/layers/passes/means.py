@@ -20,7 +20,7 @@ def with_means_taken_early(program: Program) -> Program:
         if not isinstance(pool, Pool) or not _is_mean(program, pool):
             continue
         match writer.get(pool.input), program.readers[pool.output]:
-            case Conv() as first, [Conv() as second] if _mixes_channels(first) and _mixes_channels(second):
+            case Conv() as first, [Conv() as second] if first.is_product and second.is_product:
                 wide, narrow = (tensors[name] for name in (first.output, first.input))
                 linear = isinstance(first.epilogue, Result) and pool.output not in loads(second.epilogue)
                 alike = (
@@ -42,10 +42,6 @@ def _is_mean(program: Program, pool: Pool) -> bool:
     whole = pool.window == Window(program.tensors[pool.input].image[1:3], pool.window.stride)
     inner = pool.output not in program.outputs
     return whole and inner and pool.kind == "average" and isinstance(pool.epilogue, Result)
-
-
-def _mixes_channels(conv: Conv) -> bool:
-    return conv.window == Window() and conv.groups == 1
 
 
 @np.errstate(all="ignore")

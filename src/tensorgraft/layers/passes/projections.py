@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorgraft.layers.expression import RESULT, Apply, Constant, Result
-from tensorgraft.layers.layer import Attention, Conv, Layer, Resample, Taps, Window
+from tensorgraft.layers.layer import Attention, Conv, Layer, Resample, Taps
 from tensorgraft.layers.passes.schedule import schedule
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import unused_name
@@ -61,7 +61,7 @@ def with_scales_gathered(program: Program) -> Program:
 
 def _attention_after(program: Program, conv: Conv) -> Layer | None:
     """The attention that alone reads a plain product."""
-    plain = conv.window == Window() and conv.groups == 1 and isinstance(conv.epilogue, Result)
+    plain = conv.is_product and isinstance(conv.epilogue, Result)
     match program.readers[conv.output]:
         case [Attention() as reader] if plain and conv.output not in program.outputs:
             return reader if conv.output in (reader.query, reader.key, reader.value) else None

@@ -8,7 +8,12 @@ import numpy as np
 
 from tensorgraft.layers.expression import RESULT, Constant, Expression, Result, compact, loads, substitute
 from tensorgraft.layers.layer import Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample, Taps
-from tensorgraft.layers.passes.rewriting import redirected, standing_for, with_load_replaced
+from tensorgraft.layers.passes.rewriting import (
+    redirected,
+    standing_for,
+    with_load_replaced,
+    with_result_replaced,
+)
 from tensorgraft.layers.tensor import Tensor
 
 
@@ -102,7 +107,7 @@ class Reshaping:
         if self.tensors[source].shape != self.tensors[first.output].shape:
             return None
         before = self._carried(with_load_replaced(first.epilogue, source, RESULT), copy)
-        epilogue = substitute(copy.epilogue, lambda leaf: before if isinstance(leaf, Result) else leaf)
+        epilogue = with_result_replaced(copy.epilogue, before)
         return replace(standing_for(copy, first), input=source, epilogue=epilogue)
 
     def _carried(self, epilogue: Expression, copy: Copy) -> Expression:

@@ -1,4 +1,4 @@
-"""Changes to single layers that leave what they compute as it is."""
+"""What the passes share: questions about single layers, and changes that keep what they compute."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ import numpy as np
 from tensorgraft.layers.expression import (
     RESULT,
     Apply,
+    Constant,
     Expression,
     Load,
     Result,
@@ -26,6 +27,7 @@ from tensorgraft.layers.layer import (
     Lookup,
     MatMul,
     Normalise,
+    Pointwise,
     Reduce,
     Resample,
     Taps,
@@ -75,6 +77,22 @@ def with_load_replaced(expression: Expression, tensor: str, value: Expression) -
     shared: dict[str, Expression] = {n.tensor: n for n in walk(value) if isinstance(n, Load)}
     shared[tensor] = value
     return substitute(expression, lambda n: shared.setdefault(n.tensor, n) if isinstance(n, Load) else n)
+
+
+def with_result_replaced(epilogue: Expression, value: Expression) -> Expression:
+    return substitute(epilogue, lambda leaf: value if isinstance(leaf, Result) else leaf)
+
+
+def as_pointwise(layer: Layer, result: str) -> Pointwise:
+    """The layer's epilogue alone, given a tensor that holds its result."""
+    epilogue = with_result_replaced(layer.epilogue, Load(result))
+    return Pointwise(nodes=layer.nodes, output=layer.output, epilogue=epilogue)
+
+
+def has_table(layer: Layer) -> bool:
+    """Whether one of the layer's constants differs from row to row."""
+    roots = layer.epilogue, getattr(layer, "operand", None), getattr(layer, "mask", None)
+    return any(isinstance(leaf, Constant) and leaf.value.ndim > 1 for x in roots if x for leaf in walk(x))
 
 
 def composed(first: Resample, second: Resample) -> Resample | None:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers.expression import Constant, Load, Result, substitute, walk
+from tensorgraft.layers.expression import Result
 from tensorgraft.layers.layer import Conv, Copy, Layer, Normalise, Pointwise, Resample, Taps, Window
 from tensorgraft.layers.passes.reshaping import keeps_order, only_reshapes
-from tensorgraft.layers.passes.rewriting import redirected
+from tensorgraft.layers.passes.rewriting import as_pointwise, has_table, redirected
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import Tensor, unused_name
 
@@ -95,7 +95,7 @@ class _Reordering:
             elif layer in self._moves:
                 moved = self._declare(layer.output, replace(self._tensors[layer.output], origin=None))
                 self._views[moved] = self._moved(layer)
-                self._add(_with_result_loaded(layer, moved))
+                self._add(as_pointwise(layer, moved))
             else:
                 self._add(self._regrouped(layer) if isinstance(layer, Copy) else layer)
         return replace(self._program, tensors=self._tensors, layers=tuple(self._layers))
@@ -140,10 +140,12 @@ class _Reordering:
     def _by_row(self, layer: Layer) -> bool:
         if not isinstance(layer, Conv | Normalise | Pointwise) or not layer.reads:
             return False
-        formulas = [layer.epilogue, *([layer.operand] if isinstance(layer, Normalise) else [])]
-        tables = any(isinstance(x, Constant) and x.value.ndim > 1 for each in formulas for x in walk(each))
         shapes = {self._tensors[name].shape[:-1] for name in (layer.output, *layer.reads)}
-        return not tables and len(shapes) == 1 and (not isinstance(layer, Conv) or layer.window == Window())
+        return (
+            not has_table(layer)
+            and len(shapes) == 1
+            and (not isinstance(layer, Conv) or layer.window == Window())
+        )
 
     def _order_wanted(self, layer: Layer) -> tuple[Rows, Shape] | None:
         """A normalisation takes the order that its result is moved to, as the next sum will."""
@@ -209,9 +211,3 @@ class _Reordering:
 
 def _key(view: _View) -> tuple[str, bytes]:
     return view.tensor, view.rows.tobytes()
-
-
-def _with_result_loaded(layer: Layer, name: str) -> Pointwise:
-    loaded = Load(name)
-    epilogue = substitute(layer.epilogue, lambda leaf: loaded if isinstance(leaf, Result) else leaf)
-    return Pointwise(nodes=layer.nodes, output=layer.output, epilogue=epilogue)

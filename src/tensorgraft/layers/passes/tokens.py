@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorgraft.layers.expression import Constant, Expression, Load, Result, substitute, walk
+from tensorgraft.layers.expression import Constant, Expression, Load, Result, substitute
 from tensorgraft.layers.layer import (
     Attention,
     Conv,
@@ -19,6 +19,7 @@ from tensorgraft.layers.layer import (
     Taps,
     Window,
 )
+from tensorgraft.layers.passes.rewriting import has_table
 from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import unused_name
 
@@ -33,15 +34,10 @@ def with_unread_tokens_dropped(program: Program) -> Program:
                 few = len(taps.index) <= _MOST_KEPT * program.tensors[layer.input].shape[1]
                 behind = _serving_only(program, layer) if few else []
                 # Only the first token is in the same place at every length, as a constant's entry must be.
-                movable = not taps.index.any() or not any(map(_has_table, behind))
+                movable = not taps.index.any() or not any(map(has_table, behind))
                 if movable and any(isinstance(each, Conv) for each in behind):
                     return _Narrowing(program, taps).of(behind, layer)
     return program
-
-
-def _has_table(layer: Layer) -> bool:
-    roots = layer.epilogue, getattr(layer, "operand", None), getattr(layer, "mask", None)
-    return any(isinstance(leaf, Constant) and leaf.value.ndim > 1 for x in roots if x for leaf in walk(x))
 
 
 def _serving_only(program: Program, last: Resample) -> list[Layer]:
