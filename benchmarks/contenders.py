@@ -1,9 +1,10 @@
-"""One process of a run on the GPU: it builds some engines for one case, then checks and times each."""
+"""One process of a run on the GPU: it builds some engines, then times and checks each."""
 
 import contextlib
 import gc
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import numpy as np
 
 import tensorgraft as tg
 from tensorgraft import progress
+from tensorgraft.runtime.device import resolve
 from tensorgraft.runtime.memory import Memory
 
 from results import OURS, Case, Row
@@ -26,6 +28,8 @@ from subjects import Batch, Subject, tensors
 from turns import Turns
 
 _CALIBRATED = ("int8", "fp8")
+
+Timer = Callable[[], float]  # gives the milliseconds for a call
 
 
 @dataclass(frozen=True)
@@ -57,15 +61,12 @@ class Contest:
         self._subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
         self._inputs = self._subject.inputs(case.batch)
 
-    def enter(self, engine: str) -> Row:
-        row = Row(self._case, engine)
-        run = self._ours if row.ours else self._xla if engine.startswith("xla") else self._pytorch
-        try:
-            row.error = self._subject.error(run(row))
-        except Exception as error:
-            traceback.print_exc()
-            row.ms, row.failure = None, " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        return row
+    def enter(self, row: Row) -> Timer:
+        """Build the row's engine and check its answer."""
+        build = self._ours if row.ours else self._xla if row.engine.startswith("xla") else self._pytorch
+        outputs, timer = build(row)
+        row.error = self._subject.error(outputs)
+        return timer
 
     def _timed(self, build: Callable[[], Any]) -> tuple[Any, float]:
         """What it built, and the seconds that took, less any wait for the GPU."""
@@ -78,12 +79,13 @@ class Contest:
         with self._turns.take() if description.startswith("Timing") else contextlib.nullcontext():
             yield from items
 
-    def _ours(self, row: Row) -> list[Any]:
+    def _ours(self, row: Row) -> tuple[list[Any], Timer]:
         import gpu_peers
 
         device, inputs = self._settings.device, tensors(self._inputs, self._settings.device)
         precision, _, route = row.engine.removeprefix(f"{OURS}-").partition("-")
         build = {"": self._by_api, "cli": self._by_command_line, "dynamo": self._by_dynamo}[route](precision)
+        before = _allocated(device)
         with tempfile.TemporaryDirectory() as cache:
             if self._settings.cold:
                 os.environ["TENSORGRAFT_CACHE"] = cache
@@ -91,14 +93,19 @@ class Contest:
             if self._settings.cold and not route:
                 row.cached_build_s = self._timed(build)[1]
         row.fallbacks, row.mac_fraction = len(summary.fallbacks), summary.mac_fraction
-        with self._turns.quiet():
-            found = engine(*inputs)
-            row.ms = gpu_peers.median_ms(partial(engine, *inputs), device)
+        found = engine(*inputs)
         outputs = [output.cpu().numpy() for output in (found if isinstance(found, tuple) else [found])]
         if not route:
-            row.device_mib = (_allocated(engine) + sum(output.nbytes for output in outputs)) / 2**20
-            self._profile(engine, row, inputs)
-        return outputs
+            row.device_mib = (_allocated(device) - before + sum(each.nbytes for each in outputs)) / 2**20
+
+        def timer() -> float:
+            milliseconds = gpu_peers.median_ms(partial(engine, *inputs), device)
+            if self._settings.layers and not route:
+                with Path(self._settings.layers).open("a") as file:
+                    file.write(f"== {row.case} {row.engine}\n{engine.profile(inputs, seconds=0.2)}\n\n")
+            return milliseconds
+
+        return outputs, timer
 
     def _by_api(self, precision: str) -> Callable[[], Any]:
         chosen = options(self._subject, precision, self._inputs, self._settings)
@@ -138,12 +145,7 @@ class Contest:
 
         return build
 
-    def _profile(self, engine: tg.Engine, row: Row, inputs: Any) -> None:
-        if self._settings.layers:
-            with self._turns.quiet(), Path(self._settings.layers).open("a") as file:
-                file.write(f"== {row.case} {row.engine}\n{engine.profile(inputs, seconds=0.2)}\n\n")
-
-    def _pytorch(self, row: Row) -> list[Any]:
+    def _pytorch(self, row: Row) -> tuple[list[Any], Timer]:
         import torch
 
         import gpu_peers
@@ -162,31 +164,49 @@ class Contest:
             row.build_s = self._timed(forward)[1]
         else:
             forward = partial(model, *inputs)
-        with self._turns.quiet():
+        with self._turns.take():
             output = forward().float().cpu().numpy()
-            row.ms = (
-                gpu_peers.replay_ms(forward) if device == "cuda" else gpu_peers.median_ms(forward, device)
-            )
-        return [output]
+            call = gpu_peers.captured(forward) if device == "cuda" else forward
+        return [output], partial(gpu_peers.median_ms, call, device)
 
-    def _xla(self, row: Row) -> list[Any]:
+    def _xla(self, row: Row) -> tuple[list[Any], Timer]:
         import xla_peer
 
         build = partial(xla_peer.build, self._subject.onnx, self._inputs["x"])
         # It times kernels in the midst of compiling. Alone, each would hold everyone else up for that long.
         with self._turns.take(shared=True):
             forward, row.build_s = self._timed(build)
-        with self._turns.quiet():
-            output = np.asarray(forward())
-            row.ms = xla_peer.median_ms(forward)
-        return [output]
+        return [np.asarray(forward())], partial(xla_peer.median_ms, forward)
 
 
-def _allocated(engine: tg.Engine) -> int:
+def _allocated(device: str) -> int:
     """The bytes of device memory that tensorgraft holds in this process."""
     gc.collect()
     blocks = (each for each in gc.get_objects() if type(each) is Memory)
-    return sum(block.size for block in blocks if not engine.device.platform.is_pinned(block.address))
+    return sum(block.size for block in blocks if not resolve(device).platform.is_pinned(block.address))
+
+
+@contextlib.contextmanager
+def _failing(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        row.failure = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+
+
+@contextlib.contextmanager
+def _until(deadline: float | None) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise TimeoutError("out of time")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    if deadline:
+        signal.setitimer(signal.ITIMER_REAL, max(deadline - time.time(), 1e-3), 1)  # again, if it is caught
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def main(order: dict[str, Any]) -> None:
@@ -197,9 +217,17 @@ def main(order: dict[str, Any]) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1" if order["crowded"] else "4"
     settings = Settings(**order["settings"])
     turns = Turns(Path(settings.folder), order["cores"])
-    for case, engine in order["entry"]:
-        turns.start_building()
-        print(Contest(Case(**case), settings, turns).enter(engine).line(), file=results)
+    rows, timers = [Row(Case(**case), engine) for case, engine in order["entry"]], []
+    for row in rows:
+        with _failing(row), _until(order["deadline"]):
+            timers.append((row, Contest(row.case, settings, turns).enter(row)))
+        print(f"{time.process_time():.0f} s of CPU by the end of {row.case} {row.engine}", flush=True)
+    with turns.quiet():
+        for row, timer in timers:
+            with _failing(row):
+                row.ms = timer()
+    print(*(row.line() for row in rows), sep="\n", file=results)
+    os._exit(0)  # the others are waiting, and PyTorch takes seconds to close
 
 
 if __name__ == "__main__":

@@ -92,8 +92,7 @@ def compiled(model: nn.Module, turn: Callable[[], AbstractContextManager[None]])
     from torch._inductor.compile_fx import compile_fx
 
     config.freezing = True
-    torch.compiler.reset()  # or an earlier model's guards would be timed too
-    torch.backends.cudnn.benchmark = False  # until `replay_ms`
+    torch.backends.cudnn.benchmark = False  # until `captured`
 
     def backend(graph: torch.fx.GraphModule, example: list[Tensor]) -> Callable[..., Any]:
         run = compile_fx(graph, example)
@@ -107,18 +106,20 @@ def compiled(model: nn.Module, turn: Callable[[], AbstractContextManager[None]])
     return torch.compile(model, backend=backend, dynamic=False)
 
 
-def replay_ms(forward: Callable[[], object]) -> float:
-    def measure() -> float:
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+def captured(forward: Callable[[], object]) -> Callable[[], None]:
+    """A call that replays it as a CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def capture() -> None:
         with torch.no_grad(), torch.cuda.stream(stream):
             for _ in range(3):
                 forward()
             with torch.cuda.graph(graph, stream=stream):
                 forward()
-            return median_ms(graph.replay)
 
     torch.cuda.synchronize()
     torch.backends.cudnn.benchmark = True
     # cuDNN remembers its kernels by thread: a new one chooses them again, by timing them.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(measure).result()
+        thread.submit(capture).result()
+    return lambda _keeps_its_tensors=forward: graph.replay()

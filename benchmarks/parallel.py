@@ -2,14 +2,12 @@
 
 import json
 import os
-import queue
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -19,69 +17,52 @@ from results import Row
 from suites import Entry
 
 _CORES_EACH = 4
-_OUT_OF_TIME = "out of time"
 
 
-def run(entries: Sequence[Entry], settings: Settings, workers: int, seconds: float) -> Iterator[Row]:
-    """A row for every engine, each as soon as it is known. Earlier entries have first call on the cores."""
+def run(entries: Sequence[Entry], settings: Settings, workers: int, deadline: float | None) -> Iterator[Row]:
+    """A row for every engine. So many entries are built at once, until the deadline, and then timed."""
+    for first in range(0, len(entries), workers):
+        yield from _wave(entries[first : first + workers], settings, deadline)
+
+
+def _wave(entries: Sequence[Entry], settings: Settings, deadline: float | None) -> Iterator[Row]:
+    """Earlier entries have first call on the cores."""
     # XLA keeps the others off the GPU while it compiles, which matters least before they need it.
     entries = sorted(entries, key=lambda entry: not entry[0][1].startswith("xla"))
-    cores, workers = sorted(os.sched_getaffinity(0)), min(workers, len(entries))
-    building = cores[1:] if workers > 1 and len(cores) > _CORES_EACH else cores
-    share = min(max(_CORES_EACH, len(building) // max(workers, 1)), len(building))
-    rows: queue.SimpleQueue[Row] = queue.SimpleQueue()
+    cores = sorted(os.sched_getaffinity(0))
+    building = cores[1:] if len(entries) > 1 and len(cores) > _CORES_EACH else cores
+    share = min(max(_CORES_EACH, len(building) // len(entries)), len(building))
     processes: list[subprocess.Popen[str]] = []
-    deadline = time.monotonic() + seconds
 
-    def work(number: int) -> None:
-        entry = entries[number]
+    def work(number: int, entry: Entry) -> list[Row]:
         order = {
             "entry": [(asdict(case), engine) for case, engine in entry],
-            "crowded": len(entries) > 2 * len(cores),
+            "crowded": len(entries) > len(cores),
             "settings": asdict(settings),
             "cores": [building[(number * share + step) % len(building)] for step in range(share)],
-            "niceness": min(4 * number // workers, 19),
+            "niceness": 4 * number // len(entries),
+            "deadline": deadline,
         }
-        left, failure = list(entry), _OUT_OF_TIME
+        with tempfile.TemporaryFile("w+") as log:
+            with _start(order, share, log) as process:
+                processes.append(process)
+                rows = list(map(Row.from_line, process.stdout))
+            log.seek(0)
+            text = log.read()
+        with Path(settings.folder, "log.txt").open("a") as file:
+            file.write(f"== {entry}\n{text}\n")
+        failure = f"status {process.returncode}: {' '.join(text.split())[-200:]}"
+        return rows or [Row(case, engine, failure=failure) for case, engine in entry]
+
+    with ThreadPoolExecutor(len(entries)) as threads:
         try:
-            if time.monotonic() < deadline:
-                with tempfile.TemporaryFile("w+") as log:
-                    with _start(order, share, log) as process:
-                        processes.append(process)
-                        for row in map(Row.from_line, process.stdout):
-                            left.remove((row.case, row.engine))
-                            rows.put(row)
-                    log.seek(0)
-                    text = log.read()
-                if time.monotonic() < deadline:
-                    failure = f"status {process.returncode}: {' '.join(text.split())[-200:]}"
-                with Path(settings.folder, "log.txt").open("a") as file:
-                    file.write(f"== {entry}\n{text}\n")
+            for done in as_completed([threads.submit(work, *each) for each in enumerate(entries)]):
+                yield from done.result()
         finally:
-            for case, engine in left:
-                rows.put(Row(case, engine, failure=failure))
-
-    def stop() -> None:
-        for process in processes:
-            if process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-
-    with ThreadPoolExecutor(max(workers, 1)) as threads:
-        try:
-            for number in range(len(entries)):
-                threads.submit(work, number)
-            awaited = sum(map(len, entries))
-            while awaited:
-                with suppress(queue.Empty):
-                    yield rows.get(timeout=1)
-                    awaited -= 1
-                if time.monotonic() > deadline:
-                    stop()
-        except BaseException:
-            deadline = 0
-            stop()
-            raise
+            for process in processes:
+                if process.poll() is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _start(order: dict[str, object], threads: int, log: object) -> subprocess.Popen[str]:

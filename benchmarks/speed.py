@@ -9,7 +9,6 @@ Exits with 1 if tensorgraft fails or is wrong. Needs PyTorch on a GPU, and timm 
 """
 
 import argparse
-import math
 import os
 import statistics
 import sys
@@ -127,8 +126,8 @@ def arguments() -> argparse.Namespace:
     add("--compile-only", action="store_true", help="fill the kernel cache for --target; needs no GPU")
     add("--pretrained", action="store_true", help="download timm's weights in place of random ones")
     add("--cold", action="store_true", help="build from an empty cache, and then again from the full one")
-    add("--workers", type=int, default=len(os.sched_getaffinity(0)) * 5 // 4, help="builds at once")
-    add("--minutes", type=float, default=math.inf, help="stop after so long, and report what is done")
+    add("--workers", type=int, default=len(os.sched_getaffinity(0)) * 5 // 2, help="builds at once")
+    add("--minutes", type=float, help="stop building after so long, and time what is built")
     add("--results", type=Path, help="a file that takes each row at once, as a line of JSON")
     add("--layers", metavar="FILE", help="a file that takes the time of each of tensorgraft's kernels")
     add("--folder", type=Path, help="keeps the models for another run, and log.txt")
@@ -168,7 +167,8 @@ def main() -> None:
         if args.compile_only:
             compile_only(entries, settings)
             return
-        run = partial(parallel.run, workers=args.workers, seconds=60 * args.minutes)
+        deadline = args.minutes and time.time() + 60 * args.minutes
+        run = partial(parallel.run, workers=args.workers, deadline=deadline)
         for row in (run if args.in_parallel else on_cpu)(entries, settings):
             rows.append(row)
             print(f"{time.monotonic() - start:3.0f} s", *row.cells(), file=sys.stderr, flush=True)

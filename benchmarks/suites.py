@@ -1,4 +1,4 @@
-"""What each suite times, in the order in which it is wanted: a run that is cut short loses the end."""
+"""What each suite times, in the order in which it has call on the cores."""
 
 from collections.abc import Iterator
 
@@ -10,46 +10,48 @@ Entry = tuple[tuple[Case, str], ...]  # for one process, whose engines share its
 _COMPILE, _COMPILE_FP8, _XLA = "torch-compile-fp16", "torch-compile-fp8", "xla-fp16"
 _INT8, _FP8, _FP16 = "tensorgraft-int8", "tensorgraft-fp8", "tensorgraft-fp16"
 
-_UNTUNED = (
-    *("convnext_tiny", "cspdarknet53", "ghostnet_100", "repvgg_a2", "seresnet50", "tf_efficientnetv2_b0"),
-    *("deit_small_patch16_224", "swin_tiny_patch4_window7_224", "distilbert", "roberta_base"),
-)
+# Each with the peer that may beat `_COMPILE` at a large batch.
+_UNTUNED = {
+    **dict.fromkeys(
+        ("cspdarknet53", "ghostnet_100", "repvgg_a2", "seresnet50", "tf_efficientnetv2_b0"), _XLA
+    ),
+    **dict.fromkeys(
+        ("convnext_tiny", "deit_small_patch16_224", "swin_tiny_patch4_window7_224"), _COMPILE_FP8
+    ),
+    **dict.fromkeys(("distilbert", "roberta_base"), _COMPILE_FP8),
+}
 _UNUSUAL = {224: 272, 128: 77}
 
 
 def table() -> Iterator[Entry]:
     """The models that the kernels were tuned to."""
-    convolutional, encoders = (_INT8, _COMPILE, _XLA), (_FP8, _INT8, _COMPILE, _COMPILE_FP8)
-    for model, batches, engines in [
-        ("resnet50", (128,), (*convolutional, _FP16)),
-        ("resnet50", (1, 8, 1024), convolutional),
-        ("bert_base", (64, 1), encoders),
-        ("vit_b16", (64, 1), encoders),
-        ("mobilenetv2_100", (128, 1), convolutional),
-        ("efficientnet_b0", (128,), convolutional),
-        ("bert_base", (64, 1), (_FP16,)),
-        ("vit_b16", (64, 1), (_FP16,)),
+    convolutional, encoders = (_COMPILE, _XLA), (_COMPILE, _COMPILE_FP8)
+    for model, batches, ours, peers in [
+        ("efficientnet_b0", (128,), (_INT8,), convolutional),
+        ("mobilenetv2_100", (128, 1), (_INT8,), convolutional),
+        ("resnet50", (128,), (_INT8, _FP16), convolutional),
+        ("resnet50", (1, 8, 1024), (_INT8,), convolutional),
+        ("bert_base", (64, 1), (_INT8, _FP8, _FP16), encoders),
+        ("vit_b16", (64, 1), (_INT8, _FP8, _FP16), encoders),
     ]:
-        for batch in batches:
-            yield from (((Case(model, usual_size(model), batch), engine),) for engine in engines)
+        for case in (Case(model, usual_size(model), batch) for batch in batches):
+            yield tuple((case, engine) for engine in ours)
+            yield from (((case, peer),) for peer in peers)
 
 
 def wide() -> Iterator[Entry]:
-    """Models that they were not. Each gets one case before any gets its second."""
-    plans = []
-    for number, model in enumerate(_UNTUNED):
-        size = usual_size(model)
-        one, seven, many = (Case(model, size, batch) for batch in (1, 7, 64))
-        first = (many, one) if number % 2 else (one, many)
-        plans.append((first, (Case(model, _UNUSUAL[size], 7), seven)))
-    for turn in range(2):
-        for cases in (plan[turn] for plan in plans):
-            yield tuple((case, _COMPILE) for case in cases)
-            ours = [(case, _INT8) for case in cases]
-            # These find their kernels in the cache. At batch 1, the cost of Dynamo's call shows most.
-            ours += [(case, f"{_INT8}-dynamo") for case in cases if case.batch == 1]
-            ours += [(case, f"{_INT8}-cli") for case in cases[1:] if case.batch == 7]
-            yield tuple(ours)
+    """Models that they were not, at batches 1 and 64, and at 7 of an unusual size. Long entries lead."""
+    cases = [
+        (Case(model, size, 64), Case(model, size, 1), Case(model, _UNUSUAL[size], 7))
+        for model in _UNTUNED
+        for size in [usual_size(model)]
+    ]
+    for many, one, odd in cases:
+        # The other routes find their kernels in the cache. At batch 1, the cost of Dynamo's call shows most.
+        yield (many, _INT8), (one, _INT8), (odd, _INT8), (odd, f"{_INT8}-cli"), (one, f"{_INT8}-dynamo")
+    yield from (((many, _COMPILE), (one, _COMPILE)) for many, one, _ in cases)
+    yield from (((odd, _COMPILE),) for _, _, odd in cases)
+    yield from (((many, _UNTUNED[many.model]),) for many, _, _ in cases)
 
 
 SUITES = {"table": table, "wide": wide}

@@ -18,23 +18,18 @@ class Turns:
         self.waited = 0.0  # seconds
         self._lock = (folder / "gpu.lock").open("w")
         self._building = (folder / "building.lock").open("w")
+        fcntl.flock(self._building, fcntl.LOCK_SH)
         self._held = False
         self._all_cores, self._cores = os.sched_getaffinity(0), cores
         _move_to(cores)
 
-    def start_building(self) -> None:
-        fcntl.flock(self._building, fcntl.LOCK_SH)
-
     @contextmanager
     def quiet(self) -> Iterator[None]:
-        """A turn in which nobody builds. Building uses the GPU in many small ways, which would be timed."""
+        """This process's last turn, once nobody builds: building uses the GPU in many small ways."""
         fcntl.flock(self._building, fcntl.LOCK_UN)
-        fcntl.flock(self._building, fcntl.LOCK_EX)
-        try:
-            with self.take():
-                yield
-        finally:
-            fcntl.flock(self._building, fcntl.LOCK_UN)
+        fcntl.flock(self._building, fcntl.LOCK_EX)  # until the process has ended, and freed its memory
+        with self.take():
+            yield
 
     @contextmanager
     def take(self, *, shared: bool = False) -> Iterator[None]:

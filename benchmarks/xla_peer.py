@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 from jax import lax
+from onnxscript import optimizer
 
 _ROUNDS = 9
 _ROUND_SECONDS = 0.06
@@ -40,21 +41,40 @@ def _mean(x: Any, *_: Any, **__: Any) -> Any:
     return x.mean((1, 2), keepdims=True)
 
 
+def _slice(x: Any, starts: Any, ends: Any, *_: Any) -> Any:
+    """Of channels, as `Split` and `Concat` are."""
+    return x[..., starts[0] : ends[0]]
+
+
+def _pad(x: Any, pads: Any, *_: Any, **__: Any) -> Any:
+    return jnp.pad(x, pads.reshape(2, 4).T[[0, 2, 3, 1]])
+
+
+def _normalise(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, epsilon: float, **_: Any) -> Any:
+    return (x - mean) * (scale * lax.rsqrt(variance + epsilon)) + bias
+
+
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": jnp.add,
+    "BatchNormalization": _normalise,
     "Clip": jnp.clip,
+    "Concat": lambda *parts, **_: jnp.concatenate(parts, -1),
     "Conv": _conv,
-    "Flatten": lambda x, **_: x.reshape(len(x), -1),
     "Gemm": lambda x, weight, bias, **_: x @ weight.T + bias,
     "GlobalAveragePool": _mean,
     "HardSigmoid": lambda x, **_: jax.nn.hard_sigmoid(x),
     "HardSwish": jax.nn.hard_swish,
     "Identity": lambda x: x,
+    "LeakyRelu": lambda x, alpha: jax.nn.leaky_relu(x, alpha),
     "MaxPool": _max_pool,
     "Mul": jnp.multiply,
+    "Pad": _pad,
     "ReduceMean": _mean,
     "Relu": jax.nn.relu,
+    "Reshape": lambda x, *_, **__: x.reshape(len(x), -1),
     "Sigmoid": jax.nn.sigmoid,
+    "Slice": _slice,
+    "Split": lambda x, sizes, **_: jnp.split(x, np.cumsum(sizes)[:-1], -1),
 }
 
 
@@ -64,18 +84,24 @@ def _placed(array: Any) -> Any:
 
 def build(onnx: Path, images: Any) -> Callable[[], Any]:
     """The compiled model, applied to these images."""
-    graph = ir.load(onnx).graph
-    weights = {name: _placed(value.const_value.numpy()) for name, value in graph.initializers.items()}
+    model = ir.load(onnx)
+    model.graph.inputs[0].shape = ir.Shape(images.shape)
+    optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=lambda _: True)
+    graph = optimizer.optimize(model).graph  # with every constant as an initializer
+    constants = {name: value.const_value.numpy() for name, value in graph.initializers.items()}
+    weights = {
+        name: _placed(array) for name, array in constants.items() if array.ndim and array.dtype.kind == "f"
+    }
 
     def forward(weights: dict[str, Any], x: Any) -> Any:
-        values = {**weights, graph.inputs[0].name: x}
+        values = {name: array if array.ndim else array.item() for name, array in constants.items()}
+        values |= {**weights, graph.inputs[0].name: x}
         for node in graph:
             attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-            if node.op_type == "Constant":
-                result = np.float16(attributes["value"].numpy())
-            else:
-                result = _OPERATORS[node.op_type](*(values[each.name] for each in node.inputs), **attributes)
-            values[node.outputs[0].name] = result
+            operands = (values[each.name] for each in node.inputs if each)
+            result = _OPERATORS[node.op_type](*operands, **attributes)
+            results = result if isinstance(result, list) else [result]
+            values |= {output.name: each for output, each in zip(node.outputs, results, strict=True)}
         return values[graph.outputs[0].name]
 
     x = _placed(images)
