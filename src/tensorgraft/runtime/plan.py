@@ -88,9 +88,11 @@ class Grid:
     tiles_across: int
     most: int = 2**31 - 1  # a kernel that sets this has each block take several tiles
 
+    def tiles(self, batch: int, sizes: Sizes = ()) -> int:
+        return -(-resolve(self.rows, sizes) * batch // self.tile_rows) * resolve(self.tiles_across, sizes)
+
     def blocks(self, batch: int, sizes: Sizes = ()) -> int:
-        down = -(-resolve(self.rows, sizes) * batch // self.tile_rows)
-        return min(down * resolve(self.tiles_across, sizes), self.most)
+        return min(self.tiles(batch, sizes), self.most)
 
 
 @dataclass(frozen=True)

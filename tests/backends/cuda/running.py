@@ -1,5 +1,8 @@
 """Running plans, on the interpreter or on a GPU."""
 
+from tensorgraft.backends.cuda import targets
+from tensorgraft.backends.cuda.assembly import assemble, kernel_key
+from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.engine.engine import Engine
 from tensorgraft.runtime.device import resolve
 from tensorgraft.runtime.variant import BATCH, Spec, Variant
@@ -12,3 +15,11 @@ def run(plan, inputs, device):
     built = [(plan.target, Variant(specs(plan.inputs), (plan,)), None)]
     with Engine(None, resolve(device), specs(plan.inputs), specs(plan.outputs), built) as engine:
         return list(engine.run(tuple(inputs)).values())
+
+
+def answer(route, inputs, device):
+    """What these jobs give with these tactics."""
+    target = targets.find(resolve(device).target)
+    compiled = compile_all((job.description(tactic) for job, tactic in route), target)
+    kernels = {kernel_key(text): kernel for text, kernel in compiled.items()}
+    return run(assemble(route[0][0].storage, {len(inputs[0]): route}, kernels, target.name), inputs, device)

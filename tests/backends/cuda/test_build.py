@@ -166,7 +166,7 @@ def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
 @pytest.mark.parametrize("case", encoders.LARGE_PRODUCTS[:2])
 def test_resident_blocks_compile_and_fit_hopper(case):
     target, storage = targets.find("sm_90"), building.Storage(programs.make(case, "int8"), flexible=False)
-    [job] = [job for jobs in building.options(storage, target) for job in jobs[1:]]
+    [job] = [job for jobs in building.options(storage, target) for job in jobs[1:2]]
     [kernel] = compiler.compile_all(map(job.description, job.tactics(target)), target).values()
     assert kernel.threads == 384
 

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 from tensorgraft.backends.cuda import targets
-from tensorgraft.backends.cuda.assembly import assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.layers import reference
 from tensorgraft.runtime.device import resolve
 from tests.backends.cuda import blocks, programs
-from tests.backends.cuda.running import run
+from tests.backends.cuda.running import answer
 
 BATCH = 2
 
@@ -24,14 +23,6 @@ def longest(starts):
 
 def fewest_blocks(job, target):
     return min(job.tactics(target), key=lambda tactic: (job.grid(tactic).blocks(BATCH), -tactic.depth))
-
-
-def answer(storage, route, device):
-    target = targets.find(resolve(device).target)
-    compiled = compile_all((job.description(tactic) for job, tactic in route), target)
-    kernels = {kernel_key(text): kernel for text, kernel in compiled.items()}
-    plan = assemble(storage, {BATCH: route}, kernels, target.name)
-    return run(plan, programs.inputs(storage.program, BATCH), device)
 
 
 @pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -47,10 +38,11 @@ def test_fused_layers_give_the_answer_of_separate_ones(case, dtype, device):
     assert len(job.layers) == blocks.CASES[case]
 
     plain = [(jobs[0], fewest_blocks(jobs[0], target)) for jobs in starts]
-    expected = answer(storage, plain, device)
+    inputs = programs.inputs(storage.program, BATCH)
+    expected = answer(plain, inputs, device)
     for tactic in [fewest_blocks(job, target)] if device == "interpreter" else job.tactics(target)[:4]:
         actual = answer(
-            storage, [*plain[:position], (job, tactic), *plain[position + len(job.layers) :]], device
+            [*plain[:position], (job, tactic), *plain[position + len(job.layers) :]], inputs, device
         )
         if dtype == "float16" and device == "interpreter":  # its sums are ordered by the tile
             programs.assert_matches(storage.program, actual, expected)
@@ -73,10 +65,11 @@ def test_every_way_to_sum_int8_pixels_gives_their_average(size, channels, device
     storage, target = Storage(program, flexible=False), targets.find(resolve(device).target)
     [before], [job], [after] = options(storage, target)
     before, after = ((each, fewest_blocks(each, target)) for each in (before, after))
+    inputs = programs.inputs(program, BATCH)
     first, *others = (
-        answer(storage, [before, (job, tactic), after], device) for tactic in job.tactics(target)
+        answer([before, (job, tactic), after], inputs, device) for tactic in job.tactics(target)
     )
-    programs.assert_matches(program, first, reference.run(program, programs.inputs(program, BATCH)))
+    programs.assert_matches(program, first, reference.run(program, inputs))
     np.testing.assert_equal(others, [first] * len(others))
 
 

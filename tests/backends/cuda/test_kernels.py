@@ -96,7 +96,7 @@ def test_resident_blocks_give_the_bits_of_the_portable_product(case, dtype):
     if resolve("cuda").target != "sm_90":
         pytest.skip("needs Hopper")
     program = programs.make(case, dtype)
-    portable, resident = each_way(program, "cuda", limit=1)
+    portable, resident, *_ = each_way(program, "cuda", limit=1)
     assert "product" in {kernel.entry for kernel in resident.kernels.values()}
     assert_runs_right(program, resident, "cuda")
     inputs = programs.inputs(program, 150)  # several tiles for each processor

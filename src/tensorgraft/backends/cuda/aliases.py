@@ -10,6 +10,7 @@ from tensorgraft.layers.program import Program
 from tensorgraft.layers.tensor import Tensor
 
 ALIGNMENT = 16  # bytes
+CACHE_LINE = 128  # where each array of weights and each buffer starts
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -19,6 +19,8 @@ _TRITON_TYPES = {
 }  # fmt: skip
 
 BORDER_COPIES = 128  # many loads of one address would queue up in the cache
+GROUP_REGISTERS = 232, 232, 160, 112  # for each thread, in blocks of one to four groups that share a `Tape`
+ROOMS = 3  # for each such group, in a chain
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,45 @@ class Copies(NamedTuple):
     sides: int  # tiles of the side input that each group of warps holds
 
 
+class Tape(NamedTuple):
+    """Blocks of weights for the copy engine: a convolution's, then those of the 1x1 convolutions after it."""
+
+    blocks: Any
+    vectors: int  # blocks that come first, and hold the epilogues' vectors
+    steps: int  # of the 1x1 convolutions
+    each: int  # blocks in one such step
+
+
+class Patches(NamedTuple):
+    """The windows of an int8 convolution, as an `Image` that is measured in words of four bytes."""
+
+    pointer: Any
+    pitch: int
+    down: Axis
+    across: Axis
+    direct: bool
+    span: int  # of one tap
+    pieces: int  # of 16 words, in a whole window
+    border: Any  # one tap's zero points, unless they are 0
+    stride: int  # the input for each output row, if that is all there is to read; else 0
+
+
+class Links(NamedTuple):
+    """A convolution of `x`, and the 1x1 convolutions after it."""
+
+    x: Patches
+    first: Output
+    second: Any = None
+    third: Any = None
+    y: Any = None  # the patches of a shortcut, whose output is the second's side input
+    bypassed: Any = None
+    sampled: tuple[Axis, ...] = ()  # a strided 1x1 window, under which alone the second's output is stored
+    # Triton 3.6 loses the constants of nested records that no plain field follows.
+    shortcut: bool = False
+    fetches: bool = False  # whether the second has a side input in memory
+    length: int = 1
+
+
 class Tactic(NamedTuple):
     """One way to run a kernel: the tile that each block computes, and how."""
 
@@ -225,7 +266,7 @@ class Tactic(NamedTuple):
     warps: int = 4
     stages: int = 1
     dealt: bool = False  # see `kernels.tiles`
-    early: bool = False  # whether per-channel vectors load before the main loop
+    early: bool = False  # whether per-channel vectors, or a whole `Tape`, load before the main loop
 
 
 class Run(NamedTuple):
@@ -240,8 +281,17 @@ class Run(NamedTuple):
     batch: Any
 
 
+def run_arguments(step: int, ahead: Any, ahead_bytes: int = 0, beckons: bool = False) -> tuple[Any, ...]:
+    """What is passed for the `Run` of the so-manyth launch, before the batch size."""
+    return ahead, ahead_bytes, int(beckons), step % 2
+
+
 def value_of(size: int | Number) -> int:
     return cast(int, size.value) if isinstance(size, Number) else size  # `int` would fix a `Size`
+
+
+def tiled(tensor: Rows | Image | Output, rows: int, tile: tuple[int, int]) -> Tiled:
+    return Tiled(tensor.pointer, rows, tensor.width, tensor.pitch, tile)
 
 
 def describe(argument: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorgraft.backends.cuda import arena, targets
-from tensorgraft.backends.cuda.aliases import ALIGNMENT, round_up
+from tensorgraft.backends.cuda.aliases import ALIGNMENT, CACHE_LINE, round_up
 from tensorgraft.backends.cuda.arguments import (
     Packed,
     Stored,
@@ -27,7 +27,6 @@ from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedu
 
 Route = Sequence[tuple[Job, Tactic]]
 
-_ALIGNMENT = 128  # a cache line
 _MOST_ELEMENTS = 2**31 - 2**24  # leaves room for a tile to reach past the end
 
 
@@ -99,8 +98,8 @@ class _Weights:
             content = packed.array.ravel().view("uint8").data
             if (digest := hashlib.sha256(content).digest()) not in self._by_digest:
                 self._by_digest[digest] = self._size
-                self.pieces += content, bytes(-len(content) % _ALIGNMENT)
-                self._size += round_up(len(content), _ALIGNMENT)
+                self.pieces += content, bytes(-len(content) % CACHE_LINE)
+                self._size += round_up(len(content), CACHE_LINE)
             self._by_identity[packed] = self._by_digest[digest]
         return self._by_identity[packed]
 
@@ -135,7 +134,7 @@ def _schedule(
         Launch(
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=kernel_key(job.description(tactic)),
-            arguments=(*map(argument, passed((job.arguments, job.rows))), *handover[step], step % 2),
+            arguments=(*map(argument, passed((job.arguments, job.rows))), *handover[step]),
             grid=job.grid(tactic),
             work=work(job, tactic),
         )
@@ -163,7 +162,7 @@ def _place(storage: Storage, jobs: Sequence[Job]) -> tuple[dict[str, int], int]:
 
     lifetimes: dict[str, arena.Lifetime] = {}
     for name, steps in uses.items():
-        nbytes = round_up(storage.buffer_bytes(name), _ALIGNMENT)
+        nbytes = round_up(storage.buffer_bytes(name), CACHE_LINE)
         lifetimes[home[name]] = arena.Lifetime(uses[home[name]][0], steps[-1], nbytes)
     offsets, size = arena.place(lifetimes)
     return {name: offsets[home[name]] for name in uses}, size

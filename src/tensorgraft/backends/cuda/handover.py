@@ -5,29 +5,27 @@ Both measures pay between brief kernels, where latency is all, and cost a little
 
 from collections.abc import Callable, Sequence
 
-from tensorgraft.backends.cuda.arguments import Packed, Tactic, pointers
+from tensorgraft.backends.cuda.aliases import CACHE_LINE, round_up
+from tensorgraft.backends.cuda.arguments import Packed, Tactic, pointers, run_arguments
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.runtime.plan import Pointer
 
 _BRIEF_MICROSECONDS = 10
-_CACHED_BYTES = 32 << 20  # weights of this size stay in the cache from one call to the next
 _MOST_AHEAD = 8 << 20
-_LINE = 128
 
 
 def handovers(
     route: Sequence[tuple[Job, Tactic]], batch: int, target: Target, offset: Callable[[Packed], int]
-) -> list[tuple[Pointer, int, int]]:
-    """For each launch, the `ahead`, `ahead_bytes` and `beckons` of its `Run`."""
+) -> list[tuple[Pointer | int, ...]]:
+    """For each launch, its `run_arguments`."""
     brief = [job.estimate(tactic, batch, target) < _BRIEF_MICROSECONDS for job, tactic in route]
     spans = [_span(job, offset) for job, _ in route]
-    evicted = sum(size for _, size in set(spans)) > _CACHED_BYTES
     found = []
     for step in range(len(route)):
         following = (step + 1) % len(route)
         (start, size), hurried = spans[following], brief[step] and brief[following]
-        found.append((Pointer("weights", start), size if hurried and evicted else 0, int(hurried)))
+        found.append(run_arguments(step, Pointer("weights", start), size if hurried else 0, beckons=hurried))
     return found
 
 
@@ -35,7 +33,7 @@ def _span(job: Job, offset: Callable[[Packed], int]) -> tuple[int, int]:
     """The start and size of the longest run of a job's arrays in the weights, but for huge tables."""
     arrays = (leaf for leaf in pointers(job.arguments) if type(leaf) is Packed)
     runs = [(0, 0)]
-    for start, size in sorted({(offset(leaf), -(-leaf.array.nbytes // _LINE) * _LINE) for leaf in arrays}):
+    for start, size in sorted({(offset(leaf), round_up(leaf.array.nbytes, CACHE_LINE)) for leaf in arrays}):
         first, length = runs[-1]
         runs.append((first, length + size) if first + length == start else (start, size))
     return max((run for run in runs if run[1] <= _MOST_AHEAD), key=lambda run: run[1])

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from tensorgraft.backends.cuda.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, Tiled, passed, pointers
+from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, Tiled, passed, pointers, run_arguments
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu
 from tensorgraft.runtime.cuda.graph import Call, Function, Graph
@@ -60,12 +60,11 @@ class Stopwatch:
 
         arguments = list(map(value, passed((job.arguments, job.rows))))
         turns = range(4 if end - self._memory > 1 << 25 else 12)
+        calls = [[*arguments, *run_arguments(turn, self._memory), batch] for turn in turns]
         times = {}
         for tactic, kernel in kernels.items():
             function, blocks = self._function(kernel), job.grid(tactic).blocks(batch)
-            times[tactic] = self._time(
-                [Call(function, blocks, [*arguments, self._memory, 0, 0, turn % 2, batch]) for turn in turns]
-            )
+            times[tactic] = self._time([Call(function, blocks, each) for each in calls])
         return times
 
     def _spread_noise(self, nbytes: int) -> None:

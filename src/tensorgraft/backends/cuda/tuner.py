@@ -25,9 +25,10 @@ if TYPE_CHECKING:
 
 SHORT_LIST = 4  # for each batch size, or twice that if there is only one
 _CONFIRMING = 3  # where the shipped table has timed the same work, and its winner leads the list
+_HOPELESS = 1.5  # times the estimate for the plain jobs of the same layers
+_SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
 _FARTHEST = 4  # times more or fewer images than a shipped timing's, at which it still says something
 _FILLING = 64  # images; beyond so many, the best tactic hardly changes
-_HOPELESS = 1.5  # times the estimate for the plain jobs of the same layers
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
 
@@ -60,7 +61,7 @@ class Table:
         nearest = min(timed, key=lambda count: abs(math.log(int(count) / images)))
         choice = Choice.from_json(timed[nearest])
         few, many = sorted(min(count, _FILLING) for count in (images, int(nearest)))
-        if many > _FARTHEST * few or choice.tactic not in job.tactics(self._target):
+        if many > _FARTHEST * few:
             return None
         # Not in proportion: a kernel takes its latency however little it has to do.
         there, here = (
@@ -105,7 +106,8 @@ def contenders(
     for position, jobs in enumerate(starts):
         for job in jobs:
             plain = [rivals[0] for rivals in starts[position : position + len(job.layers)]]
-            yield job, [n for n in batches if time(job, n) <= _HOPELESS * sum(time(p, n) for p in plain)]
+            limit = _SLOW_HOPELESS if job.slow_to_compile else _HOPELESS
+            yield job, [n for n in batches if time(job, n) <= limit * sum(time(p, n) for p in plain)]
 
 
 def measure(
@@ -141,7 +143,8 @@ def _time_short_lists(
     listed: dict[Job, dict[Tactic, str]] = {}
     for job, batch in trials.values():
         length = _CONFIRMING if table.has(job, batch) else SHORT_LIST * (2 if sizes[job] == 1 else 1)
-        for choice in _varied(ranked(job, batch, target, table.lookup(job, batch)))[:length]:
+        choices = _varied(ranked(job, batch, target, table.lookup(job, batch)))
+        for choice in choices[: _SLOW_LIST if job.slow_to_compile else length]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
     kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
 

@@ -23,6 +23,7 @@ _TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
 class Chain(Job):
     links: tuple[Convolution, ...]
     shortcut: Convolution | None  # computes the second link's side input
+    sampled: tuple[Axis, ...]
 
     def grid(self, tactic: Tactic) -> Grid:
         return Grid(value_of(self.rows), tactic.rows, 1)
@@ -107,6 +108,7 @@ def _chain(links: Sequence[Convolution], shortcut: Convolution | None) -> Chain:
         shape=", then ".join(job.shape for job in jobs) + (", sampled" if sampled else ""),
         links=tuple(links),
         shortcut=shortcut,
+        sampled=sampled,
     )
 
 

@@ -46,6 +46,11 @@ class Convolution(Job):
     def exact(self) -> bool:
         return self.itemsize == 4 and not self.arguments[1].tf32
 
+    @property
+    def gathers(self) -> bool:
+        """Whether its epilogue loads tensors other than the side input."""
+        return any(isinstance(operand, Stored) for operand in self.arguments[2].epilogue.operands)
+
     def grid(self, tactic: Tactic) -> Grid:
         across = -(-self.width // tactic.columns) * self.arguments[1].groups * self.phases
         return Grid(value_of(self.rows), tactic.rows, across)
@@ -53,11 +58,10 @@ class Convolution(Job):
     def tactics(self, target: Target) -> list[Tactic]:
         out = self.arguments[2]
         stored_bytes = out.pointer.dtype.itemsize
-        # Tensors that an epilogue loads beside its side input are held whole: in large tiles they spill.
-        gathers = any(isinstance(operand, Stored) for operand in out.epilogue.operands)
         found = []
         for rows, columns, warps in _EXACT_TILES if self.exact else _TILES:
-            if gathers and rows * columns > 64 * 32 * warps:
+            # What an epilogue gathers is held whole: in large tiles it spills.
+            if self.gathers and rows * columns > 64 * 32 * warps:
                 continue
             if (columns > 16 and columns >= 2 * self.width) or (columns > 128 and self.depth_bytes < 1024):
                 continue

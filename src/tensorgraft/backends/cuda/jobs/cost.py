@@ -32,6 +32,7 @@ CHAIN_FACTOR = 0.85
 THREE_BLOCKS, FOUR_BLOCKS = 168, 128  # the registers a thread may have, in blocks of four warps
 RESIDENT_LAUNCH = 2500
 RESIDENT_BYTES_A_CYCLE = 3300
+TAPED_LAUNCH = 4000
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,17 @@ def resident(tactic: Tactic, steps: int, side: bool, tiles: int, traffic: int, t
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
     cycles = _slowest(-(-tiles // target.processors) * _slowest(multiply, finish), memory)
     return (RESIDENT_LAUNCH + finish + cycles) / CYCLES_A_MICROSECOND
+
+
+def taped_tile(*, groups: int, steps: int, products: int, loaded: int, finished: int) -> int:
+    """Cycles for groups that each multiply, load and finish so many pieces."""
+    return 285 * steps + groups * (40 * products + 32 * loaded + 245 * finished)
+
+
+def taped(tile: int, tiles: int, traffic: int, target: Target) -> float:
+    """Microseconds for blocks that stay on their processors, and take so many cycles for a tile."""
+    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
+    return (TAPED_LAUNCH + _slowest(-(-tiles // target.processors) * tile, memory)) / CYCLES_A_MICROSECOND
 
 
 def _slowest(*times: float) -> float:

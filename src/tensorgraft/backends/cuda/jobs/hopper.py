@@ -1,8 +1,19 @@
 """Plain matrix products on Hopper's copy engine."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorgraft.backends.cuda.arguments import Copies, Image, Output, Rows, Supplied, Tactic, Tiled, value_of
+from tensorgraft.backends.cuda.arguments import (
+    Copies,
+    Image,
+    Output,
+    Rows,
+    Supplied,
+    Tactic,
+    Tiled,
+    tiled,
+    value_of,
+)
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
@@ -29,39 +40,24 @@ class Resident(Job):
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         copies, out = self.arguments
-        tiles = -(-value_of(self.rows) * batch // tactic.rows) * -(-out.width // tactic.columns)
+        tiles = self.grid(tactic).tiles(batch)
         return cost.resident(tactic, copies.steps, out.side is not None, tiles, self.traffic * batch, target)
 
 
-def product(plain: Convolution, target: Target) -> Resident | None:
+def product(plain: Job, target: Target) -> Iterator[Resident]:
     """The same work, if it is a matrix product between tensors in the arena that is wide and deep enough."""
+    if target.name != "sm_90" or plain.storage.flexible or not isinstance(plain, Convolution):
+        return
     rows, columns = _TILE
     storage, (x, weights, out, cells) = plain.storage, plain.arguments
     tensors: list[Image | Output | Rows] = [x, out, *([out.side] if out.side else [])]
-    if (
-        target.name != "sm_90"
-        or storage.flexible
-        or not x.direct
-        or cells
-        or weights.groups > 1
-        or isinstance(weights.pointer, Supplied)
-    ):
-        return None
+    if not x.direct or cells or weights.groups > 1 or isinstance(weights.pointer, Supplied):
+        return
     if any(each.pointer.buffer in storage.ports or each.pointer.dtype.itemsize > 2 for each in tensors):
-        return None
+        return
     if plain.width <= columns // 2 or plain.depth_bytes < _STEP_BYTES or out.epilogue.supplied:
-        return None
-    depth = _STEP_BYTES // plain.itemsize
-
-    def tiled(tensor: Image | Output | Rows, width: int) -> Tiled:
-        return Tiled(
-            tensor.pointer,
-            value_of(plain.rows),
-            tensor.width,
-            tensor.pitch,
-            (rows, width),
-        )
-
+        return
+    depth, height, half = _STEP_BYTES // plain.itemsize, value_of(plain.rows), (rows, columns // 2)
     steps = -(-weights.pitch // depth)
     result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in tensors[1:]})
     # A shallow product ends before its side input could arrive, so that is fetched a tile ahead.
@@ -71,13 +67,13 @@ def product(plain: Convolution, target: Target) -> Resident | None:
     stages = min((target.shared_bytes - fixed_bytes) // ((rows + columns) * _STEP_BYTES), _MOST_STAGES)
     whole_tiles = stages // steps * steps
     matrix = Tiled(weights.pointer, weights.channels, weights.pitch, weights.pitch, (columns, depth))
-    copies = Copies(tiled(x, depth), matrix, steps, sides)
-    side = out.side and out.side._replace(pointer=tiled(out.side, columns // 2))
-    return Resident(
+    copies = Copies(tiled(x, height, (rows, depth)), matrix, steps, sides)
+    side = out.side and out.side._replace(pointer=tiled(out.side, height, half))
+    yield Resident(
         kernel="hopper.product",
         storage=storage,
         layers=plain.layers,
-        arguments=(copies, out._replace(pointer=tiled(out, columns // 2), side=side)),
+        arguments=(copies, out._replace(pointer=tiled(out, height, half), side=side)),
         rows=plain.rows,
         shape=f"resident {plain.shape}",
         tactic=Tactic(rows, columns, depth, 4, whole_tiles if whole_tiles >= 3 else stages),

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from tensorgraft.backends.cuda.arguments import Number, Output, Stored, Tactic, describe
 from tensorgraft.backends.cuda.storage import Storage
@@ -27,6 +27,7 @@ class Job(ABC):
     arguments: tuple[Any, ...]
     rows: int | Number  # what the kernel multiplies by the batch size
     shape: str  # the work for one image; jobs that agree in it are equally fast, and share their timings
+    slow_to_compile: ClassVar[bool] = False
 
     @abstractmethod
     def tactics(self, target: Target) -> list[Tactic]:

@@ -90,6 +90,12 @@ def normalise(
     )
 
 
+def converted(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
+    """A normalisation and the conversion of its result."""
+    if len(jobs) > 1 and (both := _with_following(jobs[0].storage, jobs[0].layers[0], jobs[1].layers[0])):
+        yield both
+
+
 def embedded(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
     """A look-up whose rows go straight into their normalisation."""
     storage = jobs[0].storage
@@ -104,11 +110,11 @@ def embedded(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
             scaled = isinstance(lookup.epilogue, Apply) and lookup.epilogue.operator != "Add"
             if private and not scaled and program.tensors[name].dtype == FLOAT32:
                 yield normalise(storage, layer, lookup=lookup)
-                if later and (both := with_following(storage, layer, later[0], lookup)):
+                if later and (both := _with_following(storage, layer, later[0], lookup)):
                     yield both
 
 
-def with_following(
+def _with_following(
     storage: Storage, layer: Layer, following: Layer, lookup: Lookup | None = None
 ) -> Normalising | None:
     """Both in one kernel, if the second is a function of the first alone."""

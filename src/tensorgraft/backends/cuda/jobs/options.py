@@ -13,6 +13,7 @@ from tensorgraft.backends.cuda.jobs import (
     streaming,
     strips,
     sums,
+    taped,
     windows,
 )
 from tensorgraft.backends.cuda.jobs.job import Job
@@ -26,26 +27,25 @@ _FUSIONS = (
     strips.pooled,
     strips.expanded,
     gates.gated,
+    normalisation.converted,
     normalisation.embedded,
     normalisation.gathered,
     prologues.prologues,
 )
 _MOST_FUSED = 4
+# Each takes a job, and gives others for the same layers, with kernels that only some GPUs can run.
+_RIVALS = hopper.product, taped.taped
 
 
 def options(storage: Storage, target: Target) -> list[list[Job]]:
     """For each layer that needs a kernel, the jobs that start with it. A job covers consecutive layers."""
     layers = [layer for layer in storage.program.layers if layer.output not in storage.aliases.free]
     singles = [_single(storage, layer) for layer in layers]
-    found = [[job] for job in singles]
-    for start, jobs in enumerate(found):
-        if isinstance(jobs[0], convolutions.Convolution) and (resident := hopper.product(jobs[0], target)):
-            jobs.append(resident)
-        if start + 1 < len(layers) and (
-            both := normalisation.with_following(storage, layers[start], layers[start + 1])
-        ):
-            jobs.append(both)
-        jobs += [job for fuse in _FUSIONS for job in fuse(singles[start : start + _MOST_FUSED], target)]
+    found = []
+    for start, single in enumerate(singles):
+        fused = (job for fuse in _FUSIONS for job in fuse(singles[start : start + _MOST_FUSED], target))
+        jobs = [single, *fused]
+        found.append([*jobs, *(other for job in jobs for offer in _RIVALS for other in offer(job, target))])
     return found
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Run, Tactic
+from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow
 from tensorgraft.backends.cuda.kernels.operands import before_operand, to_operand
 from tensorgraft.backends.cuda.kernels.products import correlate, load_weights, zeros
@@ -30,6 +30,13 @@ def row_start(x: Image, row: tl.tensor) -> tl.tensor:
         line = row // x.across.steps
         _, _, start = corner(x, line // x.down.steps, line % x.down.steps, row % x.across.steps)
     return start
+
+
+@triton.jit
+def is_sampled(row: tl.tensor, down: Axis, across: Axis) -> tl.tensor:
+    """Whether a strided 1x1 window reads this row."""
+    line, column = row // across.extent % down.extent, row % across.extent
+    return (line % down.stride == 0) & (column % across.stride == 0)
 
 
 @triton.jit
@@ -80,9 +87,7 @@ def chain(
     at_row += first_row
     wanted = at_row < rows
     if len(sampled) > 0:
-        down, across = sampled
-        wanted &= at_row // across.extent % down.extent % down.stride == 0
-        wanted &= at_row % across.extent % across.stride == 0
+        wanted &= is_sampled(at_row, *sampled)
     if shortcut:
         pixels = tl.load(
             y.pointer + (row_start(y, row) + tl.arange(0, bypass.pitch)[None, :]), row < rows, 0.0

@@ -11,11 +11,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tensorgraft.backends.cuda.arguments import Copies, Output, Run, Tactic
+from tensorgraft.backends.cuda.kernels.shared import barriers, buffers, drain, fetch, following
 from tensorgraft.backends.cuda.kernels.staging import (
-    barriers,
-    buffers,
-    drain,
-    fetch,
     fetch_side,
     load_vectors,
     product_layout,
@@ -73,12 +70,6 @@ def supply(copies: Copies, out: Output, ring: gl.tuple, tiles: gl.tuple, tactic:
                 fetch(copies.weights, [channel, step * tactic.depth], arrival, right.index(slot))
             fetch(copies.x, [row, step * tactic.depth], arrival, left.index(slot))
             slot, phase = following(slot, phase, tactic)
-
-
-@gluon.jit
-def following(slot: gl.tensor, phase: gl.tensor, tactic: Tactic) -> tuple[gl.tensor, ...]:
-    wraps = slot == tactic.stages - 1
-    return gl.where(wraps, 0, slot + 1), gl.where(wraps, phase ^ 1, phase)
 
 
 @gluon.jit

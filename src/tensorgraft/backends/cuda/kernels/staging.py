@@ -6,14 +6,11 @@ A tile passes in two halves, left and right. A *room* holds the side input of on
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tensorgraft.backends.cuda.arguments import Output, Tactic
+from tensorgraft.backends.cuda.kernels.shared import barriers, buffers, drain, fetch, send
 from tensorgraft.backends.cuda.kernels.tiles import finish
-
-# Triton 3.6 has the longer names.
-fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-send = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 # A tensor core leaves each thread with pairs of columns. Bytes are converted in such pairs.
 ROUND_PAIR = gl.constexpr("""{
@@ -47,21 +44,6 @@ def product_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
-    made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(count):
-        mbarrier.init(made.index(index), count=1)
-    return made
-
-
-@gluon.jit
-def buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(
-        tiles.dtype, [count, tiles.block_shape[0], tiles.block_shape[1]], tiles.layout
-    )
-
-
-@gluon.jit
 def stage(out: Output, rooms: gl.constexpr) -> gl.tuple:
     """Shared memory for two groups of warps. With no side input, each has half a tile and no rooms."""
     results = buffers(out.pointer, 2 * rooms if rooms > 0 else 2)
@@ -71,12 +53,6 @@ def stage(out: Output, rooms: gl.constexpr) -> gl.tuple:
     shape: gl.constexpr = 4 * len(out.epilogue.vectors) + 1, out.pointer.block_shape[1]
     vectors = gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return barriers(4), sides, results, vectors
-
-
-@gluon.jit
-def drain() -> None:
-    """Wait until every result has left shared memory."""
-    tma.store_wait(0)
 
 
 @gluon.jit
