@@ -28,6 +28,8 @@ def test_they_are_compiled_in_other_terms():
             torch.logaddexp(x * 50, 1 / other),
             torch.logaddexp2(x * 50, other),
             torch.atan2(x, other),
+            (x.abs() + 1e-8).log(),
+            1 / (x - 1e-12),
             functional.scaled_dot_product_attention(x, x, x, scale=-0.3),
             *((1 / x).diagonal(*given) + 1 for given in ((0, 2, 3), (3, 2, 3), (1, -1, -2), (-1, 3, 2))),
         ]

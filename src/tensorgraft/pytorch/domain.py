@@ -14,10 +14,9 @@ import torch
 
 from tensorgraft.errors import ModelError
 from tensorgraft.pytorch.regions import Division, Tensors, as_traced, same_random_numbers
-from tensorgraft.pytorch.sizes import Sizes, Speller, evaluate, expression, spell, traced_sizes
+from tensorgraft.pytorch.sizes import Sizes, Speller, evaluate, expression, resized, spell, traced_sizes
 from tensorgraft.pytorch.trace import Function, Trace, input_shapes, value
 from tensorgraft.runtime.conditions import size_text
-from tensorgraft.runtime.inputs import Shape
 
 _SEPARATE = 4  # with more free sizes than this, those on one axis are small together
 _LARGER = 2  # stands for every size from 2
@@ -76,7 +75,7 @@ def _conditions_at(
 ) -> list[str] | None:
     """What the other sizes must keep to when these are small, or None if the module then differs."""
     sizes = traced_sizes(list(traced.values())) | dict(small)
-    inputs = [_resized(t, evaluate(dims, sizes)) for t, dims in zip(example, traced.values(), strict=True)]
+    inputs = [resized(t, evaluate(dims, sizes)) for t, dims in zip(example, traced.values(), strict=True)]
     if not runs_alike(division.trace, function, inputs):
         return None
     free = [
@@ -118,13 +117,3 @@ def _agree(expected: object, actual: object) -> bool:
     wanted, found = (tensor.to(torch.complex64).nan_to_num(0, 0, 0) for tensor in (expected, actual))
     coarse = expected.itemsize == 2 or expected.is_cuda  # a GPU may round to TF32
     return bool((wanted - found).norm() <= (0.02 if coarse else 1e-4) * wanted.norm())
-
-
-def _resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """Cut short or repeated. Where it is empty, zeros."""
-    if not tensor.numel():
-        return tensor.new_zeros(shape)
-    for axis, size in enumerate(shape):
-        if size != tensor.shape[axis]:
-            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
-    return tensor

@@ -49,7 +49,7 @@ class Exporter:
             return exported
         kinds: dict[str, list[int]] = {}
         for index in indices:
-            kinds.setdefault(_kind(self._operations.nodes[index]), []).append(index)
+            kinds.setdefault(kind(self._operations.nodes[index]), []).append(index)
         alike = {members[0]: members for members in kinds.values()}
         faulty = [index for first in self._faulty(list(alike)) for index in alike[first]]
         raise Untranslatable("PyTorch's exporter cannot write it as ONNX", faulty or indices)
@@ -88,11 +88,11 @@ class Exporter:
 
         def copy(node: fx.Node) -> fx.Node:
             if node not in copies and node in self._operations.constants:
-                tensor = self._constant(node)
+                tensor = self.constant(node)
                 root.register_buffer(node.name, _empty(tensor.shape, tensor.dtype).copy_(tensor))
                 copies[node] = graph.get_attr(node.name)
             elif node not in copies:
-                args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), _portable)
+                args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), portable)
                 target = RESPELLED.get(node.target, node.target)
                 copies[node] = graph.call_function(target, tuple(args), dict(kwargs))
                 if node.target in _PERMUTING:  # or the exporter would spell out the strides of what follows
@@ -104,9 +104,9 @@ class Exporter:
         graph.output([copies[node] for node in outputs])
         return Function(operator.call, fx.GraphModule(root, graph))
 
-    def _constant(self, node: fx.Node) -> Any:
+    def constant(self, node: fx.Node) -> Any:
         if node not in self._constants:
-            args, kwargs = fx.map_arg((node.args, node.kwargs), self._constant)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self.constant)
             with torch.autocast(self._operations.device.type, enabled=False):
                 self._constants[node] = node.target(*args, **kwargs)
         return self._constants[node]
@@ -117,20 +117,20 @@ def _is_wanted(node: fx.Node) -> bool:
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=_wide(dtype), device="cpu")
+    return torch.empty(shape, dtype=wide(dtype), device="cpu")
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.bfloat16 else dtype
 
 
-def _portable(argument: Any) -> Any:
+def portable(argument: Any) -> Any:
     if isinstance(argument, torch.device):
         return torch.device("cpu")
-    return _wide(argument) if isinstance(argument, torch.dtype) else argument
+    return wide(argument) if isinstance(argument, torch.dtype) else argument
 
 
-def _kind(node: fx.Node) -> str:
+def kind(node: fx.Node) -> str:
     """The same for nodes that the exporter treats alike."""
     return repr((node.target, fx.map_arg((node.args, node.kwargs), value)))
 

@@ -16,10 +16,12 @@ from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.errors import InputError
 from tensorgraft.graph.signature import spec
 from tensorgraft.partition.regions import Cut, Untranslatable, find_regions
+from tensorgraft.partition.segmenter import Stage
 from tensorgraft.pytorch.exporter import Exporter
 from tensorgraft.pytorch.host import host_code
 from tensorgraft.pytorch.operations import Operations
-from tensorgraft.pytorch.sizes import Sizes, Speller, expression, is_free, spell, traced_sizes
+from tensorgraft.pytorch.probe import Probe
+from tensorgraft.pytorch.sizes import Sizes, Speller, evaluate, expression, is_free, spell, traced_sizes
 from tensorgraft.pytorch.trace import Trace, value
 from tensorgraft.pytorch.translate import Translator
 from tensorgraft.quantize.data.batches import Batch
@@ -28,6 +30,9 @@ from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.inputs import UNNAMED, Shape, matches
 
 Tensors = tuple[torch.Tensor, ...]
+Example = Mapping[fx.Node, torch.Tensor]  # for each argument of a trace, in order
+
+_SAMPLES = 2  # the fewest that a trace holds for
 
 
 class Division:
@@ -59,14 +64,7 @@ class Division:
         }
         device = next((tensor.device for tensor in arguments if tensor.is_cuda), torch.device("cpu"))
         self.operations = Operations(trace, self.weights, device)
-        traced = {name: value(node).shape for name, node in self.inputs.items()}
-        self.cut = self._find_cut(traced_sizes(list(traced.values())), request)
-        speller = Speller(list(traced.values()), [spell(*pair) for pair in traced.items()])
-        self.conditions = Conditions([*speller.assumptions(), *self._exported.assumptions(speller)])
-
-        shapes = [tuple(arguments[position].shape) for position in inputs]
-        if not self.holds(shapes):
-            raise InputError(f"The example inputs have the shapes {shapes}, which the model does not take.")
+        self.cut = self._find_cut(dict(zip(trace.arguments, arguments, strict=True)), request)
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
         """Whether the trace and its ONNX form are right for these shapes, with free sizes raised to 2."""
@@ -103,11 +101,15 @@ class Division:
         kept = self.operations.constants_behind(self.operations.members(compiled))
         return [place for place, node in enumerate(self.trace.arguments) if node in kept]
 
-    def _find_cut(self, sizes: Sizes, request: Request) -> Cut:
+    def _find_cut(self, example: Example, request: Request) -> Cut:
+        sizes = traced_sizes([value(node).shape for node in self.inputs.values()])
         nodes, exporter = self.operations.host_nodes(), Exporter(self.operations, self.weights, sizes)
         while True:
             try:
                 self._exported = exporter.export([i for i, node in enumerate(nodes) if not node.reason])
+                self._settle_conditions(example)
+                if request.check is not False and (wrong := self._exported_wrongly(exporter, example, sizes)):
+                    raise Untranslatable("its ONNX form gives other answers than PyTorch", wrong)
                 break
             except Untranslatable as error:
                 nodes = [
@@ -122,6 +124,32 @@ class Division:
             exclude_ops=as_names(request.exclude_ops),
             exclude_nodes=as_names(request.exclude_nodes),
         )
+
+    def _settle_conditions(self, example: Example) -> None:
+        traced = {name: value(node).shape for name, node in self.inputs.items()}
+        speller = Speller(list(traced.values()), [spell(*pair) for pair in traced.items()])
+        self.conditions = Conditions([*speller.assumptions(), *self._exported.assumptions(speller)])
+        shapes = [tuple(example[node].shape) for node in self.inputs.values()]
+        if not self.holds(shapes):
+            raise InputError(f"The example inputs have the shapes {shapes}, which the model does not take.")
+
+    def _exported_wrongly(self, exporter: Exporter, example: Example, sizes: Sizes) -> list[int]:
+        """Tried on the first samples of the example, or on all of it if the model does not run on those."""
+        shapes = [value(node).shape for node in self.inputs.values()]
+        few = {**sizes, **{s: _SAMPLES for dims in shapes if dims and (s := expression(dims[0])) in sizes}}
+        fits = few != sizes and self.holds([evaluate(dims, few) for dims in shapes])
+        probe = Probe(self.operations, self._exported, exporter.constant)
+        return probe.wrong(self._export_inputs(example), (few, sizes) if fits else (sizes,))
+
+    def _export_inputs(self, example: Example) -> Sequence[torch.Tensor]:
+        """Some may be results of operations that stay in PyTorch, and then all of the trace is run."""
+        wanted, device = list(self._exported.inputs), self.operations.device
+        if all(node in example for node in wanted):
+            return [example[node].detach() for node in wanted]
+        everything = Stage(tuple(range(len(self.operations.nodes))), compiled=False)
+        code = host_code(self.operations, [everything], [], wanted)
+        with as_traced(device), same_random_numbers(device):
+            return [tensor.detach() for tensor in code([], list(example.values()))]
 
     def _whole(self) -> ir.Model | None:
         members = self.operations.members(range(len(self.operations.nodes)))

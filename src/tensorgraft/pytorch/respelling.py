@@ -14,6 +14,8 @@ from torch.nn.functional import softplus
 
 from tensorgraft.pytorch.trace import aten
 
+_TINY = 1e-8
+
 
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
@@ -81,6 +83,18 @@ def _antialiased(op: Any) -> Callable[..., Tensor]:
     return resize
 
 
+def _keeping_tiny_terms(op: Any) -> Callable[..., Tensor]:
+    def add(x: Tensor, other: Any, **options: Any) -> Tensor:
+        """The exporter takes a scalar as small as most epsilons for 0, and drops it."""
+        if isinstance(other, float) and 0 < abs(other) <= _TINY and torch.result_type(x, other) == x.dtype:
+            term = torch.full((1,), other, dtype=x.dtype, device="cpu")
+            total = op(x, term, **options)
+            return total if x.ndim else total[0]
+        return op(x, other, **options)
+
+    return add
+
+
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The exporter multiplies by a mask, which makes NaN of any infinity in the matrix."""
     x = x.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
@@ -98,6 +112,7 @@ def _refuse(*_: Any) -> NoReturn:
 
 RESPELLED: dict[Any, Callable[..., Any]] = {
     **{op.vec: _antialiased(op.vec) for op in (aten._upsample_bicubic2d_aa, aten._upsample_bilinear2d_aa)},
+    **{op: _keeping_tiny_terms(op) for op in (aten.add.Tensor, aten.sub.Tensor)},
     aten.atan2.default: _angle,
     aten.avg_pool2d.default: _average_pool,
     aten.avg_pool3d.default: lambda *args: _average_pool(*args, rank=3),

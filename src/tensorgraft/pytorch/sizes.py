@@ -35,6 +35,16 @@ def evaluate(shape: Sequence[Dim], sizes: Sizes) -> Shape:
     return tuple(int(expression(dim).xreplace(numbers)) for dim in shape)
 
 
+def resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """Cut short or repeated. Where it is empty, zeros."""
+    if not tensor.numel():
+        return tensor.new_zeros(shape)
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    return tensor
+
+
 def traced_sizes(traced: Sequence[Sequence[Dim]]) -> dict[sympy.Symbol, int]:
     """The size that each symbol had while it was traced."""
     return {expression(dim): dim.node.hint for dim in _symbolic(traced) if expression(dim).is_Symbol}
