@@ -11,7 +11,7 @@ import numpy as np
 from tensorgraft.backends.cpu.graft import simulate, tap
 from tensorgraft.builder.describe import layer_precision
 from tensorgraft.builder.recipe import Recipe
-from tensorgraft.compiler.checking.judge import Judge, Metric
+from tensorgraft.compiler.checking.judge import Judge, Metric, require_numbers
 from tensorgraft.compiler.evidence import samples_from
 from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
@@ -74,6 +74,7 @@ def compare(
         engine.prepare(shapes_of(batch))  # or the host might answer in its place
         answers.append(engine.run(batch))
     judge = Judge(recipe.model, float_answers(recipe, samples), request.standard, samples)
+    require_numbers(judge.expected)
     layers = tuple(layer_errors(recipe, engine.device.target, samples))
     return Comparison(sum(map(count_samples, samples)), layers, judge.scores(answers, recipe.precisions))
 

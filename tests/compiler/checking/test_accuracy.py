@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 import tensorgraft as tg
@@ -126,3 +127,18 @@ def test_no_held_out_sample_reaches_the_engine_file(tmp_path):
     int8().save(tmp_path / "e")
     stored = (tmp_path / "e").read_bytes()
     assert not any(sample.tobytes()[:32] in stored for sample in DATA)
+
+
+def test_a_float_model_that_gives_only_nan_is_refused_as_a_reference():
+    model = networks.chain(depth=3)
+    (output,), node = model.graph.output, onnx.helper.make_node
+    model.graph.node.append(node("LogSoftmax", [output.name], ["log"], axis=1))
+    model.graph.node.append(node("Sqrt", ["log"], ["root"]))
+    output.name = "root"
+    options = {"precision": "fp16", "device": "interpreter"}
+    data = networks.data(model, 2)
+    with pytest.raises(tg.InputError, match="only NaN or infinities for 'root'"):
+        tg.compile(model, data, **options)
+    engine = tg.compile(model, data, check=False, **options)
+    with pytest.raises(tg.InputError, match="only NaN"):
+        tg.compare(engine, data)

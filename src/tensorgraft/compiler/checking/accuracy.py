@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from tensorgraft.builder.outline import Outline
 from tensorgraft.builder.recipe import Recipe, reduced
-from tensorgraft.compiler.checking.judge import Judge, Standard
+from tensorgraft.compiler.checking.judge import Judge, Standard, require_numbers
 from tensorgraft.compiler.checking.repair import fewest, most_harmful_first
 from tensorgraft.compiler.evidence import Evidence
 from tensorgraft.compiler.workshop import Workshop
@@ -85,6 +85,8 @@ class Examiner:
             if self.evidence.real:
                 raise
             return None  # random numbers need not be valid inputs
+        if self.evidence.real:
+            require_numbers(expected)
         standard = self.standard if self.evidence.real else _NO_OVERFLOW
         return Judge(self.base.model, expected, standard, self.evidence.samples)
 

@@ -153,6 +153,19 @@ class Judge:
         return Score(", ".join(self.expected[0]), name, float(np.mean(errors)), self.standard.tolerance)
 
 
+def require_numbers(expected: Sequence[Batch]) -> None:
+    """Only finite values are compared, so against an output that has none, any engine would pass."""
+    for name, first in expected[0].items():
+        if isinstance(first, np.ndarray) and metrics.is_real(first):
+            arrays = [batch[name] for batch in expected if batch[name].size]
+            if arrays and not any(np.isfinite(array).any() for array in arrays):
+                raise InputError(
+                    f"The float model gives only NaN or infinities for '{name}' on the samples, so an engine "
+                    "cannot be judged by them. Look at the model's weights and the data's scaling, give real "
+                    "samples in place of a blank example, or compile with check=False."
+                )
+
+
 def _joined(batches: Sequence[Batch]) -> Batch:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
