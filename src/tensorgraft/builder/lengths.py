@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from tensorgraft.builder.options import Ranges
-from tensorgraft.builder.outline import Shapes, batched_inputs, fixed_inputs
+from tensorgraft.builder.outline import batched_inputs, fixed_inputs
 from tensorgraft.graph.lengths import NotUniform, uniform_lengths
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.stretching import stretched
 from tensorgraft.layers.family import Family
 from tensorgraft.layers.program import Program
-from tensorgraft.runtime.inputs import UNNAMED
+from tensorgraft.runtime.inputs import UNNAMED, Shapes
 from tensorgraft.runtime.variant import LENGTH, HostModel, Spec
 
 Steps = Sequence[Program | HostModel]

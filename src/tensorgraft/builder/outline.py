@@ -1,6 +1,6 @@
 """A model cut into fused segments for one set of shapes, before any precision is chosen."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -13,10 +13,8 @@ from tensorgraft.layers.passes.fusion import fuse
 from tensorgraft.layers.program import Program
 from tensorgraft.partition.onnx import Part, Partition, partition
 from tensorgraft.quantize.scheme import Scheme
-from tensorgraft.runtime.inputs import UNNAMED
+from tensorgraft.runtime.inputs import UNNAMED, Shapes
 from tensorgraft.runtime.variant import BATCH, Spec
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from tensorgraft.backends.cpu.graft import graft
 from tensorgraft.builder import describe
 from tensorgraft.builder.lengths import Reach, Steps
 from tensorgraft.builder.options import Options
-from tensorgraft.builder.outline import Outline, Shapes, outline
+from tensorgraft.builder.outline import Outline, outline
 from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
 from tensorgraft.graph.lengths import NotUniform
@@ -28,6 +28,7 @@ from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.quantize.scheme import CPU, GPU, OLDER_GPU, TENSORRT, Scheme
+from tensorgraft.runtime.inputs import Shapes
 from tensorgraft.runtime.plan import Kernel, Plan
 from tensorgraft.runtime.variant import Blob, Variant
 from tensorgraft.summary import Check, Fallback, Summary

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.builder.outline import Shapes, batched_inputs
+from tensorgraft.builder.outline import batched_inputs
 from tensorgraft.builder.recipe import NO_DATA, Scales
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.request import Request
@@ -20,7 +20,7 @@ from tensorgraft.quantize.data.batches import Batch, batches, count_samples
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS
 from tensorgraft.quantize.recording.collect import Delegated, collect
-from tensorgraft.runtime.inputs import shapes_of
+from tensorgraft.runtime.inputs import Shapes, shapes_of
 from tensorgraft.runtime.variant import Spec
 
 Collector = Callable[[Iterable[Batch]], Calibration]

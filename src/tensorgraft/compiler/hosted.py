@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.builder.describe import mac_fraction
-from tensorgraft.builder.outline import Outline, Shapes, fixed_inputs
+from tensorgraft.builder.outline import Outline, fixed_inputs
 from tensorgraft.builder.recipe import Recipe, Segments
 from tensorgraft.compiler.workshop import Workshop, float_model
 from tensorgraft.engine.engine import Engine
@@ -23,7 +23,7 @@ from tensorgraft.quantize.data.batches import Batch, count_samples
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.recording.collect import Recorder
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.inputs import shapes_of
+from tensorgraft.runtime.inputs import Shapes, shapes_of
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary
 

@@ -9,7 +9,6 @@ import onnx
 import onnx_ir as ir
 
 from tensorgraft.builder.options import Options
-from tensorgraft.builder.outline import Shapes
 from tensorgraft.builder.recipe import FIRST_WITH_FP8, Recipe, Scales, scheme_for
 from tensorgraft.compiler.checking.accuracy import Examiner
 from tensorgraft.compiler.checking.judge import Standard
@@ -30,7 +29,7 @@ from tensorgraft.partition.onnx import exclusions
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.interchange import qdq
 from tensorgraft.quantize.precision import Precision, Precisions
-from tensorgraft.runtime.inputs import host_inputs, shapes_of
+from tensorgraft.runtime.inputs import Shapes, host_inputs, shapes_of
 from tensorgraft.summary import Check
 
 Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model | SavedModel

@@ -4,10 +4,10 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorgraft.builder.outline import Shapes, batched_inputs
+from tensorgraft.builder.outline import batched_inputs
 from tensorgraft.errors import InputError
 from tensorgraft.graph.names import require_known
-from tensorgraft.runtime.inputs import UNNAMED, Shape, check_shapes
+from tensorgraft.runtime.inputs import UNNAMED, Shape, Shapes, check_shapes
 from tensorgraft.runtime.variant import Spec
 
 _LARGEST_BATCH = 128

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from tensorgraft.backends.cpu.graft import simulate
 from tensorgraft.builder.lengths import Reach
-from tensorgraft.builder.outline import Outline, Shapes, fixed_inputs, outline
+from tensorgraft.builder.outline import Outline, fixed_inputs, outline
 from tensorgraft.builder.recipe import Recipe, Segments, scheme_for
 from tensorgraft.engine.contents import Built, Policy
 from tensorgraft.engine.engine import Engine
@@ -14,7 +14,7 @@ from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import host
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.inputs import shapes_of
+from tensorgraft.runtime.inputs import Shapes, shapes_of
 from tensorgraft.runtime.plan import Kernel, Plan
 from tensorgraft.runtime.variant import HostModel, Spec, Variant
 from tensorgraft.summary import Summary

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,13 +14,11 @@ from tensorgraft.engine.contents import Built, Policy, Recipe
 from tensorgraft.engine.resources import Resources
 from tensorgraft.engine.runner import Runner
 from tensorgraft.errors import InputError, ModelError, OutOfMemoryError, TensorgraftError
-from tensorgraft.runtime.inputs import Shape, matches
+from tensorgraft.runtime.inputs import Shape, Shapes, matches
 from tensorgraft.runtime.threads import Threads
 from tensorgraft.runtime.variant import BATCH, LENGTH, Spec, Variant
 
 logger = logging.getLogger(__name__)
-
-Shapes = Mapping[str, Shape]
 
 _REMEMBERED_FAILURES = 1024
 

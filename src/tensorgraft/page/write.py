@@ -6,7 +6,6 @@ from typing import Any
 
 import jinja2
 
-from tensorgraft.builder.outline import Shapes
 from tensorgraft.compiler.compare import layer_errors
 from tensorgraft.compiler.evidence import samples_from, stand_in
 from tensorgraft.compiler.reopen import reopen
@@ -20,6 +19,7 @@ from tensorgraft.page import lanes, steps
 from tensorgraft.profile import Profile
 from tensorgraft.quantize.data.batches import Batch, count_samples
 from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.runtime.inputs import Shapes
 from tensorgraft.summary import printable
 from tensorgraft.validation import require_count
 

@@ -14,6 +14,7 @@ from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.variant import ENDLESS, Gap, Spec, SpecWithConditions, SpecWithGaps
 
 Shape = tuple[int, ...]
+Shapes = Mapping[str, Shape]
 
 UNNAMED = "?"
 
