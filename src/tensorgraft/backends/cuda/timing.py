@@ -28,6 +28,11 @@ def footprint(job: Job, batch: int) -> dict[Stored | Packed, int]:
     }
 
 
+def _turns(nbytes: int) -> int:
+    """Launches in a round: enough to hide its start, and so few that another process seldom interrupts it."""
+    return 12 if nbytes <= 1 << 25 else 4 if nbytes <= 1 << 28 else 2
+
+
 class Stopwatch:
     """Times kernels on noise. Everything it takes from the GPU goes back when `cleanup` closes."""
 
@@ -59,7 +64,7 @@ class Stopwatch:
             return leaf if isinstance(leaf, int) else addresses[leaf]
 
         arguments = list(map(value, passed((job.arguments, job.rows))))
-        turns = range(4 if end - self._memory > 1 << 25 else 12)
+        turns = range(_turns(end - self._memory))
         calls = [[*arguments, *run_arguments(turn, self._memory), batch] for turn in turns]
         times = {}
         for tactic, kernel in kernels.items():
