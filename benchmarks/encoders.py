@@ -44,6 +44,13 @@ def vision(**settings: Any) -> Callable[[int], nn.Module]:
     return create
 
 
+def load_pretrained(encoder: Encoder, repository: str) -> None:
+    """Put a published model's weights in the place of the random ones."""
+    weights = type(encoder.model).from_pretrained(repository).state_dict()
+    encoder.model.load_state_dict({name: weights[name] for name in encoder.model.state_dict()})
+
+
+REPOSITORIES = {"bert_base": "google-bert/bert-base-uncased", "vit_b16": "google/vit-base-patch16-224"}
 _TINY = {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512}
 
 # Each is made for a size of input. `subjects.TEXT_MODELS` lists those that take tokens.

@@ -124,7 +124,7 @@ def arguments() -> argparse.Namespace:
     add("--rehearse", action="store_true", help="run the GPU's contenders on the CPU, to test these scripts")
     add("--target", help="such as sm_90: take tactics from the shipped table instead of timing them")
     add("--compile-only", action="store_true", help="fill the kernel cache for --target; needs no GPU")
-    add("--pretrained", action="store_true", help="download timm's weights in place of random ones")
+    add("--pretrained", action="store_true", help="download weights in place of random ones")
     add("--cold", action="store_true", help="build from an empty cache, and then again from the full one")
     add("--workers", type=int, default=len(os.sched_getaffinity(0)) * 5 // 2, help="builds at once")
     add("--minutes", type=float, help="stop building after so long, and time what is built")

@@ -111,17 +111,19 @@ class Subject:
         if timm.is_model(self.name):
             fixed = timm.get_pretrained_cfg(self.name).fixed_input_size
             model = timm.create_model(self.name, self.pretrained, img_size=self.size if fixed else None)
-        elif self.pretrained:
-            raise SystemExit(f"There are no pretrained weights for '{self.name}'.")
-        elif self.name in NETWORKS:
+        elif self.name in NETWORKS and not self.pretrained:
             model = NETWORKS[self.name]()
         else:
-            from encoders import ENCODERS
+            from encoders import ENCODERS, REPOSITORIES, load_pretrained
 
+            if self.pretrained and self.name not in REPOSITORIES:
+                raise SystemExit(f"There are no pretrained weights for '{self.name}'.")
             if self.name not in ENCODERS:
                 own = ", ".join([*NETWORKS, *ENCODERS])
                 raise SystemExit(f"'{self.name}' is not a timm model, a .onnx file or one of {own}.")
             model = ENCODERS[self.name](self.size)
+            if self.pretrained:
+                load_pretrained(model, REPOSITORIES[self.name])
         if not self.pretrained:
             _enliven(model, tensors(self.noise(8, seed=0)))
         return model.eval().requires_grad_(False)
