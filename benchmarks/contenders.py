@@ -1,4 +1,4 @@
-"""One process of a run on the GPU: it builds some engines, then times and checks each."""
+"""One process of a run on the GPU: it builds and checks some engines, then times each."""
 
 import contextlib
 import gc
