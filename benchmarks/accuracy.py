@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 import tensorgraft as tg
-from tensorgraft.compiler.project import prepare
+from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.prepared_model import prepare
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.workshop import Workshop
 from tensorgraft.runtime.device import resolve
 from tensorgraft.summary import table
 
@@ -69,11 +69,11 @@ def built(subject: Subject, evaluation: list[Batch], **options: Any) -> tuple[Lo
 
 def simulated(subject: Subject, evaluation: list[Batch], **options: Any) -> tuple[Logits, tg.Summary]:
     """The decisions of `tg.compile(target=...)`, and their arithmetic worked out on the CPU."""
-    project = prepare(subject.onnx, Request(**options), SIMULATED)
-    workshop = Workshop(SIMULATED, project.shapes)
-    recipe = project.decide(workshop)
-    answers = workshop.simulate(recipe, evaluation)
-    return [logits for answer in answers for logits in answer.values()], workshop.summary(recipe)
+    prepared = prepare(subject.onnx, Request(**options), SIMULATED)
+    builds = BuildCache(SIMULATED, prepared.shapes)
+    recipe = prepared.decide(builds)
+    answers = builds.simulate(recipe, evaluation)
+    return [logits for answer in answers for logits in answer.values()], builds.summary(recipe)
 
 
 def measure(subject: Subject, calibration: list[Batch], evaluation: list[Batch]) -> Iterator[Row]:

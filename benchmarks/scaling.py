@@ -21,8 +21,8 @@ import onnx
 from tensorgraft.frontends.read import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.specialise import specialise
-from tensorgraft.layers.lowering import lower
-from tensorgraft.layers.passes.fusion import fuse
+from tensorgraft.ir.lowering import lower
+from tensorgraft.ir.passes.fusion import fuse
 from tensorgraft.partition.onnx import partition
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.convert import quantize

@@ -15,7 +15,7 @@ import tensorgraft as tg
 from tensorgraft.backends.cuda import targets, tuner
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.builder.outline import outline
+from tensorgraft.compiler.building.outline import outline
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.scheme import GPU
 from tensorgraft.runtime.cuda.driver import open_gpu

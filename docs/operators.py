@@ -4,7 +4,7 @@ import inspect
 from collections import defaultdict
 from pathlib import Path
 
-from tensorgraft.layers.lowering import LOWERINGS
+from tensorgraft.ir.lowering import LOWERINGS
 
 PAGE = Path(__file__).with_suffix(".md")
 MARK = "<!-- The table is written by operators.py. -->\n"

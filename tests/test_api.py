@@ -71,10 +71,10 @@ def test_importing_and_asking_for_help_load_nothing_slow(arguments):
 def test_the_library_logs_nothing_until_it_is_asked_to():
     script = """
 import logging, tensorgraft
-log = logging.getLogger("tensorgraft.engine")
+log = logging.getLogger("tensorgraft.runtime.engine")
 log.warning("unasked")
 logging.basicConfig()
 log.warning("asked")
 """
     found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert found.stderr == "WARNING:tensorgraft.engine:asked\n"
+    assert found.stderr == "WARNING:tensorgraft.runtime.engine:asked\n"

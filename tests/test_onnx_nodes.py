@@ -22,7 +22,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case import node as suite
 
 import tensorgraft as tg
-from tensorgraft.layers.lowering import LOWERINGS
+from tensorgraft.ir.lowering import LOWERINGS
 from tensorgraft.runtime.device import resolve
 from tests import models
 

@@ -1,7 +1,7 @@
 import json
 import math
 
-from tensorgraft.engine import codec
+from tensorgraft.runtime.engine import codec
 from tensorgraft.summary import Check, Fallback, FusedLayer, Score, Segment, Summary
 
 SUMMARY = Summary(

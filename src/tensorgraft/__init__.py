@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from tensorgraft.compiler.compare import compare
     from tensorgraft.compiler.compile import compile
     from tensorgraft.compiler.export import export
-    from tensorgraft.engine.engine import Engine
-    from tensorgraft.engine.file import load
-    from tensorgraft.page.write import report
     from tensorgraft.quantize.calibration import Calibration
     from tensorgraft.quantize.data.images import Preprocessing
+    from tensorgraft.reporting.write import report
+    from tensorgraft.runtime.engine.engine import Engine
+    from tensorgraft.runtime.engine.file import load
     from tensorgraft.summary import Summary
 
 # ONNX Runtime reads this as it is imported, and otherwise sends telemetry.
@@ -63,7 +63,7 @@ __all__ = [
 # Imported on first use, so that a process that only runs saved engines never loads the compiler.
 _HOMES = {
     "Calibration": "quantize.calibration",
-    "Engine": "engine.engine",
+    "Engine": "runtime.engine.engine",
     "LiveCalibration": "compiler.calibrate",
     "Preprocessing": "quantize.data.images",
     "Summary": "summary",
@@ -71,8 +71,8 @@ _HOMES = {
     "compare": "compiler.compare",
     "compile": "compiler.compile",
     "export": "compiler.export",
-    "load": "engine.file",
-    "report": "page.write",
+    "load": "runtime.engine.file",
+    "report": "reporting.write",
 }
 _FRAMEWORKS = ("pytorch", "ray", "tensorflow")  # not in `__all__`, as each needs an extra
 

@@ -8,25 +8,25 @@ import pytest
 
 import tensorgraft as tg
 from tensorgraft.compiler import choice
-from tensorgraft.compiler.project import prepare
+from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.prepared_model import prepare
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.workshop import Workshop
-from tensorgraft.layers import reference
-from tensorgraft.layers.layer import Attention, Conv, Normalise
-from tensorgraft.layers.tensor import FLOAT8, FLOAT16, INT8
+from tensorgraft.ir import reference
+from tensorgraft.ir.layer import Attention, Conv, Normalise
+from tensorgraft.ir.tensor import FLOAT8, FLOAT16, INT8
 from tests import encoders, models, networks
 
 DATA, NEW = encoders.padded(96), encoders.padded(4, seed=1)
 
 
 def decided(model, precision, target="sm_90", data=DATA, **options):
-    project = prepare(model, Request(calibration=data, precision=precision, **options), target)
-    workshop = Workshop(target, project.shapes)
-    return workshop, project.decide(workshop)
+    prepared = prepare(model, Request(calibration=data, precision=precision, **options), target)
+    builds = BuildCache(target, prepared.shapes)
+    return builds, prepared.decide(builds)
 
 
-def only_program(workshop, recipe):
-    ((_, program),) = workshop.segments(recipe, workshop.outline(recipe))
+def only_program(builds, recipe):
+    ((_, program),) = builds.segments(recipe, builds.outline(recipe))
     return program
 
 
@@ -42,8 +42,8 @@ def float_error(model, actual):
 @pytest.mark.parametrize(("precision", "dtype", "most"), [("int8", INT8, 0.04), ("fp8", FLOAT8, 0.12)])
 def test_products_read_8_bits_and_the_residual_stream_keeps_16(precision, dtype, most):
     model = encoders.text(layers=2)
-    workshop, recipe = decided(model, precision, check=False)
-    program = only_program(workshop, recipe)
+    builds, recipe = decided(model, precision, check=False)
+    program = only_program(builds, recipe)
     for layer in program.layers:
         read = [program.tensors[name].dtype for name in layer.reads]
         if isinstance(layer, Conv):
@@ -53,7 +53,7 @@ def test_products_read_8_bits_and_the_residual_stream_keeps_16(precision, dtype,
         if isinstance(layer, Normalise):
             assert dtype not in read
     (exact,) = reference.run(program, [NEW[name] for name in program.inputs])
-    (simulated,) = workshop.simulate(recipe, [NEW])[0].values()
+    (simulated,) = builds.simulate(recipe, [NEW])[0].values()
     assert float_error(model, exact) < most
     assert error(simulated, exact) < most / 3
 
@@ -85,29 +85,32 @@ def sparse_features():
 )
 def test_auto_gives_fp8_to_the_products_that_it_suits(precision, target, second):
     model = sparse_features()
-    workshop, recipe = decided(model, precision, target, networks.data(model, 256), tolerance=1)
-    found = {layer.name: layer.precision for layer in workshop.summary(recipe).layers}
+    builds, recipe = decided(model, precision, target, networks.data(model, 256), tolerance=1)
+    found = {layer.name: layer.precision for layer in builds.summary(recipe).layers}
     assert (found["first"], found["second"]) == ("int8", second)
 
 
 def test_fp8_races_only_once_int8_needs_repair(monkeypatch):
     raced = []
 
-    def timings(examiner, candidates):
+    def timings(accuracy_check, candidates):
         raced.append([recipe.precisions.default for recipe in candidates])
         return [
             {"int8": 1.5 if c.check.raised else 1, "fp8": 1}.get(c.precisions.default, 2) for c in candidates
         ]
 
-    def approve(examiner, recipe):
+    def approve(accuracy_check, recipe):
         return replace(
             recipe, check=replace(recipe.check, raised=("a",) * (recipe.precisions.default == "int8"))
         )
 
     monkeypatch.setattr(choice, "_timings", timings)
-    monkeypatch.setattr(choice.Examiner, "approve", approve)
-    project = prepare(encoders.text(), Request(calibration=DATA), "sm_90")
-    assert project.decide(Workshop("sm_90", project.shapes, object(), tune=False)).precisions.default == "fp8"
+    monkeypatch.setattr(choice.AccuracyCheck, "approve", approve)
+    prepared = prepare(encoders.text(), Request(calibration=DATA), "sm_90")
+    assert (
+        prepared.decide(BuildCache("sm_90", prepared.shapes, object(), tune=False)).precisions.default
+        == "fp8"
+    )
     assert raced == [["int8", "fp16", None], ["int8", "fp8", "fp16", None]]
 
 
@@ -150,9 +153,9 @@ def test_fp8_is_exported_as_standard_onnx(tmp_path, style):
 
 def test_a_convolutional_network_runs_in_fp8():
     model = models.resnet(width=16)
-    workshop, recipe = decided(model, "fp8", data=networks.data(model), check=False)
-    program, batch = only_program(workshop, recipe), models.feeds(model, 2, seed=5)
-    (exact,), (simulated,) = reference.run(program, [batch["x"]]), workshop.simulate(recipe, [batch])
-    assert workshop.summary(recipe).mac_fraction["fp8"] > 0.9
+    builds, recipe = decided(model, "fp8", data=networks.data(model), check=False)
+    program, batch = only_program(builds, recipe), models.feeds(model, 2, seed=5)
+    (exact,), (simulated,) = reference.run(program, [batch["x"]]), builds.simulate(recipe, [batch])
+    assert builds.summary(recipe).mac_fraction["fp8"] > 0.9
     assert error(exact, models.run(model, batch)["logits"]) < 0.05
     assert error(simulated["logits"], exact) < 0.02

@@ -18,26 +18,26 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorgraft as tg
-from tensorgraft.builder.recipe import Recipe
-from tensorgraft.engine import archive
-from tensorgraft.engine.contents import Policy
-from tensorgraft.engine.engine import Engine
-from tensorgraft.engine.file import load
+from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.frontends.bounds import require_inputs
 from tensorgraft.frontends.mxnet import checkpoint, operators
 from tensorgraft.frontends.mxnet.convert import OPERATORS
 from tensorgraft.graph import serialise
 from tensorgraft.graph.clean import clean
-from tensorgraft.layers.tensor import Origin
+from tensorgraft.ir.tensor import Origin
 from tensorgraft.quantize.calibration import MAGIC, VERSION, Calibration
 from tensorgraft.quantize.interchange import tensorrt
 from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
 from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.runtime.device import CPU
+from tensorgraft.runtime.engine import archive
+from tensorgraft.runtime.engine.contents import Policy
+from tensorgraft.runtime.engine.engine import Engine
+from tensorgraft.runtime.engine.file import load
 from tensorgraft.runtime.plan import Lengths
-from tests.engine import toy
 from tests.frontends.mxnet import files as mxnet
 from tests.fuzz.mutation import join, split
+from tests.runtime.engine import toy
 
 
 class Target(NamedTuple):

@@ -44,7 +44,7 @@ def text_model():
 
 
 def saved_model(path):
-    importlib.import_module("tests.tensorflow.graphs").resnet().export(path, verbose=False)
+    importlib.import_module("tests.integrations.tensorflow.graphs").resnet().export(path, verbose=False)
 
 
 def model(proto):

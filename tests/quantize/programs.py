@@ -9,11 +9,11 @@ from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.specialise import specialise
-from tensorgraft.layers import reference
-from tensorgraft.layers.layer import Conv
-from tensorgraft.layers.lowering import lower
-from tensorgraft.layers.passes.fusion import fuse
-from tensorgraft.layers.program import Program
+from tensorgraft.ir import reference
+from tensorgraft.ir.layer import Conv
+from tensorgraft.ir.lowering import lower
+from tensorgraft.ir.passes.fusion import fuse
+from tensorgraft.ir.program import Program
 from tensorgraft.quantize import convert
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.recording.collect import collect

@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 from tensorgraft.errors import CalibrationError, FileError
-from tensorgraft.layers.tensor import Origin
+from tensorgraft.ir.tensor import Origin
 from tensorgraft.quantize import saved
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.fingerprint import fingerprint

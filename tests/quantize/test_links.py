@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tensorgraft.layers.tensor import FLOAT16, INT8
+from tensorgraft.ir.tensor import FLOAT16, INT8
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tests import models
-from tests.layers.checks import started
+from tests.ir.checks import started
 from tests.quantize.programs import quantize
 
 IMAGE = ("batch", 8, 6, 6)

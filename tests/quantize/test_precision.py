@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorgraft.layers.layer import Pointwise
+from tensorgraft.ir.layer import Pointwise
 from tensorgraft.quantize.scheme import CPU, GPU
 from tests import models
 from tests.quantize.programs import quantize

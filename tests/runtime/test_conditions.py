@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 import tensorgraft as tg
-from tensorgraft.engine import codec
 from tensorgraft.runtime.conditions import Conditions
+from tensorgraft.runtime.engine import codec
 from tensorgraft.runtime.inputs import check_shapes
 from tensorgraft.runtime.variant import SpecWithConditions, SpecWithGaps
 

@@ -132,7 +132,7 @@ def export(
 ) -> None:
     """Write Q/DQ ONNX or a TensorRT calibration cache."""
     from tensorgraft.compiler.request import Request
-    from tensorgraft.engine.archive import is_engine_file
+    from tensorgraft.runtime.engine.archive import is_engine_file
 
     require_writable(output, source, calibration, check_data)
     arguments: dict[str, Any] = {

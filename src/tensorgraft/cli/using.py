@@ -100,7 +100,7 @@ def inspect(
     as_json: o.Json = False,
 ) -> None:
     """Show what an engine file holds. It needs no GPU."""
-    from tensorgraft.engine.file import located, summaries
+    from tensorgraft.runtime.engine.file import located, summaries
 
     preprocessing = o.preprocessing(resize, crop, mean, std)
     if html:
@@ -151,7 +151,7 @@ def _number(value: object) -> str:
 
 def _batches(engine: "tg.Engine", sizes: list[int] | None, files: o.Texts) -> list[dict[str, Any]]:
     from tensorgraft.cli.arrays import read_inputs
-    from tensorgraft.compiler.evidence import stand_in
+    from tensorgraft.compiler.check_data import stand_in
     from tensorgraft.runtime.inputs import host_inputs
 
     if files:

@@ -2,9 +2,9 @@
 
 `compile`, `calibrate`, `compare` and `export` are those functions. A build takes three steps:
 
-1. `project` reads the model, and with `evidence` and `shapes` what the `request` says of its data.
-2. `choice` races the precisions, and `checking/` judges and repairs them. Both build in a `workshop`.
-3. `build` makes the engine.
+1. `prepared_model` reads the model, and with `check_data` and `shapes` what the `request` says of its data.
+2. `choice` times the precisions, and `checking/` judges and repairs them. Both build in a `build_cache`.
+3. `build` makes the engine, with `building/`.
 
 A model that stays in PyTorch or TensorFlow takes the same steps through `frameworks`, `hosted` and `grafted`.
 """

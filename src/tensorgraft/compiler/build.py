@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tensorgraft.backends.cuda.targets import require
-from tensorgraft.builder.options import Ranges
-from tensorgraft.builder.recipe import Recipe
-from tensorgraft.compiler.project import Project
-from tensorgraft.compiler.workshop import Workshop
-from tensorgraft.engine.contents import Built, Policy
-from tensorgraft.engine.engine import Engine
+from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.building.options import Ranges
+from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.compiler.prepared_model import PreparedModel
 from tensorgraft.graph.signature import signature
 from tensorgraft.runtime.device import Device, resolve
+from tensorgraft.runtime.engine.contents import Built, Policy
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.validation import require_count
 
 log = logging.getLogger(__name__)
@@ -54,16 +54,16 @@ class Placement:
         return Engine(recipe, self.place, *signature(recipe.model), built, policy)
 
 
-def build(project: Project, placement: Placement) -> Engine:
-    ranges = project.recipe.options.ranges
-    if project.shapes is None:
-        return placement.engine(project.recipe, [], ranges)
-    workshop = Workshop(placement.wanted, project.shapes, placement.workbench, tune=placement.target is None)
-    log.info("Building for %s, with inputs %s", placement.wanted, dict(project.shapes))
-    recipe = project.decide(workshop)  # partition, layers, quantize, accuracy check
-    built = workshop.built(recipe)  # backends
+def build(prepared: PreparedModel, placement: Placement) -> Engine:
+    ranges = prepared.recipe.options.ranges
+    if prepared.shapes is None:
+        return placement.engine(prepared.recipe, [], ranges)
+    builds = BuildCache(placement.wanted, prepared.shapes, placement.workbench, tune=placement.target is None)
+    log.info("Building for %s, with inputs %s", placement.wanted, dict(prepared.shapes))
+    recipe = prepared.decide(builds)  # partition, layers, quantize, accuracy check
+    built = builds.built(recipe)  # backends
     summary = built.summary
     log.info("Built in %s; accuracy %s: %s", summary.precision, summary.check.status, summary.check.detail)
     for fallback in summary.fallbacks:
         log.debug("The host runs '%s': %s", fallback.node, fallback.reason)
-    return placement.engine(workshop.stocked(recipe, built.variant), [built], ranges)
+    return placement.engine(builds.stocked(recipe, built.variant), [built], ranges)

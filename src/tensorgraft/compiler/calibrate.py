@@ -4,20 +4,20 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from tensorgraft.builder.recipe import Recipe
+from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.compiler.check_data import collector_for, read_batches
 from tensorgraft.compiler.compile import compile
-from tensorgraft.compiler.evidence import collector_for, read_batches
 from tensorgraft.compiler.frameworks import hosting, is_pytorch
 from tensorgraft.compiler.holdout import HoldOut
-from tensorgraft.compiler.project import Model, open_model
+from tensorgraft.compiler.prepared_model import Model, open_model
 from tensorgraft.compiler.request import Names, Request
-from tensorgraft.engine.contents import Policy
-from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.recording.collect import Recorder, is_recordable
 from tensorgraft.runtime.device import CPU
+from tensorgraft.runtime.engine.contents import Policy
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import host_inputs
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from tensorgraft.builder.recipe import Recipe
-from tensorgraft.compiler.checking.accuracy import Examiner
-from tensorgraft.compiler.evidence import stand_in
-from tensorgraft.compiler.workshop import for_usual_batch
+from tensorgraft.compiler.build_cache import for_usual_batch
+from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.compiler.check_data import stand_in
+from tensorgraft.compiler.checking.accuracy import AccuracyCheck
 from tensorgraft.errors import AccuracyError, InputError
 from tensorgraft.graph.signature import signature
 from tensorgraft.progress import track
@@ -22,14 +22,14 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 200, 0.5
 _WORTHWHILE = 0.97  # the share of a more exact build's time that a less exact one must get under
 
 
-def fastest(examiner: Examiner, precisions: Sequence[Precision | None]) -> Recipe:
+def fastest(accuracy_check: AccuracyCheck, precisions: Sequence[Precision | None]) -> Recipe:
     """`precisions` run from the least exact to the most. Where none can be timed, the first to pass wins.
 
     A candidate is checked only once it is the fastest left, and races again if the check changed it. Fp8 is
     no faster than int8, whose single layers may take it anyway, so it races only if int8 fails as it stands.
     """
-    base = examiner.base
-    cut = examiner.workshop.outline(base)
+    base = accuracy_check.base
+    cut = accuracy_check.builds.outline(base)
     may_mix = "fp8" in precisions and any(on_tokens(p, layer) for _, p in cut.segments for layer in p.layers)
     recipes = {
         p: replace(base, precisions=Precisions(p, base.precisions.overrides, mixed=may_mix and p == "int8"))
@@ -39,19 +39,19 @@ def fastest(examiner: Examiner, precisions: Sequence[Precision | None]) -> Recip
     candidates = list(recipes.values())
     if not cut.segments:
         return candidates[-1]
-    if base.target != "cpu" and cut.partition.fallbacks and examiner.workshop.device:
+    if base.target != "cpu" and cut.partition.fallbacks and accuracy_check.builds.device:
         candidates.append(replace(base, precisions=Precisions(None), host_only=True))
 
     approved: list[Recipe] = []
     while True:
-        best, notes = _race(examiner, candidates)
+        best, notes = _race(accuracy_check, candidates)
         if best in approved:
             return replace(best, notes=best.notes + notes)
         if reserve and may_mix and best.precisions.default == "int8":  # for the next race, if there is one
             candidates.insert(1, reserve)
             reserve = None
         try:
-            checked = examiner.approve(best)
+            checked = accuracy_check.approve(best)
         except AccuracyError as error:
             log.info("%s", error)
             candidates.remove(best)
@@ -64,10 +64,10 @@ def fastest(examiner: Examiner, precisions: Sequence[Precision | None]) -> Recip
         approved.append(checked)
 
 
-def _race(examiner: Examiner, candidates: Sequence[Recipe]) -> tuple[Recipe, tuple[str, ...]]:
+def _race(accuracy_check: AccuracyCheck, candidates: Sequence[Recipe]) -> tuple[Recipe, tuple[str, ...]]:
     if len(candidates) == 1:
         return candidates[0], ()
-    seconds = _timings(examiner, candidates) if examiner.workshop.device else None
+    seconds = _timings(accuracy_check, candidates) if accuracy_check.builds.device else None
     if seconds is None:
         return candidates[0], ("The precision was chosen without timing, which cannot be done here.",)
     best = len(candidates) - 1
@@ -75,17 +75,19 @@ def _race(examiner: Examiner, candidates: Sequence[Recipe]) -> tuple[Recipe, tup
         if seconds[index] < _WORTHWHILE * seconds[best]:
             best = index
     times = ", ".join(f"{_label(c)} {1000 * s:.3g} ms" for c, s in zip(candidates, seconds, strict=True))
-    return candidates[best], (f"Timed at batch {examiner.base.options.batches[1]}: {times}.",)
+    return candidates[best], (f"Timed at batch {accuracy_check.base.options.batches[1]}: {times}.",)
 
 
-def _timings(examiner: Examiner, candidates: Sequence[Recipe]) -> list[float] | None:
+def _timings(accuracy_check: AccuracyCheck, candidates: Sequence[Recipe]) -> list[float] | None:
     """The best time of each. They take turns, so that a busy machine slows all alike."""
-    workshop = examiner.workshop
-    batch = stand_in(signature(examiner.base.model)[0], workshop.shapes, examiner.evidence.samples)
+    builds = accuracy_check.builds
+    batch = stand_in(
+        signature(accuracy_check.base.model)[0], builds.shapes, accuracy_check.check_data.samples
+    )
     best = [float("inf")] * len(candidates)
     with ExitStack() as stack:
         trials = track(candidates, "Building candidates")
-        engines = [stack.enter_context(workshop.engine(for_usual_batch(recipe))) for recipe in trials]
+        engines = [stack.enter_context(builds.engine(for_usual_batch(recipe))) for recipe in trials]
         try:
             for engine in engines:
                 engine.run(batch)

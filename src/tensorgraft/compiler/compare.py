@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tensorgraft.backends.cpu.graft import simulate, tap
-from tensorgraft.builder.describe import layer_precision
-from tensorgraft.builder.recipe import Recipe
-from tensorgraft.compiler.checking.judge import Judge, Metric, require_numbers
-from tensorgraft.compiler.evidence import samples_from
+from tensorgraft.backends.onnxruntime.graft import simulate, tap
+from tensorgraft.compiler.build_cache import BuildCache, float_answers
+from tensorgraft.compiler.building.describe import layer_precision
+from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.compiler.check_data import samples_from
+from tensorgraft.compiler.checking.scorer import Metric, Scorer, require_numbers
 from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.workshop import Workshop, float_answers
-from tensorgraft.engine.engine import Engine
 from tensorgraft.graph.signature import signature
 from tensorgraft.progress import track
 from tensorgraft.quantize.data.batches import Batch, count_samples
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.runtime import host
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.summary import Score, table
 
@@ -73,23 +73,23 @@ def compare(
     for batch in track(samples, "Running the engine"):
         engine.prepare(shapes_of(batch))  # or the host might answer in its place
         answers.append(engine.run(batch))
-    judge = Judge(recipe.model, float_answers(recipe, samples), request.standard, samples)
-    require_numbers(judge.expected)
+    scorer = Scorer(recipe.model, float_answers(recipe, samples), request.standard, samples)
+    require_numbers(scorer.expected)
     layers = tuple(layer_errors(recipe, engine.device.target, samples))
-    return Comparison(sum(map(count_samples, samples)), layers, judge.scores(answers, recipe.precisions))
+    return Comparison(sum(map(count_samples, samples)), layers, scorer.scores(answers, recipe.precisions))
 
 
 def layer_errors(recipe: Recipe, target: str, samples: Sequence[Batch]) -> Iterator[LayerError]:
-    workshop = Workshop(target, shapes_of(samples[0]))
-    cut = workshop.outline(recipe)
-    segments = workshop.segments(recipe, cut)
+    builds = BuildCache(target, shapes_of(samples[0]))
+    cut = builds.outline(recipe)
+    segments = builds.segments(recipe, cut)
     names = [layer.output for _, program in cut.segments for layer in program.layers] if segments else []
     sessions = [host.session(simulate(cut.model, side, names)) for side in (cut.segments, segments)]
 
     noise: Counter[str] = Counter()
     signal: Counter[str] = Counter()
     for batch in track(samples if names else (), "Comparing layers"):
-        if workshop.outline(recipe, shapes_of(batch)) is cut:
+        if builds.outline(recipe, shapes_of(batch)) is cut:
             tapped = (host.run(session, batch, list(map(tap, names))) for session in sessions)
             for name, expected, actual in zip(names, *tapped, strict=True):
                 finite = np.isfinite(expected)

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from tensorgraft.compiler.build import Placement, build
-from tensorgraft.compiler.checking.judge import Metric
+from tensorgraft.compiler.checking.scorer import Metric
 from tensorgraft.compiler.frameworks import hosting
-from tensorgraft.compiler.project import Model, prepare
+from tensorgraft.compiler.prepared_model import Model, prepare
 from tensorgraft.compiler.request import Names, Request
-from tensorgraft.engine.engine import Engine
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import Precision
 from tensorgraft.quantize.scaling.ranges import Method
+from tensorgraft.runtime.engine.engine import Engine
 
 
 def compile(
@@ -86,5 +86,5 @@ def compile(
     if host := hosting(model):
         engine: Engine = host.compile(model, request, placement)
         return engine
-    project = prepare(model, request, placement.wanted)  # frontends, graph, calibration
-    return build(project, placement)  # partition, layers, quantize, accuracy check, backends
+    prepared = prepare(model, request, placement.wanted)  # frontends, graph, calibration
+    return build(prepared, placement)  # partition, layers, quantize, accuracy check, backends

@@ -4,17 +4,17 @@ import os
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
-from tensorgraft.backends.cpu import graft
-from tensorgraft.builder.recipe import TENSORRT_TARGET, Recipe
-from tensorgraft.compiler.project import Model, prepare
+from tensorgraft.backends.onnxruntime import graft
+from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.building.recipe import TENSORRT_TARGET, Recipe
+from tensorgraft.compiler.prepared_model import Model, prepare
 from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
-from tensorgraft.compiler.workshop import Workshop
-from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
 from tensorgraft.quantize.interchange.tensorrt import write_cache
 from tensorgraft.quantize.precision import EIGHT_BITS
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_choice
 
@@ -41,9 +41,9 @@ def export(
     require_choice("format", format, get_args(Format))
     for_tensorrt = symmetric or format == "tensorrt-cache"
     if isinstance(source, Engine):
-        recipe, workshop = _from_engine(source, options, for_tensorrt)
+        recipe, builds = _from_engine(source, options, for_tensorrt)
     else:
-        recipe, workshop = _from_model(source, options, for_tensorrt)
+        recipe, builds = _from_model(source, options, for_tensorrt)
     if recipe.scales is None:
         raise CalibrationError("The engine has no scales to export. Build it with calibration data.")
 
@@ -52,10 +52,10 @@ def export(
             "A TensorRT calibration cache holds only int8 scales. Export fp8 with format='onnx'."
         )
 
-    summary = workshop.summary(recipe)
+    summary = builds.summary(recipe)
     if format == "onnx":
-        cut = workshop.outline(recipe)
-        serialise.save(graft.export(cut.model, workshop.segments(recipe, cut)), path)
+        cut = builds.outline(recipe)
+        serialise.save(graft.export(cut.model, builds.segments(recipe, cut)), path)
         notes = () if recipe.precisions.bits == 8 else (_NO_PAIRS,)
     else:
         write_cache(path, recipe.scales, recipe.options.method)
@@ -63,22 +63,22 @@ def export(
     return replace(summary, notes=summary.notes + notes)
 
 
-def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
+def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, BuildCache]:
     if options:
         raise InputError(
             f"`{next(iter(options))}` applies to a model; an engine is exported as it was built."
         )
     engine, recipe = reopen(engine)
     built = engine.summary()
-    return recipe, Workshop(TENSORRT_TARGET if for_tensorrt else built.device, built.shapes_at(1))
+    return recipe, BuildCache(TENSORRT_TARGET if for_tensorrt else built.device, built.shapes_at(1))
 
 
-def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, Workshop]:
+def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, BuildCache]:
     request = Request.of({"precision": "int8", **options})
     require_choice("The precision of an export", request.precision, EIGHT_BITS)
     target = TENSORRT_TARGET if for_tensorrt or "fp8" in request.precisions else "cpu"
-    project = prepare(model, request, target)
-    if project.shapes is None:
+    prepared = prepare(model, request, target)
+    if prepared.shapes is None:
         raise InputError("The model leaves dimensions other than the batch free. Fix them with `shapes`.")
-    workshop = Workshop(target, project.shapes)
-    return project.decide(workshop), workshop
+    builds = BuildCache(target, prepared.shapes)
+    return prepared.decide(builds), builds

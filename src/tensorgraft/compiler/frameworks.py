@@ -20,8 +20,8 @@ def is_pytorch(model: object) -> bool:
 
 # Which models it takes, the module with its `compile(model, request, placement)`, and the extra it needs.
 _FRAMEWORKS = (
-    (is_pytorch, "tensorgraft.pytorch.compile", "torch"),
-    (is_tensorflow, "tensorgraft.tensorflow.compile", "tensorflow"),
+    (is_pytorch, "tensorgraft.integrations.pytorch.compile", "torch"),
+    (is_tensorflow, "tensorgraft.integrations.tensorflow.compile", "tensorflow"),
 )
 
 

@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any
 
 from tensorgraft.compiler.build import Placement, build
-from tensorgraft.compiler.evidence import collector_for, read_batches, stand_in
+from tensorgraft.compiler.check_data import collector_for, read_batches, stand_in
 from tensorgraft.compiler.hosted import Hosted, HostedWorkshop
-from tensorgraft.compiler.project import Project, plan
+from tensorgraft.compiler.prepared_model import PreparedModel, plan
 from tensorgraft.compiler.request import Request
-from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import DeviceError, InputError, ModelError
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
 from tensorgraft.profile import Profile
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import host_inputs
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary
@@ -60,17 +60,15 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
         engine = build(plan(hosted.cut.models[0], request, placement.wanted), placement)
         return Grafted(hosted, [engine], engine.summary(), None)
 
-    project = plan(hosted.skeleton, request, placement.wanted, collect=hosted.collect)
-    example = _example(hosted, request, project)
-    workshop = HostedWorkshop(
-        hosted, placement.wanted, example, placement.workbench, tune=not placement.target
-    )
-    recipe = project.decide(workshop)
+    prepared = plan(hosted.skeleton, request, placement.wanted, collect=hosted.collect)
+    example = _example(hosted, request, prepared)
+    builds = HostedWorkshop(hosted, placement.wanted, example, placement.workbench, tune=not placement.target)
+    recipe = prepared.decide(builds)
     # ONNX Runtime answering for a new shape would move the tensors through the host.
     regions = replace(placement, fallback=placement.fallback and not placement.build_at_runtime)
-    engines = [regions.engine(own, [shop.built(own)]) for shop, own in workshop.regions(recipe)]
-    standalone = partial(_standalone, hosted, replace(project, recipe=recipe, alternatives=()), placement)
-    return Grafted(hosted, engines, workshop.summary(recipe), standalone)
+    engines = [regions.engine(own, [shop.built(own)]) for shop, own in builds.regions(recipe)]
+    standalone = partial(_standalone, hosted, replace(prepared, recipe=recipe, alternatives=()), placement)
+    return Grafted(hosted, engines, builds.summary(recipe), standalone)
 
 
 def calibrate(hosted: Hosted, request: Request) -> Calibration:
@@ -88,14 +86,14 @@ def _require_no_rewrites(hosted: Hosted, request: Request) -> None:
         )
 
 
-def _example(hosted: Hosted, request: Request, project: Project) -> Batch:
-    if project.shapes is None:
+def _example(hosted: Hosted, request: Request, prepared: PreparedModel) -> Batch:
+    if prepared.shapes is None:
         raise InputError("The sizes of the model's inputs are not known. Pass `example_inputs` or `shapes`.")
     given = [] if request.example_inputs is None else [host_inputs(request.example_inputs, hosted.inputs)]
-    return stand_in(hosted.inputs, project.shapes, given or project.evidence.samples)
+    return stand_in(hosted.inputs, prepared.shapes, given or prepared.check_data.samples)
 
 
-def _standalone(hosted: Hosted, project: Project, placement: Placement) -> Engine:
+def _standalone(hosted: Hosted, prepared: PreparedModel, placement: Placement) -> Engine:
     """The same regions and scales, checked again, with ONNX Runtime in the framework's place."""
     if (whole := hosted.whole()) is None:
         ops = list(dict.fromkeys(fallback.op for fallback in hosted.cut.fallbacks))[:_OPS_SHOWN]
@@ -106,8 +104,8 @@ def _standalone(hosted: Hosted, project: Project, placement: Placement) -> Engin
         )
     model = clean(whole)
     left = {str(node.name) for node in hosted.cut.left} & {str(node.name) for node in model.graph}
-    options = replace(project.recipe.options, exclude_nodes=tuple(sorted(left)))
-    return build(replace(project, recipe=replace(project.recipe, model=model, options=options)), placement)
+    options = replace(prepared.recipe.options, exclude_nodes=tuple(sorted(left)))
+    return build(replace(prepared, recipe=replace(prepared.recipe, model=model, options=options)), placement)
 
 
 def _is_whole(hosted: Hosted) -> bool:

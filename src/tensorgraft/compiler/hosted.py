@@ -9,11 +9,10 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.builder.describe import mac_fraction
-from tensorgraft.builder.outline import Outline, fixed_inputs
-from tensorgraft.builder.recipe import Recipe, Segments
-from tensorgraft.compiler.workshop import Workshop, float_model
-from tensorgraft.engine.engine import Engine
+from tensorgraft.compiler.build_cache import BuildCache, float_model
+from tensorgraft.compiler.building.describe import mac_fraction
+from tensorgraft.compiler.building.outline import Outline, fixed_inputs
+from tensorgraft.compiler.building.recipe import Recipe, Segments
 from tensorgraft.graph.editor import Editor
 from tensorgraft.partition.onnx import Partition
 from tensorgraft.partition.regions import Cut
@@ -23,6 +22,7 @@ from tensorgraft.quantize.data.batches import Batch, count_samples
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.recording.collect import Recorder
 from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import Shapes, shapes_of
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary
@@ -65,7 +65,7 @@ class Hosted:
         return Calibration(identity, samples, statistics)
 
 
-class HostedWorkshop(Workshop):
+class HostedWorkshop(BuildCache):
     """Trial builds of all regions at once. A recipe is that of the skeleton, and answers are the model's."""
 
     def __init__(
@@ -74,9 +74,11 @@ class HostedWorkshop(Workshop):
         super().__init__(target, shapes_of(example), device, tune=tune)
         self._hosted = hosted
         self._floats = [float_model(Recipe(model)) for model in hosted.cut.models]
-        self._shops = [Workshop(target, shapes, device, tune=tune) for shapes in self._region_shapes(example)]
+        self._shops = [
+            BuildCache(target, shapes, device, tune=tune) for shapes in self._region_shapes(example)
+        ]
 
-    def regions(self, recipe: Recipe) -> list[tuple[Workshop, Recipe]]:
+    def regions(self, recipe: Recipe) -> list[tuple[BuildCache, Recipe]]:
         recipes = (replace(recipe, model=model) for model in self._hosted.cut.models)
         return list(zip(self._shops, recipes, strict=True))
 

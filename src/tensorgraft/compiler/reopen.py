@@ -1,10 +1,10 @@
 """Going back from an engine to its recipe, to compare, export or report it."""
 
-from tensorgraft.builder.recipe import Recipe
+from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.grafted import GraftedModel
-from tensorgraft.engine.contents import StoredRecipe
-from tensorgraft.engine.engine import Engine
 from tensorgraft.errors import InputError
+from tensorgraft.runtime.engine.contents import StoredRecipe
+from tensorgraft.runtime.engine.engine import Engine
 
 
 def reopen(engine: object) -> tuple[Engine, Recipe]:

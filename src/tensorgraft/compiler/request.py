@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from tensorgraft.compiler.checking.judge import Metric, MetricName, Standard
+from tensorgraft.compiler.checking.scorer import Metric, MetricName, Tolerance
 from tensorgraft.errors import InputError
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS, Precision
@@ -78,8 +78,8 @@ class Request:
         return cls(**options)
 
     @property
-    def standard(self) -> Standard:
-        return Standard(self.metric, self.tolerance)
+    def standard(self) -> Tolerance:
+        return Tolerance(self.metric, self.tolerance)
 
     @property
     def precisions(self) -> set[str]:

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorgraft.builder.outline import batched_inputs
+from tensorgraft.compiler.building.outline import batched_inputs
 from tensorgraft.errors import InputError
 from tensorgraft.graph.names import require_known
 from tensorgraft.runtime.inputs import UNNAMED, Shape, Shapes, check_shapes

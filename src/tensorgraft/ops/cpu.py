@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import Load
-from tensorgraft.layers.layer import Window
+from tensorgraft.ir import reference
+from tensorgraft.ir.expression import Load
+from tensorgraft.ir.layer import Window
 from tensorgraft.ops.epilogue import epilogue
 from tensorgraft.ops.layouts import Layout
 from tensorgraft.ops.problem import Problem

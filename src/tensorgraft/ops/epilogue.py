@@ -6,8 +6,8 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.layers.expression import RESULT, Expression, Load, Parameter, apply
-from tensorgraft.layers.operators import pointwise
+from tensorgraft.ir.expression import RESULT, Expression, Load, Parameter, apply
+from tensorgraft.ir.operators import pointwise
 
 ACTIVATIONS: Mapping[str, pointwise.Formula] = {
     "None": lambda _, x: x,

@@ -10,10 +10,10 @@ import numpy as np
 
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.jobs.job import power_above
-from tensorgraft.engine.resources import Resources
 from tensorgraft.ops.problem import Problem
 from tensorgraft.ops.programs import WEIGHTS, programs
 from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.executor import Executor, Workspace
 from tensorgraft.runtime.memory import Pool
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from tensorgraft.errors import InputError
-from tensorgraft.layers.layer import Window
+from tensorgraft.ir.layer import Window
 from tensorgraft.ops import layouts
 from tensorgraft.ops.epilogue import ACTIVATIONS
 from tensorgraft.ops.layouts import VECTOR, Layout

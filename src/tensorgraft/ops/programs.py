@@ -7,10 +7,10 @@ import numpy as np
 from tensorgraft.backends.cuda.aliases import ALIGNMENT
 from tensorgraft.backends.cuda.jobs.weights import packing_order
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.expression import Load
-from tensorgraft.layers.layer import Conv, Copy, Layer, Resample, Taps
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Origin, Tensor
+from tensorgraft.ir.expression import Load
+from tensorgraft.ir.layer import Conv, Copy, Layer, Resample, Taps
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import Origin, Tensor
 from tensorgraft.ops.epilogue import epilogue
 from tensorgraft.ops.problem import Problem
 from tensorgraft.runtime.inputs import Shape

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from tensorgraft.engine.libraries import stream_getter
 from tensorgraft.errors import DeviceError, OutOfMemoryError
 from tensorgraft.ops import plans
 from tensorgraft.ops.operands import on_host
@@ -12,6 +11,7 @@ from tensorgraft.ops.problem import Options, Signature, check, signature
 from tensorgraft.ops.programs import OUTPUT
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.device import resolve
+from tensorgraft.runtime.engine.libraries import stream_getter
 from tensorgraft.runtime.executor import PORT_ALIGNMENT
 from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.memory import Pool

@@ -11,7 +11,7 @@ from tensorgraft.graph.nodes import reads, standard_op, writes
 from tensorgraft.graph.opset import OLDEST
 from tensorgraft.graph.serialise import extract
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.layers.lowering import activations, refusal
+from tensorgraft.ir.lowering import activations, refusal
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.runtime.variant import HostModel
 from tensorgraft.summary import Fallback

@@ -19,7 +19,7 @@ import safetensors.numpy
 
 from tensorgraft import files, limits
 from tensorgraft.errors import CalibrationError, FileError
-from tensorgraft.layers.tensor import Origin, Tensor
+from tensorgraft.ir.tensor import Origin, Tensor
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorgraft.layers.layer import Conv, Layer
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT8, Encoding, Tensor
+from tensorgraft.ir.layer import Conv, Layer
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import FLOAT8, Encoding, Tensor
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.noise import better_in_float8, noisiest

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers.expression import Apply, Load, Result, walk
-from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pool, Resample, Taps
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import INT8
+from tensorgraft.ir.expression import Apply, Load, Result, walk
+from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pool, Resample, Taps
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import INT8
 
 Group = tuple[str, ...]
 

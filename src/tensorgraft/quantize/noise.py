@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tensorgraft.layers.layer import Conv, Layer, Window
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT8, INT8, Encoding, Tensor
+from tensorgraft.ir.layer import Conv, Layer, Window
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import FLOAT8, INT8, Encoding, Tensor
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.scaling import float8
 from tensorgraft.quantize.scaling.weights import grouped

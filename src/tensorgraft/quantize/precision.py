@@ -15,8 +15,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tensorgraft.layers.expression import Load, loads
-from tensorgraft.layers.layer import (
+from tensorgraft.ir.expression import Load, loads
+from tensorgraft.ir.layer import (
     Attention,
     Composite,
     Concat,
@@ -30,8 +30,8 @@ from tensorgraft.layers.layer import (
     Reduce,
     Resample,
 )
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor, unused_name
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor, unused_name
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.links import passes_values, sharing_memory

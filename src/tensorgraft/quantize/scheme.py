@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tensorgraft.layers.layer import Conv
+from tensorgraft.ir.layer import Conv
 
 ZeroPoints = Literal["channel", "tensor", "none"]  # one for each channel, one in all, or always 0
 

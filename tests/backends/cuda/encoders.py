@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorgraft.layers.expression import RESULT, Load, apply, constant
-from tensorgraft.layers.layer import Attention, Normalise, Pointwise, Resample, Taps
+from tensorgraft.ir.expression import RESULT, Load, apply, constant
+from tensorgraft.ir.layer import Attention, Normalise, Pointwise, Resample, Taps
 
 
 def floats(b):

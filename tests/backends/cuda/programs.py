@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tensorgraft.layers.expression import RESULT, Load, apply, constant
-from tensorgraft.layers.layer import (
+from tensorgraft.ir.expression import RESULT, Load, apply, constant
+from tensorgraft.ir.layer import (
     Concat,
     Conv,
     Copy,
@@ -15,8 +15,8 @@ from tensorgraft.layers.layer import (
     Taps,
     Window,
 )
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT8, FLOAT32, INT8, Encoding, Origin, Tensor
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import FLOAT8, FLOAT32, INT8, Encoding, Origin, Tensor
 from tests.backends.cuda import encoders
 
 RELU = apply("Max", RESULT, 0)

@@ -3,8 +3,8 @@
 from tensorgraft.backends.cuda import targets
 from tensorgraft.backends.cuda.assembly import assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
-from tensorgraft.engine.engine import Engine
 from tensorgraft.runtime.device import resolve
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.variant import BATCH, Spec, Variant
 
 

@@ -9,8 +9,8 @@ from tensorgraft.backends.cuda import compiler, targets, tuner
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
 from tensorgraft.errors import DeviceError
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import RESULT, Load, apply
+from tensorgraft.ir import reference
+from tensorgraft.ir.expression import RESULT, Load, apply
 from tensorgraft.runtime.device import resolve
 from tests.backends.cuda import encoders, programs
 from tests.backends.cuda.running import run

@@ -7,7 +7,7 @@ from tensorgraft.backends.cuda import targets
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers import reference
+from tensorgraft.ir import reference
 from tensorgraft.runtime.device import resolve
 from tests.backends.cuda import blocks, programs
 from tests.backends.cuda.running import answer

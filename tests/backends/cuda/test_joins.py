@@ -4,9 +4,9 @@ import pytest
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.joins import with_joins_in_place
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import RESULT, Load, apply, constant
-from tensorgraft.layers.layer import Concat, Pointwise, Resample, Taps
+from tensorgraft.ir import reference
+from tensorgraft.ir.expression import RESULT, Load, apply, constant
+from tensorgraft.ir.layer import Concat, Pointwise, Resample, Taps
 from tests.backends.cuda import programs
 from tests.backends.cuda.programs import RELU, window
 from tests.backends.cuda.running import run

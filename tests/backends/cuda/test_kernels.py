@@ -9,9 +9,9 @@ from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import Load, apply
-from tensorgraft.layers.layer import Pointwise
+from tensorgraft.ir import reference
+from tensorgraft.ir.expression import Load, apply
+from tensorgraft.ir.layer import Pointwise
 from tensorgraft.runtime.device import resolve
 from tests.backends.cuda import encoders, programs
 from tests.backends.cuda.running import run

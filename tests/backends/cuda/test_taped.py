@@ -8,10 +8,10 @@ from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.jobs.taped import Taped
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import RESULT, Load, apply, constant
-from tensorgraft.layers.layer import Concat, Pointwise
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16
+from tensorgraft.ir import reference
+from tensorgraft.ir.expression import RESULT, Load, apply, constant
+from tensorgraft.ir.layer import Concat, Pointwise
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16
 from tensorgraft.runtime.device import resolve
 from tests.backends.cuda import blocks, programs
 from tests.backends.cuda.blocks import plus

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import models
-from tests.layers.checks import kinds, outlined, whole
+from tests.ir.checks import kinds, outlined, whole
 
 MASK = np.array([[1, 1, 1, 0, 0], [1] * 5, [0] * 5], np.int32)
 

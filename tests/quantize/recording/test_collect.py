@@ -5,7 +5,7 @@ import pytest
 
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph import serialise
-from tensorgraft.layers.tensor import Origin
+from tensorgraft.ir.tensor import Origin
 from tensorgraft.quantize.recording.collect import Recorder, collect
 from tensorgraft.runtime import host
 from tests import models

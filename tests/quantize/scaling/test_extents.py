@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tensorgraft.layers.expression import Load, apply
-from tensorgraft.layers.layer import Pointwise
+from tensorgraft.ir.expression import Load, apply
+from tensorgraft.ir.layer import Pointwise
 from tensorgraft.quantize.scaling.extents import Extent, expected, reaching
 from tensorgraft.quantize.statistics import Statistics
 

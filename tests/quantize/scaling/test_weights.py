@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tensorgraft.layers.layer import Conv, Window
+from tensorgraft.ir.layer import Conv, Window
 from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
 from tensorgraft.quantize.scaling.weights import round_weights
 from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT

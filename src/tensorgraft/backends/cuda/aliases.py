@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from tensorgraft.layers.expression import Result
-from tensorgraft.layers.layer import Concat, Copy, Layer, Resample
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Tensor
+from tensorgraft.ir.expression import Result
+from tensorgraft.ir.layer import Concat, Copy, Layer, Resample
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import Tensor
 
 ALIGNMENT = 16  # bytes
 CACHE_LINE = 128  # where each array of weights and each buffer starts

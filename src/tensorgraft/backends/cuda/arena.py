@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tensorgraft.layers.size import at_least
+from tensorgraft.ir.size import at_least
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.errors import InputError
-from tensorgraft.layers.size import column_of
+from tensorgraft.ir.size import column_of
 from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule, TensorMap
 
 Route = Sequence[tuple[Job, Tactic]]

@@ -13,8 +13,8 @@ from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.joins import with_joins_in_place
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.family import Family
-from tensorgraft.layers.program import Program
+from tensorgraft.ir.family import Family
+from tensorgraft.ir.program import Program
 from tensorgraft.runtime.plan import Kernel, Plan
 
 if TYPE_CHECKING:

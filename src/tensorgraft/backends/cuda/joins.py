@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda import aliases
 from tensorgraft.backends.cuda.aliases import aligned
-from tensorgraft.layers.expression import Constant, Expression, Parameter, loads, substitute, walk
-from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Taps
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.size import Size
-from tensorgraft.layers.tensor import Encoding, Tensor
+from tensorgraft.ir.expression import Constant, Expression, Parameter, loads, substitute, walk
+from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Taps
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.size import Size
+from tensorgraft.ir.tensor import Encoding, Tensor
 from tensorgraft.quantize.links import components
 
 Channels = NDArray[np.intp]  # for each new channel, the old one that it holds

@@ -11,7 +11,7 @@ from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.graph.lengths import NotUniform
 from tensorgraft.graph.probes import are_same
-from tensorgraft.layers.size import Size
+from tensorgraft.ir.size import Size
 from tensorgraft.runtime.plan import Lengths, Plan
 
 Starts = Sequence[Sequence[Job]]  # for each layer, the jobs that start with it

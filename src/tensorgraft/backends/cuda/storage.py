@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from tensorgraft.backends.cuda import aliases
 from tensorgraft.backends.cuda.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
-from tensorgraft.layers.expression import loads
-from tensorgraft.layers.layer import Attention, Conv, Copy, Normalise, Pointwise, Pool
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.size import Size
+from tensorgraft.ir.expression import loads
+from tensorgraft.ir.layer import Attention, Conv, Copy, Normalise, Pointwise, Pool
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.size import Size
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from tensorgraft.builder.outline import Outline
-from tensorgraft.builder.recipe import Recipe, reduced
-from tensorgraft.compiler.checking.judge import Judge, Standard, require_numbers
+from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.building.outline import Outline
+from tensorgraft.compiler.building.recipe import Recipe, reduced
+from tensorgraft.compiler.check_data import CheckData
 from tensorgraft.compiler.checking.repair import fewest, most_harmful_first
-from tensorgraft.compiler.evidence import Evidence
-from tensorgraft.compiler.workshop import Workshop
+from tensorgraft.compiler.checking.scorer import Scorer, Tolerance, require_numbers
 from tensorgraft.errors import AccuracyError, InputError
-from tensorgraft.layers.layer import Conv
-from tensorgraft.layers.tensor import FLOAT16
+from tensorgraft.ir.layer import Conv
+from tensorgraft.ir.tensor import FLOAT16
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch
@@ -34,40 +34,40 @@ _RANKING_BATCHES = 2
 # A trial quantizes and loads every weight, so a large model gets fewer for the ranking.
 _WEIGHTS_TRIED, _FEWEST_TRIALS = 2e8, 10
 # On random inputs only a gross error counts. An overflow need not stay infinite: a division makes it 0.
-_NO_OVERFLOW = Standard("relative", 0.25)
+_NO_OVERFLOW = Tolerance("relative", 0.25)
 
 
 @dataclass(frozen=True, eq=False)
-class Examiner:
+class AccuracyCheck:
     """Checks recipes that differ from `base` only in their precisions."""
 
     base: Recipe
-    workshop: Workshop
-    evidence: Evidence
-    standard: Standard
+    builds: BuildCache
+    check_data: CheckData
+    standard: Tolerance
 
     def approve(self, recipe: Recipe) -> Recipe:
         """The recipe with its verdict, and with sensitive layers raised if it would fail otherwise."""
-        cut = self.workshop.outline(recipe)
-        if not reduced(cut, self.workshop.segments(recipe, cut)):
+        cut = self.builds.outline(recipe)
+        if not reduced(cut, self.builds.segments(recipe, cut)):
             return recipe
-        if self._judge is None:
-            return replace(recipe, check=Check("unchecked", self.evidence.source))
+        if self._scorer is None:
+            return replace(recipe, check=Check("unchecked", self.check_data.source))
 
         too_large = self._beyond_fp16(recipe)
         recipe = _raised(recipe, too_large, "fp32")
         answers = self._answers(recipe)
-        scores = self._judge.scores(answers, recipe.precisions)
+        scores = self._scorer.scores(answers, recipe.precisions)
         if _within(scores):
             return self._passed(recipe, scores, too_large)
 
         log.info("%s fails the accuracy check: %s", recipe.precisions.default, _failures(scores))
-        search = _Search(self.workshop, self._judge, self.evidence.samples, recipe)
+        search = _Search(self.builds, self._scorer, self.check_data.samples, recipe)
         higher = search.sufficient_precision(scores)
         for margin in _MARGINS:
             layers = search.sensitive_layers(answers, higher, margin)
             repaired = _raised(recipe, layers, higher)
-            scores = self._judge.scores(self._answers(repaired), recipe.precisions)
+            scores = self._scorer.scores(self._answers(repaired), recipe.precisions)
             if _within(scores):
                 return self._passed(repaired, scores, too_large + layers)
         raise AccuracyError(
@@ -76,19 +76,19 @@ class Examiner:
         )
 
     @cached_property
-    def _judge(self) -> Judge | None:
-        if not self.evidence.samples:
+    def _scorer(self) -> Scorer | None:
+        if not self.check_data.samples:
             return None
         try:
-            expected = self.workshop.expected(self.base, self.evidence.samples)
+            expected = self.builds.expected(self.base, self.check_data.samples)
         except InputError:
-            if self.evidence.real:
+            if self.check_data.real:
                 raise
             return None  # random numbers need not be valid inputs
-        if self.evidence.real:
+        if self.check_data.real:
             require_numbers(expected)
-        standard = self.standard if self.evidence.real else _NO_OVERFLOW
-        return Judge(self.base.model, expected, standard, self.evidence.samples)
+        standard = self.standard if self.check_data.real else _NO_OVERFLOW
+        return Scorer(self.base.model, expected, standard, self.check_data.samples)
 
     def _beyond_fp16(self, recipe: Recipe) -> list[Nodes]:
         """The readers of tensors that calibration saw overflow, in samples that the judge may not have."""
@@ -96,7 +96,7 @@ class Examiner:
         large = {origin for origin, statistics in seen.items() if statistics.largest > FLOAT16_MAX}
         return [
             reader.nodes
-            for _, program in self.workshop.segments(recipe, self.workshop.outline(recipe))
+            for _, program in self.builds.segments(recipe, self.builds.outline(recipe))
             for name, tensor in program.tensors.items()
             if tensor.dtype == FLOAT16 and tensor.origin in large
             for reader in program.readers[name]
@@ -104,33 +104,33 @@ class Examiner:
         ]
 
     def _answers(self, recipe: Recipe) -> list[Batch]:
-        if not self.workshop.can_run(recipe, self.evidence.samples):
-            return self.workshop.simulate(recipe, self.evidence.samples)
-        with self.workshop.engine(recipe) as engine:
-            return [engine.run(batch) for batch in track(self.evidence.samples, "Checking accuracy")]
+        if not self.builds.can_run(recipe, self.check_data.samples):
+            return self.builds.simulate(recipe, self.check_data.samples)
+        with self.builds.engine(recipe) as engine:
+            return [engine.run(batch) for batch in track(self.check_data.samples, "Checking accuracy")]
 
     def _passed(self, recipe: Recipe, scores: tuple[Score, ...], layers: Sequence[Nodes]) -> Recipe:
         raised = tuple(dict.fromkeys(nodes[0] for nodes in layers))
-        if not self.evidence.real:
+        if not self.check_data.real:
             detail = "no data was given; all that is known is that random inputs do not overflow"
             return replace(recipe, check=Check("unchecked", detail, raised=raised))
         if not scores:
             return replace(recipe, check=Check("unchecked", "no output is an array; pass a `metric`"))
-        run = "the engine" if self.workshop.can_run(recipe, self.evidence.samples) else "a simulation"
-        detail = f"{run} for {recipe.target}, on {self.evidence.source}"
+        run = "the engine" if self.builds.can_run(recipe, self.check_data.samples) else "a simulation"
+        detail = f"{run} for {recipe.target}, on {self.check_data.source}"
         return replace(recipe, check=Check("passed", detail, scores, raised))
 
 
 @dataclass(frozen=True, eq=False)
 class _Search:
-    workshop: Workshop
-    judge: Judge
+    builds: BuildCache
+    scorer: Scorer
     samples: Sequence[Batch]
     recipe: Recipe
 
     @cached_property
     def _outline(self) -> Outline:
-        return self.workshop.outline(self.recipe, shapes_of(self.samples[0]))
+        return self.builds.outline(self.recipe, shapes_of(self.samples[0]))
 
     @cached_property
     def layers(self) -> list[Nodes]:
@@ -139,7 +139,7 @@ class _Search:
 
     def sufficient_precision(self, failed: Sequence[Score]) -> Precision:
         """The cheapest precision that passes when every layer is raised to it."""
-        step = self.workshop.scheme.float_precision if self.recipe.precisions.bits == 8 else "fp32"
+        step = self.builds.scheme.float_precision if self.recipe.precisions.bits == 8 else "fp32"
         ladder: list[Precision] = [step, "fp32"]
         for precision in dict.fromkeys(ladder):
             if _within(self._scores(self.layers, precision)):
@@ -152,15 +152,15 @@ class _Search:
 
     def sensitive_layers(self, answers: Sequence[Batch], higher: Precision, margin: float) -> list[Nodes]:
         # Layers are ranked by a smooth error on the worst few samples; the verdict is by the metric on all.
-        scores = self.judge.scores(answers, self.recipe.precisions)
-        noise = partial(self.judge.noise, outputs=[score.output for score in scores if not score.passed])
+        scores = self.scorer.scores(answers, self.recipe.precisions)
+        noise = partial(self.scorer.noise, outputs=[score.output for score in scores if not score.passed])
         worst = heapq.nlargest(_RANKING_BATCHES, range(len(answers)), key=lambda i: noise(i, answers[i]))
 
         suspects, weights = self._suspects(higher)
 
         def harm(low: Sequence[Nodes]) -> float:
             trial = _raised(self.recipe, [layer for layer in suspects if layer not in low], higher)
-            found = self.workshop.simulate(trial, [self.samples[index] for index in worst])
+            found = self.builds.simulate(trial, [self.samples[index] for index in worst])
             return sum(map(noise, worst, found))
 
         ranked = most_harmful_first(suspects, harm, max(_FEWEST_TRIALS, _WEIGHTS_TRIED / (weights or 1)))
@@ -168,10 +168,10 @@ class _Search:
 
     def _suspects(self, higher: Precision) -> tuple[list[Nodes], int]:
         """The layers that raising would change, the likeliest culprits first, and the count of weights."""
-        segments = self.workshop.segments(self.recipe, self._outline)
+        segments = self.builds.segments(self.recipe, self._outline)
         layers = [(program, layer) for _, program in segments for layer in program.layers]
         weights = sum(layer.weight.size for _, layer in layers if isinstance(layer, Conv))
-        if self.recipe.precisions.bits != 8 or higher != self.workshop.scheme.float_precision:
+        if self.recipe.precisions.bits != 8 or higher != self.builds.scheme.float_precision:
             return self.layers, weights
         scales = self.recipe.scales if isinstance(self.recipe.scales, Calibration) else None
         guesses = {
@@ -182,8 +182,8 @@ class _Search:
         return sorted(guesses, key=lambda nodes: -guesses[nodes]), weights
 
     def _scores(self, layers: Sequence[Nodes], precision: Precision) -> tuple[Score, ...]:
-        answers = self.workshop.simulate(_raised(self.recipe, layers, precision), self.samples)
-        return self.judge.scores(answers, self.recipe.precisions, strict=True)
+        answers = self.builds.simulate(_raised(self.recipe, layers, precision), self.samples)
+        return self.scorer.scores(answers, self.recipe.precisions, strict=True)
 
 
 def _free(recipe: Recipe, nodes: Nodes) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, INT8, Encoding, Tensor
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8, Encoding, Tensor
 from tensorgraft.quantize.links import convolving
 from tensorgraft.quantize.scheme import Scheme
 

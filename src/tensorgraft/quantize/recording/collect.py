@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from tensorgraft.graph import serialise
 from tensorgraft.graph.signature import signature
-from tensorgraft.layers.tensor import Origin
+from tensorgraft.ir.tensor import Origin
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, count_samples, has_free_batch, split

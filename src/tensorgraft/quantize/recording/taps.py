@@ -9,9 +9,9 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from tensorgraft.layers import lowering  # noqa: F401  fills the table
-from tensorgraft.layers.operators.pointwise import FORMULAS
-from tensorgraft.layers.operators.table import LOWERINGS
+from tensorgraft.ir import lowering  # noqa: F401  fills the table
+from tensorgraft.ir.operators.pointwise import FORMULAS
+from tensorgraft.ir.operators.table import LOWERINGS
 
 Tap = tuple[ir.Value, int]
 # Its elements are multiplied by weights; or it may be stored in int8; or it only has to fit in fp16.

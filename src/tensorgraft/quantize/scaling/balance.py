@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers.layer import Conv
+from tensorgraft.ir.layer import Conv
 from tensorgraft.quantize.scaling.weights import grouped
 from tensorgraft.quantize.statistics import Reals
 

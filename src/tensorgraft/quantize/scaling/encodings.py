@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers.layer import Pointwise
-from tensorgraft.layers.program import Program
-from tensorgraft.layers.tensor import Encoding
+from tensorgraft.ir.layer import Pointwise
+from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import Encoding
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.links import Bundle, Group, bundles, convolving, families
 from tensorgraft.quantize.scaling import extents

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorgraft.layers import reference
-from tensorgraft.layers.expression import Constant, walk
-from tensorgraft.layers.layer import Pointwise
+from tensorgraft.ir import reference
+from tensorgraft.ir.expression import Constant, walk
+from tensorgraft.ir.layer import Pointwise
 from tensorgraft.quantize.statistics import Reals, Statistics
 
 # A channel's extreme is multiplied by a factor, and gains a margin in units of the typical extreme.

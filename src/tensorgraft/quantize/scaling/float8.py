@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorgraft.layers.layer import Conv
-from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, Encoding
+from tensorgraft.ir.layer import Conv
+from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, Encoding
 from tensorgraft.quantize.scaling.weights import SMALLEST_SCALE, grouped
 from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.quantize.statistics import Floats, Statistics

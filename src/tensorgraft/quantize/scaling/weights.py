@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.layers.layer import Conv
+from tensorgraft.ir.layer import Conv
 from tensorgraft.quantize.statistics import Floats, Reals, Statistics
 
 _LARGEST_BIAS = 2**29  # in products; the CPU holds it in int32, with room for the sum

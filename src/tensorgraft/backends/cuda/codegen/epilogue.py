@@ -15,9 +15,9 @@ from tensorgraft.backends.cuda.arguments import Formula, Number, Output
 from tensorgraft.backends.cuda.codegen import movement
 from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
-from tensorgraft.layers.layer import Concat, Conv, Copy, Layer, Lookup, Resample
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
+from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
+from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Lookup, Resample
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
 
 _LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
 _TEMPLATES = {

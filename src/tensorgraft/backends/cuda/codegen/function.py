@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tensorgraft.backends.cuda.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Formula, Number, Packed, Source, Stored, Supplied
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.expression import Parameter
-from tensorgraft.layers.tensor import Tensor
+from tensorgraft.ir.expression import Parameter
+from tensorgraft.ir.tensor import Tensor
 
 WIDEST_TILE = 256
 

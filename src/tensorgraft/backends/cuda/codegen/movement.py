@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda.arguments import Number, Packed
 from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding, per_channel, strides_of
-from tensorgraft.layers.layer import Concat, Copy, Lookup, Resample, Taps
+from tensorgraft.ir.layer import Concat, Copy, Lookup, Resample, Taps
 
 
 def copied(f: Function, copy: Copy) -> tuple[str, Affine]:

@@ -8,8 +8,8 @@ from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.expression import Constant, Expression, Load, constant, walk
-from tensorgraft.layers.layer import Attention
+from tensorgraft.ir.expression import Constant, Expression, Load, constant, walk
+from tensorgraft.ir.layer import Attention
 
 _NARROWEST = 16  # a tensor core's tile
 _STEP_BYTES = 16384  # of keys, and of values

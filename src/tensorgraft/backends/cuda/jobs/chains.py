@@ -11,9 +11,9 @@ from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.jobs.links import feeds, independent, private
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.expression import loads
-from tensorgraft.layers.layer import Conv, Window
-from tensorgraft.layers.tensor import FLOAT8, FLOAT32
+from tensorgraft.ir.expression import loads
+from tensorgraft.ir.layer import Conv, Window
+from tensorgraft.ir.tensor import FLOAT8, FLOAT32
 
 # Rows, bytes of the second convolution's output in one step, and warps.
 _TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]

@@ -10,8 +10,8 @@ from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers import phases
-from tensorgraft.layers.layer import Conv, Window
+from tensorgraft.ir import phases
+from tensorgraft.ir.layer import Conv, Window
 
 # Rows, columns and warps. Eight warps need 128 rows, for a group of four computes 64.
 _TILES = [

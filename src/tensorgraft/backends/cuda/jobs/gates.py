@@ -13,8 +13,8 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.jobs.links import feeds, fixed_sizes, independent, private
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import Pointwise
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT16
+from tensorgraft.ir.layer import Pointwise
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
 
 _WIDEST_HIDDEN = 128
 

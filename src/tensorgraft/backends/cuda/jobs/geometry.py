@@ -2,7 +2,7 @@
 
 from tensorgraft.backends.cuda.arguments import Axis, Image, Number
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.layer import Conv, Pool, Window
+from tensorgraft.ir.layer import Conv, Pool, Window
 
 _STILL = Axis(extent=1, steps=1, before=0, after=0, size=1, stride=1, dilation=1, overhangs=False)
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from tensorgraft.backends.cuda.arguments import Number, Output, Stored, Tactic, describe
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import Layer
+from tensorgraft.ir.layer import Layer
 from tensorgraft.runtime.plan import Grid
 
 __all__ = ["Grid", "Job", "power_above"]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tensorgraft.backends.cuda.arguments import Number
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.layers.expression import Constant, Expression, Load, Parameter, loads, walk
-from tensorgraft.layers.layer import Conv, InputLayer, Layer
+from tensorgraft.ir.expression import Constant, Expression, Load, Parameter, loads, walk
+from tensorgraft.ir.layer import Conv, InputLayer, Layer
 
 
 def private(job: Job, reader: Job) -> bool:

@@ -8,7 +8,7 @@ from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import MatMul
+from tensorgraft.ir.layer import MatMul
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,11 +11,11 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.expression import RESULT, Apply, Load, Result, loads
-from tensorgraft.layers.layer import Copy, Layer, Lookup, Normalise, Pointwise, Resample
-from tensorgraft.layers.passes.reshaping import keeps_order
-from tensorgraft.layers.passes.rewriting import with_load_replaced
-from tensorgraft.layers.tensor import FLOAT32
+from tensorgraft.ir.expression import RESULT, Apply, Load, Result, loads
+from tensorgraft.ir.layer import Copy, Layer, Lookup, Normalise, Pointwise, Resample
+from tensorgraft.ir.passes.reshaping import keeps_order
+from tensorgraft.ir.passes.rewriting import with_load_replaced
+from tensorgraft.ir.tensor import FLOAT32
 
 _BLOCK_ELEMENTS = 128 * 8  # one load by each thread
 _MOST_HELD = 168  # values in one thread

@@ -19,7 +19,7 @@ from tensorgraft.backends.cuda.jobs import (
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import Attention, Conv, Layer, MatMul, Normalise, Pool, Reduce
+from tensorgraft.ir.layer import Attention, Conv, Layer, MatMul, Normalise, Pool, Reduce
 
 # Each takes the jobs of consecutive layers, and gives those that stand for the first few.
 _FUSIONS = (

@@ -11,8 +11,8 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.jobs.links import feeds, independent, private
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import Pointwise
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, INT8
+from tensorgraft.ir.layer import Pointwise
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, INT8
 
 _WIDEST = 128  # one tile holds every output channel, so that the prologue is computed once
 _DEPTH = 32  # deeper steps are slower: each thread then needs the vectors of more channels

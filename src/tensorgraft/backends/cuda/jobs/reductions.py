@@ -8,9 +8,9 @@ from tensorgraft.backends.cuda.codegen.function import Affine, Function, decodin
 from tensorgraft.backends.cuda.jobs.job import power_above
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.layers.expression import apply
-from tensorgraft.layers.layer import Layer, Pool, Reduce
-from tensorgraft.layers.size import Size
+from tensorgraft.ir.expression import apply
+from tensorgraft.ir.layer import Layer, Pool, Reduce
+from tensorgraft.ir.size import Size
 
 _TYPICAL_LENGTH = 256  # stands in for the real one in a flexible kernel, whose tactic cannot depend on it
 

@@ -13,8 +13,8 @@ from tensorgraft.backends.cuda.jobs import cost, geometry
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import Copy, Layer, Window
-from tensorgraft.layers.size import Size
+from tensorgraft.ir.layer import Copy, Layer, Window
+from tensorgraft.ir.size import Size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

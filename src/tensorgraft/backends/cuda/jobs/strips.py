@@ -15,9 +15,9 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.jobs.links import feeds, fixed_sizes, private, same_at_each_pixel
 from tensorgraft.backends.cuda.jobs.windows import Windows
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.expression import Apply, Constant, Expression, Result, fold
-from tensorgraft.layers.layer import Conv, Pool
-from tensorgraft.layers.tensor import BFLOAT16, FLOAT16, INT8
+from tensorgraft.ir.expression import Apply, Constant, Expression, Result, fold
+from tensorgraft.ir.layer import Conv, Pool
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, INT8
 from tensorgraft.runtime.plan import INTERPRETER
 
 _DEEPEST_BYTES = 512  # of a product, whose left side has to fit in registers

@@ -8,8 +8,8 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.jobs.links import fixed_sizes
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import Pool
-from tensorgraft.layers.tensor import INT8
+from tensorgraft.ir.layer import Pool
+from tensorgraft.ir.tensor import INT8
 
 _MOST_PIXELS = 2**31 // 128  # whose sum fits in 32 bits
 

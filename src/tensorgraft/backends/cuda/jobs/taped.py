@@ -29,7 +29,7 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.jobs.links import fixed_sizes
 from tensorgraft.backends.cuda.jobs.tape import BLOCK_BYTES, SIDE, Recorder, blocks
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.tensor import INT8
+from tensorgraft.ir.tensor import INT8
 
 _ROOM = SIDE, 2 * SIDE
 _ROOMS_BLOCKS = ROOMS * _ROOM[0] * _ROOM[1] // BLOCK_BYTES

@@ -9,8 +9,8 @@ from tensorgraft.backends.cuda.aliases import aligned
 from tensorgraft.backends.cuda.arguments import BORDER_COPIES, Filter, Packed, Supplied
 from tensorgraft.backends.cuda.codegen.function import Affine, per_channel, stored_zero
 from tensorgraft.backends.cuda.storage import Cells, Storage
-from tensorgraft.layers.layer import Conv
-from tensorgraft.layers.tensor import FLOAT32
+from tensorgraft.ir.layer import Conv
+from tensorgraft.ir.tensor import FLOAT32
 
 # Narrower groups are merged, with zeros between them: a tensor core's tile is no narrower.
 _NARROWEST_GROUP = 16

@@ -12,8 +12,8 @@ from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.layers.layer import Conv, Pool
-from tensorgraft.layers.tensor import FLOAT8, FLOAT8_MAX, INT8
+from tensorgraft.ir.layer import Conv, Pool
+from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

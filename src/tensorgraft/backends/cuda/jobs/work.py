@@ -2,7 +2,7 @@
 
 from tensorgraft.backends.cuda.arguments import Packed, Tactic, pointers
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.layers.tensor import FLOAT32
+from tensorgraft.ir.tensor import FLOAT32
 from tensorgraft.runtime.plan import Work
 
 

@@ -1,0 +1,143 @@
+"""Trial builds of one model for one target, which share the work that they have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+from tensorgraft.backends.onnxruntime.graft import simulate
+from tensorgraft.compiler.building.lengths import Reach
+from tensorgraft.compiler.building.outline import Outline, fixed_inputs, outline
+from tensorgraft.compiler.building.recipe import Recipe, Segments, scheme_for
+from tensorgraft.graph.signature import signature
+from tensorgraft.quantize.data.batches import Batch
+from tensorgraft.runtime import host
+from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.engine.contents import Built, Policy
+from tensorgraft.runtime.engine.engine import Engine
+from tensorgraft.runtime.inputs import Shapes, shapes_of
+from tensorgraft.runtime.plan import Kernel, Plan
+from tensorgraft.runtime.variant import HostModel, Spec, Variant
+from tensorgraft.summary import Summary
+
+
+class BuildCache:
+    """Every recipe given to one workshop has the same model, scales and partitioning options.
+
+    `device` is what the target's code can be run and timed on here, if anything.
+    """
+
+    def __init__(
+        self, target: str, shapes: Shapes, device: Device | None = None, *, tune: bool = True
+    ) -> None:
+        self.target, self.shapes, self.device = target, shapes, device
+        self.scheme = scheme_for(target)
+        self._gpu = device.gpu if device and tune else None
+        self._outlines: dict[tuple[Spec, ...], Outline] = {}
+        self._segments: dict[object, tuple[object, Segments]] = {}
+        self._variants: dict[object, tuple[object, Variant]] = {}
+
+    def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline:
+        shapes = self.shapes if shapes is None else shapes
+        inputs = fixed_inputs(signature(recipe.model)[0], shapes)
+        if inputs not in self._outlines:
+            self._outlines[inputs] = outline(recipe.model, recipe.options, self.scheme, shapes)
+        return self._outlines[inputs]
+
+    def segments(self, recipe: Recipe, cut: Outline) -> Segments:
+        # Only the latest trial of each default precision is kept: each is as large as the model.
+        slot = recipe.precisions.default, recipe.host_only
+        key = cut, recipe.precisions
+        if slot not in self._segments or self._segments[slot][0] != key:
+            self._segments[slot] = key, recipe.quantize(cut)
+        return self._segments[slot][1]
+
+    def variant(self, recipe: Recipe) -> Variant:
+        slot = recipe.precisions.default, recipe.host_only
+        key = recipe.precisions, self.target == "cpu" or recipe.options.batches
+        if slot not in self._variants or self._variants[slot][0] != key:
+            cut = self.outline(recipe)
+            variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu)
+            self._variants[slot] = key, variant
+        return self._variants[slot][1]
+
+    def summary(self, recipe: Recipe) -> Summary:
+        cut = self.outline(recipe)
+        return recipe.summarise(cut, self.segments(recipe, cut), self.target)
+
+    def built(self, recipe: Recipe) -> Built:
+        """The build that an engine is given, which serves other lengths too if it can."""
+        cut, fixed = self.outline(recipe), partial(self.variant, recipe)
+        finished = recipe.finish(cut, self.segments(recipe, cut), self.shapes, self.target, self._gpu, fixed)
+        return Built(self.target, *finished)
+
+    def stocked(self, recipe: Recipe, built: Variant) -> Recipe:
+        """The recipe with kernels for every shape in the declared ranges, unless `built` serves them."""
+        ranges = recipe.options.ranges
+        reach = Reach.of(recipe.model, self.shapes, ranges)
+        if (
+            reach
+            and reach.complete
+            and built.lengths
+            and built.lengths[0] <= reach.lengths[0] <= reach.lengths[-1] <= built.lengths[1]
+        ):
+            return recipe
+        ends = [dict(zip(ranges, end, strict=True)) for end in zip(*ranges.values(), strict=True)]
+        if self.target == "cpu" or len({fixed_inputs(signature(recipe.model)[0], end) for end in ends}) < 2:
+            return recipe
+        stock: dict[str, Kernel] = {}
+        for shapes in (ends[1], self.shapes, ends[0]):
+            cut = self.outline(recipe, shapes)
+            variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu, stock)
+            for step in variant.steps:
+                stock |= step.kernels if isinstance(step, Plan) else {}
+        return replace(recipe, stock=stock)
+
+    def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool:
+        built = self.outline(recipe)
+        return self.device is not None and all(self.outline(recipe, shapes_of(s)) is built for s in samples)
+
+    def engine(self, recipe: Recipe) -> Engine:
+        assert self.device is not None
+        inputs, outputs = signature(recipe.model)
+        built = [Built(self.target, self.variant(recipe), self.summary(recipe))]
+        return Engine(
+            recipe, self.device, inputs, outputs, built, Policy(build_at_runtime=False, fallback=False)
+        )
+
+    def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+        """What the float model answers."""
+        return float_answers(recipe, samples)
+
+    def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+        """What the engine would answer, worked out on the CPU with no kernel built."""
+        return list(map(self.simulator(recipe), samples))
+
+    def simulator(self, recipe: Recipe) -> Callable[[Batch], Batch]:
+        simulation = cache(lambda cut: _on_host(simulate(cut.model, self.segments(recipe, cut))))
+        return lambda batch: simulation(self.outline(recipe, shapes_of(batch)))(batch)
+
+
+def float_answers(recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+    return list(map(float_model(recipe), samples))
+
+
+def float_model(recipe: Recipe) -> Callable[[Batch], Batch]:
+    (model,) = recipe.host().steps
+    assert isinstance(model, HostModel)
+    return _on_host(model)
+
+
+def _on_host(model: HostModel) -> Callable[[Batch], Batch]:
+    session = host.session(model)
+
+    def answer(batch: Batch) -> Batch:
+        feed = {name: batch[name] for name in model.inputs if name in batch}
+        return dict(zip(model.outputs, host.run(session, feed), strict=True))
+
+    return answer
+
+
+def for_usual_batch(recipe: Recipe) -> Recipe:
+    """The recipe with less tuning to do."""
+    usual = recipe.options.batches[1]
+    return replace(recipe, options=replace(recipe.options, batches=(usual, usual, usual)))

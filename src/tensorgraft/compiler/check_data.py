@@ -1,0 +1,162 @@
+"""What the caller's data yields: scales to build with, and samples to judge by."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.compiler.building.outline import batched_inputs
+from tensorgraft.compiler.building.recipe import NO_DATA, Scales
+from tensorgraft.compiler.holdout import HoldOut
+from tensorgraft.compiler.request import Request
+from tensorgraft.errors import CalibrationError
+from tensorgraft.graph.signature import signature
+from tensorgraft.quantize import saved
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.data.batches import Batch, batches, count_samples
+from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.quantize.precision import EIGHT_BITS
+from tensorgraft.quantize.recording.collect import Delegated, collect
+from tensorgraft.runtime.inputs import Shapes, shapes_of
+from tensorgraft.runtime.variant import Spec
+
+Collector = Callable[[Iterable[Batch]], Calibration]
+
+_RANDOM_SAMPLES = 2
+
+
+@dataclass(frozen=True)
+class CheckData:
+    scales: Scales | None = None
+    shapes: Shapes | None = None  # of the data's first batch
+    samples: Sequence[Batch] = ()
+    source: str = NO_DATA.detail  # what the samples are, or why there are none
+    real: bool = True  # False for random numbers, which can show an overflow and nothing else
+
+
+def gather(
+    model: ir.Model, request: Request, own_scales: Scales | None, collector: Collector | None = None
+) -> CheckData:
+    """Read the calibration data and the data to check on, each once."""
+    inputs = signature(model)[0]
+    from_file = saved.read(request.calibration, model)
+    found = CheckData(scales=from_file or own_scales)
+    if not isinstance(request.check, bool):
+        found = _checked_on(found, request.check, inputs, request)
+    if request.calibration is not None and from_file is None:
+        found = _with_data(found, inputs, request, collector or collector_for(model, request))
+    if request.needs_scales and found.scales is None:
+        raise CalibrationError(
+            f"{min(request.precisions.intersection(EIGHT_BITS))} needs calibration data, and none was given. "
+            "Pass a hundred or so real samples as `calibration`, or use precision='fp16'."
+        )
+    return replace(found, samples=(), source="the check was turned off") if request.check is False else found
+
+
+def samples_from(data: object, inputs: Sequence[Spec], request: Request) -> Sequence[Batch]:
+    """As much of the data as an accuracy check keeps."""
+    return _checked_on(CheckData(), data, inputs, request).samples
+
+
+def with_stand_ins(
+    check_data: CheckData, inputs: Sequence[Spec], example: Batch | None, shapes: Shapes
+) -> CheckData:
+    """Something to try 16 bits on when there is no data. Neither kind would be fair to 8-bit ranges."""
+    if example is not None and count_samples(example):
+        found = _all_judge(check_data, iter([example]), inputs, "the example inputs")
+        return replace(found, source=f"{found.source}; real data could still overflow")
+    small = {name: (_RANDOM_SAMPLES, *shapes[name][1:]) for name in batched_inputs(inputs, shapes)}
+    return replace(check_data, samples=[stand_in(inputs, {**shapes, **small})], real=False)
+
+
+def stand_in(inputs: Sequence[Spec], shapes: Shapes, samples: Sequence[Batch] = ()) -> Batch:
+    """A batch of these shapes: real values repeated if there are any, else noise, or zeros for integers."""
+    random = np.random.default_rng(0)
+
+    def values(spec: Spec) -> np.ndarray:
+        if samples:
+            return np.resize(samples[0][spec.name], shapes[spec.name])
+        if "float" in spec.dtype:
+            return np.asarray(random.standard_normal(shapes[spec.name], np.float32), spec.dtype)
+        if spec.dtype == "uint8":
+            return random.integers(0, 256, shapes[spec.name], np.uint8)
+        return np.full(shapes[spec.name], "0" if spec.dtype == "object" else 0, spec.dtype)
+
+    return {spec.name: values(spec) for spec in inputs}
+
+
+def collector_for(model: ir.Model, request: Request) -> Collector:
+    data = request.calibration
+    return partial(data.collect if isinstance(data, Delegated) else collect, model)
+
+
+def read_batches(
+    data: object, inputs: Sequence[Spec], request: Request, purpose: str = "calibration"
+) -> Iterator[Batch]:
+    if saved.load(data) is not None:
+        raise CalibrationError(
+            f"The {purpose} data is a finished calibration, which holds no samples. Give real samples."
+        )
+    if isinstance(data, Delegated):
+        data = data.data(inputs)
+    steps = request.preprocessing
+    if steps and request.uint8_images:  # the mean and deviation are in the model by now
+        steps = Preprocessing(steps.resize, steps.crop) if steps.resize or steps.crop else None
+    return batches(data, inputs, steps, purpose)
+
+
+def _with_data(found: CheckData, inputs: Sequence[Spec], request: Request, collector: Collector) -> CheckData:
+    stream = read_batches(request.calibration, inputs, request)
+    first = next(stream)
+    stream = itertools.chain([first], stream)
+    found = replace(found, shapes=shapes_of(first))
+    must_judge = request.check is True
+
+    if request.may_use_scales and found.scales is None:
+        if not must_judge:
+            return replace(found, scales=collector(stream))
+        held = HoldOut(inputs)
+        scales = collector(held.sift(stream))
+        samples = held.batches()
+        kind = "held out from calibration" if held.independent else "of the calibration, for want of more"
+        return replace(found, scales=scales, samples=samples, source=f"{_count(samples)} {kind}")
+
+    if must_judge and (request.may_use_16_bits or found.scales):
+        held = HoldOut(inputs, share=1)
+        others = held.sift(stream)
+        # Samples that there is no room to keep could still overflow, and their ranges will show it.
+        if found.scales is None and (other := next(others, None)) is not None:
+            found = replace(found, scales=collector(_then_held(other, others, held)))
+        return _judging(found, held, others, "the data")
+    return found
+
+
+def _then_held(first: Batch, others: Iterator[Batch], held: HoldOut) -> Iterator[Batch]:
+    yield first
+    yield from others
+    yield from held.batches()
+
+
+def _checked_on(found: CheckData, data: object, inputs: Sequence[Spec], request: Request) -> CheckData:
+    return _all_judge(found, read_batches(data, inputs, request, "check"), inputs, "the check data")
+
+
+def _all_judge(found: CheckData, stream: Iterator[Batch], inputs: Sequence[Spec], name: str) -> CheckData:
+    held = HoldOut(inputs, share=1)
+    return _judging(found, held, held.sift(stream), name)
+
+
+def _judging(found: CheckData, held: HoldOut, unread: Iterator[Batch], name: str) -> CheckData:
+    for _ in unread:
+        pass
+    samples = held.batches()
+    shapes = found.shapes or shapes_of(samples[0])
+    return replace(found, shapes=shapes, samples=samples, source=f"{_count(samples)} of {name}")
+
+
+def _count(samples: Sequence[Batch]) -> str:
+    count = sum(map(count_samples, samples))
+    return f"{count} sample{'s' * (count != 1)}"

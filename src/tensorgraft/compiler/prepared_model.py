@@ -1,0 +1,144 @@
+"""The steps that `compile`, `calibrate` and `export` share: read the model, read the data, decide."""
+
+import logging
+import os
+import warnings
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.building.options import Options
+from tensorgraft.compiler.building.recipe import FIRST_WITH_FP8, Recipe, Scales, scheme_for
+from tensorgraft.compiler.check_data import CheckData, Collector, gather, with_stand_ins
+from tensorgraft.compiler.checking.accuracy import AccuracyCheck
+from tensorgraft.compiler.checking.scorer import Tolerance
+from tensorgraft.compiler.choice import fastest
+from tensorgraft.compiler.frameworks import is_pytorch
+from tensorgraft.compiler.pixels import take_pixels
+from tensorgraft.compiler.request import Request, as_names
+from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
+from tensorgraft.errors import DeviceError, ModelError
+from tensorgraft.frontends.read import read
+from tensorgraft.frontends.tensorflow.source import SavedModel
+from tensorgraft.graph.clean import clean
+from tensorgraft.graph.names import select
+from tensorgraft.graph.signature import signature
+from tensorgraft.partition.onnx import exclusions
+from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.quantize.interchange import qdq
+from tensorgraft.quantize.precision import Precision, Precisions
+from tensorgraft.runtime.inputs import Shapes, host_inputs, shapes_of
+from tensorgraft.summary import Check
+
+Model = str | os.PathLike[str] | onnx.ModelProto | ir.Model | SavedModel
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class PreparedModel:
+    recipe: Recipe  # with the first choice of precision, not yet checked
+    alternatives: tuple[Precision | None, ...]  # what "auto" may choose from, the likeliest to be quick first
+    shapes: Shapes | None  # None if they are not known before the first call
+    check_data: CheckData
+    standard: Tolerance
+
+    def decide(self, builds: BuildCache) -> Recipe:
+        """The recipe to build: the one asked for or the fastest, repaired if it failed the check."""
+        accuracy_check = AccuracyCheck(self.recipe, builds, self.check_data, self.standard)
+        if self.alternatives:
+            return fastest(accuracy_check, self.alternatives)
+        recipe = accuracy_check.approve(self.recipe)
+        asked = recipe.precisions.default
+        if recipe.check.raised and (share := builds.summary(recipe).mac_fraction.get(str(asked), 0)) < 0.5:
+            warnings.warn(
+                f"Only {share:.0%} of the multiply-accumulates run in {asked}: the rest was raised to a "
+                "higher precision to pass the accuracy check. The summary lists the layers.",
+                stacklevel=3,
+            )
+        return recipe
+
+
+def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]:
+    """The clean float model, and the scales that it came with, if it was quantized by another tool."""
+    if is_pytorch(model):
+        raise ModelError(
+            "This step does not take a PyTorch model. Build an engine from it and export that, or calibrate "
+            "on traffic with torch.compile's option live_calibration."
+        )
+    inputs, outputs = request.ends
+    graph = clean(read(model, outputs, inputs), inputs, outputs)
+    scales = qdq.strip(graph) if request.may_use_scales else None
+    if request.uint8_images:
+        names = None if request.uint8_images is True else as_names(request.uint8_images)
+        take_pixels(graph, names, request.preprocessing or Preprocessing())
+    return graph, scales
+
+
+def prepare(model: Model, request: Request, target: str) -> PreparedModel:
+    log.info("Reading the model")
+    graph, own_scales = open_model(model, request)
+    log.debug("The clean model has %d nodes", len(graph.graph))
+    return plan(graph, request, target, own_scales)
+
+
+def plan(
+    graph: ir.Model,
+    request: Request,
+    target: str,
+    own_scales: Scales | None = None,
+    collect: Collector | None = None,
+) -> PreparedModel:
+    """The project for a clean model. `collect` calibrates one that ONNX Runtime cannot run alone."""
+    inputs = signature(graph)[0]
+
+    # Whatever can be wrong with an argument comes out before the data is read.
+    if "fp8" in request.precisions and not scheme_for(target).float8:
+        raise DeviceError(
+            f"fp8 needs a GPU of sm_{FIRST_WITH_FP8} or newer, and this build is for {target}. "
+            "Use precision='int8', or build for such a GPU with `target`."
+        )
+    example = None if request.example_inputs is None else host_inputs(request.example_inputs, inputs)
+    declared = declared_ranges(request.shapes, inputs)
+    excluded = as_names(request.exclude_ops), as_names(request.exclude_nodes)
+    exclusions(graph, *excluded)
+    pins = {
+        str(node.name): precision
+        for name, precision in request.layer_precisions.items()
+        for node in select(graph, [name])
+    }
+
+    check_data = gather(graph, request, own_scales, collect)
+    shapes, ranges = None, {}
+    if found := corners(inputs, declared, shapes_of(example) if example else None, check_data.shapes):
+        smallest, shapes, largest = found
+        ranges = {name: (smallest[name], largest[name]) for name in shapes if declared}
+    only_16_bits = request.may_use_16_bits and not (request.may_use_scales and check_data.scales)
+    if request.check is True and only_16_bits and not check_data.samples and shapes is not None:
+        check_data = with_stand_ins(check_data, inputs, example, shapes)
+
+    alternatives = (
+        _alternatives(request, check_data, own_scales, target) if request.precision == "auto" else ()
+    )
+    batches = batches_to_tune(inputs, declared, shapes)
+    recipe = Recipe(
+        graph,
+        Options(request.min_segment_size, *excluded, request.method, batches, ranges),
+        check_data.scales,
+        Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),
+        target=target,
+        check=Check("unchecked", check_data.source),
+    )
+    return PreparedModel(recipe, alternatives, shapes, check_data, request.standard)
+
+
+def _alternatives(
+    request: Request, check_data: CheckData, own_scales: Scales | None, target: str
+) -> tuple[Precision | None, ...]:
+    if request.calibration is None:
+        return ("int8",) if own_scales else (None,)
+    if target == "cpu" or not check_data.samples:
+        return "int8", None
+    return ("int8", "fp8", "fp16", None) if scheme_for(target).float8 else ("int8", "fp16", None)

@@ -1,0 +1,1 @@
+"""Frameworks and servers. `tensorgraft.pytorch` and its siblings hold their public names."""

@@ -1,0 +1,127 @@
+"""What Dynamo hands to a backend: a graph whose arguments are weights, inputs and sizes, all mixed."""
+
+import itertools
+import operator
+import re
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from tensorgraft.integrations.pytorch.lookups import defer
+from tensorgraft.integrations.pytorch.sizes import expression, free_axes
+from tensorgraft.integrations.pytorch.trace import Function
+from tensorgraft.integrations.pytorch.weights import getter
+
+NEEDS_GRADIENTS = "It needs gradients; for inference, call the model under torch.no_grad()."
+_TORCH = Path(torch.__file__).parent
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class Capture:
+    """Made while Dynamo waits for its backend. `given` is always what it then passes to the graph."""
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.eager = graph
+        nodes = graph.graph.find_nodes(op="placeholder")
+        traced = [node.meta.get("example_value") for node in nodes]
+        tensors = [i for i, example in enumerate(examples) if isinstance(example, torch.Tensor)]
+        self._boxed = [i for i in tensors if _is_boxed_number(nodes[i], examples[i])]
+        self._tensors = [i for i in tensors if i not in self._boxed]
+        weights = [i for i in self._tensors if _is_weight(nodes[i], examples[i])]
+        self._inputs = {i: _name(nodes[i]) for i in self._tensors if i not in weights}
+
+        self.arguments = tuple if len(self._tensors) == len(nodes) else getter(self._tensors)
+        self.names = {self._tensors.index(i): name for i, name in self._inputs.items()}  # of the inputs
+        self.free = [free_axes(traced[i].shape) for i in self._tensors]
+        # Dynamo serves every instance of a class with one graph. Their first weights tell them apart.
+        self.owner = operator.itemgetter(weights[0]) if weights else lambda given: graph
+        self._late = {i for i in weights[1:] if not free_axes(traced[i].shape)}
+
+        axes = ((i, axis) for i, free in zip(self._tensors, self.free, strict=True) for axis in free)
+        places = {expression(traced[i].shape[axis]): (i, axis) for i, axis in axes}
+        scalars = [i for i in range(len(nodes)) if i not in tensors]
+        symbols = {i: expression(traced[i]) for i in scalars if isinstance(traced[i], torch.SymInt)}
+        self._sizes = {i: places[symbol] for i, symbol in symbols.items() if symbol in places}
+        self._scalars = getter(scalars)
+        self._numbers = getter([i for i in scalars if nodes[i].users and i not in self._sizes])
+
+        # Some releases skip the guards of a module's tensors while its attributes stay the same.
+        frozen = [i for i in weights if torch.is_grad_enabled() and not examples[i].requires_grad]
+        self._frozen = getter(frozen)
+
+        self.operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
+        self.is_outermost = _is_outermost()
+        self.is_fragment = not self.is_outermost or graph.compile_subgraph_reason.graph_break
+
+    def refusal(self) -> str | None:
+        """Why no engine may stand in for any of the graph."""
+        nodes = self.eager.graph.nodes
+        results = pytree.tree_leaves([n.meta.get("example_value") for n in nodes if n.op != "placeholder"])
+        if any(isinstance(result, torch.Tensor) and result.grad_fn for result in results):
+            return NEEDS_GRADIENTS
+        modes = [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
+        return "It turns gradients on or off." if modes and modes[-1] != torch.is_grad_enabled() else None
+
+    def defer_weights(self) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+        """From now on, `given` lacks its weights, but for the `owner`. The result puts them in."""
+        return defer(self.eager.graph.find_nodes(op="placeholder"), self._late)
+
+    def is_thawed(self, given: Sequence[Any]) -> bool:
+        """Whether a weight has come to need gradients since the capture."""
+        return any(map(_requires_grad, self._frozen(given)))
+
+    def signature(self, given: Sequence[Any]) -> tuple[object, ...]:
+        """All that Dynamo lets vary between calls, apart from the tensors' values."""
+        return self._scalars(given) + self._unboxed(given) if self._boxed else self._scalars(given)
+
+    def numbers(self, given: Sequence[Any]) -> tuple[object, ...]:
+        """The part of the signature that is no tensor's size, and so a constant of a build."""
+        return self._numbers(given) + self._unboxed(given)
+
+    def inputs(self, given: Sequence[Any]) -> dict[str, torch.Tensor]:
+        return {name: given[index] for index, name in self._inputs.items()}
+
+    def function(self, given: Sequence[Any]) -> Function:
+        """The graph as a function of its `arguments`: sizes are read from them, and `numbers` are fixed."""
+        boxes = {index: np.array(given[index].item()) for index in self._boxed}
+
+        def call(graph: fx.GraphModule, *tensors: torch.Tensor) -> Any:
+            values = dict(enumerate(given)) | dict(zip(self._tensors, tensors, strict=True))
+            values |= {index: values[tensor].shape[axis] for index, (tensor, axis) in self._sizes.items()}
+            values |= boxes
+            with torch.no_grad():  # undoes the graph's own changes of the mode
+                return graph(*values.values())
+
+        return Function(call, self.eager)
+
+    def _unboxed(self, given: Sequence[Any]) -> tuple[object, ...]:
+        return tuple(given[index].item() for index in self._boxed)
+
+
+def _is_boxed_number(node: fx.Node, example: torch.Tensor) -> bool:
+    """Dynamo passes a float that may vary, such as an epsilon under `dynamic=True`, as a tensor."""
+    return example.is_cpu and example.ndim == 0 and all(user.target == "item" for user in node.users)
+
+
+def _is_weight(node: fx.Node, example: torch.Tensor) -> bool:
+    """A mistake costs only time: an input is never folded into an engine, and a weight is watched."""
+    return isinstance(example, torch.nn.Parameter) or "_buffers_" in str(node.target)
+
+
+def _name(node: fx.Node) -> str:
+    """Dynamo spells the local variable `x` as `L_x_`."""
+    return re.sub(r"^L_(.+)_$", r"\1", str(node.target))
+
+
+def _is_outermost() -> bool:
+    """Whether the graph starts where the compiled call does: none of the model's code has run before it."""
+    files = [Path(frame.filename) for frame in traceback.extract_stack()]
+    below = itertools.dropwhile(lambda file: file.name != "eval_frame.py", files)
+    between = itertools.takewhile(lambda file: file.name != "convert_frame.py", below)
+    return all(file.is_relative_to(_TORCH) for file in between)

@@ -1,0 +1,141 @@
+"""One run of PyTorch's ONNX exporter for all regions of a trace.
+
+The operations that stay in PyTorch are cut out, and their results become inputs. Every other result is made
+an output, which tells the ONNX value of each node whatever the exporter decomposes or renames.
+"""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import fx
+
+from tensorgraft.graph.nodes import standard_op
+from tensorgraft.integrations.pytorch.operations import Operations
+from tensorgraft.integrations.pytorch.respelling import RESPELLED
+from tensorgraft.integrations.pytorch.sizes import Dim, Sizes, Speller, evaluate, free_axes
+from tensorgraft.integrations.pytorch.trace import Function, aten, export, last_shapes, quietly, value
+from tensorgraft.partition.regions import Untranslatable
+
+_PERMUTING = (aten.permute.default, aten.transpose.int)
+_CONTIGUOUS = {"memory_format": torch.contiguous_format}
+
+
+@dataclass(frozen=True, eq=False)
+class Exported:
+    """It computes bfloat16 in float32, as ONNX Runtime has hardly an operator for it."""
+
+    model: ir.Model
+    values: Mapping[fx.Node, ir.Value]  # in running order; a copy has the value of its source
+    inputs: Sequence[fx.Node]
+    traced: Sequence[Sequence[Dim]]  # the shapes of the inputs, as the exporter's own trace has them
+
+    def assumptions(self, speller: Speller) -> Iterator[str]:
+        """What the exporter took for granted. `speller` knows the trace that the inputs are nodes of."""
+        return Speller(self.traced, [speller.shape(value(node).shape) for node in self.inputs]).assumptions()
+
+
+class Exporter:
+    def __init__(self, operations: Operations, weights: Mapping[fx.Node, torch.Tensor], sizes: Sizes) -> None:
+        self._operations, self._sizes = operations, sizes
+        self._constants: dict[fx.Node, Any] = dict(weights)
+
+    def export(self, indices: Sequence[int]) -> Exported:
+        """Raises Untranslatable, for the operations at fault, if the exporter fails."""
+        if exported := self._attempt(indices):
+            return exported
+        kinds: dict[str, list[int]] = {}
+        for index in indices:
+            kinds.setdefault(kind(self._operations.nodes[index]), []).append(index)
+        alike = {members[0]: members for members in kinds.values()}
+        faulty = [index for first in self._faulty(list(alike)) for index in alike[first]]
+        raise Untranslatable("PyTorch's exporter cannot write it as ONNX", faulty or indices)
+
+    def _faulty(self, indices: Sequence[int]) -> list[int]:
+        if self._attempt(indices):
+            return []
+        half = len(indices) // 2
+        return self._faulty(indices[:half]) + self._faulty(indices[half:]) if half else list(indices)
+
+    def _attempt(self, indices: Sequence[int]) -> Exported | None:
+        members = self._operations.members(indices)
+        inside = set(members)
+        inputs = [node for node in self._operations.reads(members) if node not in inside]
+        outputs = [node for node in members if _is_wanted(node)]
+        if not outputs:
+            return Exported(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), {}, [], [])
+        examples = [_empty(evaluate(t.shape, self._sizes), t.dtype) for t in map(value, inputs)]
+        free = [free_axes(value(node).shape) for node in inputs]
+        with quietly(), torch.autocast("cpu", enabled=False):
+            module = self._module(inputs, members, outputs)
+            try:
+                program = torch.onnx.export(export(module, examples, free), verbose=False)
+            except Exception:  # a translation may raise anything
+                return None
+        graph = program.model.graph
+        values = dict(zip([*inputs, *outputs], map(_source, [*graph.inputs, *graph.outputs]), strict=True))
+        return Exported(program.model, values, inputs, last_shapes(program.exported_program, len(inputs)))
+
+    def _module(
+        self, inputs: Sequence[fx.Node], members: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    ) -> Function:
+        """The nodes on the CPU, with copies of their constants."""
+        graph, root = fx.Graph(), torch.nn.Module()
+        copies = {node: graph.placeholder(node.name) for node in inputs}
+
+        def copy(node: fx.Node) -> fx.Node:
+            if node not in copies and node in self._operations.constants:
+                tensor = self.constant(node)
+                root.register_buffer(node.name, _empty(tensor.shape, tensor.dtype).copy_(tensor))
+                copies[node] = graph.get_attr(node.name)
+            elif node not in copies:
+                args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), portable)
+                target = RESPELLED.get(node.target, node.target)
+                copies[node] = graph.call_function(target, tuple(args), dict(kwargs))
+                if node.target in _PERMUTING:  # or the exporter would spell out the strides of what follows
+                    copies[node] = graph.call_function(aten.clone.default, (copies[node],), _CONTIGUOUS)
+            return copies[node]
+
+        for node in members:
+            copy(node)
+        graph.output([copies[node] for node in outputs])
+        return Function(operator.call, fx.GraphModule(root, graph))
+
+    def constant(self, node: fx.Node) -> Any:
+        if node not in self._constants:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self.constant)
+            with torch.autocast(self._operations.device.type, enabled=False):
+                self._constants[node] = node.target(*args, **kwargs)
+        return self._constants[node]
+
+
+def _is_wanted(node: fx.Node) -> bool:
+    return isinstance(value(node), torch.Tensor) and bool(node.users)
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=wide(dtype), device="cpu")
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.bfloat16 else dtype
+
+
+def portable(argument: Any) -> Any:
+    if isinstance(argument, torch.device):
+        return torch.device("cpu")
+    return wide(argument) if isinstance(argument, torch.dtype) else argument
+
+
+def kind(node: fx.Node) -> str:
+    """The same for nodes that the exporter treats alike."""
+    return repr((node.target, fx.map_arg((node.args, node.kwargs), value)))
+
+
+def _source(result: ir.Value) -> ir.Value:
+    while (node := result.producer()) and standard_op(node) == "Identity" and node.inputs[0] is not None:
+        result = node.inputs[0]
+    return result

@@ -1,0 +1,71 @@
+"""A trace with engines in place of its regions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tensorgraft.compiler.build import Placement
+from tensorgraft.compiler.grafted import graft
+from tensorgraft.compiler.request import Request
+from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_traced
+from tensorgraft.integrations.pytorch.trace import share_memory, value
+from tensorgraft.integrations.pytorch.weights import Watch
+
+
+class Program:
+    """Answers for a trace, on the caller's device and stream."""
+
+    def __init__(
+        self, division: Division, given: Sequence[torch.Tensor], request: Request, placement: Placement
+    ) -> None:
+        trace, self._device = division.trace, division.operations.device
+        self.holds = division.holds
+        self._held = tuple(trace.held)
+        self._watch = Watch((*given, *self._held), division.kept_weights())
+        self.placement = _near(self._device, placement)
+        self.grafted = graft(division.hosted(), _for_types(division, request), self.placement)
+        self._changed = [trace.arguments.index(node) for node in trace.changes]
+        self._code = division.code((list(trace.outputs), list(trace.changes.values())))
+        self._engines = self.grafted.engines
+        # Nothing but an engine runs, so an answer from stale weights can be thrown away.
+        self.repeatable = self.grafted.is_whole and not self._changed
+
+    def __call__(self, given: Tensors) -> Sequence[Any]:
+        arguments = given + self._held
+        if self.repeatable:
+            return self._code(self._engines, arguments)[0]
+        with as_traced(self._device):
+            outputs, values = self._code(self._engines, arguments)
+            # A new value may be a view of another argument's old one.
+            values = [tensor.clone() for tensor in values] if len(values) > 1 else values
+            for place, tensor in zip(self._changed, values, strict=True):
+                arguments[place].copy_(tensor)
+        return outputs
+
+    def is_current(self, given: Tensors) -> bool:
+        """Whether the weights are still those that the engines were built from."""
+        return self._watch.unchanged(given + self._held)
+
+    def changes_shared_memory(self, given: Tensors) -> bool:
+        """Whether a change to one argument would show in another, which the trace knows nothing of."""
+        arguments = given + self._held
+        return any(sum(share_memory(arguments[place], t) for t in arguments) > 1 for place in self._changed)
+
+
+def _near(device: torch.device, placement: Placement) -> Placement:
+    if device.type != "cuda":
+        return placement
+    if placement.device in ("auto", "cuda"):
+        placement = replace(placement, device=str(device))
+    # ONNX Runtime answering for a new shape would move the tensors through the host.
+    return replace(placement, fallback=placement.fallback and not placement.build_at_runtime)
+
+
+def _for_types(division: Division, request: Request) -> Request:
+    """The ONNX form of a bfloat16 model is float32, so its own type has to be asked for."""
+    types = {getattr(value(node), "dtype", None) for node in division.operations.nodes}
+    if torch.bfloat16 in types and request.precision == "auto" and request.calibration is None:
+        return replace(request, precision="bf16", check=False if request.check is True else request.check)
+    return request

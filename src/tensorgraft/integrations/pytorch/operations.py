@@ -1,0 +1,132 @@
+"""Sorting a trace's nodes: constants, sizes, and the operations that are cut into regions."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+from tensorgraft.errors import ModelError
+from tensorgraft.integrations.pytorch.trace import Trace, aten, is_item, share_memory, value
+from tensorgraft.partition.regions import HostNode
+
+_TYPES = (
+    *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+_SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRAINING = (aten._native_batch_norm_legit_functional.default, aten.native_dropout.default)
+
+
+class Operations:
+    """`weights` are the arguments whose values an engine may keep. `device` is where the model works."""
+
+    def __init__(self, trace: Trace, weights: Collection[fx.Node], device: torch.device) -> None:
+        self.trace, self.device = trace, device
+        self.constants = {node for node in weights if node not in trace.changes}
+        self.sizes: set[fx.Node] = set()  # computed from shapes alone, wherever they are needed
+        self.nodes: list[fx.Node] = []
+        for node in trace.module.graph.nodes:
+            if node.target in _TRAINING and False not in node.args[2:3]:
+                raise ModelError("The model is in training mode. Call its eval() first.")
+            if node.op == "call_function":
+                self._sort(node)
+        self.index = {node: i for i, head in enumerate(self.nodes) for node in with_items(head)}
+        self.results = [
+            node for node in (*trace.outputs, *trace.changes.values()) if isinstance(node, fx.Node)
+        ]
+
+    def host_nodes(self) -> list[HostNode]:
+        aliases = self._shared_results()
+
+        def describe(node: fx.Node) -> HostNode:
+            shared = "a result that shares another tensor's memory" if node in aliases else None
+            sources = {self.index[source] for source in self.reads([node]) if source in self.index}
+            op = str(getattr(node.target, "overloadpacket", getattr(node.target, "__name__", node.target)))
+            moves_data = not getattr(node.target, "is_view", False)
+            return HostNode(node.name, op, sorted(sources), self._reason(node) or shared, int(moves_data))
+
+        return list(map(describe, self.nodes))
+
+    def reads(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+        """What varies among the nodes' operands, with the tensors that their sizes are taken from."""
+        found: dict[fx.Node, None] = {}
+        for source in (source for node in nodes for source in node.all_input_nodes):
+            if source in self.sizes:
+                found |= dict.fromkeys(self.reads([source]))
+            elif source not in self.constants:
+                found[source] = None
+        return list(found)
+
+    def members(self, indices: Iterable[int]) -> list[fx.Node]:
+        return [node for index in indices for node in with_items(self.nodes[index])]
+
+    def constants_behind(self, nodes: Sequence[fx.Node]) -> set[fx.Node]:
+        found: set[fx.Node] = set()
+        stack = list(nodes)
+        while stack:
+            sources = self.constants.intersection(stack.pop().all_input_nodes) - found
+            found |= sources
+            stack += sources
+        return found
+
+    def _sort(self, node: fx.Node) -> None:
+        sources = node.all_input_nodes
+        if self.constants.issuperset(sources) and (is_item(node) or not self._reason(node)):
+            self.constants.add(node)
+        elif is_item(node):
+            pass
+        elif isinstance(value(node), _SCALARS) and (
+            self.sizes.issuperset(sources)
+            or (node.target in (aten.sym_size.int, aten.sym_numel.default) and _known(value(sources[0])))
+        ):
+            self.sizes.add(node)
+        else:
+            self.nodes.append(node)
+
+    def _reason(self, node: fx.Node) -> str | None:
+        """Why the node cannot go to ONNX, as far as that shows without trying."""
+        if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+            return "it has no ONNX form"
+        if torch.Tag.nondeterministic_seeded in node.target.tags and not _is_plain_attention(node):
+            return "it may draw random numbers"
+        operands = [value(source) for source in node.all_input_nodes if source not in self.sizes]
+        found = pytree.tree_leaves([value(node), operands])
+        if not all(isinstance(item, torch.Tensor) for item in found):
+            return "it works on more than tensors"
+        if not all(map(_known, found)):
+            return "a shape depends on the data"
+        if any(tensor.device != self.device for tensor in found):
+            return f"it has tensors that are not on {self.device}"
+        if any(tensor.dtype not in _TYPES or tensor.layout != torch.strided for tensor in found):
+            return "it has complex, sparse or 8-bit float tensors"
+        return None
+
+    def _shared_results(self) -> set[fx.Node]:
+        """The views that tie an output to an argument or another output. An engine would copy instead."""
+        outputs = list(dict.fromkeys(node for node in self.trace.outputs if isinstance(node, fx.Node)))
+        others, views = [*self.trace.arguments, *outputs], set()
+        for node in outputs:
+            if any(other is not node and share_memory(value(node), value(other)) for other in others):
+                while node in self.index:
+                    head = self.nodes[self.index[node]]
+                    if not head.args or not share_memory(value(node), value(head.args[0])):
+                        break
+                    views.add(head)
+                    node = head.args[0]
+        return views
+
+
+def with_items(node: fx.Node) -> list[fx.Node]:
+    return [node, *filter(is_item, node.users)]
+
+
+def _known(tensor: Any) -> bool:
+    return not free_unbacked_symbols(tensor)
+
+
+def _is_plain_attention(node: fx.Node) -> bool:
+    dropout = node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")
+    return node.target is aten.scaled_dot_product_attention.default and not dropout

@@ -1,0 +1,213 @@
+"""`torch.compile(model, backend="tensorgraft")`."""
+
+import dataclasses
+import logging
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from tensorgraft.compiler.build import Placement
+from tensorgraft.compiler.request import Request
+from tensorgraft.errors import CalibrationError, ModelError
+from tensorgraft.integrations.pytorch.dynamo import NEEDS_GRADIENTS, Capture
+from tensorgraft.integrations.pytorch.graft import Program
+from tensorgraft.integrations.pytorch.regions import Division
+from tensorgraft.integrations.pytorch.trace import tensor_places, trace
+from tensorgraft.quantize.data.batches import count_samples
+from tensorgraft.summary import Summary
+from tensorgraft.validation import require_choice, require_count
+
+log = logging.getLogger(__name__)
+
+_MOST_BUILDS = 8  # of one graph for one model, before PyTorch is left to run it
+_PLAIN = (type(None), bool, str, os.PathLike)
+_programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
+
+
+def backend(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Each graph that Dynamo captures is built at its first call, when its weights can be seen.
+
+    `mode` has no effect: engines are always tuned, and replayed as CUDA graphs.
+    """
+    settings = _Settings.of(options or {})
+    capture = Capture(graph, example_inputs)
+    if reason := capture.refusal():
+        _leave(reason)
+        return capture.eager
+    if capture.is_fragment and capture.operations < settings.request.min_segment_size:
+        return capture.eager
+    return _Compiled(capture, settings).answer
+
+
+def summaries() -> list[Summary]:
+    """Those of the graphs that `torch.compile` has had built, oldest first."""
+    return [program.grafted.summary for program in _programs.values()]
+
+
+class _Data:
+    """Takes the place of data in the options, which Dynamo keeps and compares: arrays make `==` raise."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, source: object) -> None:
+        self.source = list(source) if isinstance(source, Iterator) else source  # for every build
+
+
+@dataclass(frozen=True)
+class _Settings:
+    request: Request
+    placement: Placement
+    live_calibration: int | None  # how many samples
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "_Settings":
+        asking, placing = ({f.name for f in dataclasses.fields(kind)} for kind in (Request, Placement))
+        known = sorted((asking | placing | {"live_calibration"}) - {"example_inputs", "shapes"})
+        for name in options:
+            require_choice("An option", name, known)
+        if (live := options.get("live_calibration")) is not None:
+            require_count("live_calibration", live)
+        given = {name: options[name] for name in asking & options.keys()}
+        for name in (name for name in ("calibration", "check") if not isinstance(given.get(name), _PLAIN)):
+            options[name] = data = given[name] if isinstance(given[name], _Data) else _Data(given[name])
+            given[name] = data.source
+        request = Request(**given)
+        return cls(request, Placement(**{name: options[name] for name in placing & options.keys()}), live)
+
+    def require_data_to_reach(self, capture: Capture) -> None:
+        advice = "Or pass the option live_calibration=128 in its place, and call the model on real data."
+        for data in (self.request.calibration, self.request.check):
+            if data is None or isinstance(data, bool):
+                continue
+            if not capture.is_outermost:
+                raise CalibrationError(
+                    f"The data cannot reach the graphs after a graph break. Mend the break. {advice}"
+                )
+            first = data[0] if isinstance(data, Sequence) and data else data
+            if len(capture.names) > 1 and not isinstance(first, Mapping):
+                raise CalibrationError(
+                    "Dynamo orders a model's inputs by their use, so give the data as a list of dicts with "
+                    f"the keys {', '.join(capture.names.values())}. {advice}"
+                )
+
+
+@dataclass(eq=False)
+class _Instance:
+    """What is known of a graph with one model's weights."""
+
+    owner: weakref.ref[object]  # its callback frees the engines with the model
+    programs: dict[object, Program | None] = field(default_factory=dict)  # by the graph's sizes and numbers
+    built: list[tuple[object, Program]] = field(default_factory=list)  # each with its numbers
+    samples: list[dict[str, torch.Tensor]] = field(default_factory=list)
+    builds: int = 0
+
+
+class _Compiled:
+    """Dynamo's guards see to types, devices and modes, but not to which weights come or what they hold."""
+
+    def __init__(self, capture: Capture, settings: _Settings) -> None:
+        self._capture, self._settings = capture, settings
+        self._with_weights = capture.defer_weights()
+        self._instances: dict[int, _Instance] = {}  # by the identity of the first weight
+        self._lock = threading.RLock()
+
+    def answer(self, *given: Any) -> Sequence[Any]:
+        capture = self._capture
+        instance = self._instances.get(id(capture.owner(given)))
+        program = instance and instance.programs.get(capture.signature(given))
+        # First, so that the GPU works while the weights are found and checked.
+        outputs = program(capture.arguments(given)) if program and program.repeatable else None
+        given = self._with_weights(given)
+        arguments = capture.arguments(given)
+        if capture.is_thawed(given):
+            _leave(NEEDS_GRADIENTS)
+            return capture.eager(*given)
+        if outputs is not None and program and program.is_current(arguments):
+            return outputs
+        with self._lock:
+            program = self._program(self._instance(capture.owner(given)), given)
+        if program is None or program.changes_shared_memory(arguments):
+            return capture.eager(*given)
+        return program(arguments)
+
+    def _instance(self, owner: object) -> _Instance:
+        if id(owner) not in self._instances:
+            self._instances[id(owner)] = _Instance(
+                weakref.ref(owner, partial(self._instances.pop, id(owner)))
+            )
+        return self._instances[id(owner)]
+
+    def _program(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
+        arguments, key = self._capture.arguments(given), self._capture.signature(given)
+        if key not in instance.programs:
+            if self._is_calibrating(instance, given):
+                return None
+            instance.programs[key] = self._find(instance, given) or self._build(instance, given)
+        program = instance.programs[key]
+        if program is None or program.is_current(arguments):
+            return program
+        warnings.warn("The model's weights have changed, so tensorgraft builds it again.", stacklevel=2)
+        instance.programs, instance.built, instance.samples = {}, [], []
+        return self._program(instance, given)
+
+    def _is_calibrating(self, instance: _Instance, given: Sequence[Any]) -> bool:
+        if sum(map(count_samples, instance.samples)) >= (self._settings.live_calibration or 0):
+            return False
+        batch = {name: t.detach().to("cpu", copy=True) for name, t in self._capture.inputs(given).items()}
+        if all(tensor.isfinite().all() for tensor in batch.values()):
+            instance.samples.append(batch)
+        return True
+
+    def _find(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
+        shapes, numbers = _shapes(self._capture.inputs(given)), self._capture.numbers(given)
+        return next(
+            (program for n, program in instance.built if n == numbers and program.holds(shapes)), None
+        )
+
+    def _build(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
+        capture, request, placement = self._capture, self._settings.request, self._settings.placement
+        self._settings.require_data_to_reach(capture)
+        if instance.builds >= _MOST_BUILDS:
+            _leave(f"It has tried {_MOST_BUILDS} builds, for new weights, sizes or numbers.")
+            return None
+        instance.builds += 1
+        arguments, inputs = capture.arguments(given), capture.inputs(given)
+        try:
+            traced = trace(capture.function(given), arguments, capture.free)
+            outputs = {place: f"output_{n}" for n, place in enumerate(tensor_places(traced.outputs))}
+            division = Division(traced, arguments, capture.names, outputs, request)
+        except ModelError as error:
+            _leave(str(error))
+            return None
+        if instance.samples:
+            fitting = [batch for batch in instance.samples if division.holds(_shapes(batch))]
+            request = replace(request, calibration=fitting or [inputs])
+        if placement.device == "auto":
+            placement = replace(placement, device=str(division.operations.device))
+        program = Program(division, arguments, replace(request, example_inputs=inputs), placement)
+        instance.built.append((capture.numbers(given), program))
+        _programs[id(program)] = program
+        log.info("Built a graph for torch.compile:\n%s", program.grafted.summary)
+        return program
+
+
+def _shapes(tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors.values()]
+
+
+def _leave(reason: str) -> None:
+    warnings.warn(f"tensorgraft leaves a graph to PyTorch. {reason}", stacklevel=2)

@@ -1,0 +1,193 @@
+"""A module as a graph of ATen operations, none of which changes a tensor in place."""
+
+import logging
+import operator
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tensorgraft.errors import ModelError
+from tensorgraft.integrations.pytorch.fast_paths import DECOMPOSITIONS
+
+aten = torch.ops.aten
+
+# An engine's results are contiguous whatever the trace saw, so nothing may depend on strides.
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default, aten.sym_stride.int)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Its arguments are the tensors that it is given, and then those that the model holds."""
+
+    module: fx.GraphModule
+    arguments: Sequence[fx.Node]
+    held: Sequence[torch.Tensor]
+    outputs: Sequence[Any]  # nodes and constants. An argument stands for that very tensor, once changed.
+    changes: dict[fx.Node, fx.Node]  # the new value of each argument that the module changes
+
+
+class Function(torch.nn.Module):
+    """A function from tensors to a flat sequence, with the model whose tensors it uses."""
+
+    def __init__(self, function: Callable[..., Any], model: torch.nn.Module) -> None:
+        super().__init__()
+        self.function, self.model = function, model
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.function(self.model, *inputs)
+
+
+def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]) -> Trace:
+    """`free` lists the axes of each input that may vary, if the model lets them."""
+    with _tracing(module):
+        original = export(module, inputs, free)
+        program = original.run_decompositions(dict(DECOMPOSITIONS))
+
+    signature, graph = program.graph_signature, program.graph
+    arguments = graph.find_nodes(op="placeholder")
+    stored = {**program.state_dict, **program.constants}
+    held = [stored[spec.target] for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT]
+    if not all(isinstance(tensor, torch.Tensor) for tensor in held):
+        raise ModelError("The model holds TorchScript objects, which cannot be compiled.")
+    by_name = {s.target or s.arg.name: node for s, node in zip(signature.input_specs, arguments, strict=True)}
+    results = list(zip(signature.output_specs, graph.output_node().args[0], strict=True))
+    changes = {by_name[spec.target]: node for spec, node in results if spec.kind != OutputKind.USER_OUTPUT}
+    outputs = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+    for position, name in _returned_arguments(original, {n for n in by_name if by_name[n] in changes}):
+        outputs[position] = by_name[name]
+    _forget_strides(graph)
+    _split_by_slicing(graph)
+    program.graph_module.recompile()
+    return Trace(
+        program.graph_module, arguments[len(held) :] + arguments[: len(held)], held, outputs, changes
+    )
+
+
+def input_shapes(
+    module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]
+) -> list[torch.Size]:
+    """Those that a trace would have, with its guards, in a fraction of the time."""
+    with _tracing(module):
+        return last_shapes(export(module, inputs, free), len(inputs))
+
+
+def last_shapes(program: ExportedProgram, count: int) -> list[torch.Size]:
+    """A program takes its weights first, and then its inputs."""
+    arguments = program.graph.find_nodes(op="placeholder")
+    return [value(node).shape for node in arguments[len(arguments) - count :]]
+
+
+def export(
+    module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]
+) -> ExportedProgram:
+    shapes = tuple(dict.fromkeys(axes, Dim.AUTO) for axes in free)
+    # Each gets an identity of its own, or one tensor given twice would be traced as one input.
+    tensors = tuple(tensor.detach() for tensor in inputs)
+    return torch.export.export(module, tensors, dynamic_shapes=(shapes,) if any(free) else None, strict=False)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without gradients, and without the exporters' remarks on graphs that the user never wrote."""
+    loggers = [
+        logging.getLogger(name) for name in ("torch.onnx", "torch._subclasses.fake_tensor", "onnx_ir.passes")
+    ]
+    levels = [logger.level for logger in loggers]
+    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.CRITICAL)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+def tensor_places(items: Sequence[Any]) -> list[int]:
+    return [place for place, item in enumerate(items) if isinstance(value(item), torch.Tensor)]
+
+
+def value(node: Any) -> Any:
+    """What the trace knows of a result: a tensor without data, a size, or a sequence of those."""
+    return node.meta.get("val") if isinstance(node, fx.Node) else None
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    both = all(isinstance(t, torch.Tensor) and t.layout == torch.strided for t in (first, second))
+    return both and first.untyped_storage() is second.untyped_storage()
+
+
+def is_item(node: fx.Node) -> bool:
+    """Whether the node only picks one of several results."""
+    return node.target is operator.getitem
+
+
+@contextmanager
+def _tracing(module: Function) -> Iterator[None]:
+    try:
+        with quietly(), _frozen_if_inference(module):
+            yield
+    except Exception as error:  # the model's own code may raise anything
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"torch.export cannot trace the model: {reason}") from error
+
+
+@contextmanager
+def _frozen_if_inference(module: torch.nn.Module) -> Iterator[None]:
+    """Outside inference mode, the exporter cannot copy a weight made inside it that wants gradients."""
+    weights = [weight for weight in module.parameters() if weight.is_inference() and weight.requires_grad]
+
+    def want_gradients(wanted: bool) -> None:
+        with torch.inference_mode():
+            for weight in weights:
+                weight.requires_grad_(wanted)
+
+    want_gradients(False)
+    try:
+        yield
+    finally:
+        want_gradients(True)
+
+
+def _returned_arguments(program: ExportedProgram, changed: Collection[str]) -> Iterator[tuple[int, str]]:
+    """The outputs that are changed arguments. Only a graph that still works in place can tell."""
+    specs = program.graph_signature.input_specs
+    for spec, argument in zip(specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        name = spec.target or spec.arg.name
+        for position, output in enumerate(program.graph.output_node().args[0]):
+            if name in changed and share_memory(ours := value(output), theirs := value(argument)):
+                if str((ours.shape, ours.stride())) != str((theirs.shape, theirs.stride())):
+                    raise ModelError("The model changes a tensor in place and returns a view of it.")
+                yield position, name
+
+
+def _split_by_slicing(graph: fx.Graph) -> None:
+    """The exporter would write a split as an ONNX sequence, which has no shapes."""
+    for node in [node for node in graph.nodes if node.target in _SPLITS]:
+        axis = node.args[2] if len(node.args) > 2 else node.kwargs.get("dim", 0)
+        sizes = [part.shape[axis] for part in value(node)]
+        if all(isinstance(size, int) for size in sizes):
+            for item in list(node.users):
+                start = sum(sizes[: item.args[1]])
+                item.target = aten.slice.Tensor
+                item.args = node.args[0], axis, start, start + sizes[item.args[1]]
+            graph.erase_node(node)
+
+
+def _forget_strides(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target in _STRIDED:
+            raise ModelError(f"The model depends on how tensors lie in memory ({node.target}).")
+        if node.target in _VIEWS:
+            node.target = aten.reshape.default
+        elif node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)

@@ -1,0 +1,172 @@
+"""Regions of a trace as ONNX models, taken out of one export."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+import sympy
+import torch
+from torch import fx
+
+from tensorgraft.compiler.building.outline import fixed_inputs
+from tensorgraft.graph.editor import Names
+from tensorgraft.graph.nodes import reads, standard_op
+from tensorgraft.graph.signature import signature
+from tensorgraft.integrations.pytorch.exporter import Exported
+from tensorgraft.integrations.pytorch.operations import Operations
+from tensorgraft.integrations.pytorch.sizes import Sizes, evaluate, expression
+from tensorgraft.integrations.pytorch.trace import value
+from tensorgraft.partition.regions import Translation, Untranslatable
+from tensorgraft.runtime.foreign import dtype_of
+from tensorgraft.runtime.variant import BATCH
+
+
+class Translator:
+    """`names` are those of the model's inputs and outputs; other tensors are named after their nodes."""
+
+    def __init__(
+        self, operations: Operations, exported: Exported, names: Mapping[fx.Node, str], sizes: Sizes
+    ) -> None:
+        self._operations, self._exported, self._sizes = operations, exported, sizes
+        self._fresh = Names(names.values()).fresh
+        nodes = list(operations.trace.module.graph.nodes)
+        self._position = {node: position for position, node in enumerate(nodes)}
+        self.names = {node: names.get(node) or self._fresh(node.name) for node in nodes}
+        self.nodes = {name: node for node, name in self.names.items()}
+        firsts = (expression(value(n).shape[0]) for n in names if n.op == "placeholder" and value(n).ndim)
+        self._batch = next((dim for dim in firsts if dim.is_Symbol), sympy.Dummy())
+        self._origins: dict[ir.Value, fx.Node] = {}
+        self._owners: dict[str, int] = {}
+        for node, result in exported.values.items():
+            if result not in self._origins:
+                self._origins[result] = node
+                self._name(node, result)
+
+    def region(self, indices: Sequence[int]) -> Translation:
+        operations, inside = self._operations, set(indices)
+        members = operations.members(indices)
+        others = operations.members(i for i in range(len(operations.nodes)) if i not in inside)
+        needed = dict.fromkeys([*operations.results, *operations.reads(others)])
+        outputs = {self.names[node]: node for node in needed if operations.index.get(node) in inside}
+        model = self.extract(members, outputs)
+        inputs = signature(model)[0]
+        shapes = {spec.name: evaluate(value(self.nodes[spec.name]).shape, self._sizes) for spec in inputs}
+        return Translation(model, {s.name: s.shape or () for s in fixed_inputs(inputs, shapes)}, self._owners)
+
+    def extract(
+        self, members: Sequence[fx.Node], outputs: Mapping[str, fx.Node], inputs: Sequence[fx.Node] = ()
+    ) -> ir.Model:
+        """A model of these nodes. It takes what they read, and `inputs` even if they do not."""
+        values, inside = self._exported.values, set(members)
+        if not outputs or not all(node in values for node in outputs.values()):
+            raise Untranslatable("its results are unused, constant or the model's own inputs", ())
+        given = {values[n]: n for n in self._operations.reads(members) if n not in inside and n in values}
+        results = list(dict.fromkeys(values[node] for node in outputs.values()))
+        graph, sources = self._copy(results, given, inside)
+        copies = dict(zip(results, graph.outputs, strict=True))
+        graph.outputs.clear()
+        for name, node in outputs.items():
+            graph.outputs.append(self._output(graph, copies[values[node]], name, node))
+        self._settle_inputs(graph, sources, set(given.values()), inputs)
+        graph.opset_imports.update(self._exported.model.opset_imports)
+        return ir.Model(graph, ir_version=self._exported.model.ir_version)
+
+    def declare(self, node: fx.Node) -> ir.Value:
+        tensor = value(node)
+        shape = ir.Shape([self._dimension(expression(dim)) for dim in tensor.shape])
+        return ir.val(self.names[node], ir.DataType.from_numpy(dtype_of(tensor)), shape)
+
+    def _dimension(self, dim: sympy.Expr) -> int | str | None:
+        if dim.is_number:
+            return int(dim)
+        if dim == self._batch:
+            return BATCH
+        return str(dim) if dim.is_Symbol else None
+
+    def _name(self, node: fx.Node, result: ir.Value) -> None:
+        """Names the ONNX nodes between this result and earlier ones after the node that they come from."""
+        if result.is_initializer():
+            return
+        result.name, stack = self.names[node], [result]
+        index = self._operations.index.get(node)
+        while stack and index is not None:
+            producer = stack.pop().producer()
+            if producer is None or producer.meta.get("named"):
+                continue
+            producer.meta["named"] = True
+            producer.name = self._fresh(f"{self._operations.nodes[index].name}/{producer.op_type}")
+            for output in producer.outputs:
+                if output.name and output is not result:
+                    output.name = self._fresh(producer.name)
+            self._owners |= {producer.name: index, self.names[node]: index}
+            stack += reads(producer)
+
+    def _copy(
+        self, results: Sequence[ir.Value], given: Mapping[ir.Value, fx.Node], inside: set[fx.Node]
+    ) -> tuple[ir.Graph, list[fx.Node]]:
+        """What computes the results, back to the tensors of other nodes, and those nodes."""
+        sources: dict[ir.Value, fx.Node] = {}
+        seen, stack = set(), list(results)
+        while stack:
+            if (item := stack.pop()) in seen:
+                continue
+            seen.add(item)
+            origin = given.get(item) or self._origins.get(item)
+            if origin is not None and origin not in inside and not item.is_initializer():
+                sources[item] = origin
+            elif producer := item.producer():
+                stack += reads(producer)
+        whole = self._exported.model.graph
+        nodes = [node for node in whole if any(v in seen and v not in sources for v in node.outputs)]
+        constants = [item for item in whole.initializers.values() if item in seen]
+        view = ir.GraphView(list(sources), results, nodes=nodes, initializers=constants, name="region")
+        return view.clone(), list(sources.values())
+
+    def _output(self, graph: ir.Graph, result: ir.Value, name: str, node: fx.Node) -> ir.Value:
+        narrow = value(node).dtype == torch.bfloat16
+        if result.name == name and result.producer() and not narrow:
+            return result
+        if result.name == name:
+            result.name = f"{name}/wide"
+        attributes = {"to": ir.DataType.BFLOAT16} if narrow else {}
+        last = ir.node("Cast" if narrow else "Identity", [result], attributes, name=f"{name}/output")
+        last.outputs[0].name = name
+        graph.append(last)
+        return last.outputs[0]
+
+    def _settle_inputs(
+        self, graph: ir.Graph, sources: Sequence[fx.Node], given: set[fx.Node], also: Sequence[fx.Node]
+    ) -> None:
+        """Declares the inputs, less those that serve only for a size which another has too."""
+        old = dict(zip(sources, graph.inputs, strict=True))
+        for node, item in list(old.items()):
+            measured = all(standard_op(user) == "Shape" for user in item.consumers())
+            if measured and self._measure_elsewhere(node, old):
+                del old[node]
+            elif node not in given and node.op != "placeholder":
+                raise Untranslatable(f"its ONNX form needs the size of '{node.name}'", ())
+        graph.inputs.clear()
+        for node in sorted({*old, *also}, key=self._position.__getitem__):
+            graph.inputs.append(new := self.declare(node))
+            if node in old and new.dtype == ir.DataType.BFLOAT16:
+                cast = ir.node("Cast", [new], {"to": ir.DataType.FLOAT}, name=f"{new.name}/input")
+                cast.outputs[0].name = f"{new.name}/widened"
+                graph.insert_before(graph[0], cast)
+                new = cast.outputs[0]
+            if node in old:
+                old[node].replace_all_uses_with(new)
+
+    def _measure_elsewhere(self, node: fx.Node, inputs: Mapping[fx.Node, ir.Value]) -> bool:
+        places = {
+            expression(dim): (item, axis)
+            for other, item in inputs.items()
+            for axis, dim in enumerate(value(other).shape)
+            if other is not node
+        }
+        for user in inputs[node].consumers():
+            start, end = user.attributes.get_int("start", 0), user.attributes.get_int("end")
+            dims = value(node).shape[start:end]
+            if len(dims) == 1 and (place := places.get(expression(dims[0]))):
+                user.replace_input_with(0, place[0])
+                user.attributes.add(ir.AttrInt64("start", place[1]))
+                user.attributes.add(ir.AttrInt64("end", place[1] + 1))
+        return not inputs[node].uses()

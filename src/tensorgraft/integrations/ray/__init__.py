@@ -1,0 +1,1 @@
+"""Inference and calibration on the workers of a Ray cluster."""

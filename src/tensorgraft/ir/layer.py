@@ -1,0 +1,264 @@
+"""The kinds of layer. Each computes a result in real numbers, applies its epilogue, and stores one tensor.
+
+Storing rounds to the output's type; for int8 that is `round_half_even(real / scale + zero)`, saturated.
+For fp8 (E4M3) it is `real / scale`, saturated at +-448 and rounded to the nearest, ties to even.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorgraft.ir.expression import RESULT, Expression, loads
+
+if TYPE_CHECKING:
+    from tensorgraft.ir.program import Program
+
+
+Reduction = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window sliding over height and width. The output's shape says how many steps it takes."""
+
+    size: tuple[int, int] = (1, 1)
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    before: tuple[int, int] = (0, 0)  # padding at the top and the left
+    after: tuple[int, int] = (0, 0)  # at the bottom and the right; a pool's last window may overhang it
+    # A transposed convolution first moves its input's pixels this far apart, with zeros between. Its stride
+    # is 1, and its padding may be negative.
+    spread: tuple[int, int] = (1, 1)
+
+    @property
+    def taps(self) -> int:
+        return self.size[0] * self.size[1]
+
+    def places(self, axis: int, steps: int) -> NDArray[np.int64]:
+        """For each step along the height (0) or the width (1), the places in the image that it covers."""
+        starts = np.arange(steps) * self.stride[axis] - self.before[axis]
+        return starts[:, None] + np.arange(self.size[axis]) * self.dilation[axis]
+
+    @property
+    def padded(self) -> bool:
+        """Whether any tap reads a zero that is not in the input."""
+        return any(self.before + self.after) or self.spread != (1, 1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer:
+    nodes: tuple[str, ...]  # the ONNX nodes it stands for, the one that gives it its kind first
+    output: str
+    epilogue: Expression = RESULT
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return loads(self.epilogue)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pointwise(Layer):
+    """An epilogue alone, with no `Result` in it. Loading a tensor and storing it converts its type."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InputLayer(Layer):
+    """A layer whose result comes from one tensor."""
+
+    input: str
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.input, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Conv(InputLayer):
+    """A convolution over `Tensor.image`. With the default window it is a matrix product by a constant.
+
+    The weight has the input's type. With floats the result is `correlate(input, weight) + bias`. With int8
+    or fp8 it is `correlate(stored - zero, weight) * scale + bias`: the input's scales are already in the
+    weight. Padding is a real zero either way.
+    """
+
+    weight: NDArray[Any]  # output channels, height, width, input channels in a group
+    bias: NDArray[np.float32]
+    scale: NDArray[np.float32] | None = None  # for each output channel, with 8-bit weights alone
+    window: Window = Window()
+    groups: int = 1
+    supplied: str | None = None  # the parameter that stands in for `weight` at each run, already packed
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it multiplies each row by one matrix."""
+        return self.window == Window() and self.groups == 1
+
+    @property
+    def depthwise(self) -> bool:
+        """Whether each output channel reads only the input channel of the same number."""
+        one_each = self.weight.shape[0] == self.groups and self.weight.shape[3] == 1
+        return self.groups > 1 and one_each and self.window.spread == (1, 1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pool(InputLayer):
+    """The largest or the mean value in each window over `Tensor.image`. A global pool has one window."""
+
+    kind: Literal["max", "average"]
+    window: Window
+    count_padding: bool = False  # whether padding adds to a mean's divisor; overhang never does
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Copy(InputLayer):
+    """The input's axes in a new order, then reshaped to the output's shape.
+
+    In a batched program the first axis stays first.
+    """
+
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Taps:
+    """How one axis is resampled: `output[i]` is the sum over t of `weight[i, t] * input[index[i, t]]`."""
+
+    index: NDArray[np.int32]
+    weight: NDArray[np.float32] | None = None  # None copies the one tap; then an index of -1 is the fill
+
+    @property
+    def start(self) -> int | None:
+        """The first index, if the axis is merely cut to consecutive elements."""
+        index = self.index[:, 0]
+        consecutive = self.weight is None and index[0] >= 0 and (np.diff(index) == 1).all()
+        return int(index[0]) if consecutive else None
+
+    @property
+    def fills(self) -> bool:
+        return bool(self.index.min() < 0)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Resample(InputLayer):
+    """Slicing, padding, repeating or resizing, each axis on its own. A free batch is left as it is."""
+
+    axes: tuple[Taps | None, ...]  # None leaves an axis as it is; the taps multiply to at most 64
+    fill: float = 0.0
+
+    @property
+    def selects(self) -> bool:
+        """Whether each element of the result is one of the input, or the fill."""
+        return all(taps is None or taps.weight is None for taps in self.axes)
+
+    @property
+    def fills(self) -> bool:
+        return any(taps.fills for taps in self.axes if taps)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Concat(Layer):
+    """Tensors joined along an axis other than a free batch. It has no epilogue."""
+
+    inputs: tuple[str, ...]
+    axis: int
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.inputs))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduce(Layer):
+    """An expression's float32 values over `shape`, reduced along the channels or along other adjacent axes.
+
+    The output holds what remains, in the same order; it keeps the channels unless they are reduced, and then
+    has one. A free batch is never reduced. The arg kinds give the first place of the extreme value.
+    """
+
+    operand: Expression  # with no `Result` in it; its loads and constants broadcast to `shape`
+    shape: tuple[int, ...]
+    axes: range
+    kind: Reduction
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*loads(self.operand), *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatMul(Layer):
+    """A product of two float tensors of one type, whose axes before the last two are the output's."""
+
+    left: str
+    right: str
+    transposed: bool = False  # whether `right` has the summed axis last, as `left` has
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.left, self.right, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Normalise(Layer):
+    """An expression's float32 values over the output's shape, each row scaled to a mean square of 1.
+
+    The result is `x / sqrt(mean(x * x) + epsilon)` along the channels. Gain and bias are in the epilogue.
+    """
+
+    operand: Expression  # with no `Result` in it; its loads and constants broadcast to the output's shape
+    centred: bool  # whether each row first loses its mean, as in layer normalisation
+    epsilon: float
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*loads(self.operand), *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Layer):
+    """`softmax(query @ key.T * scale + mask) @ value` for each head, with the softmax in float32.
+
+    All four tensors are (sequences, tokens, channels), with the heads side by side in the channels. The three
+    that it reads are floats of one type.
+    """
+
+    query: str
+    key: str
+    value: str
+    heads: int
+    scale: float
+    # With no `Result` in it. Its loads and constants broadcast to (sequences, heads, queries, keys).
+    mask: Expression | None = None
+    causal: bool = False  # whether query i sees only keys 0 to i
+    guarded: bool = False  # whether a row whose scores are all -inf gives zeros, and not NaN
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        masks = () if self.mask is None else loads(self.mask)
+        return tuple(dict.fromkeys((self.query, self.key, self.value, *masks, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lookup(Layer):
+    """The sum of a row from each table, chosen by an integer tensor of the output's shape less its channels.
+
+    A negative index counts from the end, and one that is out of range gives NaN.
+    """
+
+    indices: tuple[str, ...]
+    tables: tuple[NDArray[Any], ...]  # of floats: rows, channels
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.indices, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Composite(InputLayer):
+    """A node such as Softmax, for a backend that runs it whole. For the others, fusion puts in its steps."""
+
+    steps: "Program"  # from the input to the result
+    value: str  # the node's output
+    order: tuple[int, ...]  # in which both tensors hold the axes of the node's input and output

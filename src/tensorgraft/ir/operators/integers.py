@@ -1,0 +1,131 @@
+"""Which work on integers comes out right in float32, the one type that kernels compute in.
+
+Small integers are exact there. One of unknown size, such as a token id, is rounded if it is beyond 2**24.
+That is allowed only where it changes nothing: on its way to a float, a truth value, a comparison or a table.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorgraft.graph.nodes import constant, is_needed, standard_op
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.ir.operators.table import operand
+
+TYPES = ir.DataType.INT32, ir.DataType.INT64
+
+_EXACT = 2**23
+_DEPTH = 12  # nodes that are followed in either direction
+_MOVES = {
+    "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
+    "Unsqueeze", "Abs", "Neg", "Cast", "ReduceMax", "ReduceMin",
+}  # fmt: skip
+_CHOICES = {"Clip", "Concat", "Max", "Min", "Where"}
+_ARITHMETIC = {"Add", "Mul", "Sub"}
+_ROUGH = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.BOOL
+_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+
+
+def inexact(node: ir.Node) -> ir.Value | None:
+    """An integer input or output of the node that float32 might not do justice to."""
+    known = _is_known(node)
+    for index, value in enumerate(node.inputs):
+        counts = value is not None and value.dtype in TYPES and _is_data(node, index)
+        if value and counts and (not known or min(bound(value), _need(node, index, _DEPTH)) > _EXACT):
+            return value
+    for value in filter(is_needed, node.outputs):
+        if value.dtype in TYPES and (not known or min(bound(value), _needs(value, _DEPTH)) > _EXACT):
+            return value
+    return None
+
+
+def bound(value: ir.Value, depth: int = _DEPTH) -> float:
+    """The largest magnitude that an integer or truth value can have."""
+    if value.dtype in (ir.DataType.BOOL, ir.DataType.UINT8):
+        return 1 if value.dtype == ir.DataType.BOOL else 255
+    if (array := constant(value)) is not None:
+        return float(np.abs(array.astype(np.float64)).max(initial=0))
+    node = value.producer()
+    if node is None or not depth or not _is_known(node):
+        return math.inf
+    op, shape = node.op_type, known_shape(operand(node, 0))
+    if op in ("ArgMax", "ArgMin"):
+        return shape.dims[node.attributes.get_int("axis", 0)] if shape else math.inf
+    bounds = [bound(x, depth - 1) for x in node.inputs[: 1 if op in _MOVES else None] if x]
+    if op in ("CumSum", "ReduceSum"):
+        return bounds[0] * _terms(node)
+    if op in ("Add", "Sub"):
+        return sum(bounds)
+    return math.prod(max(each, 1) for each in bounds) if op == "Mul" else max(bounds)
+
+
+def _terms(node: ir.Node) -> float:
+    """How many numbers a sum adds up."""
+    shape, axes = known_shape(operand(node, 0)), constant(node.inputs[-1])
+    if (
+        shape is None
+        or axes is None
+        or not axes.size
+        or (shape.batched and 0 in axes.ravel() % len(shape.dims))
+    ):
+        return math.inf
+    return math.prod(shape.dims[axis] for axis in axes.flat)
+
+
+def _is_known(node: ir.Node) -> bool:
+    """Whether the operator means the same for floats that happen to be whole."""
+    op = standard_op(node)
+    if op == "Cast" and node.outputs[0].dtype in TYPES:
+        return operand(node, 0).dtype in (*TYPES, ir.DataType.BOOL, ir.DataType.UINT8)
+    return op in {*_MOVES, *_CHOICES, *_COMPARISONS, *_ARITHMETIC, "ArgMax", "ArgMin", "CumSum", "ReduceSum"}
+
+
+def _is_data(node: ir.Node, index: int) -> bool:
+    """False for shapes, axes and constant places, which never reach a kernel as numbers."""
+    if node.op_type in ("Gather", "Pow") and index:
+        return operand(node, 1).const_value is None
+    return not index or node.op_type in _CHOICES | _COMPARISONS | _ARITHMETIC
+
+
+def _is_looked_up(value: ir.Value) -> bool:
+    """Whether the value, or what it was cast or reshaped from, chooses rows of a constant table."""
+    tables = (
+        operand(node, 0).const_value
+        for node, index in value.uses()
+        if index and standard_op(node) == "Gather"
+    )
+    if any(table is not None and max(table.shape.numpy()) < _EXACT for table in tables):
+        return True
+    node = value.producer()
+    return node is not None and standard_op(node) in ("Cast", "Reshape") and _is_looked_up(operand(node, 0))
+
+
+def _needs(value: ir.Value, depth: int) -> float:
+    """The magnitude up to which the value must be exact. Beyond it, it only has to be close."""
+    if value.is_graph_output() or not depth:
+        return math.inf
+    return max((_need(node, index, depth - 1) for node, index in value.uses()), default=0)
+
+
+def _need(node: ir.Node, index: int, depth: int) -> float:
+    op, output = standard_op(node), node.outputs[0]
+    if op == "Shape" or (op == "Cast" and output.dtype in _ROUGH):
+        return 0
+    if op == "Gather" and index:
+        table = operand(node, 0).const_value
+        return math.inf if table is None else max(table.shape.numpy()) + 1
+    if op in ("ArgMax", "ArgMin") and _is_looked_up(operand(node, 0)):
+        return 0  # one that is too large to be exact is an error anyway
+    if not _is_known(node) or not _is_data(node, index) or op in ("ArgMax", "ArgMin", "CumSum"):
+        return math.inf
+    if op in _COMPARISONS:
+        return bound(operand(node, 1 - index)) + 1
+    if output.dtype not in TYPES:
+        return math.inf
+    after = max(_needs(value, depth) for value in node.outputs)
+    if op == "ReduceSum":  # as close as a sum of floats
+        return math.inf if after else 0
+    if op in _ARITHMETIC:
+        return after + (0 if op == "Mul" else bound(operand(node, 1 - index)))
+    return after

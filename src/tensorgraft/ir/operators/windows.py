@@ -1,0 +1,156 @@
+"""Operators that slide a window: convolutions and pools."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from tensorgraft.ir.layer import Conv, Pool, Window
+from tensorgraft.ir.operators.program_builder import ProgramBuilder, channels_last, natural, permute
+from tensorgraft.ir.operators.table import (
+    Unsupported,
+    constant_array,
+    dims,
+    lowers,
+    operand,
+    optional_operand,
+)
+
+
+@lowers("Conv")
+def conv(builder: ProgramBuilder, node: ir.Node) -> None:
+    """1-D and 2-D, with constant weights."""
+    weight = constant_array(operand(node, 1), "weights")
+    _add_conv(builder, node, weight, _window(node, weight.shape[2:]))
+
+
+@lowers("ConvTranspose")
+def transposed_conv(builder: ProgramBuilder, node: ir.Node) -> None:
+    """1-D and 2-D, with constant weights."""
+    weight, groups = constant_array(operand(node, 1), "weights"), node.attributes.get_int("group", 1)
+    size = _size(weight.shape[2:])
+    if len(weight) % groups:
+        raise Unsupported("weights that do not divide into the groups")
+    spread, dilation = (_pair(node.attributes.get_ints(name, ()), 1) for name in ("strides", "dilations"))
+    image, steps = (np.array(_pair(dims(value)[2:], 1)) for value in (operand(node, 0), node.outputs[0]))
+    reach = np.subtract(size, 1) * dilation
+    cropped = (image - 1) * spread + 1 + reach - steps  # from both ends of all that the taps reach
+    mode = node.attributes.get_string("auto_pad", "NOTSET")
+    if "output_shape" in node.attributes or mode.startswith("SAME"):
+        total = np.maximum(cropped + _pair(node.attributes.get_ints("output_padding", ()), 0), 0)
+        first = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        if "output_shape" not in node.attributes and "output_padding" in node.attributes:
+            raise Unsupported("automatic padding together with output padding")
+    else:
+        first = np.array(_pair(node.attributes.get_ints("pads", ())[: weight.ndim - 2], 0))
+    before, after = _pair((reach - first).tolist(), 0), _pair((reach - cropped + first).tolist(), 0)
+    if spread == (1, 1) and min(before + after) < 0:
+        raise Unsupported("more padding than the window reaches")
+    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    flipped = np.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, weight.ndim)))
+    _add_conv(builder, node, flipped, Window(size, (1, 1), dilation, before, after, spread))
+
+
+def _add_conv(builder: ProgramBuilder, node: ir.Node, weight: NDArray[Any], window: Window) -> None:
+    given = optional_operand(node, 2)
+    bias = np.zeros(len(weight)) if given is None else constant_array(given, "bias")
+    groups = node.attributes.get_int("group", 1)
+    shape = dims(operand(node, 0))
+    fits = len(shape) == weight.ndim and shape[1] == weight.shape[1] * groups and len(weight) % groups == 0
+    if not fits or bias.shape != weight.shape[:1]:
+        raise Unsupported("weights, bias and input whose shapes do not match")
+    order = channels_last(weight.ndim)
+    layer = Conv(
+        nodes=(str(node.name),),
+        input=builder.read(operand(node, 0), order),
+        output=builder.write(node.outputs[0], order),
+        weight=weight.reshape(*weight.shape[:2], *window.size).transpose(0, 2, 3, 1),
+        bias=bias.astype(np.float32),
+        window=window,
+        groups=groups,
+    )
+    builder.add(layer)
+
+
+@lowers("MaxPool", "AveragePool")
+def pool(builder: ProgramBuilder, node: ir.Node) -> None:
+    """1-D and 2-D, without indices."""
+    source, output = operand(node, 0), node.outputs[0]
+    window = _window(node, node.attributes.get_ints("kernel_shape", ()))
+    if _misses_image(window, _pair(dims(source)[2:], 1), _pair(dims(output)[2:], 1)):
+        raise Unsupported("a window that covers nothing but padding")
+    order = channels_last(len(dims(source)))
+    layer = Pool(
+        nodes=(str(node.name),),
+        input=builder.read(source, order),
+        output=builder.write(output, order),
+        kind=_kind(node),
+        window=window,
+        count_padding=bool(node.attributes.get_int("count_include_pad", 0)),
+    )
+    builder.add(layer)
+
+
+@lowers("GlobalMaxPool", "GlobalAveragePool")
+def global_pool(builder: ProgramBuilder, node: ir.Node) -> None:
+    if len(dims(operand(node, 0))) < 3:
+        raise Unsupported("an input with no pixels")
+    add_global_pool(builder, node, channel_axis=1)
+
+
+def add_global_pool(builder: ProgramBuilder, node: ir.Node, channel_axis: int) -> None:
+    """The largest or the mean value over every axis but the first and this one."""
+    source, output = operand(node, 0), node.outputs[0]
+    rank = len(dims(source))
+    order = channels_last(rank, channel_axis)
+    space = permute(dims(source), order)[1:-1]
+    layer = Pool(
+        nodes=(str(node.name),),
+        input=builder.read(source, order),
+        output=builder.write(output, order if len(dims(output)) == rank else natural(2)),
+        kind=_kind(node),
+        window=Window(size=(math.prod(space[:-1]), space[-1])),
+    )
+    builder.add(layer)
+
+
+def _kind(node: ir.Node) -> Literal["max", "average"]:
+    return "max" if "Max" in node.op_type else "average"
+
+
+def _window(node: ir.Node, size: Sequence[int]) -> Window:
+    if node.attributes.get_string("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        raise Unsupported("automatic padding")
+    pads = node.attributes.get_ints("pads", ())
+    if any(pad < 0 for pad in pads):
+        raise Unsupported("negative padding")
+    return Window(
+        size=_size(size),
+        stride=_pair(node.attributes.get_ints("strides", ()), 1),
+        dilation=_pair(node.attributes.get_ints("dilations", ()), 1),
+        before=_pair(pads[: len(size)], 0),
+        after=_pair(pads[len(size) :], 0),
+    )
+
+
+def _size(kernel: Sequence[int]) -> tuple[int, int]:
+    if len(kernel) not in (1, 2):
+        raise Unsupported(f"a {len(kernel)}-D window")
+    return _pair(kernel, 1)
+
+
+def _pair(values: Sequence[int], default: int) -> tuple[int, int]:
+    """Height and width. A 1-D operator works along the width."""
+    *_, height, width = default, default, *values
+    return height, width
+
+
+def _misses_image(window: Window, image: tuple[int, int], steps: tuple[int, int]) -> bool:
+    for axis in (0, 1):
+        places = window.places(axis, steps[axis])
+        if not ((places >= 0) & (places < image[axis])).any(axis=1).all():
+            return True
+    return False

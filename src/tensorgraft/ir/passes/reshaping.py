@@ -1,0 +1,130 @@
+"""Merges a Copy with the layer that writes its input."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tensorgraft.ir.expression import RESULT, Constant, Expression, Result, compact, loads, substitute
+from tensorgraft.ir.layer import Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample, Taps
+from tensorgraft.ir.passes.rewriting import (
+    redirected,
+    standing_for,
+    with_load_replaced,
+    with_result_replaced,
+)
+from tensorgraft.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Reshaping:
+    tensors: Mapping[str, Tensor]
+    writer: Mapping[str, Layer]
+
+    def merged(self, first: Layer, copy: Copy) -> Layer | None:
+        """One layer that does the work of both."""
+        if isinstance(first, Copy) and self._cancel(first, copy):
+            return replace(standing_for(copy, first), input=first.input, order=tuple(range(len(first.order))))
+        if isinstance(first, Copy) and (order := self._composed(first, copy)):
+            return replace(standing_for(copy, first), input=first.input, order=order)
+        if isinstance(first, Resample):
+            return self._flattened(first, copy)
+        return self._reshaped(first, copy) or self._moved_after(first, copy)
+
+    def _cancel(self, first: Copy, second: Copy) -> bool:
+        """Whether the second puts the elements back in the order that the first found them in."""
+        if keeps_order(first) or keeps_order(second) or not isinstance(first.epilogue, Result):
+            return False
+        source, middle = self.tensors[first.input], self.tensors[first.output]
+        places = np.arange(source.rows * source.channels, dtype=np.int32)
+        moved = places.reshape(source.shape).transpose(first.order).reshape(middle.shape)
+        return source.dtype == middle.dtype and np.array_equal(moved.transpose(second.order).ravel(), places)
+
+    def _composed(self, first: Copy, second: Copy) -> tuple[int, ...] | None:
+        """One order for both, if the first only joins axes after it has moved them."""
+        source, middle = self.tensors[first.input], self.tensors[first.output]
+        if keeps_order(first) or keeps_order(second) or not isinstance(first.epilogue, Result):
+            return None
+        left, runs = list(first.order), list[list[int]]()
+        for size in middle.shape:
+            run = [] if runs else [left.pop(0)]
+            while left and math.prod(source.shape[axis] for axis in run) < size:
+                run.append(left.pop(0))
+            if math.prod(source.shape[axis] for axis in run) != size:
+                return None
+            runs.append(run)
+        order = (*(axis for each in second.order for axis in runs[each]), *left)
+        return order if source.dtype == middle.dtype else None
+
+    def _reshaped(self, first: Layer, copy: Copy) -> Layer | None:
+        """`first` writing in the shape that the copy would give."""
+        old, new = self.tensors[first.output], self.tensors[copy.output]
+        match first:
+            case Conv() | Pool():
+                fits = old.image == new.image
+            case Reduce():
+                fits = old.channels == new.channels
+            case _:
+                fits = isinstance(first, Copy)
+        if not fits or not only_reshapes(copy) or (loads(first.epilogue) and old.shape != new.shape):
+            return None
+        return replace(standing_for(first, copy), epilogue=self._carried(first.epilogue, copy))
+
+    def _flattened(self, first: Resample, copy: Copy) -> Layer | None:
+        """A selection between splitting the channels into heads and joining them, without either step."""
+        old, new = self.tensors[first.output].shape, self.tensors[copy.output].shape
+        if not (only_reshapes(copy) and first.selects and len(old) > 2 and old[:-2] == new[:-1]):
+            return None
+        if (
+            first.fills
+            or any(first.axes[:-2])
+            or any(self.tensors[n].shape != old for n in loads(first.epilogue))
+        ):
+            return None
+        layer: Layer = replace(standing_for(first, copy), epilogue=self._carried(first.epilogue, copy))
+        for name in first.reads:
+            split = self.writer.get(name)
+            if not isinstance(split, Copy) or not only_reshapes(split):
+                return None
+            source = self.tensors[split.input]
+            if (source.shape[:-1], source.dtype) != (new[:-1], self.tensors[name].dtype):
+                return None
+            layer = redirected(layer, name, split.input)
+        sizes = self.tensors[first.input].shape[-2:]
+        heads, depths = (
+            np.arange(n) if t is None else t.index[:, 0] for t, n in zip(first.axes[-2:], sizes, strict=True)
+        )
+        channels = Taps((heads[:, None] * sizes[1] + depths).astype(np.int32).reshape(-1, 1))
+        assert isinstance(layer, Resample)
+        return replace(layer, axes=(*first.axes[:-2], channels))
+
+    def _moved_after(self, first: Layer, copy: Copy) -> Layer | None:
+        """The copy, with the pointwise work before it done in its epilogue."""
+        if not isinstance(first, Pointwise) or len(first.reads) != 1:
+            return None
+        (source,) = first.reads
+        if self.tensors[source].shape != self.tensors[first.output].shape:
+            return None
+        before = self._carried(with_load_replaced(first.epilogue, source, RESULT), copy)
+        epilogue = with_result_replaced(copy.epilogue, before)
+        return replace(standing_for(copy, first), input=source, epilogue=epilogue)
+
+    def _carried(self, epilogue: Expression, copy: Copy) -> Expression:
+        """The expression with its constants laid out as the copy's output is."""
+        old, new = self.tensors[copy.input].shape, self.tensors[copy.output].shape
+
+        def carry(leaf: Expression) -> Expression:
+            if isinstance(leaf, Constant) and leaf.value.ndim:
+                return compact(np.broadcast_to(leaf.value, old).transpose(copy.order).reshape(new))
+            return leaf
+
+        return substitute(epilogue, carry)
+
+
+def only_reshapes(copy: Copy) -> bool:
+    return isinstance(copy.epilogue, Result) and keeps_order(copy)
+
+
+def keeps_order(copy: Copy) -> bool:
+    return list(copy.order) == sorted(copy.order)

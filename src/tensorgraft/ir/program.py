@@ -1,0 +1,50 @@
+"""A segment as the backends see it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensorgraft.ir.layer import Attention, Conv, Layer, MatMul
+from tensorgraft.ir.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Layers in running order, each writing a tensor of its own.
+
+    Inputs and outputs are ONNX values: they have that value's name, shape, axis order and type. Layers may
+    read an output. No tensor is both an input and an output, and none is empty. Tensors may also be
+    bool, int32 or int64, and uint8 pixels may come in.
+    """
+
+    tensors: Mapping[str, Tensor]
+    layers: tuple[Layer, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    batched: bool  # whether every tensor's first axis is a multiple of a batch size given at run time
+    tf32: bool = False  # whether float32 convolutions may round their operands to TF32
+
+    @cached_property
+    def readers(self) -> Mapping[str, list[Layer]]:
+        readers: dict[str, list[Layer]] = {name: [] for name in self.tensors}
+        for layer in self.layers:
+            for name in layer.reads:
+                readers[name].append(layer)
+        return readers
+
+    @cached_property
+    def writer(self) -> Mapping[str, Layer]:
+        return {layer.output: layer for layer in self.layers}
+
+    def macs(self, layer: Layer) -> int:
+        """The layer's multiply-accumulates at batch 1."""
+        output = self.tensors[layer.output]
+        if isinstance(layer, MatMul):
+            return math.prod(output.shape) * self.tensors[layer.left].channels
+        if isinstance(layer, Attention):
+            key = self.tensors[layer.key]
+            return output.rows * key.shape[1] * (key.channels + output.channels)
+        if isinstance(layer, Conv):
+            return output.rows * layer.weight.size // math.prod(layer.window.spread)
+        return 0

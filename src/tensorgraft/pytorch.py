@@ -1,0 +1,5 @@
+"""PyTorch models: engines for what can be compiled, and PyTorch for the rest."""
+
+from tensorgraft.integrations.pytorch.torch_compile import backend, summaries
+
+__all__ = ["backend", "summaries"]

@@ -1,5 +1,0 @@
-"""PyTorch models: engines for what can be compiled, and PyTorch for the rest."""
-
-from tensorgraft.pytorch.torch_compile import backend, summaries
-
-__all__ = ["backend", "summaries"]

@@ -1,0 +1,141 @@
+"""The engine file: an uncompressed zip archive, which docs/file-formats.md describes."""
+
+import functools
+import hashlib
+import json
+import os
+import zipfile
+from typing import Any
+
+from tensorgraft import files, limits
+from tensorgraft.errors import FileError
+from tensorgraft.runtime.engine import codec
+from tensorgraft.runtime.engine.contents import Built, Contents, Policy, damaged
+from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
+from tensorgraft.summary import Summary
+
+FORMAT = "tensorgraft-engine"
+TENSORFLOW = "tensorgraft-tensorflow"  # the same container, around a graph and several engine files
+VERSION = 2
+
+_MANIFEST = "engine.json"
+_MEMBER_NAMES = {"code": "kernels/{}.cubin", "weights": "weights/{}.bin", "onnx": "host/{}.onnx"}
+_ZIP_MAGIC = b"PK\x03\x04"
+
+
+class NeedsTensorFlowError(FileError):
+    """The file holds a model of which TensorFlow runs a part."""
+
+
+def write(path: str | os.PathLike[str], contents: Contents, kind: str = FORMAT) -> None:
+    members = {f"recipe/{name}": data for name, data in contents.recipe_files.items()}
+    names = {hashlib.sha256(data).digest(): name for name, data in members.items()}
+
+    def store(field: str, data: Blob) -> str:
+        name = names.setdefault(hashlib.sha256(data).digest(), _MEMBER_NAMES[field].format(len(members)))
+        members.setdefault(name, data)
+        return name
+
+    manifest = {
+        "format": kind,
+        "version": VERSION,
+        "inputs": codec.encode(contents.inputs, store),
+        "outputs": codec.encode(contents.outputs, store),
+        "policy": codec.encode(contents.policy, store),
+        "recipe": list(contents.recipe_files),
+        "built": [
+            {
+                "target": target,
+                "variant": codec.encode(variant, store),
+                "summary": codec.encode(summary, store),
+            }
+            for target, variant, summary in contents.built
+        ],
+    }
+    members = {_MANIFEST: json.dumps(manifest, separators=(",", ":")).encode(), **members}
+    # What could not be loaded again is not written.
+    limits.TEXT.require(len(members[_MANIFEST]), f"The manifest for '{path}'", FileError)
+    limits.FILE.require(sum(map(len, members.values())), f"The engine for '{path}'", FileError)
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal engines give equal files
+
+
+def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
+    """All of a file, checked, so that nothing depends on the file afterwards."""
+    with files.reading(path, limits.FILE) as file:
+        try:
+            if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+                raise _foreign(path)
+            with zipfile.ZipFile(file) as archive:
+                return _contents(path, archive, os.fstat(file.fileno()).st_size, kind)
+        except (
+            zipfile.BadZipFile,
+            OSError,
+            EOFError,
+            RuntimeError,
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+        ) as error:
+            raise damaged(path, error) from error
+
+
+def is_engine_file(path: str | os.PathLike[str]) -> bool:
+    """PyTorch, Keras and MXNet write zip archives too."""
+    try:
+        with files.reading(path, limits.FILE) as file, zipfile.ZipFile(file) as archive:
+            return _MANIFEST in archive.namelist()
+    except (FileError, zipfile.BadZipFile, RuntimeError, ValueError):
+        return False
+
+
+def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str) -> Contents:
+    if _MANIFEST not in archive.namelist():
+        raise _foreign(path)
+    members = archive.infolist()
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        raise ValueError("its members have been compressed")
+    if sum(max(member.file_size, member.compress_size) for member in members) > file_size:
+        raise ValueError("its members are larger than the file")
+
+    limits.TEXT.require(archive.getinfo(_MANIFEST).file_size, f"The manifest of '{path}'", FileError)
+    fetch = functools.cache(archive.read)  # which verifies the member's checksum
+    manifest = json.loads(archive.read(_MANIFEST))
+    _check_format(path, manifest, kind)
+    return Contents(
+        inputs=codec.decode(tuple[Spec | SpecWithConditions | SpecWithGaps, ...], manifest["inputs"], fetch),
+        outputs=codec.decode(tuple[Spec, ...], manifest["outputs"], fetch),
+        policy=codec.decode(Policy, manifest["policy"], fetch),
+        built=tuple(
+            Built(
+                codec.decode(str, item["target"], fetch),
+                codec.decode(Variant, item["variant"], fetch),
+                codec.decode(Summary, item["summary"], fetch),
+            )
+            for item in manifest["built"]
+        ),
+        recipe_files={
+            name: fetch(f"recipe/{name}") for name in codec.decode(tuple[str, ...], manifest["recipe"], fetch)
+        },
+    )
+
+
+def _check_format(path: object, manifest: Any, kind: str) -> None:
+    if manifest.get("format") == TENSORFLOW != kind:
+        raise NeedsTensorFlowError(
+            f"'{path}' runs partly in TensorFlow. Open it with tensorgraft.tensorflow.load."
+        )
+    if manifest.get("format") != kind:
+        raise _foreign(path)
+    if codec.decode(int, manifest["version"], str.encode) > VERSION:
+        raise FileError(
+            f"'{path}' is an engine file of format {manifest['version']}; this tensorgraft reads up to "
+            f"format {VERSION}. Upgrade tensorgraft, or rebuild the engine."
+        )
+
+
+def _foreign(path: object) -> FileError:
+    return FileError(f"'{path}' is not an engine file. If it is a model, build it with 'tensorgraft build'.")

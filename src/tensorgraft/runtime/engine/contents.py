@@ -1,0 +1,94 @@
+"""What an engine is made of, whichever device it is loaded on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from tensorgraft.errors import FileError
+from tensorgraft.runtime.inputs import Shape
+from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
+from tensorgraft.summary import Summary
+from tensorgraft.validation import require_count
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+
+class Recipe(Protocol):
+    """Builds the model for any device and shapes."""
+
+    def build(
+        self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
+    ) -> tuple[Variant, Summary]: ...
+
+    def host(self) -> Variant: ...
+
+    def to_files(self) -> Mapping[str, Blob]: ...
+
+
+class StoredRecipe:
+    """A recipe from a file. Parsing it takes the whole compiler, so that waits until a build needs it."""
+
+    def __init__(self, files: Mapping[str, Blob], path: object) -> None:
+        self._files, self._path = files, path
+
+    @cached_property
+    def parsed(self) -> Recipe:
+        from tensorgraft.compiler.building import recipe
+
+        try:
+            return recipe.Recipe.from_files({name: bytes(blob) for name, blob in self._files.items()})
+        except MemoryError:
+            raise
+        except Exception as error:  # its parts' parsers share no narrower base
+            raise damaged(self._path, f"its recipe: {error!r:.200}") from error
+
+    def build(
+        self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
+    ) -> tuple[Variant, Summary]:
+        return self.parsed.build(target, gpu, shapes)
+
+    def host(self) -> Variant:
+        return self.parsed.host()
+
+    def to_files(self) -> Mapping[str, Blob]:
+        return self._files
+
+
+def damaged(path: object, problem: object) -> FileError:
+    return FileError(
+        f"'{path}' is a damaged or truncated engine file ({problem}). "
+        "Copy it again, or rebuild it with 'tensorgraft build'."
+    )
+
+
+class Built(NamedTuple):
+    target: str
+    variant: Variant
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Which shapes are declared, and what a call does about one that nothing is built for."""
+
+    ranges: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)  # smallest and largest, by input
+    cache_size: int = 8
+    build_at_runtime: bool = True
+    fallback: bool = True
+
+    def __post_init__(self) -> None:
+        require_count("cache_size", self.cache_size)
+        # The file holds these very types, and a caller may give 0 for False, or one of NumPy's numbers.
+        for name, kind in (("cache_size", int), ("build_at_runtime", bool), ("fallback", bool)):
+            object.__setattr__(self, name, kind(getattr(self, name)))
+
+
+@dataclass(frozen=True)
+class Contents:
+    inputs: tuple[Spec | SpecWithConditions | SpecWithGaps, ...]
+    outputs: tuple[Spec, ...]
+    policy: Policy
+    built: tuple[Built, ...]
+    recipe_files: Mapping[str, Blob]

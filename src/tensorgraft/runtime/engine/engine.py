@@ -1,0 +1,125 @@
+"""The engine: a built model that answers calls."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from tensorgraft.errors import DeviceError, ModelError
+from tensorgraft.profile import Profile
+from tensorgraft.runtime.device import Device
+from tensorgraft.runtime.engine import archive
+from tensorgraft.runtime.engine.contents import Built, Contents, Policy, Recipe
+from tensorgraft.runtime.engine.dispatch import Dispatcher
+from tensorgraft.runtime.inputs import arguments, as_shape, check_shapes, named
+from tensorgraft.runtime.variant import Spec, Variant
+from tensorgraft.summary import Summary
+from tensorgraft.transfer.future import Future, in_order
+from tensorgraft.validation import require_count
+
+
+class Engine:
+    """Made by `tensorgraft.compile` and `tensorgraft.load`. Any number of threads may call one engine.
+
+    Results come back in the array type that went in, on its device, and in memory of their own.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: Device,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        built: Sequence[tuple[str, Variant, Summary]] = (),
+        policy: Policy | None = None,
+    ) -> None:
+        self.recipe = recipe
+        self.device = device
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self._output_names = [spec.name for spec in outputs]
+        self._policy = policy or Policy()
+        self._dispatcher: Dispatcher | None = Dispatcher(
+            recipe, device, self.inputs, self.outputs, [Built(*item) for item in built], self._policy
+        )
+
+    def __call__(self, /, *inputs: Any, out: Any = None, **by_name: Any) -> Any:
+        """Run on arrays in the model's order or by name. Returns one array, or a tuple of several."""
+        if by_name:
+            inputs = arguments(inputs, by_name, self.inputs)
+        results = self._open().answer(inputs, () if out is None else self._destinations(out))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
+        """Run on a dict of arrays by name. Returns the outputs by name, in the model's order.
+
+        `out` gives an array for each output to be written into, by name or in order.
+        """
+        arrays = tuple(named(inputs, self.inputs).values())
+        results = self._open().answer(arrays, () if out is None else self._destinations(out))
+        return dict(zip(self._output_names, results, strict=True))
+
+    def submit(self, inputs: Any) -> Future[Any]:
+        """Copy the inputs, which may then be reused, and run in the background. The future can be awaited.
+
+        A dict gives what `run` would; an array or a tuple gives what calling the engine would.
+        """
+        names, by_name = self._output_names, isinstance(inputs, Mapping)
+
+        def pack(results: Sequence[Any]) -> Any:
+            if by_name:
+                return dict(zip(names, results, strict=True))
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return self._open().submit(named(inputs, self.inputs), pack)
+
+    def stream(self, batches: Iterable[Any], *, depth: int = 4) -> Iterator[Any]:
+        """Yield results in order, overlapping the upload, compute and download of `depth` batches."""
+        require_count("depth", depth)
+        return in_order(map(self.submit, batches), depth)
+
+    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Build for these input shapes now, unless that is done, so that no call waits or falls back."""
+        checked = {name: as_shape(shape) for name, shape in named(shapes, self.inputs).items()}
+        check_shapes(checked, self.inputs)
+        self._open().variants.prepare(checked)
+
+    def summary(self) -> Summary:
+        """The first build for this device or, until there is one, for the target it was built for."""
+        built = self._open().variants.built
+        if not built:
+            raise ModelError("Nothing is built yet. Call the engine, or engine.prepare, with some shapes.")
+        return next((item for item in built if item.target == self.device.target), built[0]).summary
+
+    def profile(self, inputs: Any, *, seconds: float = 0.5) -> Profile:
+        """Time each kernel of a call on these inputs, for about so long, beside the least it could take."""
+        return self._open().profile(named(inputs, self.inputs), seconds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write everything built so far, and the recipe for other devices and shapes."""
+        built = self._open().variants.built
+        archive.write(path, Contents(self.inputs, self.outputs, self._policy, built, self.recipe.to_files()))
+
+    def close(self) -> None:
+        """Finish submitted work and free all device memory. Results stay valid."""
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher:
+            dispatcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(spec.name for spec in self.inputs)
+        return f"<Engine on {self.device}: ({inputs}) -> ({', '.join(self._output_names)})>"
+
+    def _open(self) -> Dispatcher:
+        dispatcher = self._dispatcher
+        if dispatcher is None:
+            raise DeviceError("The engine is closed. Load or compile it again.")
+        return dispatcher
+
+    def _destinations(self, out: Any) -> tuple[Any, ...]:
+        return tuple(named(out, self.outputs, "output").values())

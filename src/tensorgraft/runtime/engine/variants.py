@@ -1,0 +1,209 @@
+"""Choosing a variant for a call's shapes, and building those that are missing."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from tensorgraft.errors import InputError, ModelError, OutOfMemoryError, TensorgraftError
+from tensorgraft.runtime.engine.contents import Built, Policy, Recipe
+from tensorgraft.runtime.engine.resources import Resources
+from tensorgraft.runtime.engine.runner import Runner
+from tensorgraft.runtime.inputs import Shape, Shapes, matches
+from tensorgraft.runtime.threads import Threads
+from tensorgraft.runtime.variant import BATCH, LENGTH, Spec, Variant
+
+logger = logging.getLogger(__name__)
+
+_REMEMBERED_FAILURES = 1024
+
+
+@dataclass(eq=False)
+class _Entry:
+    built: Built
+    evictable: bool
+    runner: Runner | None = None
+
+
+class Variants:
+    """Those the engine came with stay. Those built later form a cache that drops the least recently used."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        resources: Resources,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        built: Sequence[Built],
+        policy: Policy,
+        on_eviction: Callable[[], None],
+    ) -> None:
+        self.resources = resources
+        self._recipe = recipe
+        self._target = resources.device.target
+        self._inputs = inputs
+        self._outputs = [spec.name for spec in outputs]
+        self._policy = policy
+        self._on_eviction = on_eviction
+        self._entries = [_Entry(item, evictable=False) for item in built]  # replaced, never changed in place
+        self._failures: OrderedDict[tuple[Shape, ...], tuple[type[TensorgraftError], str]] = OrderedDict()
+        self._queued: dict[tuple[Shape, ...], Future[None]] = {}
+        self._fallback: Runner | None = None
+        self._lock = threading.Lock()  # for all of the above
+        self._loading = threading.Lock()
+        self._building = threading.Lock()  # by a caller, who must not wait behind the background
+        self._background = Threads(1, "build")
+        # Drops the builds that have not begun. Not a method, so that a finalizer holding it holds no variant.
+        self.stop = partial(self._background.shutdown, cancel_futures=True)
+
+    @property
+    def built(self) -> tuple[Built, ...]:
+        return tuple(entry.built for entry in self._entries)
+
+    def runner(self, shapes: Shapes) -> Runner:
+        """What answers a call of these shapes: a variant, or the float model on the host."""
+        if runner := self._find(shapes):
+            return runner
+        policy = self._policy
+        if self._is_declared(shapes) or (policy.build_at_runtime and not policy.fallback):
+            return self.prepare(shapes)
+        if not policy.fallback:
+            raise InputError(
+                f"The engine is not built for {_describe(shapes)} on {self.resources.device}, and may "
+                "neither build nor fall back. Declare the shape with shapes=, or call engine.prepare first."
+            )
+        if policy.build_at_runtime:
+            self._queue(shapes)
+        return self._host()
+
+    def prepare(self, shapes: Shapes) -> Runner:
+        """The variant for these shapes, built now if need be."""
+        if queued := self._queued.get(tuple(shapes.values())):
+            queued.result()
+        with self._building:
+            return self._find(shapes) or self._build(shapes)
+
+    def _find(self, shapes: Shapes) -> Runner | None:
+        for entry in self._entries:
+            if entry.built.target == self._target and _fits(entry.built.variant, shapes):
+                if entry.runner is None:
+                    with self._loading:
+                        entry.runner = entry.runner or self._load(entry.built.variant)
+                entry.runner.used = time.monotonic()
+                return entry.runner
+        return None
+
+    def _load(self, variant: Variant) -> Runner:
+        return Runner(variant, self._outputs, self.resources)
+
+    def _host(self) -> Runner:
+        if self._fallback is None:
+            with self._loading:
+                self._fallback = self._fallback or self._load(self._recipe.host())
+        return self._fallback
+
+    def _is_declared(self, shapes: Shapes) -> bool:
+        """Whether the user asked for these shapes, so that the float model must not answer in their place."""
+        built, policy = self.built, self._policy
+        in_range = bool(policy.ranges) and all(
+            self._in_range(spec, shapes[spec.name]) for spec in self._inputs
+        )
+        if in_range and any(item.target == self._target for item in built):
+            return True
+        return policy.build_at_runtime and (
+            in_range or not built or any(_fits(item.variant, shapes) for item in built)
+        )
+
+    def _in_range(self, spec: Spec, shape: Shape) -> bool:
+        if spec.name not in self._policy.ranges:
+            return spec.shape is not None and all(isinstance(dim, int) for dim in spec.shape[1:])
+        smallest, largest = self._policy.ranges[spec.name]
+        return len(shape) == len(smallest) and all(
+            low <= size <= high for low, size, high in zip(smallest[1:], shape[1:], largest[1:], strict=True)
+        )
+
+    def _queue(self, shapes: Shapes) -> None:
+        key = tuple(shapes.values())
+
+        def build() -> None:
+            try:
+                if not self._find(shapes):  # an earlier build may serve every batch size
+                    self._build(shapes)
+            except TensorgraftError as error:
+                logger.warning("The host keeps answering: %s", str(error))
+            finally:
+                with self._lock:
+                    del self._queued[key]
+
+        with self._lock:
+            if key in self._queued or key in self._failures or len(self._queued) >= self._policy.cache_size:
+                return
+            logger.info("Building for %s; the host answers meanwhile", _describe(shapes))
+            with suppress(RuntimeError):  # the engine has just been closed
+                self._queued[key] = self._background.submit(build)
+
+    def _build(self, shapes: Shapes) -> Runner:
+        key = tuple(shapes.values())
+        if failure := self._failures.get(key):
+            raise failure[0](failure[1])
+        try:
+            filled = {name: shape and (shape[0] or 1, *shape[1:]) for name, shape in shapes.items()}
+            variant, summary = self._recipe.build(self._target, self.resources.device.gpu, filled)
+            if not _fits(variant, shapes):
+                raise InputError("the model does not take these shapes.")
+            runner = self._load(variant)
+        except OutOfMemoryError:
+            raise  # it may pass, so it is not remembered
+        except Exception as error:
+            kind = type(error) if isinstance(error, TensorgraftError) else ModelError
+            message = f"Cannot build for {_describe(shapes)} on {self.resources.device}: {error}"
+            self._remember(key, kind, message)
+            raise kind(message) from error
+        runner.used = time.monotonic()
+        self._add(_Entry(Built(self._target, variant, summary), evictable=True, runner=runner))
+        return runner
+
+    def _remember(self, key: tuple[Shape, ...], kind: type[TensorgraftError], message: str) -> None:
+        # Not the error itself, whose traceback would keep the whole build in memory.
+        with self._lock:
+            self._failures[key] = kind, message
+            if len(self._failures) > _REMEMBERED_FAILURES:
+                self._failures.popitem(last=False)
+
+    def _add(self, entry: _Entry) -> None:
+        """An evicted variant's memory is freed when the last call that uses it ends."""
+        with self._lock:
+            entries = [*self._entries, entry]
+            cached = [entry for entry in entries if entry.evictable]
+            if len(cached) > self._policy.cache_size:
+                entries.remove(min(cached, key=lambda entry: entry.runner.used if entry.runner else 0))
+                self._on_eviction()
+            self._entries = entries
+
+
+def _fits(variant: Variant, shapes: Shapes) -> bool:
+    batches, lengths = set(), set()
+    for spec in variant.inputs:
+        if spec.shape is None:
+            continue
+        shape = shapes[spec.name]
+        if not matches(shape, spec.shape):
+            return False
+        if spec.shape[:1] == (BATCH,):
+            batches.add(shape[0])
+        if LENGTH in spec.shape:
+            lengths |= {size for size, dim in zip(shape, spec.shape, strict=True) if dim == LENGTH}
+    if variant.lengths and not (
+        len(lengths) == 1 and variant.lengths[0] <= min(lengths) <= variant.lengths[1]
+    ):
+        return False
+    return len(batches) <= 1
+
+
+def _describe(shapes: Shapes) -> str:
+    return ", ".join(f"'{name}' of shape {shape}" for name, shape in shapes.items())

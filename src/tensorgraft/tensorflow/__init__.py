@@ -1,6 +1,0 @@
-"""Engines grafted into TensorFlow models. TensorFlow itself is imported when a model comes."""
-
-from tensorgraft.frontends.tensorflow.source import SavedModel
-from tensorgraft.tensorflow.converter import Converter, load
-
-__all__ = ["Converter", "SavedModel", "load"]

@@ -1,0 +1,65 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tensorgraft as tg
+from tensorgraft.compiler.building.outline import fixed_inputs
+from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.runtime.variant import BATCH, Spec
+from tests import models, networks
+
+SHAPES = {"x": (1, 16, 6, 6)}
+
+
+@pytest.fixture(scope="module")
+def recipe():
+    model = networks.hostile()
+    return tg.compile(model, calibration=networks.data(model), precision="int8", device="cpu").recipe
+
+
+def test_a_stored_recipe_builds_the_same_engine(recipe):
+    assert Recipe.from_files(recipe.to_files()).build("cpu", None, SHAPES) == recipe.build(
+        "cpu", None, SHAPES
+    )
+
+
+def test_a_build_for_another_kind_of_device_keeps_the_repair_and_does_not_claim_the_check(recipe):
+    _, summary = recipe.build("interpreter", None, SHAPES)
+    assert (recipe.check.status, summary.check.status) == ("passed", "unchecked")
+    assert {layer.name: layer.precision for layer in summary.layers}["layer3"] == "fp32"
+
+
+def test_when_the_host_alone_was_faster_every_node_says_so(recipe):
+    variant, summary = replace(recipe, host_only=True).build("sm_90", None, SHAPES)
+    assert len(variant.steps) == 1
+    assert not summary.segments
+    assert {fallback.reason for fallback in summary.fallbacks} == {"the host alone is faster"}
+
+
+def test_the_hosts_products_count_among_the_macs():
+    b = models.Builder()
+    x = b.conv(b.input("x", ("batch", 4, 8, 8)), 4, 8, 3)
+    x = b.op("ConvTranspose", x, b.weight(8, 2, 2, 2), strides=[2, 2])
+    x = b.op("MatMul", x, x)
+    model = b.model(b.gemm(b.op("Flatten", x), 512, 5, name="head"))
+    options = {"min_segment_size": 1, "exclude_ops": ["ConvTranspose", "MatMul", "Gemm"], "check": False}
+    summary = tg.compile(model, precision="fp16", device="interpreter", **options).summary()
+    compiled, host = 64 * 8 * 4 * 9, 64 * 8 * 2 * 4 + 2 * 16**3 + 512 * 5
+    assert summary.mac_fraction == pytest.approx(
+        {"fp16": compiled / (compiled + host), "fp32": host / (compiled + host)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("declared", "given", "fixed"),
+    [
+        ([("n", "h"), ("n", 2)], [(4, 7), (4, 2)], [(BATCH, 7), (BATCH, 2)]),
+        ([("n", 2), ("m", 2)], [(4, 2), (5, 2)], [(BATCH, 2), (5, 2)]),
+        ([("n", "n"), (3,)], [(4, 4), (3,)], [(4, 4), (3,)]),
+        ([(), None], [(), (2, 2)], [(), (2, 2)]),
+    ],
+)
+def test_only_a_true_batch_stays_free(declared, given, fixed):
+    specs = [Spec(name, shape, np.dtype("f4").name) for name, shape in zip("ab", declared, strict=True)]
+    assert [spec.shape for spec in fixed_inputs(specs, dict(zip("ab", given, strict=True)))] == fixed

@@ -1,0 +1,78 @@
+import copy
+
+import pytest
+
+from tests.integrations.pytorch.modules import Net, images, nn, torch
+
+CHANGES = {
+    "in place": lambda model: model.head.weight.mul_(2),
+    "through data": lambda model: model.head.weight.data.mul_(2),
+    "through NumPy": lambda model: model.head.weight.detach().numpy().fill(1),
+    "data assigned": lambda model: setattr(model.head.weight, "data", torch.ones(4, 8)),
+    "data transposed": lambda model: setattr(model.first.weight, "data", model.first.weight.data.mT),
+    "data cut": lambda model: setattr(model.head.weight, "data", model.head.weight.data[:2]),
+    "loaded": lambda model: model.load_state_dict(Net(seed=1).state_dict()),
+    "converted": lambda model: model.double(),
+    "statistics updated": lambda model: model.train()(images(2)),
+}
+
+
+def tensors(model):
+    return [*model.parameters(), model.norm.running_mean]
+
+
+def watch(model):
+    from tensorgraft.integrations.pytorch.weights import Watch
+
+    return Watch(tensors(model), range(len(tensors(model))))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_seen_even_if_another_watch_looks_first(change):
+    model = Net()
+    first = watch(model)
+    assert first.unchanged(tensors(model))
+    CHANGES[change](model)
+    assert watch(model).unchanged(tensors(model))
+    assert not first.unchanged(tensors(model))
+
+
+def test_access_that_leaves_the_values_is_no_change_and_moves_no_memory():
+    model = Net()
+    address = model.head.weight.data_ptr()
+    watching = watch(model)
+    model.load_state_dict(copy.deepcopy(model).state_dict())
+    assert watching.unchanged(tensors(model))
+    assert model.head.weight.data_ptr() == address
+
+
+def test_changes_are_seen_in_inference_tensors_and_in_borrowed_memory():
+    with torch.inference_mode():
+        model = Net()
+        watching = watch(model)
+        model.head.weight.mul_(2)
+        assert not watching.unchanged(tensors(model))
+    model = Net()
+    model.head.weight = nn.Parameter(torch.from_numpy(model.head.weight.detach().numpy().copy()))
+    watching = watch(model)
+    assert watching.unchanged(tensors(model))
+    model.head.weight.mul_(2)
+    assert not watching.unchanged(tensors(model))
+
+
+def test_a_weight_that_moves_within_a_flat_buffer_is_seen():
+    model, flat = Net(), torch.arange(64.0)
+    model.head.weight.data = flat[:32].view(4, 8)
+    watching = watch(model)
+    assert watching.unchanged(tensors(model))
+    model.head.weight.data = flat[32:].view(4, 8)
+    assert not watching.unchanged(tensors(model))
+
+
+def test_a_module_added_to_an_empty_container_is_seen():
+    from tensorgraft.integrations.pytorch.weights import Structure
+
+    model = Net(nn.Sequential(nn.Sequential()))
+    structure = Structure(model)
+    model.middle[0].append(nn.Tanh())
+    assert not structure.unchanged()
