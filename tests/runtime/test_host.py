@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -30,8 +33,17 @@ def test_its_failures_are_ours_and_print_nothing(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize(("setting", "threads"), [("3", 3), ("", 0), ("4,2", 0)])
-def test_a_session_keeps_to_the_share_of_the_cores_that_the_process_was_given(setting, threads, monkeypatch):
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
+@pytest.mark.parametrize(("setting", "workers"), [("", 0), ("3", 2)])
+def test_a_sessions_threads_keep_to_the_affinity_mask(setting, workers, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    session = host.session(models.resnet().SerializeToString())
-    assert session.get_session_options().intra_op_num_threads == threads
+    model, allowed = models.resnet().SerializeToString(), os.sched_getaffinity(0)
+    before = set(Path("/proc/self/task").iterdir())
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        session = host.session(model)
+    finally:
+        os.sched_setaffinity(0, allowed)
+    started = set(Path("/proc/self/task").iterdir()) - before
+    assert [os.sched_getaffinity(int(task.name)) for task in started] == [{min(allowed)}] * workers
+    assert session.get_session_options().intra_op_num_threads == workers + 1

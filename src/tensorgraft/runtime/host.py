@@ -1,6 +1,5 @@
 """ONNX Runtime on the CPU: the one place that opens its sessions."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from tensorgraft.errors import InputError, ModelError
-from tensorgraft.runtime import dlpack
+from tensorgraft.runtime import cpus, dlpack
 from tensorgraft.runtime.variant import HostModel
 
 # What its messages say of its own source code
@@ -31,9 +30,8 @@ def session(
         options.profile_file_prefix = options.optimized_model_filepath = str(trace)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     options.log_severity_level = _FATAL_ONLY
-    # Ray, Slurm and others give a process its share of the cores this way, which ONNX Runtime ignores.
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
+    # Given no count, it pins a thread to every core of the machine, whatever the affinity mask and quota.
+    options.intra_op_num_threads = cpus.thread_count(physical=True)
     # Each session has threads of its own, which would otherwise spin while the next session works.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:

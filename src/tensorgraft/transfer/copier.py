@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.runtime import dlpack
+from tensorgraft.runtime import cpus, dlpack
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.memory import Pool
 from tensorgraft.runtime.platform import Platform
@@ -20,7 +19,7 @@ from tensorgraft.runtime.threads import Threads
 Array = NDArray[Any] | DeviceArray
 
 # One core copies at a fraction of the bus's rate, and fresh pages fault more slowly still.
-THREADS = min(8, os.cpu_count() or 1)
+THREADS = min(8, cpus.thread_count())
 CHUNK_BYTES = 4 << 20  # every chunk hands the interpreter lock around several times
 _LEAST_SHARE_BYTES = 1 << 20  # worth waking a thread for
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import queue
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from tensorgraft.backends.cuda import cache
 from tensorgraft.backends.cuda.targets import Target, require
 from tensorgraft.backends.cuda.worker import Worker
 from tensorgraft.progress import track
+from tensorgraft.runtime import cpus
 from tensorgraft.runtime.plan import INTERPRETER, Kernel
 
 _MOST_WORKERS = 32  # each takes some 300 MB
@@ -45,7 +45,7 @@ def _compile(descriptions: list[str], target: Target) -> dict[str, bytes]:
         cache.put(target.name + text, entry)
         return entry
 
-    count = min(len(descriptions), len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    count = min(len(descriptions), cpus.thread_count(), _MOST_WORKERS)
     with ThreadPoolExecutor(count) as threads, ExitStack() as workers:
         for _ in range(count):
             idle.put(worker := Worker(interpret=False))

@@ -1,7 +1,6 @@
 """Runs the float model on data and records statistics."""
 
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,7 @@ from tensorgraft.quantize.recording.padding import mask_inputs, real_tokens
 from tensorgraft.quantize.recording.tally import Tally
 from tensorgraft.quantize.recording.taps import Role, taps
 from tensorgraft.quantize.statistics import Statistics
-from tensorgraft.runtime import host
+from tensorgraft.runtime import cpus, host
 from tensorgraft.runtime.variant import HostModel, Spec
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_THREADS = min(4, os.cpu_count() or 1)
+_MOST_THREADS = 4
 _BYTES_A_RUN = 256 << 20  # of recorded values, which all exist at once
 
 
@@ -119,7 +118,7 @@ class Recorder:
             array = np.expand_dims(array, axis) if role == "float" else array  # all channels as one
             return Statistics.measure(array, axis, factor=role == "factor", samples=samples, counted=counted)
 
-        with ThreadPoolExecutor(_THREADS) as threads:
+        with ThreadPoolExecutor(min(_MOST_THREADS, cpus.thread_count())) as threads:
             measuring = {
                 Origin(name, array.ndim + axis): threads.submit(measure, array, axis, role)
                 for (name, axis), role in self._taps.items()
