@@ -15,9 +15,9 @@ import tensorgraft as tg
 from tensorgraft.backends.cuda import targets, tuner
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.outline import outline
 from tensorgraft.quantize.precision import Precisions
-from tensorgraft.quantize.scheme import GPU
 from tensorgraft.runtime.cuda.driver import open_gpu
 
 BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
@@ -28,7 +28,12 @@ def storages(model: Path, precisions: list[str]) -> list[Storage]:
     random = np.random.default_rng(0)
     noise = {spec.name: random.normal(size=(32, *spec.shape[1:])).astype(spec.dtype) for spec in host.inputs}
     recipe = replace(host.recipe, scales=tg.calibrate(model, [noise]))
-    cut = outline(recipe.model, recipe.options, GPU, {name: array.shape for name, array in noise.items()})
+    cut = outline(
+        recipe.model,
+        recipe.options,
+        backend_for("sm_90"),
+        {name: array.shape for name, array in noise.items()},
+    )
     segments = [replace(recipe, precisions=Precisions(name)).quantize(cut) for name in precisions]
     return [Storage(program, flexible=False) for each in segments for _, program in each]
 

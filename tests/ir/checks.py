@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.outline import outline
 from tensorgraft.graph.clean import clean
@@ -15,7 +16,6 @@ from tensorgraft.ir.expression import Constant, Load, Result, walk
 from tensorgraft.ir.layer import Concat, Copy, MatMul, Pointwise, Reduce, Resample
 from tensorgraft.ir.lowering import lower, refusal
 from tensorgraft.ir.passes.fusion import fuse
-from tensorgraft.quantize.scheme import GPU
 from tests import models
 
 
@@ -71,7 +71,7 @@ def checked(model, *, side_inputs=True, tolerance=2e-5):
 
 def outlined(model, feeds):
     shapes = {name: array.shape for name, array in feeds.items()}
-    return outline(clean(ir.from_proto(model)), Options(), GPU, shapes)
+    return outline(clean(ir.from_proto(model)), Options(), backend_for("sm_90"), shapes)
 
 
 def whole(model, feeds, tolerance=2e-5):

@@ -66,7 +66,7 @@ def quantize(proto, scheme=GPU, default="int8", *, overrides=None, data=None, sc
     program = fuse(
         lower(list(graph), list(graph.inputs), list(graph.outputs)),
         side_inputs=scheme != CPU,
-        composites=scheme.composites,
+        composites=scheme != GPU,
     )
     if scales is None and default == "int8":
         scales = calibrate(proto, data)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorgraft.backends.cuda.targets import require
+from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache
 from tensorgraft.compiler.building.options import Ranges
 from tensorgraft.compiler.building.recipe import Recipe
@@ -31,8 +31,7 @@ class Placement:
 
     def __post_init__(self) -> None:
         require_count("cache_size", self.cache_size)
-        if self.wanted != "cpu":
-            require(self.wanted)
+        backend_for(self.wanted).require()
 
     @cached_property
     def place(self) -> Device:

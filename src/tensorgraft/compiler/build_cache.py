@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
+from tensorgraft.backends.base import Segments
 from tensorgraft.backends.onnxruntime.graft import simulate
+from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.lengths import Reach
 from tensorgraft.compiler.building.outline import Outline, fixed_inputs, outline
-from tensorgraft.compiler.building.recipe import Recipe, Segments, scheme_for
+from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import host
@@ -30,7 +32,8 @@ class BuildCache:
         self, target: str, shapes: Shapes, device: Device | None = None, *, tune: bool = True
     ) -> None:
         self.target, self.shapes, self.device = target, shapes, device
-        self.scheme = scheme_for(target)
+        self.backend = backend_for(target)
+        self.scheme = self.backend.scheme
         self._gpu = device.gpu if device and tune else None
         self._outlines: dict[tuple[Spec, ...], Outline] = {}
         self._segments: dict[object, tuple[object, Segments]] = {}
@@ -40,7 +43,7 @@ class BuildCache:
         shapes = self.shapes if shapes is None else shapes
         inputs = fixed_inputs(signature(recipe.model)[0], shapes)
         if inputs not in self._outlines:
-            self._outlines[inputs] = outline(recipe.model, recipe.options, self.scheme, shapes)
+            self._outlines[inputs] = outline(recipe.model, recipe.options, self.backend, shapes)
         return self._outlines[inputs]
 
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
@@ -53,7 +56,7 @@ class BuildCache:
 
     def variant(self, recipe: Recipe) -> Variant:
         slot = recipe.precisions.default, recipe.host_only
-        key = recipe.precisions, self.target == "cpu" or recipe.options.batches
+        key = recipe.precisions, self.backend.runs_on_host or recipe.options.batches
         if slot not in self._variants or self._variants[slot][0] != key:
             cut = self.outline(recipe)
             variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu)
@@ -82,7 +85,10 @@ class BuildCache:
         ):
             return recipe
         ends = [dict(zip(ranges, end, strict=True)) for end in zip(*ranges.values(), strict=True)]
-        if self.target == "cpu" or len({fixed_inputs(signature(recipe.model)[0], end) for end in ends}) < 2:
+        if (
+            self.backend.runs_on_host
+            or len({fixed_inputs(signature(recipe.model)[0], end) for end in ends}) < 2
+        ):
             return recipe
         stock: dict[str, Kernel] = {}
         for shapes in (ends[1], self.shapes, ends[0]):

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from tensorgraft.backends.onnxruntime import graft
+from tensorgraft.backends.onnxruntime.backend import CPU_BACKEND, TENSORRT_BACKEND
 from tensorgraft.compiler.build_cache import BuildCache
-from tensorgraft.compiler.building.recipe import TENSORRT_TARGET, Recipe
+from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.prepared_model import Model, prepare
 from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
@@ -70,13 +71,13 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
         )
     engine, recipe = reopen(engine)
     built = engine.summary()
-    return recipe, BuildCache(TENSORRT_TARGET if for_tensorrt else built.device, built.shapes_at(1))
+    return recipe, BuildCache(TENSORRT_BACKEND.target if for_tensorrt else built.device, built.shapes_at(1))
 
 
 def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, BuildCache]:
     request = Request.of({"precision": "int8", **options})
     require_choice("The precision of an export", request.precision, EIGHT_BITS)
-    target = TENSORRT_TARGET if for_tensorrt or "fp8" in request.precisions else "cpu"
+    target = (TENSORRT_BACKEND if for_tensorrt or "fp8" in request.precisions else CPU_BACKEND).target
     prepared = prepare(model, request, target)
     if prepared.shapes is None:
         raise InputError("The model leaves dimensions other than the batch free. Fix them with `shapes`.")

@@ -9,10 +9,11 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
+from tensorgraft.backends.base import Segments
 from tensorgraft.compiler.build_cache import BuildCache, float_model
 from tensorgraft.compiler.building.describe import mac_fraction
 from tensorgraft.compiler.building.outline import Outline, fixed_inputs
-from tensorgraft.compiler.building.recipe import Recipe, Segments
+from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.graph.editor import Editor
 from tensorgraft.partition.onnx import Partition
 from tensorgraft.partition.regions import Cut
@@ -85,7 +86,7 @@ class HostedWorkshop(BuildCache):
     def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline:
         segments = tuple(s for shop, own in self.regions(recipe) for s in shop.outline(own).segments)
         inputs = fixed_inputs(self._hosted.inputs, self.shapes)
-        return Outline(recipe.model, inputs, self.scheme, Partition((), ()), segments)
+        return Outline(recipe.model, inputs, self.backend, Partition((), ()), segments)
 
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
         return [s for shop, own in self.regions(recipe) for s in shop.segments(own, shop.outline(own))]

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
+from tensorgraft.backends.cuda.targets import FIRST_WITH_FP8
+from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache
 from tensorgraft.compiler.building.options import Options
-from tensorgraft.compiler.building.recipe import FIRST_WITH_FP8, Recipe, Scales, scheme_for
+from tensorgraft.compiler.building.recipe import Recipe, Scales
 from tensorgraft.compiler.check_data import CheckData, Collector, gather, with_stand_ins
 from tensorgraft.compiler.checking.accuracy import AccuracyCheck
 from tensorgraft.compiler.checking.scorer import Tolerance
@@ -95,7 +97,7 @@ def plan(
     inputs = signature(graph)[0]
 
     # Whatever can be wrong with an argument comes out before the data is read.
-    if "fp8" in request.precisions and not scheme_for(target).float8:
+    if "fp8" in request.precisions and not backend_for(target).scheme.float8:
         raise DeviceError(
             f"fp8 needs a GPU of sm_{FIRST_WITH_FP8} or newer, and this build is for {target}. "
             "Use precision='int8', or build for such a GPU with `target`."
@@ -139,6 +141,4 @@ def _alternatives(
 ) -> tuple[Precision | None, ...]:
     if request.calibration is None:
         return ("int8",) if own_scales else (None,)
-    if target == "cpu" or not check_data.samples:
-        return "int8", None
-    return ("int8", "fp8", "fp16", None) if scheme_for(target).float8 else ("int8", "fp16", None)
+    return backend_for(target).candidates() if check_data.samples else ("int8", None)

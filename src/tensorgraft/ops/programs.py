@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tensorgraft.backends.cuda.aliases import ALIGNMENT
+from tensorgraft.backends.aliases import ALIGNMENT
 from tensorgraft.backends.cuda.jobs.weights import packing_order
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.ir.expression import Load

@@ -15,7 +15,6 @@ class Scheme:
     spreads_with_zero_point: bool  # if not, the input of a transposed convolution has zero points of 0
     channel_scales: bool  # whether the channels of an activation may differ in scale
     integer_operators: bool  # whether pointwise layers, too, are fast only from int8 to int8
-    composites: bool  # whether it runs nodes such as Softmax whole, and not step by step
     float_precision: Literal["fp16", "fp32"]  # of what stays out of 8 bits
     float8: bool
 
@@ -31,7 +30,6 @@ GPU = Scheme(
     spreads_with_zero_point=False,
     channel_scales=True,
     integer_operators=False,
-    composites=False,
     float_precision="fp16",
     float8=True,
 )
@@ -41,7 +39,6 @@ CPU = Scheme(
     spreads_with_zero_point=True,
     channel_scales=True,
     integer_operators=True,
-    composites=True,
     float_precision="fp32",
     float8=False,
 )
@@ -50,7 +47,6 @@ TENSORRT = Scheme(
     spreads_with_zero_point=False,
     channel_scales=False,
     integer_operators=False,
-    composites=True,
     float_precision="fp32",
     float8=True,
 )

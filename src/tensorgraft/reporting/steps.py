@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from tensorgraft.backends.base import Segments
 from tensorgraft.compiler.building.describe import layer_precision
 from tensorgraft.compiler.building.outline import Outline
-from tensorgraft.compiler.building.recipe import Scales, Segments
+from tensorgraft.compiler.building.recipe import Scales
 from tensorgraft.compiler.compare import LayerError
 from tensorgraft.graph.nodes import reads
 from tensorgraft.ir.program import Program

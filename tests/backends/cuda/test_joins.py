@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tensorgraft.backends.cuda.build import build
-from tensorgraft.backends.cuda.joins import with_joins_in_place
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.joins import with_joins_in_place
 from tensorgraft.ir import reference
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
 from tensorgraft.ir.layer import Concat, Pointwise, Resample, Taps

@@ -33,7 +33,7 @@ def quantized(proto, scheme, precision="int8", exclude_ops=()):
     model = specialise(model, {name: ("batch", *array.shape[1:]) for name, array in data.items()})
     parts = partition(model, min_segment_size=1, exclude_ops=exclude_ops, exclude_nodes=()).parts
     programs = {
-        p: fuse(lower(p.nodes, p.inputs, p.outputs), side_inputs=scheme != CPU, composites=scheme.composites)
+        p: fuse(lower(p.nodes, p.inputs, p.outputs), side_inputs=scheme != CPU, composites=scheme != GPU)
         for p in parts
         if p.compiled
     }

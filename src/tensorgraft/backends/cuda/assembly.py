@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorgraft.backends.cuda import arena, targets
-from tensorgraft.backends.cuda.aliases import ALIGNMENT, CACHE_LINE, round_up
+from tensorgraft.backends import arena
+from tensorgraft.backends.aliases import ALIGNMENT, CACHE_LINE, round_up
+from tensorgraft.backends.cuda import targets
 from tensorgraft.backends.cuda.arguments import (
     Packed,
     Stored,

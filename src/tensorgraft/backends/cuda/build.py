@@ -11,8 +11,8 @@ from tensorgraft.backends.cuda.assembly import Route, assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
-from tensorgraft.backends.cuda.joins import with_joins_in_place
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.joins import with_joins_in_place
 from tensorgraft.ir.family import Family
 from tensorgraft.ir.program import Program
 from tensorgraft.runtime.plan import Kernel, Plan

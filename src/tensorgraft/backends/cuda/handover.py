@@ -5,7 +5,7 @@ Both measures pay between brief kernels, where latency is all, and cost a little
 
 from collections.abc import Callable, Sequence
 
-from tensorgraft.backends.cuda.aliases import CACHE_LINE, round_up
+from tensorgraft.backends.aliases import CACHE_LINE, round_up
 from tensorgraft.backends.cuda.arguments import Packed, Tactic, pointers, run_arguments
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.targets import Target

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda.aliases import round_up
+from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.worker import Worker
 from tensorgraft.runtime.plan import Plan
 

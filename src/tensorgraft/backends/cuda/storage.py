@@ -7,8 +7,8 @@ meets weights of zero, so in a float tensor it has to be finite: its writer clea
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tensorgraft.backends.cuda import aliases
-from tensorgraft.backends.cuda.aliases import aligned
+from tensorgraft.backends import aliases
+from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
 from tensorgraft.ir.expression import loads
 from tensorgraft.ir.layer import Attention, Conv, Copy, Normalise, Pointwise, Pool

@@ -6,12 +6,23 @@ from importlib.util import find_spec
 from tensorgraft.errors import DeviceError
 from tensorgraft.runtime.plan import INTERPRETER
 
+FIRST_WITH_FP8 = 89
+
 
 @dataclass(frozen=True)
 class Target:
     name: str
     shared_bytes: int  # the most that one block may use
     processors: int  # of a typical card, for builds on a machine without one
+
+    @property
+    def capability(self) -> int:
+        """The compute capability, as 90 for sm_90. The interpreter stands in for that GPU."""
+        return 90 if self.name == INTERPRETER else int(self.name.removeprefix("sm_"))
+
+    @property
+    def float8(self) -> bool:
+        return self.capability >= FIRST_WITH_FP8
 
 
 _TARGETS = {

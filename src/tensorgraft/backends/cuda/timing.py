@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from tensorgraft.backends.cuda.aliases import round_up
+from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, Tiled, passed, pointers, run_arguments
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu

@@ -11,17 +11,16 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from tensorgraft.backends.base import Steps
 from tensorgraft.compiler.building.options import Ranges
 from tensorgraft.compiler.building.outline import batched_inputs, fixed_inputs
 from tensorgraft.graph.lengths import NotUniform, uniform_lengths
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.stretching import stretched
 from tensorgraft.ir.family import Family
-from tensorgraft.ir.program import Program
 from tensorgraft.runtime.inputs import UNNAMED, Shapes
 from tensorgraft.runtime.variant import LENGTH, HostModel, Spec
 
-Steps = Sequence[Program | HostModel]
 Stretched = Sequence[Family | HostModel]
 
 _USUAL, _LONGEST = 128, 512  # where nothing is declared. An example is often a few words.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from tensorgraft.backends.base import Backend, FusionPolicy
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.specialise import specialise
@@ -12,7 +13,6 @@ from tensorgraft.ir.lowering import lower
 from tensorgraft.ir.passes.fusion import fuse
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Part, Partition, partition
-from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.runtime.inputs import UNNAMED, Shapes
 from tensorgraft.runtime.variant import BATCH, Spec
 
@@ -21,12 +21,12 @@ from tensorgraft.runtime.variant import BATCH, Spec
 class Outline:
     model: ir.Model  # specialised
     inputs: tuple[Spec, ...]
-    scheme: Scheme
+    backend: Backend
     partition: Partition
     segments: tuple[tuple[Part, Program], ...]
 
 
-def outline(model: ir.Model, options: Options, scheme: Scheme, shapes: Shapes) -> Outline:
+def outline(model: ir.Model, options: Options, backend: Backend, shapes: Shapes) -> Outline:
     inputs = fixed_inputs(signature(model)[0], shapes)
     model = specialise(model, {spec.name: spec.shape for spec in inputs if spec.shape is not None})
     cut = partition(
@@ -35,13 +35,13 @@ def outline(model: ir.Model, options: Options, scheme: Scheme, shapes: Shapes) -
         exclude_ops=options.exclude_ops,
         exclude_nodes=options.exclude_nodes,
     )
-    segments = tuple((part, _program(part, scheme)) for part in cut.parts if part.compiled)
-    return Outline(model, inputs, scheme, cut, segments)
+    segments = tuple((part, _program(part, backend.fusion)) for part in cut.parts if part.compiled)
+    return Outline(model, inputs, backend, cut, segments)
 
 
-def _program(part: Part, scheme: Scheme) -> Program:
+def _program(part: Part, fusion: FusionPolicy) -> Program:
     program = lower(part.nodes, part.inputs, part.outputs)
-    return fuse(program, side_inputs=not scheme.integer_operators, composites=scheme.composites)
+    return fuse(program, side_inputs=fusion.side_inputs, composites=fusion.composites)
 
 
 def fixed_inputs(inputs: Sequence[Spec], shapes: Shapes) -> tuple[Spec, ...]:

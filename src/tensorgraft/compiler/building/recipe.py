@@ -2,16 +2,18 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import onnx_ir as ir
 
+from tensorgraft.backends.base import Segments, Steps
 from tensorgraft.backends.onnxruntime.graft import graft
+from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building import describe
-from tensorgraft.compiler.building.lengths import Reach, Steps
+from tensorgraft.compiler.building.lengths import Reach
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.outline import Outline, outline
 from tensorgraft.errors import CalibrationError, InputError
@@ -19,15 +21,12 @@ from tensorgraft.graph import serialise
 from tensorgraft.graph.lengths import NotUniform
 from tensorgraft.graph.signature import signature
 from tensorgraft.ir.family import Family
-from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32, Tensor
-from tensorgraft.partition.onnx import Part, host_model
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.interchange.fixed import FixedScales
-from tensorgraft.quantize.precision import Precision, Precisions
-from tensorgraft.quantize.scheme import CPU, GPU, OLDER_GPU, TENSORRT, Scheme
+from tensorgraft.quantize.precision import Precisions
 from tensorgraft.runtime.inputs import Shapes
 from tensorgraft.runtime.plan import Kernel, Plan
 from tensorgraft.runtime.variant import Blob, Variant
@@ -37,20 +36,10 @@ if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
 Scales = Calibration | FixedScales
-Segments = Sequence[tuple[Part, Program]]
-
-TENSORRT_TARGET = "tensorrt"  # for export alone
-FIRST_WITH_FP8 = 89
 
 _SCALE_FILES: dict[str, type[Scales]] = {"calibration": Calibration, "scales": FixedScales}
 NO_DATA = Check("unchecked", "no data was given to compare it with the float model")
 _NOT_NEEDED = Check("not needed", "no layer has a lower precision than in the model")
-
-
-def scheme_for(target: str) -> Scheme:
-    if target.startswith("sm_") and int(target.removeprefix("sm_")) < FIRST_WITH_FP8:
-        return OLDER_GPU
-    return {"cpu": CPU, TENSORRT_TARGET: TENSORRT}.get(target, GPU)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +58,7 @@ class Recipe:
 
     def build(self, target: str, gpu: "Gpu | None", shapes: Shapes) -> tuple[Variant, Summary]:
         """The model for inputs of these shapes, and any other batch size and length that it leaves free."""
-        cut = outline(self.model, self.options, scheme_for(target), shapes)
+        cut = outline(self.model, self.options, backend_for(target), shapes)
         segments = self.quantize(cut)
         if self.stock and target == self.target:
             variant = self.assemble(cut, segments, target, gpu, self.stock)
@@ -92,7 +81,7 @@ class Recipe:
         reach = Reach.of(self.model, shapes, self.options.ranges)
         if reach is None:
             return fixed(), summary
-        if not segments or (target == "cpu" and not reduced(cut, segments)):
+        if not segments or (cut.backend.runs_on_host and not reduced(cut, segments)):
             return Variant(reach.inputs, self.host().steps, (1, sys.maxsize)), summary
         try:
             variant = self._for_lengths(reach, cut, segments, target, gpu)
@@ -108,7 +97,7 @@ class Recipe:
         def steps_at(length: int) -> Steps:
             if length == reach.given:
                 return self._steps(cut, segments, target)
-            other = outline(self.model, self.options, cut.scheme, reach.shapes(length))
+            other = outline(self.model, self.options, cut.backend, reach.shapes(length))
             return self._steps(other, self.quantize(other), target)
 
         if target in self._rigid:
@@ -118,9 +107,7 @@ class Recipe:
             reach, steps = reach.steps(steps_at)
             plans: Iterator[Plan] = iter(())
             if families := [step for step in steps if isinstance(step, Family)]:
-                from tensorgraft.backends.cuda.build import build_for_lengths  # needs the 'cuda' extra
-
-                build = partial(build_for_lengths, target=target, gpu=gpu, batches=self.options.batches)
+                build = partial(cut.backend.compile_for_lengths, gpu=gpu, batches=self.options.batches)
                 plans = iter(build(families, reach.lengths, reach.usual))
         except (NotUniform, InputError, CalibrationError) as error:  # it may not take the longest, for one
             self._rigid[target] = str(error).rstrip(".")
@@ -137,9 +124,9 @@ class Recipe:
     def quantize(self, cut: Outline) -> Segments:
         if self.host_only:
             return []
-        precisions = _without_16_bits(self.precisions) if cut.scheme == CPU else self.precisions
+        precisions = cut.backend.supported(self.precisions)
         return [
-            (part, quantize(program, precisions, self.scales, cut.scheme, self.options.method))
+            (part, quantize(program, precisions, self.scales, cut.backend.scheme, self.options.method))
             for part, program in cut.segments
         ]
 
@@ -154,21 +141,17 @@ class Recipe:
         steps = self._steps(cut, segments, target)
         plans: Iterator[Plan] = iter(())
         if programs := [step for step in steps if isinstance(step, Program)]:
-            from tensorgraft.backends.cuda.build import build  # needs the 'cuda' extra
-
-            plans = iter(build(programs, target=target, gpu=gpu, batches=self.options.batches, stock=stock))
+            plans = iter(cut.backend.compile(programs, gpu=gpu, batches=self.options.batches, stock=stock))
         return Variant(
             cut.inputs, tuple(next(plans) if isinstance(step, Program) else step for step in steps)
         )
 
     def _steps(self, cut: Outline, segments: Segments, target: str) -> Steps:
         """What runs, in order, before the programs become plans."""
-        if target == "cpu" or not segments:
+        if not segments:
             return [graft(cut.model, segments)]
-        programs = (with_indices_checked(self.with_tf32(program, target)) for _, program in segments)
-        return [
-            next(programs) if part.compiled else host_model(cut.model, part) for part in cut.partition.parts
-        ]
+        ready = [(part, self.with_tf32(program, target)) for part, program in segments]
+        return cut.backend.steps(cut.model, cut.partition, ready)
 
     def summarise(self, cut: Outline, segments: Segments, target: str) -> Summary:
         described = tuple(describe.segment(part, self.with_tf32(p, target)) for part, p in segments)
@@ -183,9 +166,8 @@ class Recipe:
         used = [*shares, *(layer.precision for segment in described for layer in segment.layers)]
         precision, notes = self.precisions.default, self.notes if target == self.target else ()
         if precision is not None and precision not in used:
-            why = ": the CPU has no 16-bit arithmetic" if target == "cpu" and "16" in precision else ""
-            why = f": {target} lacks it" if precision == "fp8" and not cut.scheme.float8 else why
-            notes += (f"No layer runs in {precision}{why}.",)
+            why = cut.backend.why_not(precision)
+            notes += (f"No layer runs in {precision}: {why}." if why else f"No layer runs in {precision}.",)
         return Summary(
             device=target,
             precision=precision if precision in used else next(iter(used), "fp32"),
@@ -240,11 +222,11 @@ class Recipe:
 
     def with_tf32(self, program: Program, target: str) -> Program:
         own_types = self.precisions.default is None and "fp32" not in self.precisions.overrides.values()
-        return replace(program, tf32=own_types and target.startswith("sm_"))
+        return replace(program, tf32=own_types and backend_for(target).tf32)
 
     def _claim(self, target: str, lossy: bool) -> Check:
         """Other GPUs and shapes get the scales that were checked, fp8 allowing. The CPU's differ."""
-        ours, theirs = scheme_for(self.target), scheme_for(target)
+        ours, theirs = backend_for(self.target).scheme, backend_for(target).scheme
         same_scheme = ours == theirs or (
             ours == replace(theirs, float8=ours.float8)
             and not (self.precisions.mixed or "fp8" in self.precisions.used)
@@ -266,11 +248,3 @@ def reduced(cut: Outline, segments: Segments) -> bool:
     own = {held(t) for _, program in cut.segments for t in program.tensors.values()}
     tensors = (tensor for _, program in segments for tensor in program.tensors.values())
     return any(t.dtype != FLOAT32 and held(t) not in own for t in tensors)
-
-
-def _without_16_bits(precisions: Precisions) -> Precisions:
-    def widened(precision: Precision) -> Precision:
-        return "int8" if precision == "int8" else "fp32"
-
-    overrides = {node: widened(precision) for node, precision in precisions.overrides.items()}
-    return Precisions(precisions.default and widened(precisions.default), overrides)

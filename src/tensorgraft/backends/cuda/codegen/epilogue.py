@@ -13,8 +13,9 @@ import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Formula, Number, Output
 from tensorgraft.backends.cuda.codegen import movement
-from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
+from tensorgraft.backends.cuda.codegen.function import Function
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
 from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Lookup, Resample
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8

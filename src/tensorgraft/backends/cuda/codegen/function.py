@@ -2,42 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda.aliases import round_up
+from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Formula, Number, Packed, Source, Stored, Supplied
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.scales import Affine, Factor
 from tensorgraft.ir.expression import Parameter
-from tensorgraft.ir.tensor import Tensor
 
 WIDEST_TILE = 256
-
-Factor = float | NDArray[Any]  # one number, or one for each channel
-
-
-@dataclass(frozen=True)
-class Affine:
-    """`value * scale + offset`."""
-
-    scale: Factor = 1.0
-    offset: Factor = 0.0
-
-
-def decoding(tensor: Tensor) -> Affine:
-    """From a tensor's stored values to real ones."""
-    if tensor.encoding is None:
-        return Affine()
-    scale = tensor.encoding.scale.astype(np.float64)
-    return Affine(scale, -tensor.encoding.zero * scale)
-
-
-def stored_zero(tensor: Tensor) -> NDArray[Any]:
-    """What a real 0 is stored as, in each channel."""
-    return (tensor.encoding.zero if tensor.encoding else np.zeros(tensor.channels)).astype(tensor.dtype)
 
 
 def per_channel(values: NDArray[Any]) -> Packed:

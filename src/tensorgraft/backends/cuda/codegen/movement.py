@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda.arguments import Number, Packed
-from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding, per_channel, strides_of
+from tensorgraft.backends.cuda.codegen.function import Function, per_channel, strides_of
+from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.layer import Concat, Copy, Lookup, Resample, Taps
 
 

@@ -10,6 +10,7 @@ from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.backends.scales import accumulator_decoding
 from tensorgraft.ir import phases
 from tensorgraft.ir.layer import Conv, Window
 
@@ -118,7 +119,12 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
         kernel="products.convolution",
         storage=storage,
         layers=(conv,),
-        arguments=(x, packed, epilogue.output(storage, conv, weights.to_real(storage, conv)), tuple(cells)),
+        arguments=(
+            x,
+            packed,
+            epilogue.output(storage, conv, accumulator_decoding(conv, storage.program.tensors[conv.input])),
+            tuple(cells),
+        ),
         rows=storage.size(images * math.prod(steps)),
         shape=f"{kind} {geometry.outline(storage, conv)}{' tf32' if packed.tf32 else ''}",
         phases=len(weight),

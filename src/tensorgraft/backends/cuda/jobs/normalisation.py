@@ -6,11 +6,11 @@ from functools import cached_property
 
 from tensorgraft.backends.cuda.arguments import Number, Spread, Stored, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.codegen.function import decoding
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.backends.scales import decoding
 from tensorgraft.ir.expression import RESULT, Apply, Load, Result, loads
 from tensorgraft.ir.layer import Copy, Layer, Lookup, Normalise, Pointwise, Resample
 from tensorgraft.ir.passes.reshaping import keeps_order

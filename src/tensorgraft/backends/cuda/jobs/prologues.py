@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorgraft.backends.cuda.aliases import round_up
+from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Filter, Output, Tactic, value_of
 from tensorgraft.backends.cuda.jobs import cost, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution

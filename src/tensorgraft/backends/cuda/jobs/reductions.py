@@ -4,10 +4,11 @@ import math
 
 from tensorgraft.backends.cuda.arguments import Formula, Number, Reduction, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.codegen.function import Affine, Function, decoding
+from tensorgraft.backends.cuda.codegen.function import Function
 from tensorgraft.backends.cuda.jobs.job import power_above
 from tensorgraft.backends.cuda.jobs.streaming import Streaming
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.expression import apply
 from tensorgraft.ir.layer import Layer, Pool, Reduce
 from tensorgraft.ir.size import Size

@@ -8,11 +8,12 @@ import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Tactic, value_of
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.codegen.function import per_channel, stored_zero
+from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Copy, Layer, Window
 from tensorgraft.ir.size import Size
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda.aliases import round_up
+from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Filter, Output, Packed, Tape, Tiled
 
 SIDE = 64  # of a piece of activations, and of a block of weights

@@ -5,25 +5,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda.aliases import aligned
+from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda.arguments import BORDER_COPIES, Filter, Packed, Supplied
-from tensorgraft.backends.cuda.codegen.function import Affine, per_channel, stored_zero
+from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.storage import Cells, Storage
+from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
 from tensorgraft.ir.tensor import FLOAT32
 
 # Narrower groups are merged, with zeros between them: a tensor core's tile is no narrower.
 _NARROWEST_GROUP = 16
-
-
-def to_real(storage: Storage, conv: Conv) -> Affine:
-    """From the products of stored values and weights to the convolution's result."""
-    encoding = storage.program.tensors[conv.input].encoding
-    if encoding is None or conv.scale is None:
-        return Affine(1.0, conv.bias)
-    zero = np.repeat(encoding.zero.reshape(conv.groups, -1), len(conv.weight) // conv.groups, axis=0)
-    shift = (conv.weight.sum(axis=(1, 2), dtype=np.int64) * zero).sum(axis=1)
-    return Affine(conv.scale, conv.bias - shift * conv.scale.astype(np.float64))
 
 
 def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:

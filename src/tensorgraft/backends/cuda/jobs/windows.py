@@ -7,11 +7,12 @@ import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Image, Rows, Tactic, value_of
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.codegen.function import Affine, decoding, per_channel, stored_zero
+from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.backends.scales import Affine, accumulator_decoding, decoding, stored_zero
 from tensorgraft.ir.layer import Conv, Pool
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8
 
@@ -46,7 +47,13 @@ class Windows(Job):
 def depthwise(storage: Storage, conv: Conv) -> Windows:
     packed = weights.pack_depthwise(conv, conv.weight)
     pitch = packed.array.shape[1]
-    return _windows(storage, conv, "depthwise", Rows(packed, pitch, pitch), weights.to_real(storage, conv))
+    return _windows(
+        storage,
+        conv,
+        "depthwise",
+        Rows(packed, pitch, pitch),
+        accumulator_decoding(conv, storage.program.tensors[conv.input]),
+    )
 
 
 def pool(storage: Storage, layer: Pool) -> Windows:

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorgraft.backends.cuda.arena import Lifetime, place
+from tensorgraft.backends.arena import Lifetime, place
 
 lifetimes = st.builds(
     lambda first, length, nbytes: Lifetime(first, first + length, nbytes),

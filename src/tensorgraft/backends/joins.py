@@ -12,8 +12,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda import aliases
-from tensorgraft.backends.cuda.aliases import aligned
+from tensorgraft.backends import aliases
+from tensorgraft.backends.aliases import aligned
 from tensorgraft.ir.expression import Constant, Expression, Parameter, loads, substitute, walk
 from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Taps
 from tensorgraft.ir.program import Program

@@ -1,0 +1,92 @@
+"""What the compiler asks of a backend. Nothing above this package tests which target it is building for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import onnx_ir as ir
+
+from tensorgraft.ir.family import Family
+from tensorgraft.ir.program import Program
+from tensorgraft.partition.onnx import Part, Partition
+from tensorgraft.quantize.precision import Precision, Precisions
+from tensorgraft.quantize.scheme import Scheme
+from tensorgraft.runtime.plan import Kernel, Plan
+from tensorgraft.runtime.variant import HostModel
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+Segments = Sequence[tuple[Part, Program]]
+Steps = Sequence[Program | HostModel]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusionPolicy:
+    """Which layers `ir.passes.fusion` may merge."""
+
+    side_inputs: bool  # whether an epilogue may read other tensors, as a residual add does
+    composites: bool  # whether nodes such as Softmax stay whole, and are not split into primitive layers
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """A way to run programs on one target. `registry.backend_for` finds it by the target's name."""
+
+    target: str
+    fusion: ClassVar[FusionPolicy]
+    # Whether programs become ONNX nodes that run in one session with the host's, and no kernels are compiled.
+    runs_on_host: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def scheme(self) -> Scheme:
+        """The scales, zero points and 8-bit types that it can compute with."""
+
+    @property
+    def tf32(self) -> bool:
+        """Whether it can run float32 GEMMs and convolutions in TF32."""
+        return False
+
+    def require(self) -> None:  # noqa: B027  # most backends need nothing that the package does not
+        """Raise `DeviceError` unless this machine has what building for the target takes."""
+
+    def candidates(self) -> tuple[Precision | None, ...]:
+        """What `precision="auto"` tries, from the least exact to the most. None is the model's own types."""
+        return ("int8", "fp8", "fp16", None) if self.scheme.float8 else ("int8", "fp16", None)
+
+    def supported(self, precisions: Precisions) -> Precisions:
+        """The nearest precisions that it has arithmetic for."""
+        return precisions
+
+    def why_not(self, precision: Precision) -> str | None:
+        """Why no layer can run in this precision, or None if one can."""
+        return f"{self.target} lacks it" if precision == "fp8" and not self.scheme.float8 else None
+
+    @abstractmethod
+    def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
+        """What runs, in order. The programs among the steps are still to be given to `compile`."""
+
+    @abstractmethod
+    def compile(
+        self,
+        programs: Sequence[Program],
+        *,
+        gpu: "Gpu | None",
+        batches: tuple[int, int, int],
+        stock: Mapping[str, Kernel] | None = None,
+    ) -> list[Plan]:
+        """A plan for each program, tuned for the smallest, usual and largest batch. `gpu` times tactics."""
+
+    @abstractmethod
+    def compile_for_lengths(
+        self,
+        families: Sequence[Family],
+        served: range,
+        usual: int,
+        *,
+        gpu: "Gpu | None",
+        batches: tuple[int, int, int],
+    ) -> list[Plan]:
+        """As `compile`, but each plan serves all those sequence lengths."""

@@ -1,0 +1,59 @@
+"""The backend for NVIDIA GPUs, and for Triton's interpreter."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
+from tensorgraft.backends.cuda import build, targets
+from tensorgraft.ir.family import Family
+from tensorgraft.ir.passes.index_checks import with_indices_checked
+from tensorgraft.ir.program import Program
+from tensorgraft.partition.onnx import Partition, host_model
+from tensorgraft.quantize.scheme import GPU, OLDER_GPU, Scheme
+from tensorgraft.runtime.plan import INTERPRETER, Kernel, Plan
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+
+class CudaBackend(Backend):
+    fusion = FusionPolicy(side_inputs=True, composites=False)
+    runs_on_host = False
+
+    @property
+    def scheme(self) -> Scheme:
+        return GPU if targets.find(self.target).float8 else OLDER_GPU
+
+    @property
+    def tf32(self) -> bool:
+        return self.target != INTERPRETER
+
+    def require(self) -> None:
+        targets.require(self.target)
+
+    def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
+        programs = (with_indices_checked(program) for _, program in segments)
+        return [next(programs) if part.compiled else host_model(model, part) for part in partition.parts]
+
+    def compile(
+        self,
+        programs: Sequence[Program],
+        *,
+        gpu: "Gpu | None",
+        batches: tuple[int, int, int],
+        stock: Mapping[str, Kernel] | None = None,
+    ) -> list[Plan]:
+        return build.build(programs, target=self.target, gpu=gpu, batches=batches, stock=stock)
+
+    def compile_for_lengths(
+        self,
+        families: Sequence[Family],
+        served: range,
+        usual: int,
+        *,
+        gpu: "Gpu | None",
+        batches: tuple[int, int, int],
+    ) -> list[Plan]:
+        return build.build_for_lengths(families, served, usual, target=self.target, gpu=gpu, batches=batches)

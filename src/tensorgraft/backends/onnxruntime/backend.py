@@ -1,0 +1,76 @@
+"""The backends whose result is an ONNX model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
+from tensorgraft.backends.onnxruntime.graft import export, graft
+from tensorgraft.ir.family import Family
+from tensorgraft.ir.program import Program
+from tensorgraft.partition.onnx import Partition
+from tensorgraft.quantize.precision import Precision, Precisions
+from tensorgraft.quantize.scheme import CPU, TENSORRT, Scheme
+from tensorgraft.runtime.plan import Plan
+
+
+class _OnnxBackend(Backend):
+    """Its `steps` leave no program to compile."""
+
+    runs_on_host = True
+
+    def compile(self, programs: Sequence[Program], **options: Any) -> list[Plan]:
+        assert not programs
+        return []
+
+    def compile_for_lengths(
+        self, families: Sequence[Family], served: range, usual: int, **options: Any
+    ) -> list[Plan]:
+        assert not families
+        return []
+
+
+class CpuBackend(_OnnxBackend):
+    """INT8 on ONNX Runtime's integer operators, and FP32 for everything else."""
+
+    fusion = FusionPolicy(side_inputs=False, composites=True)
+
+    @property
+    def scheme(self) -> Scheme:
+        return CPU
+
+    def candidates(self) -> tuple[Precision | None, ...]:
+        return "int8", None
+
+    def supported(self, precisions: Precisions) -> Precisions:
+        def widened(precision: Precision) -> Precision:
+            return "int8" if precision == "int8" else "fp32"
+
+        overrides = {node: widened(precision) for node, precision in precisions.overrides.items()}
+        return Precisions(precisions.default and widened(precisions.default), overrides)
+
+    def why_not(self, precision: Precision) -> str | None:
+        if precision in ("fp16", "bf16"):
+            return "the CPU has no 16-bit arithmetic"
+        return super().why_not(precision)
+
+    def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
+        return [graft(model, segments)]
+
+
+class TensorRtBackend(_OnnxBackend):
+    """Q/DQ models with symmetric scales, one for each tensor, as TensorRT requires. Only `export` uses it."""
+
+    fusion = FusionPolicy(side_inputs=True, composites=True)
+
+    @property
+    def scheme(self) -> Scheme:
+        return TENSORRT
+
+    def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
+        return [export(model, segments)]
+
+
+CPU_BACKEND = CpuBackend("cpu")
+TENSORRT_BACKEND = TensorRtBackend("tensorrt")
