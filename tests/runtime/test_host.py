@@ -46,4 +46,4 @@ def test_a_sessions_threads_keep_to_the_affinity_mask(setting, workers, monkeypa
         os.sched_setaffinity(0, allowed)
     started = set(Path("/proc/self/task").iterdir()) - before
     assert [os.sched_getaffinity(int(task.name)) for task in started] == [{min(allowed)}] * workers
-    assert session.get_session_options().intra_op_num_threads == workers + 1
+    assert session.native.get_session_options().intra_op_num_threads == workers + 1

@@ -15,6 +15,7 @@ from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.recording.collect import Recorder, is_recordable
+from tensorgraft.runtime import fork
 from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.engine.contents import Policy
 from tensorgraft.runtime.engine.engine import Engine
@@ -60,7 +61,7 @@ class LiveCalibration:
         self._float = Engine(Recipe(graph), CPU, self._inputs, outputs, policy=Policy(build_at_runtime=False))
         self._recorder = Recorder(graph)
         self._held = HoldOut(self._inputs)
-        self._lock = threading.Lock()
+        self._lock = fork.safe(threading.Lock())
 
     def __call__(self, *inputs: Any) -> Any:
         results = self._float(*inputs)

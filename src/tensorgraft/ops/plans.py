@@ -12,6 +12,7 @@ from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.jobs.job import power_above
 from tensorgraft.ops.problem import Problem
 from tensorgraft.ops.programs import WEIGHTS, programs
+from tensorgraft.runtime import fork
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.executor import Executor, Workspace
@@ -19,7 +20,7 @@ from tensorgraft.runtime.memory import Pool
 
 KEPT = 256
 
-_building = threading.Lock()  # tactics are timed, and two builds would disturb each other
+_building = fork.safe(threading.Lock())  # tactics are timed, and two builds would disturb each other
 
 
 class Scratch(Workspace):

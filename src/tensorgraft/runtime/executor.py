@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.errors import ModelError
-from tensorgraft.runtime import dlpack
+from tensorgraft.runtime import dlpack, fork
 from tensorgraft.runtime.memory import Memory, Pool, size_class
 from tensorgraft.runtime.plan import Plan, Port, resolve
 
@@ -22,7 +22,7 @@ class Workspace:
 
     def __init__(self, stream: int, pool: Pool) -> None:
         self.stream = stream
-        self.lock = threading.Lock()  # held while launching
+        self.lock = fork.safe(threading.Lock())  # held while launching
         self._pool = pool
         self._arena: Memory | None = None
 

@@ -1,7 +1,10 @@
 """ONNX Runtime on the CPU: the one place that opens its sessions."""
 
+import ctypes
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from tensorgraft.errors import InputError, ModelError
-from tensorgraft.runtime import cpus, dlpack
+from tensorgraft.runtime import cpus, dlpack, fork
 from tensorgraft.runtime.variant import HostModel
 
 # What its messages say of its own source code
@@ -20,10 +23,51 @@ _BFLOAT16 = 16  # ONNX's number for the type
 _FATAL_ONLY = 4  # its errors reach the user as ours, and need not be printed as well
 
 
-def session(
-    model: HostModel | bytes, *, optimise: bool = True, trace: Path | None = None
-) -> ort.InferenceSession:
+class Session:
+    """An `InferenceSession` that a forked child opens again, unless it is safe to share with the parent."""
+
+    def __init__(self, create: Callable[[], ort.InferenceSession]) -> None:
+        self._create = create
+        self._native: ort.InferenceSession | None = create()
+        self._opening = fork.safe(threading.Lock())
+        self._runs: list[None] = []  # an item for each run in progress
+        fork.reset_in_child(self, Session._after_fork)
+
+    @property
+    def native(self) -> ort.InferenceSession:
+        if self._native is None:
+            with fork.postponed(), self._opening:
+                self._native = self._native or self._create()
+        return self._native
+
+    def get_outputs(self) -> list[ort.NodeArg]:
+        return list(self.native.get_outputs())
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
+        native = self.native
+        self._runs.append(None)
+        try:
+            return _run(native, feeds, outputs)
+        finally:
+            self._runs.pop()
+
+    def _after_fork(self) -> None:
+        # The threads of its pool are gone, and a run in progress may hold its allocator's mutex.
+        if self._native and (self._runs or self._native.get_session_options().intra_op_num_threads > 1):
+            # Leaked, even at exit: its destructor would join those threads.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._native))
+            self._native, self._runs = None, []
+
+
+run = Session.run
+
+
+def session(model: HostModel | bytes, *, optimise: bool = True, trace: Path | None = None) -> Session:
     """Given a `trace` file, it writes the graph that it runs there, and each node's time beside it."""
+    return Session(partial(_create, model, optimise, trace))
+
+
+def _create(model: HostModel | bytes, optimise: bool, trace: Path | None) -> ort.InferenceSession:
     options = ort.SessionOptions()
     if trace:
         options.enable_profiling = True
@@ -48,9 +92,7 @@ def session(
         raise ModelError(f"ONNX Runtime cannot load the model: {error}") from error
 
 
-def run(
-    session: ort.InferenceSession, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None
-) -> list[Any]:
+def _run(session: ort.InferenceSession, feeds: Mapping[str, Any], outputs: Sequence[str] | None) -> list[Any]:
     try:
         if any(value.type == "tensor(bfloat16)" for value in (*session.get_inputs(), *session.get_outputs())):
             # Its NumPy interface knows only NumPy's own types.

@@ -34,7 +34,7 @@ def profile(
             results = run()
             runs = 1 + len(_microseconds(run, seconds / 2))
         finally:
-            trace = Path(session.end_profiling())
+            trace = Path(session.native.end_profiling())
         events = _EVENT.findall(trace.read_text("utf-8", "replace"))
         graph = onnx.load(Path(folder, "graph.onnx"), load_external_data=False).graph
 

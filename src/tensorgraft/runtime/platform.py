@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,8 +16,13 @@ ALIGNMENT = 256
 
 
 def on_collection(owner: object, release: Callable[..., object], *arguments: Any) -> None:
-    """Release a resource once its owner is garbage. At exit, the system reclaims what is left."""
-    weakref.finalize(owner, release, *arguments).atexit = False
+    """Release a resource once its owner is garbage, but not at exit, nor in a forked child."""
+    weakref.finalize(owner, _release, os.getpid(), release, arguments).atexit = False
+
+
+def _release(process: int, release: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    if process == os.getpid():
+        release(*arguments)
 
 
 class Platform(Protocol):

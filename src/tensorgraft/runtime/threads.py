@@ -1,28 +1,17 @@
 """Thread pools that still work after a fork."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from weakref import WeakSet
 
-_pools: WeakSet["Threads"] = WeakSet()
+from tensorgraft.runtime import fork
 
 
 class Threads(ThreadPoolExecutor):
-    """A forked child has none of its parent's threads, and a plain pool would wait for them for ever."""
+    """Starts empty in a forked child, where a plain pool would wait for its parent's threads for ever."""
 
     def __init__(self, count: int, job: str) -> None:
         self._arguments = count, f"tensorgraft-{job}"
-        self.start_afresh()
-        _pools.add(self)
+        self._reset()
+        fork.reset_in_child(self, Threads._reset)
 
-    def start_afresh(self) -> None:
+    def _reset(self) -> None:
         super().__init__(*self._arguments)
-
-
-def _after_fork() -> None:
-    for pool in _pools:
-        pool.start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

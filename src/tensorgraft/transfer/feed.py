@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorgraft.errors import TensorgraftError
+from tensorgraft.runtime import fork
 
 
 class FeedTimeoutError(TensorgraftError, TimeoutError):
@@ -22,10 +23,11 @@ class Feed:
     def __init__(self, name: str, capacity: int) -> None:
         self._name = name
         self._capacity = capacity
-        self._changed = threading.Condition()
+        self._changed = fork.safe(threading.Condition())
         self._items: deque[Any] = deque()
         self._filling = 0
         self._closed = False
+        fork.reset_in_child(self, lambda feed: setattr(feed, "_filling", 0))
 
     def put(self, make: Callable[[], Any], timeout: float | None) -> None:
         with self._changed:

@@ -22,6 +22,7 @@ from tensorgraft.integrations.pytorch.graft import Program
 from tensorgraft.integrations.pytorch.regions import Division
 from tensorgraft.integrations.pytorch.trace import tensor_places, trace
 from tensorgraft.quantize.data.batches import count_samples
+from tensorgraft.runtime import fork
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_choice, require_count
 
@@ -123,7 +124,7 @@ class _Compiled:
         self._capture, self._settings = capture, settings
         self._with_weights = capture.defer_weights()
         self._instances: dict[int, _Instance] = {}  # by the identity of the first weight
-        self._lock = threading.RLock()
+        self._lock = fork.safe(threading.RLock())
 
     def answer(self, *given: Any) -> Sequence[Any]:
         capture = self._capture

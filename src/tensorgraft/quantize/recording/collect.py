@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
@@ -23,9 +22,6 @@ from tensorgraft.quantize.recording.taps import Role, taps
 from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.runtime import cpus, host
 from tensorgraft.runtime.variant import HostModel, Spec
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +96,7 @@ class Recorder:
         return self.tally.calibration()
 
     @cached_property
-    def _plain_session(self) -> "InferenceSession":
+    def _plain_session(self) -> host.Session:
         # Exposing inner values stops ONNX Runtime from fusing, which would change the outputs' rounding.
         return host.session(serialise.whole(self._model))
 

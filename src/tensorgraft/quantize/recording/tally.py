@@ -10,6 +10,7 @@ import numpy as np
 from tensorgraft.errors import CalibrationError
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, count_samples
+from tensorgraft.runtime import fork
 
 ENOUGH_SAMPLES = 32
 _ENOUGH_RECORDED = 24  # what is left of those once the accuracy check has taken its share
@@ -22,7 +23,7 @@ class Tally:
         self.merged: Calibration | None = None  # not yet anonymous
         self._distinct: set[bytes] = set()
         self._uneven = False
-        self._lock = threading.Lock()
+        self._lock = fork.safe(threading.Lock())
 
     def add(self, measured: Calibration) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorgraft.errors import DeviceError, OutOfMemoryError
+from tensorgraft.runtime import fork
 
 try:
     from cuda.bindings import driver as cu
@@ -18,6 +19,10 @@ except ImportError as error:
 __all__ = ["Gpu", "check", "cu", "device_attribute", "open_gpu"]
 
 _UNCHANGED = nullcontext()
+_FORKED = (
+    "CUDA was initialised before this process was forked, so the GPU cannot be used here. Start workers "
+    "with multiprocessing's 'spawn' method, or load the engine only after the fork."
+)
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -30,7 +35,7 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Gpu:
     """One device and its primary context, which frameworks in the same process share."""
 
@@ -39,6 +44,7 @@ class Gpu:
     target: str
     processors: int
     context: Any
+    forked: bool = False  # opened by a parent process
 
     @property
     def overlaps(self) -> bool:
@@ -47,6 +53,8 @@ class Gpu:
 
     def current(self) -> AbstractContextManager[None]:
         """Direct this thread's driver calls here, and leave the caller's own device as it was."""
+        if self.forked:
+            raise DeviceError(_FORKED)
         # A framework's thread has the GPU current already, and asking is far quicker than switching.
         return _UNCHANGED if int(check(cu.cuCtxGetCurrent())) == int(self.context) else self._pushed()
 
@@ -78,10 +86,11 @@ def open_gpu(index: int) -> Gpu:
         raise DeviceError(f"There is no device 'cuda:{index}': the last GPU here is 'cuda:{count - 1}'.")
     device = check(cu.cuDeviceGet(index))
     attribute = functools.partial(device_attribute, index)
-    return Gpu(
+    gpu = Gpu(
         index=index,
         name=check(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(),
         target=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
         processors=attribute("MULTIPROCESSOR_COUNT"),
         context=check(cu.cuDevicePrimaryCtxRetain(device)),
     )
+    return fork.reset_in_child(gpu, lambda gpu: setattr(gpu, "forked", True))

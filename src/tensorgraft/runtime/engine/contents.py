@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensorgraft.errors import FileError
+from tensorgraft.runtime import fork
 from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
 from tensorgraft.summary import Summary
@@ -32,9 +32,15 @@ class StoredRecipe:
 
     def __init__(self, files: Mapping[str, Blob], path: object) -> None:
         self._files, self._path = files, path
+        self._parsed: Recipe | None = None
 
-    @cached_property
+    @property
     def parsed(self) -> Recipe:
+        with fork.postponed():  # or a child would find the compiler half imported
+            self._parsed = self._parsed or self._parse()
+        return self._parsed
+
+    def _parse(self) -> Recipe:
         from tensorgraft.compiler.building import recipe
 
         try:

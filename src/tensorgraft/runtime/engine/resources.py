@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 
+from tensorgraft.runtime import fork
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.executor import Executor, HostExecutor, Workspace
@@ -18,7 +19,7 @@ class Resources:
         self.transfers = TransferManager(device)
         self._workspaces: dict[int, Workspace] = {}
         self._weights: weakref.WeakValueDictionary[bytes, DeviceArray] = weakref.WeakValueDictionary()
-        self._uploading = threading.Lock()
+        self._uploading = fork.safe(threading.Lock())
 
     def workspace(self, stream: int) -> Workspace:
         if stream not in self._workspaces:

@@ -6,11 +6,12 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from tensorgraft.errors import InputError, ModelError, OutOfMemoryError, TensorgraftError
+from tensorgraft.runtime import fork
 from tensorgraft.runtime.engine.contents import Built, Policy, Recipe
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.engine.runner import Runner
@@ -54,10 +55,11 @@ class Variants:
         self._failures: OrderedDict[tuple[Shape, ...], tuple[type[TensorgraftError], str]] = OrderedDict()
         self._queued: dict[tuple[Shape, ...], Future[None]] = {}
         self._fallback: Runner | None = None
-        self._lock = threading.Lock()  # for all of the above
-        self._loading = threading.Lock()
-        self._building = threading.Lock()  # by a caller, who must not wait behind the background
+        self._lock = fork.safe(threading.Lock())  # for all of the above
+        self._loading = fork.safe(threading.Lock())
+        self._building = fork.safe(threading.Lock())  # by a caller, who must not queue
         self._background = Threads(1, "build")
+        fork.reset_in_child(self, lambda variants: variants._queued.clear())  # the child queues its own
         # Drops the builds that have not begun. Not a method, so that a finalizer holding it holds no variant.
         self.stop = partial(self._background.shutdown, cancel_futures=True)
 
@@ -99,11 +101,12 @@ class Variants:
         return None
 
     def _load(self, variant: Variant) -> Runner:
-        return Runner(variant, self._outputs, self.resources)
+        with fork.postponed():
+            return Runner(variant, self._outputs, self.resources)
 
     def _host(self) -> Runner:
         if self._fallback is None:
-            with self._loading:
+            with self._loading, fork.postponed():
                 self._fallback = self._fallback or self._load(self._recipe.host())
         return self._fallback
 
@@ -153,7 +156,10 @@ class Variants:
             raise failure[0](failure[1])
         try:
             filled = {name: shape and (shape[0] or 1, *shape[1:]) for name, shape in shapes.items()}
-            variant, summary = self._recipe.build(self._target, self.resources.device.gpu, filled)
+            gpu = self.resources.device.gpu
+            # A GPU build can take minutes, and is of no use to a child.
+            with nullcontext() if gpu else fork.postponed():
+                variant, summary = self._recipe.build(self._target, gpu, filled)
             if not _fits(variant, shapes):
                 raise InputError("the model does not take these shapes.")
             runner = self._load(variant)
