@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Protocol
 
-from tensorgraft.backends.base import Segments
+from tensorgraft.backends.base import Backend, Segments
 from tensorgraft.backends.onnxruntime.graft import simulate
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.lengths import Reach
@@ -12,6 +13,7 @@ from tensorgraft.compiler.building.outline import Outline, fixed_inputs, outline
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data.batches import Batch
+from tensorgraft.quantize.scheme import Scheme
 from tensorgraft.runtime import host
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine.contents import Built, Policy
@@ -20,6 +22,24 @@ from tensorgraft.runtime.inputs import Shapes, shapes_of
 from tensorgraft.runtime.plan import Kernel, Plan
 from tensorgraft.runtime.variant import HostModel, Spec, Variant
 from tensorgraft.summary import Summary
+
+
+class TrialBuilds(Protocol):
+    """What the accuracy check and the choice of precision need. `BuildCache` documents the members."""
+
+    target: str
+    shapes: Shapes
+    device: Device | None
+    backend: Backend
+    scheme: Scheme
+
+    def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline: ...
+    def segments(self, recipe: Recipe, cut: Outline) -> Segments: ...
+    def summary(self, recipe: Recipe) -> Summary: ...
+    def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool: ...
+    def engine(self, recipe: Recipe) -> Engine: ...
+    def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]: ...
+    def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]: ...
 
 
 class BuildCache:

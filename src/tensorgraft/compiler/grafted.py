@@ -1,16 +1,15 @@
 """The engines of a model that stays in its framework."""
 
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, Self, runtime_checkable
 
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.check_data import collector_for, read_batches, stand_in
-from tensorgraft.compiler.hosted import Hosted, HostedWorkshop
+from tensorgraft.compiler.hosted import Hosted, HostedBuilds, collect, skeleton
 from tensorgraft.compiler.prepared_model import PreparedModel, plan
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import DeviceError, InputError, ModelError
@@ -23,17 +22,21 @@ from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import host_inputs
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary
-from tensorgraft.transfer.future import Future
+from tensorgraft.transfer.future import Future, in_order
+from tensorgraft.validation import require_count
 
 _OPS_SHOWN = 5
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Grafted:
+    """The engines of a hosted model."""
+
     hosted: Hosted
     engines: Sequence[Engine]  # one for each region
     summary: Summary
     standalone: Callable[[], Engine] | None  # builds one engine for all of it; None if `engines` is that
+    closed: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -43,13 +46,25 @@ class Grafted:
         self, path: str | os.PathLike[str], restrict: Callable[[Sequence[Spec]], tuple[Spec, ...]] = tuple
     ) -> None:
         """`restrict` adds to the file's inputs what only the framework knows of them."""
+        self.require_open()
         with self.standalone() if self.standalone else nullcontext(self.engines[0]) as engine:
             engine.inputs = restrict(engine.inputs)
             engine.save(path)
 
+    def whole(self) -> Engine:
+        """The engine of a model that compiled as a single region."""
+        if not self.is_whole:
+            raise ModelError("Part of this model runs in its framework. Save it, and load the file for this.")
+        return self.engines[0]
+
     def close(self) -> None:
+        self.closed = True
         for engine in self.engines:
             engine.close()
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise DeviceError("The engine is closed. Compile it again.")
 
 
 def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
@@ -60,13 +75,13 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
         engine = build(plan(hosted.cut.models[0], request, placement.wanted), placement)
         return Grafted(hosted, [engine], engine.summary(), None)
 
-    prepared = plan(hosted.skeleton, request, placement.wanted, collect=hosted.collect)
+    prepared = plan(skeleton(hosted), request, placement.wanted, collect=partial(collect, hosted))
     example = _example(hosted, request, prepared)
-    builds = HostedWorkshop(hosted, placement.wanted, example, placement.workbench, tune=not placement.target)
+    builds = HostedBuilds(hosted, placement.wanted, example, placement.workbench, tune=not placement.target)
     recipe = prepared.decide(builds)
     # ONNX Runtime answering for a new shape would move the tensors through the host.
     regions = replace(placement, fallback=placement.fallback and not placement.build_at_runtime)
-    engines = [regions.engine(own, [shop.built(own)]) for shop, own in builds.regions(recipe)]
+    engines = [regions.engine(own, [cache.built(own)]) for cache, own in builds.regions(recipe)]
     standalone = partial(_standalone, hosted, replace(prepared, recipe=recipe, alternatives=()), placement)
     return Grafted(hosted, engines, builds.summary(recipe), standalone)
 
@@ -75,8 +90,7 @@ def calibrate(hosted: Hosted, request: Request) -> Calibration:
     """The statistics that `graft` would collect, under the name by which it will know them."""
     _require_no_rewrites(hosted, request)
     data = read_batches(request.calibration, hosted.inputs, request)
-    collect = collector_for(hosted.cut.models[0], request) if _is_whole(hosted) else hosted.collect
-    return collect(data)
+    return collector_for(hosted.cut.models[0], request)(data) if _is_whole(hosted) else collect(hosted, data)
 
 
 def _require_no_rewrites(hosted: Hosted, request: Request) -> None:
@@ -95,7 +109,7 @@ def _example(hosted: Hosted, request: Request, prepared: PreparedModel) -> Batch
 
 def _standalone(hosted: Hosted, prepared: PreparedModel, placement: Placement) -> Engine:
     """The same regions and scales, checked again, with ONNX Runtime in the framework's place."""
-    if (whole := hosted.whole()) is None:
+    if (whole := hosted.to_onnx()) is None:
         ops = list(dict.fromkeys(fallback.op for fallback in hosted.cut.fallbacks))[:_OPS_SHOWN]
         raise ModelError(
             f"The model cannot be saved: part of what {hosted.framework} runs has no ONNX form. It runs "
@@ -111,30 +125,31 @@ def _standalone(hosted: Hosted, prepared: PreparedModel, placement: Placement) -
 def _is_whole(hosted: Hosted) -> bool:
     if hosted.cut.fallbacks or len(hosted.cut.models) != 1:
         return False
-    inputs, outputs = ([spec.name for spec in specs] for specs in signature(hosted.cut.models[0]))
-    return inputs == [spec.name for spec in hosted.inputs] and outputs == list(hosted.outputs)
+    ends = (*signature(hosted.cut.models[0]), hosted.inputs, hosted.outputs)
+    names = [[spec.name for spec in specs] for specs in ends]
+    return names[:2] == names[2:]
 
 
-class GraftedModel(Engine, ABC):
-    """What `tensorgraft.compile` returns for a framework's model: an engine, called as the model is."""
+@runtime_checkable
+class GraftedModel(Protocol):
+    """What `tensorgraft.compile` returns for a framework's model: `Engine`'s methods, on top of `Grafted`.
 
-    def __init__(self, grafted: Grafted, placement: Placement) -> None:
-        self.grafted = grafted
-        self.device = placement.place
-        self.inputs = tuple(grafted.hosted.inputs)
-        self._output_names = list(grafted.hosted.outputs)
-        self._closed = False
+    An implementation supplies `grafted`, `__call__` and `run`, and registers with `Engine.register`.
+    """
 
-    @abstractmethod
+    grafted: Grafted
+
     def __call__(self, *inputs: Any, **named: Any) -> Any: ...
 
-    @abstractmethod
     def run(self, inputs: Any, *, out: Any = None) -> dict[str, Any]: ...
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("recipe", "outputs") and self.grafted.is_whole:
-            return getattr(self.grafted.engines[0], name)
-        raise AttributeError(f"A model that runs partly in its framework has no '{name}'.")
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return tuple(self.grafted.hosted.inputs)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return tuple(self.grafted.hosted.outputs)
 
     def submit(self, inputs: Any) -> Future[Any]:
         """The framework's part cannot run in the background, so the future comes back complete."""
@@ -143,9 +158,13 @@ class GraftedModel(Engine, ABC):
         future.set_result(self.run(inputs) if isinstance(inputs, Mapping) else self(*arrays))
         return future
 
+    def stream(self, batches: Iterable[Any], *, depth: int = 4) -> Iterator[Any]:
+        require_count("depth", depth)
+        return in_order(map(self.submit, batches), depth)
+
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
         if self.grafted.is_whole:
-            self.grafted.engines[0].prepare(shapes)
+            self.grafted.whole().prepare(shapes)
         else:
             self.run(stand_in(self.inputs, {name: tuple(shape) for name, shape in shapes.items()}))
 
@@ -153,23 +172,17 @@ class GraftedModel(Engine, ABC):
         return self.grafted.summary
 
     def profile(self, inputs: Any, *, seconds: float = 0.5) -> Profile:
-        return self.whole().profile(inputs, seconds=seconds)
-
-    def whole(self) -> Engine:
-        """The one engine that is all of the model."""
-        if not self.grafted.is_whole:
-            raise ModelError("Part of this model runs in its framework. Save it, and load the file for this.")
-        return self.grafted.engines[0]
+        return self.grafted.whole().profile(inputs, seconds=seconds)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an ordinary engine file, which runs without the framework."""
-        self.require_open()
         self.grafted.save(path)
 
     def close(self) -> None:
-        self._closed = True
         self.grafted.close()
 
-    def require_open(self) -> None:
-        if self._closed:
-            raise DeviceError("The engine is closed. Compile it again.")
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,15 +1,16 @@
-"""A model that a framework runs around our regions, calibrated and checked as one."""
+"""Calibrating and checking, as one model, the compiled regions of a model that a framework runs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.backends.base import Segments
+from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache, float_model
 from tensorgraft.compiler.building.describe import mac_fraction
 from tensorgraft.compiler.building.outline import Outline, fixed_inputs
@@ -31,65 +32,72 @@ from tensorgraft.summary import Summary
 Region = Callable[[Batch], Batch]
 
 
-@dataclass(frozen=True, eq=False)
-class Hosted:
-    """A name that regions take or give means one tensor in all of them, and in `inputs` and `outputs`."""
+class Hosted(Protocol):
+    """A framework's model, partitioned into regions that are compiled and operations that it keeps.
+
+    A tensor has the same name in every region, and in `inputs` and `outputs`.
+    """
 
     framework: str  # its name, for messages
     inputs: Sequence[Spec]
-    outputs: Sequence[str]
+    outputs: Sequence[Spec]
     cut: Cut
-    run: Callable[[Sequence[Region], Batch], Batch]  # the whole model, with these in place of its regions
-    whole: Callable[[], ir.Model | None] = lambda: None  # the whole model as ONNX, if it has such a form
 
-    @cached_property
-    def skeleton(self) -> ir.Model:
-        """The regions side by side between the model's inputs and outputs. It has names, but cannot run."""
-        graphs = [model.graph for model in self.cut.models]
-        _separate_names(graphs)
-        written = {value.name: value for graph in graphs for value in graph.outputs}
-        outputs = [written.get(name, ir.Value(name=name)) for name in self.outputs]
-        nodes = [node for graph in graphs for node in graph]
-        view = ir.GraphView(list(map(_value, self.inputs)), outputs, nodes=nodes)
-        return ir.Model(cast(ir.Graph, view), ir_version=10)
+    def run(self, regions: Sequence[Region], batch: Batch) -> Batch:
+        """Run the whole model, calling these in place of its regions."""
 
-    def collect(self, batches: Iterable[Batch]) -> Calibration:
-        """One pass over the data calibrates every region, on what the float model gives it."""
-        identity, samples = fingerprint(self.skeleton), 0
-        recorders = list(map(Recorder, self.cut.models))
-        for batch in track(batches, "Calibrating"):
-            self.run([recorder.run for recorder in recorders], batch)
-            samples += count_samples(batch)
-        statistics = {
-            key: s for recorder in recorders for key, s in recorder.calibration().statistics.items()
-        }
-        return Calibration(identity, samples, statistics)
+    def to_onnx(self) -> ir.Model | None:
+        """The whole model as one ONNX graph, or None if part of it has no ONNX form."""
 
 
-class HostedWorkshop(BuildCache):
-    """Trial builds of all regions at once. A recipe is that of the skeleton, and answers are the model's."""
+def skeleton(hosted: Hosted) -> ir.Model:
+    """The nodes of all regions in one graph, for looking up scales and precisions by name. It cannot run."""
+    graphs = [model.graph for model in hosted.cut.models]
+    _separate_names(graphs)
+    written = {value.name: value for graph in graphs for value in graph.outputs}
+    outputs = [written.get(spec.name, ir.Value(name=spec.name)) for spec in hosted.outputs]
+    nodes = [node for graph in graphs for node in graph]
+    view = ir.GraphView(list(map(_value, hosted.inputs)), outputs, nodes=nodes)
+    return ir.Model(cast(ir.Graph, view), ir_version=10)
+
+
+def collect(hosted: Hosted, batches: Iterable[Batch]) -> Calibration:
+    """Calibrate every region in one pass over the data, on the tensors that the float model feeds it."""
+    identity, samples = fingerprint(skeleton(hosted)), 0
+    recorders = list(map(Recorder, hosted.cut.models))
+    for batch in track(batches, "Calibrating"):
+        hosted.run([recorder.run for recorder in recorders], batch)
+        samples += count_samples(batch)
+    statistics = {key: s for recorder in recorders for key, s in recorder.calibration().statistics.items()}
+    return Calibration(identity, samples, statistics)
+
+
+class HostedBuilds:
+    """The `TrialBuilds` of a hosted model. Recipes hold the skeleton; outputs are the whole model's."""
 
     def __init__(
         self, hosted: Hosted, target: str, example: Batch, device: Device | None, *, tune: bool
     ) -> None:
-        super().__init__(target, shapes_of(example), device, tune=tune)
+        self.target, self.device, self.backend = target, device, backend_for(target)
+        self.scheme = self.backend.scheme
+        self.shapes: Shapes = shapes_of(example)
         self._hosted = hosted
         self._floats = [float_model(Recipe(model)) for model in hosted.cut.models]
-        self._shops = [
+        self._caches = [
             BuildCache(target, shapes, device, tune=tune) for shapes in self._region_shapes(example)
         ]
 
     def regions(self, recipe: Recipe) -> list[tuple[BuildCache, Recipe]]:
         recipes = (replace(recipe, model=model) for model in self._hosted.cut.models)
-        return list(zip(self._shops, recipes, strict=True))
+        return list(zip(self._caches, recipes, strict=True))
 
     def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline:
-        segments = tuple(s for shop, own in self.regions(recipe) for s in shop.outline(own).segments)
+        segments = tuple(s for cache, own in self.regions(recipe) for s in cache.outline(own).segments)
         inputs = fixed_inputs(self._hosted.inputs, self.shapes)
         return Outline(recipe.model, inputs, self.backend, Partition((), ()), segments)
 
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
-        return [s for shop, own in self.regions(recipe) for s in shop.segments(own, shop.outline(own))]
+        return [s for cache, own in self.regions(recipe) for s in cache.segments(own, cache.outline(own))]
 
     def summary(self, recipe: Recipe) -> Summary:
         cut, hosted = self.outline(recipe), self._hosted
@@ -101,13 +109,14 @@ class HostedWorkshop(BuildCache):
         return self.device is not None
 
     def engine(self, recipe: Recipe) -> Any:
-        return _Trial(self._hosted, [shop.engine(own) for shop, own in self.regions(recipe)])
+        return _Trial(self._hosted, [cache.engine(own) for cache, own in self.regions(recipe)])
 
     def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
         return [self._hosted.run(self._floats, sample) for sample in samples]
 
-    def simulator(self, recipe: Recipe) -> Region:
-        return partial(self._hosted.run, [shop.simulator(own) for shop, own in self.regions(recipe)])
+    def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
+        simulators = [cache.simulator(own) for cache, own in self.regions(recipe)]
+        return [self._hosted.run(simulators, sample) for sample in samples]
 
     def _region_shapes(self, example: Batch) -> list[Shapes]:
         found: dict[int, Shapes] = {}
@@ -121,7 +130,7 @@ class HostedWorkshop(BuildCache):
 
 
 class _Trial(ExitStack):
-    """What the check and the race need of an engine."""
+    """The engines of all regions, run and closed as one."""
 
     def __init__(self, hosted: Hosted, engines: Sequence[Engine]) -> None:
         super().__init__()

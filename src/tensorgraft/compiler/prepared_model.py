@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from tensorgraft.backends.cuda.targets import FIRST_WITH_FP8
 from tensorgraft.backends.registry import backend_for
-from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.build_cache import TrialBuilds
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.recipe import Recipe, Scales
 from tensorgraft.compiler.check_data import CheckData, Collector, gather, with_stand_ins
@@ -47,7 +47,7 @@ class PreparedModel:
     check_data: CheckData
     standard: Tolerance
 
-    def decide(self, builds: BuildCache) -> Recipe:
+    def decide(self, builds: TrialBuilds) -> Recipe:
         """The recipe to build: the one asked for or the fastest, repaired if it failed the check."""
         accuracy_check = AccuracyCheck(self.recipe, builds, self.check_data, self.standard)
         if self.alternatives:

@@ -13,7 +13,7 @@ def reopen(engine: object) -> tuple[Engine, Recipe]:
         raise InputError(
             f"The engine is a {type(engine).__name__}; give an engine. Open a file with tensorgraft.load."
         )
-    whole = engine.whole() if isinstance(engine, GraftedModel) else engine
+    whole = engine.grafted.whole() if isinstance(engine, GraftedModel) else engine
     recipe = whole.recipe.parsed if isinstance(whole.recipe, StoredRecipe) else whole.recipe
     assert isinstance(recipe, Recipe)
     return whole, recipe

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from tensorgraft.compiler.build_cache import BuildCache
+from tensorgraft.compiler.build_cache import TrialBuilds
 from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Recipe, reduced
 from tensorgraft.compiler.check_data import CheckData
@@ -42,7 +42,7 @@ class AccuracyCheck:
     """Checks recipes that differ from `base` only in their precisions."""
 
     base: Recipe
-    builds: BuildCache
+    builds: TrialBuilds
     check_data: CheckData
     standard: Tolerance
 
@@ -123,7 +123,7 @@ class AccuracyCheck:
 
 @dataclass(frozen=True, eq=False)
 class _Search:
-    builds: BuildCache
+    builds: TrialBuilds
     scorer: Scorer
     samples: Sequence[Batch]
     recipe: Recipe

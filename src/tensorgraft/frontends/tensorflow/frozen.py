@@ -40,18 +40,20 @@ class Frozen:
 
     def specs(self) -> list[Spec]:
         """Of the inputs. Nothing in TensorFlow says that the first dimensions of several are equal."""
-        first = BATCH if len(self.inputs) == 1 else UNNAMED
+        return [
+            self._spec(*port, BATCH if len(self.inputs) == 1 else UNNAMED) for port in self.inputs.items()
+        ]
 
-        def spec(name: str, tensor: Any) -> Spec:
-            dtype = np.dtype(tensor.dtype.as_numpy_dtype).name
-            if tensor.shape.rank is None:
-                return Spec(name, None, dtype)
-            dims = (
-                (UNNAMED if axis else first) if dim is None else dim for axis, dim in enumerate(tensor.shape)
-            )
-            return Spec(name, tuple(dims), dtype)
+    def output_specs(self) -> list[Spec]:
+        return [self._spec(*port, UNNAMED) for port in self.outputs.items()]
 
-        return [spec(name, self.tensor(tensor)) for name, tensor in self.inputs.items()]
+    def _spec(self, name: str, tensor_name: str, first: str) -> Spec:
+        tensor = self.tensor(tensor_name)
+        dtype = np.dtype(tensor.dtype.as_numpy_dtype).name
+        if tensor.shape.rank is None:
+            return Spec(name, None, dtype)
+        dims = ((UNNAMED if axis else first) if dim is None else dim for axis, dim in enumerate(tensor.shape))
+        return Spec(name, tuple(dims), dtype)
 
     def part(
         self, inputs: Mapping[str, str], outputs: Mapping[str, str], shapes: Mapping[str, Any] | None = None

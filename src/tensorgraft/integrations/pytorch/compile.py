@@ -19,13 +19,14 @@ from tensorgraft.integrations.pytorch.batch import divide_with_batch, divide_wit
 from tensorgraft.integrations.pytorch.calls import Convention
 from tensorgraft.integrations.pytorch.domain import small_size_conditions
 from tensorgraft.integrations.pytorch.graft import Program
-from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_tensor
+from tensorgraft.integrations.pytorch.regions import Division, HostedTrace, Tensors, as_tensor
 from tensorgraft.integrations.pytorch.trace import Trace, tensor_places
 from tensorgraft.integrations.pytorch.weights import Structure
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.device import resolve
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import UNNAMED, check_shapes, host_input, named, require_conditions
 from tensorgraft.runtime.variant import Spec, SpecWithConditions
 
@@ -54,7 +55,7 @@ def compile(model: Any, request: Request, placement: Placement) -> "CompiledModu
 
 def calibrate(model: Any, request: Request) -> Calibration:
     *_, division = _divided(model, request, "cpu")
-    return grafted.calibrate(division.hosted(), request)
+    return grafted.calibrate(HostedTrace(division), request)
 
 
 def _divided(
@@ -91,6 +92,7 @@ def _divided(
     return model, convention, given, division
 
 
+@Engine.register
 class CompiledModule(GraftedModel):
     """Called as the module is. It refuses to answer once the module is no longer what was compiled."""
 
@@ -102,7 +104,7 @@ class CompiledModule(GraftedModel):
         conditions: Conditions,
         program: Program,
     ) -> None:
-        super().__init__(program.grafted, program.placement)
+        self.grafted = program.grafted
         self._convention, self._program, self._structure = convention, program, Structure(model)
         self._device, self._conditions = division.operations.device, conditions
         self._places = {convention.outputs[place]: place for place in tensor_places(division.trace.outputs)}
@@ -119,7 +121,6 @@ class CompiledModule(GraftedModel):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._require_current((torch.empty(0),) * len(self.inputs))
-        self.require_open()
         self.grafted.save(path, self._with_conditions)
 
     def _with_conditions(self, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
@@ -129,7 +130,7 @@ class CompiledModule(GraftedModel):
         return (*others, last)
 
     def _answer(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        self.require_open()
+        self.grafted.require_open()
         program = self._program
         tensors = tuple(map(self._tensor, arrays, self.inputs))
         self._require_fit(tensors)

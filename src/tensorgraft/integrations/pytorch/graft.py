@@ -9,7 +9,7 @@ import torch
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import graft
 from tensorgraft.compiler.request import Request
-from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_traced
+from tensorgraft.integrations.pytorch.regions import Division, HostedTrace, Tensors, as_traced
 from tensorgraft.integrations.pytorch.trace import share_memory, value
 from tensorgraft.integrations.pytorch.weights import Watch
 
@@ -25,7 +25,7 @@ class Program:
         self._held = tuple(trace.held)
         self._watch = Watch((*given, *self._held), division.kept_weights())
         self.placement = _near(self._device, placement)
-        self.grafted = graft(division.hosted(), _for_types(division, request), self.placement)
+        self.grafted = graft(HostedTrace(division), _for_types(division, request), self.placement)
         self._changed = [trace.arguments.index(node) for node in trace.changes]
         self._code = division.code((list(trace.outputs), list(trace.changes.values())))
         self._engines = self.grafted.engines

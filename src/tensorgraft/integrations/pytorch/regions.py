@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 from torch import fx
 
-from tensorgraft.compiler.hosted import Hosted, Region
+from tensorgraft.compiler.hosted import Region
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.errors import InputError
 from tensorgraft.graph.signature import spec
@@ -36,6 +36,7 @@ from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.inputs import UNNAMED, Shape, matches
+from tensorgraft.runtime.variant import Spec
 
 Tensors = tuple[torch.Tensor, ...]
 Example = Mapping[fx.Node, torch.Tensor]  # for each argument of a trace, in order
@@ -83,18 +84,8 @@ class Division:
         by_name = dict(zip(self.inputs, shapes, strict=True))
         return all(map(matches, shapes, expected)) and self.conditions.broken_by(by_name) is None
 
-    def hosted(self) -> Hosted:
-        code = self.code(list(self.outputs.values()))
-
-        def run(regions: Sequence[Region], batch: Batch) -> Batch:
-            given = self.weights | {node: self._tensor(batch[name]) for name, node in self.inputs.items()}
-            calls = [partial(self._call, *pair) for pair in zip(regions, self.cut.models, strict=True)]
-            with as_traced(self.operations.device), same_random_numbers(self.operations.device):
-                results = code(calls, [given[node] for node in self.trace.arguments])
-            return dict(zip(self.outputs, map(_array, results), strict=True))
-
-        inputs = [spec(self._translator.declare(node)) for node in self.inputs.values()]
-        return Hosted("PyTorch", inputs, list(self.outputs), self.cut, run, self._whole)
+    def declare(self, name: str, node: fx.Node) -> Spec:
+        return replace(spec(self._translator.declare(node)), name=name)
 
     def code(self, wanted: Any) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
         def nodes(values: Sequence[ir.Value]) -> list[fx.Node]:
@@ -159,7 +150,7 @@ class Division:
         with as_traced(device), same_random_numbers(device):
             return [tensor.detach() for tensor in code([], list(example.values()))]
 
-    def _whole(self) -> ir.Model | None:
+    def to_onnx(self) -> ir.Model | None:
         members = self.operations.members(range(len(self.operations.nodes)))
         if not set(self._exported.inputs) <= set(self.inputs.values()):
             return None
@@ -167,6 +158,30 @@ class Division:
             return self._translator.extract(members, self.outputs, list(self.inputs.values()))
         except Untranslatable:
             return None
+
+
+class HostedTrace:
+    """A division as the compiler's `Hosted`: it runs on NumPy arrays, for calibration and the check."""
+
+    framework = "PyTorch"
+
+    def __init__(self, division: Division) -> None:
+        self._division, self.cut = division, division.cut
+        self._device = division.operations.device
+        self._code = division.code(list(division.outputs.values()))
+        self.inputs: Sequence[Spec] = [division.declare(*item) for item in division.inputs.items()]
+        self.outputs: Sequence[Spec] = [division.declare(*item) for item in division.outputs.items()]
+
+    def run(self, regions: Sequence[Region], batch: Batch) -> Batch:
+        division = self._division
+        given = division.weights | {node: self._tensor(batch[name]) for name, node in division.inputs.items()}
+        calls = [partial(self._call, *pair) for pair in zip(regions, self.cut.models, strict=True)]
+        with as_traced(self._device), same_random_numbers(self._device):
+            results = self._code(calls, [given[node] for node in division.trace.arguments])
+        return dict(zip(division.outputs, map(_array, results), strict=True))
+
+    def to_onnx(self) -> ir.Model | None:
+        return self._division.to_onnx()
 
     def _call(self, region: Region, model: ir.Model, *tensors: torch.Tensor) -> Any:
         names = (str(item.name) for item in model.graph.inputs)
@@ -176,7 +191,7 @@ class Division:
         return results[0] if len(results) == 1 else results
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return as_tensor(array).to(self.operations.device)
+        return as_tensor(array).to(self._device)
 
 
 def as_tensor(array: Any) -> torch.Tensor:

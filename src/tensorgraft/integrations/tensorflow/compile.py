@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.check_data import stand_in
@@ -75,4 +75,4 @@ def _grafted(frozen: Frozen, probe: Probe, request: Request, placement: Placemen
         hint is None for hint in (request.example_inputs, request.shapes, request.calibration)
     ):
         request = replace(request, shapes=shapes_of(probe.batch))
-    return GraftedGraph(Division(frozen, probe, request), request, placement)
+    return cast(Engine, GraftedGraph(Division(frozen, probe, request), request, placement))

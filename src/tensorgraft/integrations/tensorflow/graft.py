@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import GraftedModel, graft
-from tensorgraft.compiler.hosted import Hosted, Region
+from tensorgraft.compiler.hosted import Region
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import InputError
 from tensorgraft.frontends.tensorflow.quiet import problem, tf
@@ -13,20 +13,45 @@ from tensorgraft.integrations.tensorflow.regions import Division
 from tensorgraft.integrations.tensorflow.stages import Stage, Staged
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
+from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import arguments, host_inputs, named
+from tensorgraft.runtime.variant import Spec
 
 
+class HostedGraph:
+    """A division as the compiler's `Hosted`: it runs on NumPy arrays."""
+
+    framework = "TensorFlow"
+
+    def __init__(self, division: Division) -> None:
+        frozen, self.cut = division.frozen, division.cut
+        stages = [Stage(stage.compiled, *division.ports(stage.nodes)) for stage in division.cut.stages]
+        # A last stage supplies the outputs that are constants, inputs or repeats of other outputs.
+        known = {name: tensor for tensor, name in division.names.items() if tensor in frozen.outputs.values()}
+        self.staged = Staged(frozen, [*stages, Stage(False, known, frozen.outputs)])
+        self.inputs: Sequence[Spec] = frozen.specs()
+        self.outputs: Sequence[Spec] = frozen.output_specs()
+
+    def run(self, regions: Sequence[Region], batch: Batch) -> Batch:
+        try:
+            with tf.init_scope():
+                results = self.staged(regions, {name: tf.constant(array) for name, array in batch.items()})
+                return {name: _array(tensor) for name, tensor in results.items()}
+        except tf.errors.OpError as error:
+            raise InputError(f"TensorFlow cannot run its part on these inputs: {problem(error)}.") from error
+
+    def to_onnx(self) -> None:
+        """A graph that has an ONNX form is compiled as that, and is never hosted."""
+
+
+@Engine.register
 class GraftedGraph(GraftedModel):
     """An engine for a model of which TensorFlow runs a part."""
 
     def __init__(self, division: Division, request: Request, placement: Placement) -> None:
-        frozen = division.frozen
-        stages = [Stage(stage.compiled, *division.ports(stage.nodes)) for stage in division.cut.stages]
-        # Outputs that are constants, inputs or other outputs again come from none of those.
-        known = {name: tensor for tensor, name in division.names.items() if tensor in frozen.outputs.values()}
-        self.staged = Staged(frozen, [*stages, Stage(False, known, frozen.outputs)])
-        hosted = Hosted("TensorFlow", frozen.specs(), list(frozen.outputs), division.cut, self._on_arrays)
-        super().__init__(graft(hosted, request, placement), placement)
+        hosted = HostedGraph(division)
+        self.staged, self.device = hosted.staged, placement.place
+        self.grafted = graft(hosted, request, placement)
 
     def __call__(self, *inputs: Any, **by_name: Any) -> Any:
         if by_name:
@@ -35,24 +60,16 @@ class GraftedGraph(GraftedModel):
         return results[0] if len(results) == 1 else results
 
     def run(self, inputs: Any, *, out: Any = None) -> dict[str, Any]:
-        self.require_open()
+        self.grafted.require_open()
         if out is not None:
             raise InputError("TensorFlow runs part of this model and allocates its results. Leave out `out`.")
         first = next(iter(named(inputs, self.inputs).values()), None)
-        results = self._on_arrays(self.regions, host_inputs(inputs, self.inputs))
+        results = self.grafted.hosted.run(self.regions, host_inputs(inputs, self.inputs))
         return {name: foreign.like(first, array) for name, array in results.items()}
 
     @property
     def regions(self) -> list[Region]:
         return [engine.run for engine in self.grafted.engines]
-
-    def _on_arrays(self, regions: Sequence[Region], batch: Batch) -> Batch:
-        try:
-            with tf.init_scope():
-                results = self.staged(regions, {name: tf.constant(array) for name, array in batch.items()})
-                return {name: _array(tensor) for name, tensor in results.items()}
-        except tf.errors.OpError as error:
-            raise InputError(f"TensorFlow cannot run its part on these inputs: {problem(error)}.") from error
 
 
 def _array(tensor: Any) -> Any:

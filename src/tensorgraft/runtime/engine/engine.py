@@ -1,6 +1,7 @@
 """The engine: a built model that answers calls."""
 
 import os
+from abc import ABC
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from tensorgraft.transfer.future import Future, in_order
 from tensorgraft.validation import require_count
 
 
-class Engine:
+class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a virtual subclass
     """Made by `tensorgraft.compile` and `tensorgraft.load`. Any number of threads may call one engine.
 
     Results come back in the array type that went in, on its device, and in memory of their own.
