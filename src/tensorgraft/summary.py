@@ -78,6 +78,7 @@ class Summary:
     mac_fraction: dict[str, float]  # the share of multiply-accumulates in each precision, the host's too
     check: Check
     notes: tuple[str, ...] = ()
+    compiled_fraction: float = 1.0  # the share of all multiply-accumulates that run in segments
 
     @property
     def layers(self) -> tuple[FusedLayer, ...]:
@@ -122,7 +123,7 @@ class Summary:
             ("Precision", self.precision),
             *(("Input", f"{name} ({', '.join(map(str, shape))})") for name, shape in self.shapes.items()),
             ("Nodes", f"{compiled} compiled, {len(self.fallbacks)} left to the host"),
-            ("MACs", shares or "none"),
+            ("MACs", f"{shares}; {self.compiled_fraction:.1%} compiled" if shares else "none"),
             ("Accuracy", f"{self.check.status}: {self.check.detail}"),
             *(("", str(score)) for score in self.check.scores),
             *([("Raised", ", ".join(self.check.raised))] if self.check.raised else []),

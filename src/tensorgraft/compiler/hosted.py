@@ -12,7 +12,7 @@ import onnx_ir as ir
 from tensorgraft.backends.base import Segments
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache, float_model
-from tensorgraft.compiler.building.describe import mac_fraction
+from tensorgraft.compiler.building.describe import compiled_fraction, host_macs, mac_fraction
 from tensorgraft.compiler.building.outline import Outline, fixed_inputs
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.graph.editor import Editor
@@ -102,8 +102,13 @@ class HostedBuilds:
     def summary(self, recipe: Recipe) -> Summary:
         cut, hosted = self.outline(recipe), self._hosted
         summary = recipe.summarise(cut, self.segments(recipe, cut), self.target)
-        shares = mac_fraction(summary.segments, hosted.cut.left)
-        return replace(summary, fallbacks=hosted.cut.fallbacks, mac_fraction=shares)
+        host, fallbacks = host_macs(hosted.cut.left), hosted.cut.fallbacks
+        return replace(
+            summary,
+            fallbacks=fallbacks,
+            mac_fraction=mac_fraction(summary.segments, host),
+            compiled_fraction=compiled_fraction(summary.segments, host, fallbacks),
+        )
 
     def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool:
         return self.device is not None

@@ -1,19 +1,18 @@
 """The facts of a summary, read from the layers and nodes that really run."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.macs import count_macs
 from tensorgraft.ir.layer import Conv, InputLayer, Layer, MatMul
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32
 from tensorgraft.partition.onnx import Part
-from tensorgraft.summary import FusedLayer, Segment
+from tensorgraft.summary import Fallback, FusedLayer, Segment
 
 _PRECISIONS = {
     "float8_e4m3fn": "fp8",
@@ -22,12 +21,6 @@ _PRECISIONS = {
     "float16": "fp16",
     "bfloat16": "bf16",
     "uint8": "int8",
-}
-
-# The inputs that hold the two factors of each product.
-_FACTORS = {
-    **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"), (0, 1)),
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (0, 3)),
 }
 
 
@@ -63,31 +56,28 @@ def _rounded(program: Program, names: Iterable[str]) -> list[np.dtype[Any]]:
     return [tensor.dtype for tensor in tensors if tensor.encoding or tensor.dtype.kind not in "iub"]
 
 
-def mac_fraction(segments: Sequence[Segment], host_nodes: Iterable[ir.Node]) -> dict[str, float]:
-    """The share of multiply-accumulates in each precision, the largest first."""
+def host_macs(nodes: Iterable[ir.Node]) -> Counter[str]:
+    """The multiply-accumulates of nodes that are left to the host, by precision."""
     macs: Counter[str] = Counter()
+    for dtype, count in count_macs(nodes).items():
+        name = dtype.numpy().name
+        macs[_PRECISIONS.get(name, name)] += count
+    return macs
+
+
+def mac_fraction(segments: Sequence[Segment], host: Mapping[str, int]) -> dict[str, float]:
+    """The share of multiply-accumulates in each precision, the largest first."""
+    macs = Counter(host)
     for layer in (layer for segment in segments for layer in segment.layers):
         macs[layer.precision] += layer.macs
-    for node in host_nodes:
-        if node.op_type in _FACTORS and not node.domain:
-            left, right = (node.inputs[index] for index in _FACTORS[node.op_type])
-            if left is not None and right is not None and left.dtype is not None:
-                name = left.dtype.numpy().name
-                macs[_PRECISIONS.get(name, name)] += _product_macs(node, left, right)
     return {precision: count / macs.total() for precision, count in macs.most_common() if count}
 
 
-def _product_macs(node: ir.Node, left: ir.Value, right: ir.Value) -> int:
-    a, b, result = map(_dims, (left, right, node.outputs[0]))
-    if node.op_type == "ConvTranspose":
-        return math.prod(a) * math.prod(b[1:])
-    if "Conv" in node.op_type:
-        return math.prod(result) * math.prod(b[1:])
-    return math.prod(result) * a[0 if node.attributes.get_int("transA", 0) else -1]
-
-
-def _dims(value: ir.Value) -> tuple[int, ...]:
-    """The shape at batch 1. A size that depends on the data counts as 1."""
-    if known := known_shape(value):
-        return known.dims
-    return tuple(dim if isinstance(dim, int) else 1 for dim in value.shape or (1,))
+def compiled_fraction(
+    segments: Sequence[Segment], host: Mapping[str, int], fallbacks: Sequence[Fallback]
+) -> float:
+    """The share of multiply-accumulates that run in segments, or of nodes if the model multiplies nothing."""
+    compiled, left = sum(layer.macs for segment in segments for layer in segment.layers), sum(host.values())
+    if not compiled + left:
+        compiled, left = sum(segment.node_count for segment in segments), len(fallbacks)
+    return compiled / (compiled + left) if left else 1.0

@@ -161,7 +161,8 @@ class Recipe:
         if self.host_only:
             reason = "the host alone is faster"
             fallbacks = tuple(Fallback(str(node.name), node.op_type, reason) for node in host_nodes)
-        shares = describe.mac_fraction(described, host_nodes)
+        host = describe.host_macs(host_nodes)
+        shares = describe.mac_fraction(described, host)
 
         used = [*shares, *(layer.precision for segment in described for layer in segment.layers)]
         precision, notes = self.precisions.default, self.notes if target == self.target else ()
@@ -177,6 +178,7 @@ class Recipe:
             mac_fraction=shares,
             check=self._claim(target, reduced(cut, segments)),
             notes=notes,
+            compiled_fraction=describe.compiled_fraction(described, host, fallbacks),
         )
 
     def to_files(self) -> Mapping[str, Blob]:

@@ -23,9 +23,11 @@ Array = NDArray[Any]
 MAX_TAPS = 64
 _TAPS_A_PASS = 16  # beyond this, a pass for each axis is less work
 
+_TIE = 1e-6  # float32 can leave an exact half this far off; ONNX Runtime allows the same
+
 _ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(np.float64) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(np.float64) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

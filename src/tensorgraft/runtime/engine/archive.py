@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import zipfile
+from collections import Counter
 from typing import Any
 
 from tensorgraft import files, limits
@@ -113,7 +114,7 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str)
             Built(
                 codec.decode(str, item["target"], fetch),
                 codec.decode(Variant, item["variant"], fetch),
-                codec.decode(Summary, item["summary"], fetch),
+                codec.decode(Summary, _with_compiled_fraction(item["summary"]), fetch),
             )
             for item in manifest["built"]
         ),
@@ -121,6 +122,16 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str)
             name: fetch(f"recipe/{name}") for name in codec.decode(tuple[str, ...], manifest["recipe"], fetch)
         },
     )
+
+
+def _with_compiled_fraction(summary: Any) -> Any:
+    """Format 2 does not store it. The share of a precision that only segments use gives the total."""
+    macs: Counter[str] = Counter()
+    for layer in (layer for segment in summary["segments"] for layer in segment["layers"]):
+        macs[layer["precision"]] += layer["macs"]
+    total = max((macs[name] / share for name, share in summary["mac_fraction"].items() if share), default=0)
+    share = min(macs.total() / total, 1.0) if total else 0.0
+    return {"compiled_fraction": share if summary["fallbacks"] else 1.0, **summary}
 
 
 def _check_format(path: object, manifest: Any, kind: str) -> None:
