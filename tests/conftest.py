@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from tensorgraft.errors import DeviceError
+from tensorgraft.errors import NoGpuError
+from tensorgraft.runtime.device import resolve
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -11,10 +12,8 @@ SHARED = Path(__file__).parents[2] / "shared"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:
-            from tensorgraft.runtime.cuda.driver import open_gpu
-
-            open_gpu(0)
-        except DeviceError as error:
+            resolve("cuda")
+        except NoGpuError as error:
             pytest.skip(str(error))
 
 
@@ -24,6 +23,20 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORGRAFT_CACHE", os.fspath(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def standin(monkeypatch):
+    """A stand-in for the CUDA driver, with one H100 that runs the toy engine's kernel."""
+    pytest.importorskip("cuda.bindings")
+    from tests.runtime.cuda.standin import StandIn
+    from tests.runtime.engine import toy
+
+    driver = StandIn()
+    driver.kernels["scale"] = 5, toy.scale
+    driver.install(monkeypatch)
+    yield driver
+    driver.uninstall()
 
 
 @pytest.fixture(scope="session")

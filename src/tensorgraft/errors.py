@@ -25,6 +25,10 @@ class DeviceError(TensorgraftError):
     """The device is missing, or refused the work."""
 
 
+class NoGpuError(DeviceError):
+    """The machine has no NVIDIA GPU, driver or bindings, as opposed to ones that fail."""
+
+
 class OutOfMemoryError(DeviceError):
     """The device has too little free memory. The same call may succeed later."""
 

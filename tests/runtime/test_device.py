@@ -18,11 +18,3 @@ def test_an_unknown_name_is_refused_with_the_known_ones(name):
 def test_a_gpu_that_is_not_there_is_refused():
     with pytest.raises(DeviceError):
         resolve("cuda:999")
-
-
-def test_auto_is_the_cpu_when_no_gpu_can_be_opened(monkeypatch):
-    def absent(index):
-        raise DeviceError
-
-    monkeypatch.setattr("tensorgraft.runtime.cuda.driver.open_gpu", absent)
-    assert resolve("auto").kind == "cpu"

@@ -132,6 +132,15 @@ def a_gpu_engine_is_refused():
     assert_array_equal(engine(X), 6 * X)
 
 
+def a_gpu_engine_is_refused_on_the_standin():
+    from tests.runtime.cuda.standin import StandIn
+
+    standin = StandIn()
+    standin.kernels["scale"] = 5, toy.scale
+    standin.install(pytest.MonkeyPatch())
+    a_gpu_engine_is_refused()
+
+
 def run_apart(*cases):
     # Python 3.12 warns of any fork beside threads.
     script = "from tests.runtime.test_fork import *\n" + "".join(f"{case.__name__}()\n" for case in cases)
@@ -147,7 +156,8 @@ def run_apart(*cases):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
-def test_cpu_engines_and_transfers_work_in_a_forked_child():
+def test_a_forked_child_runs_cpu_engines_and_refuses_gpu_ones():
+    pytest.importorskip("triton")
     run_apart(
         transfers_go_on,
         builds_that_the_parent_queued_are_made_again,
@@ -155,6 +165,7 @@ def test_cpu_engines_and_transfers_work_in_a_forked_child():
         waiting_for_the_parents_future_is_an_error,
         a_session_gets_new_threads_and_can_be_dropped,
         forks_amid_calls_and_builds_leave_a_working_engine,
+        a_gpu_engine_is_refused_on_the_standin,
     )
 
 

@@ -20,6 +20,8 @@ PORT_ALIGNMENT = 16
 class Workspace:
     """A stream and its arena. Work on a stream runs in order, so its plans and shapes share the arena."""
 
+    capturing = False  # whether the stream is being captured into a caller's CUDA graph
+
     def __init__(self, stream: int, pool: Pool) -> None:
         self.stream = stream
         self.lock = fork.safe(threading.Lock())  # held while launching

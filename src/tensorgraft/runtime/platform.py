@@ -49,6 +49,12 @@ class Platform(Protocol):
 
     def is_pinned(self, address: int) -> bool: ...
 
+    def is_capturing(self, stream: int) -> bool:
+        """Whether the stream's work is being recorded into a CUDA graph, and not run."""
+
+    def collect(self) -> None:
+        """Free what was kept only for captured graphs that have since been destroyed."""
+
     def current(self) -> AbstractContextManager[None]:
         """The block in which `copy` may be called."""
 
@@ -94,6 +100,12 @@ class HostPlatform:
 
     def is_pinned(self, address: int) -> bool:
         return False
+
+    def is_capturing(self, stream: int) -> bool:
+        return False
+
+    def collect(self) -> None:
+        pass
 
     def current(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 from tensorgraft.errors import DeviceError, InputError
 from tensorgraft.runtime import dlpack, foreign
 from tensorgraft.runtime.array import DeviceArray
-from tensorgraft.runtime.device import Device, resolve
+from tensorgraft.runtime.device import Device, resolve_for_copies
 from tensorgraft.runtime.inputs import as_shape
 from tensorgraft.runtime.memory import Pool
 from tensorgraft.runtime.platform import on_collection
@@ -30,7 +30,7 @@ class TransferManager:
 
     def __init__(self, device: str | Device = "auto", *, queue_size: int = 8) -> None:
         require_count("queue_size", queue_size)
-        self.device = device if isinstance(device, Device) else resolve(device)
+        self.device = device if isinstance(device, Device) else resolve_for_copies(device)
         self.memory = Pool(self.device.platform)
         self._pinned = Pool(self.device.platform, pinned=True)
         on_collection(self, self.memory.close)

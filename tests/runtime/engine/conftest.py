@@ -12,9 +12,12 @@ def toy_interpreter(monkeypatch):
     return resolve("interpreter")
 
 
-@pytest.fixture(params=["interpreter", GPU])
+@pytest.fixture(params=["interpreter", "standin", GPU])
 def device(request, toy_interpreter):
     """A device that runs the toy's plans."""
+    if request.param == "standin":
+        request.getfixturevalue("standin")
+        return resolve("cuda")
     return resolve(request.param)
 
 

@@ -42,6 +42,12 @@ PTX = """
 """
 
 
+def scale(standin, threads, to, source, factor, width, batch):
+    """The same kernel, for the stand-in driver."""
+    count = min(threads, width * batch)
+    standin.array(to, count, "f")[:] = standin.array(source, count, "f") * standin.array(factor, 1, "f")
+
+
 @functools.cache
 def cubin(target):
     from triton import knobs

@@ -8,7 +8,7 @@ import numpy as np
 from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, Tiled, passed, pointers, run_arguments
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.runtime.cuda.driver import Gpu, check, cu
+from tensorgraft.runtime.cuda.driver import Gpu, check, cu, elapsed_microseconds
 from tensorgraft.runtime.cuda.graph import Call, Function, Graph
 from tensorgraft.runtime.plan import Kernel, Mapped, Pointer
 
@@ -95,7 +95,7 @@ class Stopwatch:
         finally:
             graph.close()
         pairs = zip(self._events, self._events[1:], strict=False)
-        return min(float(check(cu.cuEventElapsedTime(*pair))) for pair in pairs) * 1000 / len(calls)
+        return min(elapsed_microseconds(*pair) for pair in pairs) / len(calls)
 
 
 @contextmanager

@@ -2,17 +2,19 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from tensorgraft.runtime.array import DeviceArray
-from tensorgraft.runtime.cuda.driver import Gpu, check, cu
-from tensorgraft.runtime.cuda.graph import Call, Function, Graph
+from tensorgraft.runtime.cuda import capture
+from tensorgraft.runtime.cuda.driver import Gpu
+from tensorgraft.runtime.cuda.graph import Call, Function, Graph, Launcher, release
 from tensorgraft.runtime.executor import Executor, Workspace
 from tensorgraft.runtime.plan import Plan, Pointer, Schedule
 from tensorgraft.runtime.platform import on_collection
 
 SHAPES_PER_STREAM = 512
-# Pointing a graph elsewhere costs more than the rest of a call, and allocators reuse a few addresses.
+# Updating a graph's kernel nodes costs more than the rest of a call, and allocators reuse a few addresses.
 GRAPHS_PER_SHAPE = 4
 _FEW_SHAPES = 128  # those that come after so many get one graph each
 
@@ -25,7 +27,7 @@ class _Recording:
     ) -> None:
         self.arena, self.arena_bytes = arena, arena_bytes
         self._gpu, self._calls, self._most = gpu, calls, most
-        self._graphs: dict[tuple[int, ...], Graph] = {}
+        self.graphs: dict[tuple[int, ...], Graph] = {}
         self._ports = [
             (call, position, argument.offset)
             for call, launch in enumerate(schedule.launches)
@@ -34,17 +36,17 @@ class _Recording:
         ]
 
     def graph(self, addresses: tuple[int, ...]) -> Graph:
-        graph = self._graphs.get(addresses)
+        graph = self.graphs.get(addresses)
         if graph is None:
-            full = len(self._graphs) >= self._most
-            graph = self._graphs.pop(next(iter(self._graphs))) if full else Graph(self._gpu, self._calls)
+            full = len(self.graphs) >= self._most
+            graph = self.graphs.pop(next(iter(self.graphs))) if full else Graph(self._gpu, self._calls)
             for call, argument, port in self._ports:
                 graph.point(call, argument, addresses[port])
-            self._graphs[addresses] = graph
+            self.graphs[addresses] = graph
         return graph
 
     def close(self) -> None:
-        for graph in self._graphs.values():
+        for graph in self.graphs.values():
             graph.close()
 
 
@@ -56,7 +58,7 @@ class GraphExecutor(Executor):
         self._loading = threading.Lock()
         self._functions: dict[str, Function] = {}
         self._recordings: dict[int, OrderedDict[tuple[int, int], _Recording]] = {}
-        on_collection(self, _release, gpu, self._functions, self._recordings)
+        on_collection(self, release, gpu, partial(_resources, self._functions, self._recordings))
 
     def calls(
         self, addresses: Sequence[int], batch: int, workspace: Workspace, length: int = 0
@@ -73,7 +75,17 @@ class GraphExecutor(Executor):
 
     def _launch(self, addresses: Sequence[int], batch: int, length: int, workspace: Workspace) -> None:
         with self._gpu.current():
-            self._recording((batch, length), workspace).graph(tuple(addresses)).launch(workspace.stream)
+            if workspace.capturing:
+                self._capture(self.calls(addresses, batch, workspace, length), workspace.stream)
+            else:
+                self._recording((batch, length), workspace).graph(tuple(addresses)).launch(workspace.stream)
+
+    def _capture(self, calls: Sequence[Call], stream: int) -> None:
+        """Add the kernels to the caller's graph, in which a launch of our own graph cannot be captured."""
+        capture.retain(stream, self)
+        for number, call in enumerate(calls):
+            # The first follows the caller's own node, which need not be a kernel.
+            Launcher(call, self._gpu.dependent_launch and number > 0).launch(stream)
 
     def _recording(self, shape: tuple[int, int], workspace: Workspace) -> _Recording:
         recent = self._recordings.get(workspace.stream)
@@ -105,15 +117,10 @@ class GraphExecutor(Executor):
             return self._functions[kernel]
 
 
-def _release(
-    gpu: Gpu,
-    functions: Mapping[str, Function],
-    recordings: Mapping[int, Mapping[tuple[int, int], _Recording]],
-) -> None:
-    with gpu.current():
-        check(cu.cuCtxSynchronize())  # launches on a framework's stream may still be running
-        for recent in recordings.values():
-            for recording in recent.values():
-                recording.close()
-        for function in functions.values():
-            function.close()
+def _resources(
+    functions: Mapping[str, Function], recordings: Mapping[int, Mapping[tuple[int, int], _Recording]]
+) -> Iterator[Graph | Function]:
+    for recent in recordings.values():
+        for recording in recent.values():
+            yield from recording.graphs.values()
+    yield from functions.values()

@@ -1,27 +1,42 @@
 """Loaded kernels, and CUDA graphs of their launches. The caller makes the GPU current."""
 
 import ctypes
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorgraft.runtime.cuda.driver import Gpu, check, cu
+from tensorgraft.errors import DeviceError
+from tensorgraft.runtime.cuda.driver import Gpu, check, cu, cuda_version
 from tensorgraft.runtime.plan import Kernel, Mapped
 
 _DYNAMIC_SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_PTXAS_RELEASE = re.compile(rb"Cuda compilation tools, release (\d+)")  # in an ELF note, since CUDA 13
 
 
 class Function:
-    """A kernel on the GPU, until it is closed."""
+    """A kernel's loaded module, until it is closed."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
+        _require_driver_for(kernel.code)
         self._module = check(cu.cuModuleLoadData(kernel.code))
         self.handle = check(cu.cuModuleGetFunction(self._module, kernel.entry.encode()))
         check(cu.cuFuncSetAttribute(self.handle, _DYNAMIC_SHARED_BYTES, kernel.shared_bytes))
 
     def close(self) -> None:
         check(cu.cuModuleUnload(self._module))
+
+
+def _require_driver_for(cubin: bytes) -> None:
+    """A cubin loads on any driver of its assembler's major CUDA release, or of a later one."""
+    major, minor = cuda_version()
+    if (release := _PTXAS_RELEASE.search(cubin)) and int(release[1]) > major:
+        raise DeviceError(
+            f"The kernels were assembled with CUDA {int(release[1])}, but the driver supports only CUDA "
+            f"{major}.{minor}. Update the driver (CUDA 13 needs 580), or build the engine with "
+            f"TRITON_PTXAS_BLACKWELL_PATH set to the ptxas of CUDA {major}."
+        )
 
 
 @dataclass(frozen=True)
@@ -67,10 +82,30 @@ def _encode(mapped: Mapped) -> Any:
     return check(encoded)
 
 
-class _Node(Arguments):
-    """A call in a graph."""
+class Launcher(Arguments):
+    """A kernel launch on a stream. Unlike a graph launch, it can be captured in a caller's graph."""
 
-    def __init__(self, graph: Any, call: Call) -> None:
+    def __init__(self, call: Call, dependent_launch: bool) -> None:
+        super().__init__(call.arguments)
+        self._function = call.function
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        self.config = config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = call.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = call.function.kernel.threads, 1, 1
+        config.sharedMemBytes = call.function.kernel.shared_bytes
+        config.attrs, config.numAttrs = [attribute], int(dependent_launch)
+
+    def launch(self, stream: int) -> None:
+        self.config.hStream = stream
+        check(cu.cuLaunchKernelEx(self.config, self._function.handle, self.address, 0))
+
+
+class _Node(Arguments):
+    """A kernel node of a graph."""
+
+    def __init__(self, graph: Any, call: Call, dependencies: Sequence[Any]) -> None:
         super().__init__(call.arguments)
         self.params = params = cu.CUDA_KERNEL_NODE_PARAMS()
         params.func = call.function.handle
@@ -78,22 +113,26 @@ class _Node(Arguments):
         params.blockDimX, params.blockDimY, params.blockDimZ = call.function.kernel.threads, 1, 1
         params.sharedMemBytes = call.function.kernel.shared_bytes
         params.kernelParams = self.address
-        self.handle = check(cu.cuGraphAddKernelNode(graph, None, 0, params))
+        self.handle = check(cu.cuGraphAddKernelNode(graph, dependencies or None, len(dependencies), params))
 
 
 class Graph:
-    """Calls that run one after another, launched as one."""
+    """A CUDA graph that is a chain of kernel nodes."""
 
     def __init__(self, gpu: Gpu, calls: Sequence[Call]) -> None:
         self._graph = check(cu.cuGraphCreate(0))
-        self._nodes = [_Node(self._graph, call) for call in calls]
-        edge = cu.CUgraphEdgeData()
-        if gpu.overlaps:
+        self._nodes: list[_Node] = []
+        handles: list[Any] = []
+        for call in calls:
+            self._nodes.append(_Node(self._graph, call, [] if gpu.dependent_launch else handles[-1:]))
+            handles.append(self._nodes[-1].handle)
+        if gpu.dependent_launch and (edges := len(handles) - 1) > 0:
+            edge = cu.CUgraphEdgeData()
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        handles = [node.handle for node in self._nodes]
-        if edges := len(handles) - 1:
-            check(cu.cuGraphAddDependencies(self._graph, handles[:-1], handles[1:], [edge] * edges, edges))
+            # cuda-bindings 13 dropped the suffix from the revision that takes edge data.
+            add = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
+            check(add(self._graph, handles[:-1], handles[1:], [edge] * edges, edges))
         self._executable = check(cu.cuGraphInstantiate(self._graph, 0))
 
     def point(self, call: int, argument: int, address: int) -> None:
@@ -109,3 +148,11 @@ class Graph:
     def close(self) -> None:
         check(cu.cuGraphExecDestroy(self._executable))
         check(cu.cuGraphDestroy(self._graph))
+
+
+def release(gpu: Gpu, resources: Callable[[], Iterable[Graph | Function]]) -> None:
+    """Close graphs and functions, once the launches that are queued on any stream have ended."""
+    with gpu.current():
+        check(cu.cuCtxSynchronize())
+        for resource in resources():
+            resource.close()

@@ -1,5 +1,6 @@
 """The Platform of an NVIDIA GPU."""
 
+from tensorgraft.runtime.cuda import capture
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu
 
 _MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
@@ -53,6 +54,15 @@ class CudaPlatform:
         with self.current():
             (memory_type,) = check(cu.cuPointerGetAttributes(1, [_MEMORY_TYPE], address))
         return int(memory_type) == _HOST_MEMORY
+
+    def is_capturing(self, stream: int) -> bool:
+        if not stream:  # the default stream cannot be captured
+            return False
+        with self.current():
+            return capture.is_capturing(stream)
+
+    def collect(self) -> None:
+        capture.collect()
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
         check(cu.cuMemcpyAsync(destination, source, size, stream))

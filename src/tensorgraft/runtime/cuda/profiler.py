@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any
 
-from tensorgraft.runtime.cuda.driver import Gpu, check, cu, device_attribute
+from tensorgraft.runtime.cuda.driver import Gpu, check, cu, device_attribute, elapsed_microseconds
 from tensorgraft.runtime.cuda.graph import Call, Graph
 from tensorgraft.runtime.peaks import Peaks
 
@@ -59,7 +59,7 @@ def microseconds(gpu: Gpu, calls: Sequence[Call], stream: int, seconds: float) -
                 each.launch(stream)
                 check(cu.cuEventRecord(end, stream))
             check(cu.cuStreamSynchronize(stream))
-            return [1000 * float(check(cu.cuEventElapsedTime(*pair))) for pair in pairwise(events)]
+            return [elapsed_microseconds(*pair) for pair in pairwise(events)]
 
         return _marginal_times(len(calls), run, seconds)
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from tensorgraft.runtime import foreign, inputs
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.engine.resources import Resources
-from tensorgraft.runtime.executor import PORT_ALIGNMENT, Executor
+from tensorgraft.runtime.executor import PORT_ALIGNMENT, Executor, Workspace
 from tensorgraft.runtime.variant import Spec
 from tensorgraft.transfer.manager import writable
 
@@ -87,7 +87,7 @@ class Call:
         self._device |= results
         addresses = [array.address for array in (*sources, *results.values())]
         try:
-            executor.run(addresses, batch, self._resources.workspace(self.compute_stream), length)
+            executor.run(addresses, batch, self._workspace(), length)
         finally:
             # The other direction needs nothing: copies block, and earlier plans ran on the same stream.
             if self.compute_stream != self.stream:
@@ -114,7 +114,7 @@ class Call:
             what = f"The array for output '{name}'"
             pairs.append((writable(array, value, self._resources.device, self.stream, what), value))
         for destination, value in pairs:
-            self._copier.copy(destination, value, self.stream)
+            self._copy(destination, value)
 
     def _result(self, name: str) -> Any:
         value = self._host.get(name)
@@ -131,8 +131,14 @@ class Call:
 
     def _on_device(self, source: Any) -> DeviceArray:
         array = self._empty(source.shape, source.dtype)
-        self._copier.copy(array, source, self.stream)
+        self._copy(array, source)
         return array
+
+    def _copy(self, destination: Any, source: Any) -> None:
+        self._copier.copy(destination, source, self.stream)
+
+    def _workspace(self) -> Workspace:
+        return self._resources.workspace(self.compute_stream)
 
     def _view(self, array: Any, what: str) -> DeviceArray:
         return foreign.device_view(array, self._resources.device, self.stream, what)

@@ -12,12 +12,12 @@ from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine import profiling
 from tensorgraft.runtime.engine.call import Call
 from tensorgraft.runtime.engine.contents import Built, Policy, Recipe
-from tensorgraft.runtime.engine.libraries import library_of, signature
+from tensorgraft.runtime.engine.libraries import Library, library_of, signature
 from tensorgraft.runtime.engine.queued import QueuedCall, Replay
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.engine.runner import Runner
 from tensorgraft.runtime.engine.variants import Variants
-from tensorgraft.runtime.inputs import UNNAMED, Shape, named
+from tensorgraft.runtime.inputs import UNNAMED, Shape, Shapes, named
 from tensorgraft.runtime.platform import on_collection
 from tensorgraft.runtime.streams import StreamPool
 from tensorgraft.runtime.threads import Threads
@@ -65,6 +65,8 @@ class Dispatcher:
                 call = Call(self._resources, stream)
                 return self._finish(call, self._begin(call, arrays), out)
         call = QueuedCall(self._resources, library)
+        if self._resources.device.platform.is_capturing(call.stream):
+            return self._capture(library, arrays, out)
         runner = self._begin(call, arrays)
         results = self._finish(call, runner, out)
         outputs = dict(zip(self._names, results, strict=True))
@@ -100,14 +102,24 @@ class Dispatcher:
         self._workers.shutdown()
         self.variants.stop(wait=True)
         self._resources.transfers.close()
+        self._resources.device.platform.collect()
 
-    def _begin(self, call: Call, arrays: Mapping[str, Any]) -> Runner | None:
+    def _capture(self, library: Library, arrays: Mapping[str, Any], out: tuple[Any, ...]) -> Sequence[Any]:
+        from tensorgraft.runtime.engine import captured
+
+        with captured.recording(self._resources, library, (*arrays.values(), *out)) as call:
+            runner = self._begin(call, arrays, lambda shapes: captured.checked(self.variants.find(shapes)))
+            return self._finish(call, runner, out)
+
+    def _begin(
+        self, call: Call, arrays: Mapping[str, Any], choose: Callable[[Shapes], Runner] | None = None
+    ) -> Runner | None:
         """Take the inputs and choose what runs, which for an empty batch may be nothing."""
         shapes = call.accept(arrays, self._inputs)
         if empty := self._empty_outputs(shapes):
             call.store(empty.items())
             return None
-        return self.variants.runner(shapes)
+        return (choose or self.variants.runner)(shapes)
 
     def _finish(self, call: Call, runner: Runner | None, out: tuple[Any, ...]) -> Sequence[Any]:
         if runner:

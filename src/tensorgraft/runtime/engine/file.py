@@ -2,14 +2,16 @@
 
 import os
 import tempfile
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tensorgraft.runtime.device import resolve
+from tensorgraft.errors import DeviceError
+from tensorgraft.runtime.device import Device, choose, resolve, why_unbuildable
 from tensorgraft.runtime.engine import archive
-from tensorgraft.runtime.engine.contents import StoredRecipe
+from tensorgraft.runtime.engine.contents import Policy, StoredRecipe
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.summary import Summary
 
@@ -27,7 +29,7 @@ def load(
     Options left as None stay as they were saved. The file holds GPU code: trust it as you would a program.
     """
     with ThreadPoolExecutor(1) as thread:
-        starting = thread.submit(resolve, device)  # CUDA takes longer to start than the file to read
+        thread.submit(_start_cuda, device)  # it takes longer than reading the file
         contents = archive.read(located(path))
     options: dict[str, Any] = {
         "cache_size": cache_size,
@@ -36,7 +38,34 @@ def load(
     }
     policy = replace(contents.policy, **{name: value for name, value in options.items() if value is not None})
     recipe = StoredRecipe(contents.recipe_files, path)
-    return Engine(recipe, starting.result(), contents.inputs, contents.outputs, contents.built, policy)
+    place = _place(path, device, {item.target for item in contents.built}, policy)
+    return Engine(recipe, place, contents.inputs, contents.outputs, contents.built, policy)
+
+
+def _start_cuda(device: str) -> None:
+    """Any failure recurs, and is raised, when the engine is placed."""
+    if gpu := resolve(device).gpu:
+        _ = gpu.context
+
+
+def _place(path: object, device: str, targets: set[str], policy: Policy) -> Device:
+    """The device for an engine that is built for these targets. One for a GPU never gets the CPU unasked."""
+    place = resolve(device, targets)
+    if place.target in targets:
+        return place
+    built = f"'{path}' is built for {', '.join(sorted(targets)) or 'no device yet'}"
+    if place.gpu and (reason := why_unbuildable(place.gpu)):
+        raise DeviceError(f"{built}, and cannot be built for {reason}")
+    if any(target.startswith("sm_") for target in targets):
+        if device == "auto" and not place.gpu:
+            warnings.warn(f"{built}, but will run on the CPU. {choose()[1]}", stacklevel=3)
+        elif place.gpu and policy.fallback and not policy.build_at_runtime:
+            warnings.warn(
+                f"{built}, not {place.target}, and build_at_runtime is off: the float model will answer on "
+                "the CPU until engine.prepare is called.",
+                stacklevel=3,
+            )
+    return place
 
 
 def to_bytes(engine: Engine) -> bytes:

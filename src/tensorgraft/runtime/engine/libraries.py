@@ -25,6 +25,7 @@ class Library:
     dense: Callable[[Any], Any]
     allocator: Callable[[tuple[int, ...], np.dtype[Any], int], Callable[[], Any]]  # for a shape, on a GPU
     out_of_memory: type[Exception]
+    graph_pools: bool  # whether what it allocates during a stream capture stays reserved for that graph
 
 
 def library_of(arrays: Sequence[Any], device: Device) -> Library | None:
@@ -73,6 +74,7 @@ def _torch(torch: Any) -> Library:
         tensor.contiguous,
         allocator,
         torch.OutOfMemoryError,
+        graph_pools=True,
     )
 
 
@@ -96,4 +98,5 @@ def _cupy(cupy: Any) -> Library:
         dense,
         lambda *kind: functools.partial(allocate, *kind),
         cupy.cuda.memory.OutOfMemoryError,
+        graph_pools=False,
     )

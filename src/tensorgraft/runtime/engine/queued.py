@@ -63,6 +63,7 @@ class Replay:
         self._stream, self._address, self._is_dense = library.stream, library.address, library.is_dense
         self._out_of_memory = library.out_of_memory
         self._index = resources.device.index
+        self._is_capturing = resources.device.platform.is_capturing
         self._workspace = resources.workspace
         self._runner = runner
         self._executor = executor
@@ -95,7 +96,7 @@ class Replay:
     def __call__(self, inputs: Sequence[Any], out: Sequence[Any]) -> Sequence[Any] | None:
         """The outputs, or None if the arrays need more than a launch."""
         stream = self._stream(self._index)
-        if stream == PER_THREAD or (out and self._overlap(inputs, out)):
+        if stream == PER_THREAD or self._is_capturing(stream) or (out and self._overlap(inputs, out)):
             return None
         try:
             outputs = out or [allocate() for allocate in self._allocators]

@@ -16,6 +16,7 @@ from tensorgraft.transfer.manager import TransferManager
 class Resources:
     def __init__(self, device: Device) -> None:
         self.device = device
+        device.platform.collect()
         self.transfers = TransferManager(device)
         self._workspaces: dict[int, Workspace] = {}
         self._weights: weakref.WeakValueDictionary[bytes, DeviceArray] = weakref.WeakValueDictionary()

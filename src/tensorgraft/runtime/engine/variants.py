@@ -69,7 +69,7 @@ class Variants:
 
     def runner(self, shapes: Shapes) -> Runner:
         """What answers a call of these shapes: a variant, or the float model on the host."""
-        if runner := self._find(shapes):
+        if runner := self.find(shapes):
             return runner
         policy = self._policy
         if self._is_declared(shapes) or (policy.build_at_runtime and not policy.fallback):
@@ -88,9 +88,10 @@ class Variants:
         if queued := self._queued.get(tuple(shapes.values())):
             queued.result()
         with self._building:
-            return self._find(shapes) or self._build(shapes)
+            return self.find(shapes) or self._build(shapes)
 
-    def _find(self, shapes: Shapes) -> Runner | None:
+    def find(self, shapes: Shapes) -> Runner | None:
+        """The variant for these shapes, if one is built."""
         for entry in self._entries:
             if entry.built.target == self._target and _fits(entry.built.variant, shapes):
                 if entry.runner is None:
@@ -135,7 +136,7 @@ class Variants:
 
         def build() -> None:
             try:
-                if not self._find(shapes):  # an earlier build may serve every batch size
+                if not self.find(shapes):  # an earlier build may serve every batch size
                     self._build(shapes)
             except TensorgraftError as error:
                 logger.warning("The host keeps answering: %s", str(error))
