@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
+import tensorgraft as tg
 from tests import models
 from tests.graph.checks import ops, output_shape, prepared
 
@@ -86,8 +87,41 @@ def test_padding_with_channels_last_folds_where_it_changes_no_answer(activation,
     assert ("Pad" not in ops(prepared(b.model(y)))) == folded
 
 
-def test_no_shape_is_claimed_where_onnx_and_onnx_runtime_disagree():
+def test_the_shape_is_onnx_runtimes_where_onnx_disagrees():
     b = models.Builder()
     window = {"auto_pad": "SAME_UPPER", "strides": [3, 3], "output_padding": [2, 0]}
     y = b.op("ConvTranspose", b.input("x", ("N", 2, "H", "W")), b.weight(2, 2, 3, 3), **window)
-    assert output_shape(prepared(b.model(y))) is None
+    assert output_shape(prepared(b.model(y))).dims == (1, 2, 24, 24)
+
+
+@pytest.mark.parametrize(
+    ("stride", "dilation", "padding", "extra"), [(1, 3, 2, 2), (1, 3, 0, 2), (2, 4, 1, 3), (2, 3, 3, 2)]
+)
+def test_a_transposed_convolution_may_be_padded_past_its_stride(stride, dilation, padding, extra):
+    b = models.Builder()
+    x, weight, bias = (b.random.normal(size=shape).astype("f") for shape in ((2, 4, 7), (4, 3, 2), 3))
+    window = {"strides": [stride], "dilations": [dilation], "pads": [padding] * 2, "output_padding": [extra]}
+    y = b.op("ConvTranspose", b.op("Neg", b.op("Neg", b.input("x", ("N", 4, 7)))), weight, bias, **window)
+    full = np.zeros((2, 3, 6 * stride + dilation + 1 + extra)) + bias[:, None]
+    for tap in (0, 1):
+        full[..., tap * dilation :: stride][..., :7] += np.einsum("ncw,co->now", x, weight[..., tap])
+    engine = tg.compile(b.model(y), precision="fp32", device="cpu")
+    assert engine.summary().compiled_fraction == 1
+    np.testing.assert_allclose(engine(x), full[..., padding : full.shape[2] - padding], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "window", [{"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}, {"output_shape": [9]}]
+)
+def test_a_transposed_convolution_gets_explicit_pads(window):
+    b = models.Builder()
+    y = b.op(
+        "ConvTranspose",
+        b.input("x", ("N", 4, 5)),
+        b.weight(4, 3, 4),
+        strides=[2],
+        output_padding=[1],
+        **window,
+    )
+    (node,) = prepared(b.model(y)).graph
+    assert set(node.attributes) == {"strides", "output_padding", "pads"}

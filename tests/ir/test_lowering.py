@@ -53,7 +53,7 @@ def inferred(b, *outputs):
             lambda b, x: b.op("Resize", x, "", "", [1, 1, 2], mode="linear", antialias=1),
             "over 100",
         ),
-        (IMAGE, lambda b, x: b.op("Transpose", x, perm=[1, 0, 2, 3]), "is not known"),
+        (IMAGE, lambda b, x: b.op("Transpose", x, perm=[1, 0, 2, 3]), "an axis other than its first"),
         (IMAGE, lambda b, x: b.op("Add", x, b.input("y", (1, 4, 1, 1))), "free batch"),
         (IMAGE, lambda b, x: b.op("Add", x, b.weight(2, 4, 1, 1)), "free batch"),
         (("batch", 4), lambda b, x: b.op("Gemm", x, b.weight(3, 5), transA=1), "free batch"),

@@ -115,6 +115,15 @@ def test_nearest_resizing(rounding, coordinates):
         resized(target, nearest_mode=rounding, coordinate_transformation_mode=coordinates)
 
 
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("coordinates", COORDINATES)
+def test_nearest_resizing_at_exact_halves(rounding, coordinates):
+    attributes = {"nearest_mode": rounding, "coordinate_transformation_mode": coordinates}
+    for old, new in (((20, 14), (6, 19)), ((7, 7), (2, 38)), ((14, 14), (1, 39))):
+        b, x = started((1, 1, *old))
+        checked(b.model(b.op("Resize", x, "", "", [1, 1, *new], **attributes)))
+
+
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
 @pytest.mark.parametrize("coordinates", COORDINATES)
 def test_interpolation(mode, coordinates):

@@ -8,6 +8,7 @@ from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 from tensorgraft.graph import names
 from tensorgraft.graph.cut import cut
 from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.nchwc import undo_nchwc
 from tensorgraft.graph.opset import settle_opset
 from tensorgraft.graph.simplify import simplify
 
@@ -32,6 +33,7 @@ def clean(
     _name_nodes(model.graph)
     _trust_only_inputs(model.graph)
     settle_opset(model)
+    undo_nchwc(model)
     cut(model, inputs, outputs)
     _write_constant_outputs(model.graph)
     simplify(model)

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from tensorgraft.graph.names import absorb
 from tensorgraft.graph.nodes import bodies, is_needed
 
+Operand = ir.Value | ArrayLike | None  # None leaves an optional input out
+
 
 class Names:
     """Hands out names that are not yet taken."""
@@ -52,14 +54,27 @@ class Editor:
         node.resize_inputs(max(len(node.inputs), index + 1))
         node.replace_input_with(index, self.constant(f"{node.name}/input{index}", data))
 
-    def insert(self, before: ir.Node, op: str, *inputs: ir.Value | ArrayLike, **attributes: Any) -> ir.Value:
+    def insert(self, before: ir.Node, op: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         """Adds a node that does part of the work of `before`. Inputs that are not values become constants."""
         name = self.names.fresh(f"{before.name}/{op}")
-        values = [x if isinstance(x, ir.Value) else self.constant(f"{name}/input", x) for x in inputs]
+        values = self._values(name, inputs)
         output = ir.Value(name=self.names.fresh(f"{name}/output"))
         node = ir.node(op, values, attributes, outputs=[output], name=name)
         self.place(before, node)
         return output
+
+    def rewrite(self, node: ir.Node, op: str, *inputs: Operand, **attributes: Any) -> None:
+        """Turns the node into this standard operator. It keeps its name and its outputs."""
+        values = self._values(node.name, inputs)
+        node.domain, node.op_type = "", op
+        node.attributes.clear()
+        node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(attributes)})
+        node.resize_inputs(len(values))
+        for index, value in enumerate(values):
+            node.replace_input_with(index, value)
+
+    def _values(self, name: str | None, inputs: Iterable[Operand]) -> list[ir.Value | None]:
+        return [x if isinstance(x, ir.Value | None) else self.constant(f"{name}/input", x) for x in inputs]
 
     def place(self, before: ir.Node, node: ir.Node) -> None:
         absorb(node, before)

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 from tensorgraft.errors import ModelError
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import operand, standard_op
+from tensorgraft.graph.upgrading import has_upgrade, like_data, upgrade
 from tensorgraft.runtime import host
 
 OLDEST = 13  # the first with per-axis quantization
@@ -38,9 +39,6 @@ _BECAME_INPUTS = {
     "Squeeze": (13, ("axes",)),
     "Unsqueeze": (13, ("axes",)),
 }
-# The opset before which an operator meant something that is not rewritten here.
-_STUCK_BEFORE = {"Resize": 11, "Scan": 9, "Scatter": OLDEST, "TopK": 10}
-_FLATTENING = ("Hardmax", "LogSoftmax", "Softmax")
 
 
 def settle_opset(model: ir.Model) -> None:
@@ -52,7 +50,7 @@ def settle_opset(model: ir.Model) -> None:
         )
         if all(_fits(node, newest) for node in nodes):
             model.opset_imports[""] = newest
-    elif _UPGRADABLE <= opset < OLDEST and not any(_is_stuck(node, opset) for node in nodes):
+    elif _UPGRADABLE <= opset < OLDEST and all(has_upgrade(node, opset) for node in nodes):
         _upgrade(model, nodes, opset)
         model.opset_imports[""] = OLDEST
 
@@ -96,10 +94,6 @@ def _fits(node: ir.Node, opset: int) -> bool:
     return len(node.inputs) <= schema.max_input and all(name in schema.attributes for name in node.attributes)
 
 
-def _is_stuck(node: ir.Node, opset: int) -> bool:
-    return opset < _STUCK_BEFORE.get(node.op_type, 0) or node.attributes.get_int("spatial", 1) == 0
-
-
 def _upgrade(model: ir.Model, nodes: list[ir.Node], opset: int) -> None:
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     editor = Editor(model.graph)
@@ -107,47 +101,12 @@ def _upgrade(model: ir.Model, nodes: list[ir.Node], opset: int) -> None:
         since, attributes = _BECAME_INPUTS.get(node.op_type, (0, ()))
         if opset < since <= OLDEST:
             _move_to_inputs(editor, node, attributes)
-        elif node.op_type == "Upsample":
-            _upsample_to_resize(editor, node)
-        elif node.op_type in _FLATTENING:
-            _flatten_around(editor, node)
-        elif node.op_type == "BatchNormalization":
-            node.attributes.pop("spatial", None)
+        upgrade(editor, node, opset)
 
 
 def _move_to_inputs(editor: Editor, node: ir.Node, attributes: tuple[str, ...]) -> None:
-    data = node.inputs[0] if node.inputs else None
-    real = data.dtype.numpy() if data is not None and data.dtype is not None else np.dtype(np.float32)
     for index, name in enumerate(attributes, start=1):
         if (attribute := node.attributes.pop(name, None)) is not None:
-            dtype = real if attribute.type == ir.AttributeType.FLOAT else np.dtype(np.int64)
-            with np.errstate(over="ignore"):  # Clip's bounds default to the limits of float32
-                editor.set_input(node, index, np.array(attribute.value, dtype))
-
-
-def _upsample_to_resize(editor: Editor, node: ir.Node) -> None:
-    scales = operand(node, 1) or editor.constant(
-        f"{node.name}/scales", np.array(node.attributes.pop("scales").value, np.float32)
-    )
-    node.op_type = "Resize"
-    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-    node.attributes.add(ir.AttrString("nearest_mode", "floor"))
-    node.resize_inputs(3)
-    node.replace_input_with(1, None)
-    node.replace_input_with(2, scales)
-
-
-def _flatten_around(editor: Editor, node: ir.Node) -> None:
-    """Before opset 13, Softmax and its kin work on all the axes from `axis` on, taken together."""
-    data = node.inputs[0] if node.inputs else None
-    axis = node.attributes.get_int("axis", 1)
-    node.attributes["axis"] = ir.AttrInt64("axis", -1)
-    if data is None or axis == -1 or (data.shape is not None and axis == len(data.shape) - 1):
-        return
-    rows = editor.insert(node, node.op_type, editor.insert(node, "Flatten", data, axis=axis), axis=-1)
-    shape = editor.insert(node, "Shape", data)
-    node.op_type = "Reshape"
-    node.attributes.clear()
-    node.resize_inputs(2)
-    node.replace_input_with(0, rows)
-    node.replace_input_with(1, shape)
+            real = attribute.type == ir.AttributeType.FLOAT
+            data = like_data(node, attribute.value) if real else np.array(attribute.value, np.int64)
+            editor.set_input(node, index, data)

@@ -54,6 +54,60 @@ def resolve_auto_pad(editor: Editor, node: ir.Node) -> None:
     node.attributes["pads"] = ir.AttrInt64s("pads", [0] * 2 * rank if mode == "VALID" else pads)
 
 
+def resolve_transposed_pads(node: ir.Node) -> None:
+    """Turns a ConvTranspose's `auto_pad` and `output_shape` into `pads`, by ONNX Runtime's rule."""
+    mode, data, kernel = node.attributes.get_string("auto_pad", "NOTSET"), operand(node, 0), _kernel(node)
+    if data is None or kernel is None:
+        return
+    strides, dilations, extra = (
+        np.array(node.attributes.get_ints(name, [default] * len(kernel)))
+        for name, default in (("strides", 1), ("dilations", 1), ("output_padding", 0))
+    )
+    if not len(kernel) == len(strides) == len(dilations) == len(extra):
+        return
+    total = np.subtract(kernel, 1) * dilations + 1 + extra - strides  # beyond the input times the stride
+    if wanted := node.attributes.get_ints("output_shape", ())[-len(kernel) :]:
+        sizes = [dim for dim in (data.shape or ())[2:] if isinstance(dim, int)]
+        if not len(sizes) == len(wanted) == len(kernel) or min(total := total + sizes * strides - wanted) < 0:
+            return
+    elif not mode.startswith("SAME"):
+        return
+    total = np.maximum(total, 0)
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    node.attributes.pop("auto_pad", None)
+    node.attributes.pop("output_shape", None)
+    node.attributes["pads"] = ir.AttrInt64s("pads", [*before.tolist(), *(total - before).tolist()])
+
+
+def settle_output_padding(editor: Editor, node: ir.Node) -> None:
+    """Brings a ConvTranspose's `output_padding` below its stride, which ONNX Runtime requires.
+
+    ONNX and PyTorch allow it up to the dilation. It first gives back what `pads` crops from the end; any
+    pixels beyond those are reached by no tap, and hold the bias alone.
+    """
+    extra = np.array(node.attributes.get_ints("output_padding", ()), np.int64)
+    strides = node.attributes.get_ints("strides", [1] * len(extra))
+    pads = node.attributes.get_ints("pads", [0] * 2 * len(extra))
+    if not len(extra) == len(strides) == len(pads) / 2 or (extra < strides).all():
+        return
+    if "output_shape" in node.attributes or node.attributes.get_string("auto_pad", "").startswith("SAME"):
+        return
+    before, after = np.reshape(pads, (2, -1))
+    extra, after = np.maximum(extra - after, 0), np.maximum(after - extra, 0)
+    node.attributes.pop("auto_pad", None)
+    node.attributes["pads"] = ir.AttrInt64s("pads", [*before.tolist(), *after.tolist()])
+    node.attributes["output_padding"] = ir.AttrInt64s("output_padding", extra.tolist())
+    if (extra < strides).all():
+        return
+    del node.attributes["output_padding"]
+    add = functools.partial(editor.insert, node)
+    inner = add("ConvTranspose", *node.inputs[:2], **node.attributes)
+    result = add("Pad", inner, np.pad(extra, (len(extra) + 4, 0)))
+    if (bias := operand(node, 2)) is not None:
+        result = add("Add", result, add("Reshape", bias, [-1] + [1] * len(extra)))
+    editor.replace(node, [result], rename=True)
+
+
 def settle_ceil_mode(pool: ir.Node) -> None:
     """Takes away the room for a last window that would start in the padding, and `ceil_mode` if it is idle.
 
@@ -80,7 +134,7 @@ def settle_ceil_mode(pool: ir.Node) -> None:
 def _kernel(node: ir.Node) -> list[int] | None:
     if "kernel_shape" in node.attributes or node.op_type in POOLS:
         return list(node.attributes.get_ints("kernel_shape", ())) or None
-    weight = operand(node, _WEIGHT[node.op_type])
+    weight = operand(node, _WEIGHT.get(node.op_type, 1))
     if weight is None or weight.shape is None or not weight.shape.is_static():
         return None
     return list(weight.shape.numpy()[2:])

@@ -47,6 +47,9 @@ def _prepare(model: ir.Model, editor: Editor, node: ir.Node) -> None:
         folding.squeeze_range_bounds(editor, node)
     elif op in padding.WINDOWED:
         padding.resolve_auto_pad(editor, node)
+    elif op == "ConvTranspose":
+        padding.resolve_transposed_pads(node)
+        padding.settle_output_padding(editor, node)
     elif op == "Gather":
         skip_wrapping(node)
         broadcasts.look_up_once(editor, node)

@@ -94,7 +94,7 @@ def exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) ->
 
 def _refusal(model: ir.Model, node: ir.Node, operands: list[ir.Value], batched: set[bool]) -> str | None:
     if (opset := model.opset_imports[""]) < OLDEST:
-        return f"the model's opset {opset} cannot be upgraded; export it with opset {OLDEST} or later"
+        return f"the model's opset {opset} is older than 7, or it has a Scan with lengths; export it anew"
     if not operands:
         return "it reads none of the model's inputs"
     return refusal(node) or (

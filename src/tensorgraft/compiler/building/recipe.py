@@ -159,8 +159,9 @@ class Recipe:
         host_nodes = [node for node in cut.model.graph if node not in compiled]
         fallbacks = cut.partition.fallbacks
         if self.host_only:
-            reason = "the host alone is faster"
-            fallbacks = tuple(Fallback(str(node.name), node.op_type, reason) for node in host_nodes)
+            own = {fallback.node: fallback for fallback in fallbacks}
+            faster = partial(Fallback, reason="the host alone is faster")
+            fallbacks = tuple(own.get(str(n.name)) or faster(str(n.name), n.op_type) for n in host_nodes)
         host = describe.host_macs(host_nodes)
         shares = describe.mac_fraction(described, host)
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's fused transformer operators, as the standard ones that they stand for.
+"""ONNX Runtime's fused operators, as the standard ones that they stand for.
 
 Its model optimiser writes them into files. A form that is not covered here stays as it is, for the host.
 """
@@ -57,7 +57,7 @@ class _Expansion:
     def dtype(self) -> ir.DataType:
         return next(x.dtype for x in self.node.inputs if x and x.dtype and x.dtype.is_floating_point())
 
-    def number(self, number: float) -> np.ndarray:
+    def number(self, number: ArrayLike) -> np.ndarray:
         return np.array(number, self.dtype.numpy())
 
     def plus(self, x: ir.Value, *addends: ir.Value | None) -> ir.Value:
@@ -78,6 +78,45 @@ class _Expansion:
         floor = np.float32(self.node.attributes.get_float("epsilon", epsilon))
         x = self("Div", x, self("Sqrt", self("Add", mean(self("Pow", x, np.float32(2))), floor)))
         return self.plus(self("Mul", self("Cast", x, to=gain.dtype), gain), bias)
+
+
+def _activation(node: ir.Node) -> tuple[str, list[np.float32], dict[str, float]]:
+    """The activation fused into a convolution or a GEMM: its operator, further inputs and attributes."""
+    op = node.attributes.get_string("activation", "") or "Identity"
+    numbers = node.attributes.get_floats("activation_params", ())
+    if op == "Clip":
+        return op, list(map(np.float32, numbers)), {}
+    named = {
+        name.removeprefix("activation_"): attribute.value
+        for name, attribute in node.attributes.items()
+        if name in ("activation_alpha", "activation_beta", "activation_gamma")
+    }
+    return op, [], named | dict(zip(("alpha", "beta"), numbers, strict=False))
+
+
+def _activated(e: _Expansion) -> Outputs:
+    op, bounds, attributes = _activation(e.node)
+    own = {name: value for name, value in e.node.attributes.items() if not name.startswith("activation")}
+    result = e.plus(e(e.node.op_type.removeprefix("Fused"), e[0], e[1], e[2], **own), e[3])
+    if op == "HardSwish":  # it is newer than some files that name it here
+        return {0: e("Mul", result, e("HardSigmoid", result, alpha=1 / 6, beta=0.5))}
+    return {0: e(op, result, *map(e.number, bounds), **attributes)}
+
+
+def _matmul(e: _Expansion) -> Outputs:
+    def factor(x: Any, side: str) -> Any:
+        order = list(range(len(x.shape)))
+        if len(order) > 2 and e.node.attributes.get_int(f"transBatch{side}"):
+            order.insert(-1, order.pop(0))
+        if len(order) > 1 and e.node.attributes.get_int(f"trans{side}"):
+            order[-2:] = order[-1], order[-2]
+        return x if order == sorted(order) else e("Transpose", x, perm=order)
+
+    product, alpha = (
+        e("MatMul", factor(e[0], "A"), factor(e[1], "B")),
+        e.node.attributes.get_float("alpha", 1),
+    )
+    return {0: product if alpha == 1 else e("Mul", product, e.number(alpha))}
 
 
 def _normalization(e: _Expansion) -> Outputs:
@@ -173,6 +212,8 @@ _RULES: dict[str, Callable[[_Expansion], Outputs]] = {
     "EmbedLayerNormalization": _embedding,
     "MultiHeadAttention": _multi_head_attention,
     "QuickGelu": _quick_gelu,
+    **dict.fromkeys(("FusedConv", "FusedGemm"), _activated),
+    **dict.fromkeys(("FusedMatMul", "TransposeMatMul"), _matmul),
     **dict.fromkeys(("BiasGelu", "FastGelu", "Gelu"), _gelu),
     **dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), _normalization),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_normalization),

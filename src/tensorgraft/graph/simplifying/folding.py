@@ -74,7 +74,18 @@ def changes_nothing(node: ir.Node) -> bool:
         return data.dtype == node.outputs[0].dtype
     if op in ("Expand", "Flatten", "Reshape"):
         return known_shape(data) is not None and known_shape(data) == known_shape(node.outputs[0])
+    if op == "Pad":
+        return (amounts := constant(operand(node, 1))) is not None and not amounts.any()
+    if op == "Resize" and node.attributes.get_string("coordinate_transformation_mode", "") == "asymmetric":
+        return (scales := constant(operand(node, 2))) is not None and set(scales.flat) == {1}
+    if op == "Slice" and data.shape is not None and operand(node, 4) is None:
+        return _keeps_sliced_axes(node, data.shape)
     return op == "Identity"
+
+
+def _keeps_sliced_axes(node: ir.Node, old: ir.Shape) -> bool:
+    axes, new = constant(operand(node, 3)), node.outputs[0].shape
+    return axes is not None and new is not None and all(old.is_static(a) and old[a] == new[a] for a in axes)
 
 
 def fix_reshape_target(editor: Editor, node: ir.Node) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.shapes import batch_multiple, known_shape
 
 if TYPE_CHECKING:
     from tensorgraft.ir.operators.program_builder import ProgramBuilder
@@ -81,6 +81,8 @@ def axis_of(node: ir.Node, default: int) -> int:
 def dims(value: ir.Value) -> tuple[int, ...]:
     """An activation's shape at batch 1. It is refused unless a tensor can hold it in any axis order."""
     shape = known_shape(value)
+    if shape is None and value.shape and all(isinstance(d, int) or batch_multiple(d) for d in value.shape):
+        raise Unsupported(f"'{value.name}' has the free batch on an axis other than its first")
     if shape is None:
         raise Unsupported(f"the shape of '{value.name}' is not known before it runs")
     if not shape.dims:
