@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tensorgraft.cli import cache, making, using
+from tensorgraft.cli import cache, doctor, making, using
 from tensorgraft.cli.terminal import logging_at, reported
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     making.calibrate,
     making.export,
     cache.cache,
+    doctor.doctor,
 ):
     app.command()(reported(command))
 

@@ -26,14 +26,17 @@ def thread_count(*, physical: bool = False) -> int:
 
 def _core(cpu: int) -> str:
     """A name that the hyper-threads of one core share."""
-    return _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+    return kernel_file(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or str(cpu)
 
 
 def _quotas() -> Iterator[float]:
     """The CFS bandwidth limit, in CPUs, of each enclosing cgroup that has one."""
     for group in _cgroups():
-        v2 = _read(group / "cpu.max").split()
-        quota, period = v2 or (_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us"))
+        v2 = kernel_file(group / "cpu.max").split()
+        quota, period = v2 or (
+            kernel_file(group / "cpu.cfs_quota_us"),
+            kernel_file(group / "cpu.cfs_period_us"),
+        )
         if quota.isdecimal():  # unlimited is "max" in v2 and -1 in v1
             yield int(quota) / int(period)
 
@@ -41,10 +44,10 @@ def _quotas() -> Iterator[float]:
 def _cgroups() -> Iterator[PurePosixPath]:
     """The directories of the process's CPU cgroup and of its ancestors, in cgroup v1 and v2."""
     paths: dict[str, PurePosixPath] = {}
-    for line in _read("/proc/self/cgroup").splitlines():
+    for line in kernel_file("/proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(name))  # v2's controller is ""
-    for line in _read("/proc/self/mountinfo").splitlines():
+    for line in kernel_file("/proc/self/mountinfo").splitlines():
         _, _, _, root, mount_point, *_, filesystem, _, options = line.split(" ")
         if filesystem == "cgroup2":
             path = paths.get("")
@@ -57,7 +60,7 @@ def _cgroups() -> Iterator[PurePosixPath]:
         yield from (mount_point / group for group in (inner, *inner.parents))
 
 
-def _read(path: str | PurePosixPath) -> str:
+def kernel_file(path: str | PurePosixPath) -> str:
     """The text of a kernel file, or nothing where this kernel or sandbox lacks it."""
     try:
         return (_ROOT / str(path).lstrip("/")).read_text(errors="replace").strip()

@@ -82,7 +82,7 @@ def test_each_worker_gets_a_gpu_of_its_own(engine, monkeypatch):
 
     monkeypatch.setattr(inference, "Predictor", Placed)
     rows = tg.ray.predict(engine, numbered(12), batch_size=1, workers=2).take_all()
-    assert {row["place"] for row in rows} <= {"cuda 0 1", "cuda 1 1"}
+    assert {row["place"] for row in rows} <= {"auto 0 1", "auto 1 1"}
     assert min(row["free"] for row in rows) == 0
 
 

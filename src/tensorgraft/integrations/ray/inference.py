@@ -46,8 +46,9 @@ def predict(
     if workers is not None:
         require_count("workers", workers)
     gpus = cluster.resources()["GPU"]
-    if device == "auto":
-        device = "cuda" if gpus and ray_options.get("num_gpus", 1) else "cpu"
+    # A worker that has a GPU keeps "auto", since only it can tell whether kernels run on that GPU.
+    if device == "auto" and not (gpus and ray_options.get("num_gpus", 1)):
+        device = "cpu"
 
     return keep_order(dataset).map_batches(
         Predictor,
@@ -55,7 +56,7 @@ def predict(
         batch_size=batch_size,
         batch_format="numpy",
         compute=ray.data.ActorPoolStrategy(size=workers),
-        **{"num_cpus": 1, "num_gpus": int(device == "cuda")} | ray_options,
+        **{"num_cpus": 1, "num_gpus": int(device in ("auto", "cuda"))} | ray_options,
     )
 
 
