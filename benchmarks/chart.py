@@ -11,7 +11,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import results
-from results import OURS, Race
+from results import OURS, Comparison
 
 _NAMES = {
     "resnet50": "ResNet-50",
@@ -29,9 +29,9 @@ text { font: 13px system-ui, sans-serif; fill: #1f2328 }
 """
 
 
-def chart(races: Sequence[Race]) -> Element:
-    speed_ups = [race.speed_up(race.best) for race in races]
-    most, bottom = math.ceil(max(speed_ups)), _TOP + _ROW * len(races)
+def chart(comparisons: Sequence[Comparison]) -> Element:
+    speed_ups = [comparison.speed_up(comparison.best) for comparison in comparisons]
+    most, bottom = math.ceil(max(speed_ups)), _TOP + _ROW * len(comparisons)
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {_WIDTH} {bottom + 32}")
 
     def add(tag: str, kind: str = "", text: str = "", **attributes: object) -> None:
@@ -51,12 +51,12 @@ def chart(races: Sequence[Race]) -> Element:
     for tick in range(most + 1):
         add("line", "rule", x1=across(tick), x2=across(tick), y1=_TOP, y2=bottom)
         add("text", "note", f"{tick}x", x=across(tick), y=bottom + 18, text_anchor="middle")
-    for number, (race, speed_up) in enumerate(zip(races, speed_ups, strict=True)):
-        top, case = _TOP + _ROW * number, race.case
+    for number, (comparison, speed_up) in enumerate(zip(comparisons, speed_ups, strict=True)):
+        top, case = _TOP + _ROW * number, comparison.case
         line = top + 18
-        peer, _, precision = race.peer.engine.rpartition("-")
-        ours = f"{race.best.engine.removeprefix(f'{OURS}-').upper()} {race.best.ms:.3g}"
-        theirs = f"{_PEERS.get(peer, peer)} {precision.upper()} {race.peer.ms:.3g}"
+        peer, _, precision = comparison.peer.engine.rpartition("-")
+        ours = f"{comparison.best.engine.removeprefix(f'{OURS}-').upper()} {comparison.best.ms:.3g}"
+        theirs = f"{_PEERS.get(peer, peer)} {precision.upper()} {comparison.peer.ms:.3g}"
         name = f"{_NAMES.get(case.model, case.model)}, batch {case.batch}"
         add("text", "", name, x=_BARS_START - 10, y=line, text_anchor="end")
         add(
@@ -73,9 +73,9 @@ def main() -> None:
     parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("--output", "-o", type=Path, required=True)
     args = parser.parse_args()
-    if not (races := results.races(results.read(args.results))):
+    if not (comparisons := results.comparisons(results.read(args.results))):
         parser.error("no case has a right answer from tensorgraft and a time from a peer")
-    svg = chart(races)
+    svg = chart(comparisons)
     indent(svg)
     args.output.write_text(tostring(svg, "unicode") + "\n")
 

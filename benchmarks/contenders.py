@@ -1,4 +1,4 @@
-"""One process of a run on the GPU: it builds and checks some engines, then times each."""
+"""A worker process of the GPU benchmark: it builds and checks some engines, then times each."""
 
 import contextlib
 import gc
@@ -25,7 +25,7 @@ from tensorgraft.runtime.memory import Memory
 
 from results import OURS, Case, Row
 from subjects import Batch, Subject, tensors
-from turns import Turns
+from turns import GpuLock
 
 _CALIBRATED = ("int8", "fp8")
 
@@ -55,8 +55,8 @@ def options(subject: Subject, precision: str, inputs: Batch, settings: Settings)
     }
 
 
-class Contest:
-    def __init__(self, case: Case, settings: Settings, turns: Turns) -> None:
+class Worker:
+    def __init__(self, case: Case, settings: Settings, turns: GpuLock) -> None:
         self._case, self._settings, self._turns = case, settings, turns
         self._subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
         self._inputs = self._subject.inputs(case.batch)
@@ -69,7 +69,7 @@ class Contest:
         return timer
 
     def _timed(self, build: Callable[[], Any]) -> tuple[Any, float]:
-        """What it built, and the seconds that took, less any wait for the GPU."""
+        """The builder's result and its build time in seconds, less any wait for the GPU lock."""
         start = time.perf_counter() - self._turns.waited
         with progress.reporting(self._tuning_alone):
             built = build()
@@ -113,7 +113,7 @@ class Contest:
         return lambda: (engine := compile_model(), engine.summary())
 
     def _by_command_line(self, precision: str) -> Callable[[], Any]:
-        """The command cannot take turns on the GPU, so it should follow a build that leaves its tactics."""
+        """The command does not take the GPU lock, so run it after a build that has cached its tactics."""
         settings, file = self._settings, Path(self._settings.folder, f"{os.getpid()}.tge")
         chosen = options(self._subject, precision, self._inputs, settings)
         command = [sys.executable, "-m", "tensorgraft", "build", self._subject.onnx, "--no-check", "-o", file]
@@ -173,7 +173,7 @@ class Contest:
         import xla_peer
 
         build = partial(xla_peer.build, self._subject.onnx, self._inputs["x"])
-        # It times kernels in the midst of compiling. Alone, each would hold everyone else up for that long.
+        # XLA autotunes while it compiles. The lock is shared, or each such build would stall all others.
         with self._turns.take(shared=True):
             forward, row.build_s = self._timed(build)
         return [np.asarray(forward())], partial(xla_peer.median_ms, forward)
@@ -216,11 +216,11 @@ def main(order: dict[str, Any]) -> None:
     # Inductor's helper processes each import PyTorch, which only pays where cores would stand idle.
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1" if order["crowded"] else "4"
     settings = Settings(**order["settings"])
-    turns = Turns(Path(settings.folder), order["cores"])
+    turns = GpuLock(Path(settings.folder), order["cores"])
     rows, timers = [Row(Case(**case), engine) for case, engine in order["entry"]], []
     for row in rows:
         with _failing(row), _until(order["deadline"]):
-            timers.append((row, Contest(row.case, settings, turns).enter(row)))
+            timers.append((row, Worker(row.case, settings, turns).enter(row)))
         print(f"{time.process_time():.0f} s of CPU by the end of {row.case} {row.engine}", flush=True)
     with turns.quiet():
         for row, timer in timers:

@@ -37,7 +37,7 @@ def data(name: str, folder: Path) -> tuple[list[Batch], list[Batch]]:
     return MODELS[name].tokenised(SENTENCES), MODELS[name].tokenised(sentences)
 
 
-def likeness(batches: Sequence[Batch], expected: NDArray[Any], actual: NDArray[Any]) -> str:
+def similarity(batches: Sequence[Batch], expected: NDArray[Any], actual: NDArray[Any]) -> str:
     if expected.ndim == 2:
         same = expected.argmax(1) == actual.argmax(1)
         return f"top-1 agreement {same.mean():.1%} ({same.sum()} of {len(same)})"
@@ -64,7 +64,7 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple
         yield (
             name,
             f"{device}, {precision}",
-            likeness(evaluation, np.load(answers), np.concatenate(outputs)),
+            similarity(evaluation, np.load(answers), np.concatenate(outputs)),
             ", ".join(f"{kind} {share:.1%}" for kind, share in summary.mac_fraction.items()),
             f"{summary.check.scores[0].error:.4f}, {len(summary.check.raised)} raised",
             f"{time.process_time() - start:.0f} s",

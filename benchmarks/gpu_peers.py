@@ -1,4 +1,4 @@
-"""PyTorch in FP16 or FP8, channels last, replayed as a CUDA graph; and the clock for calls on its tensors."""
+"""The PyTorch baselines (FP16 or FP8, channels last, replayed as a CUDA graph), and CUDA event timing."""
 
 import statistics
 import time
@@ -40,7 +40,7 @@ def median_ms(call: Callable[[], object], device: str = "cuda") -> float:
 
 
 def load_libraries(device: str) -> None:
-    """cuDNN and cuBLAS take seconds to start, for which nobody else need keep off the GPU."""
+    """Start cuDNN and cuBLAS, which takes seconds and need not hold the GPU lock."""
     x = torch.ones(8, 8, 8, 8, dtype=torch.half, device=device).to(memory_format=torch.channels_last)
     nn.functional.linear(nn.functional.conv2d(x, x).flatten(1), x[0, 0], x[0, 0, 0])
 
@@ -87,7 +87,7 @@ def use_fp8(model: nn.Module, samples: Sequence[Tensor]) -> None:
 
 
 def compiled(model: nn.Module, turn: Callable[[], AbstractContextManager[None]]) -> Callable[..., Tensor]:
-    """`torch.compile` with frozen weights. It runs only in its turn, since its first run times kernels."""
+    """`torch.compile` with frozen weights. It runs under the GPU lock, since its first run autotunes."""
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
 
@@ -107,7 +107,7 @@ def compiled(model: nn.Module, turn: Callable[[], AbstractContextManager[None]])
 
 
 def captured(forward: Callable[[], object]) -> Callable[[], None]:
-    """A call that replays it as a CUDA graph."""
+    """Capture a function in a CUDA graph, and return a call that replays it."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
 
     def capture() -> None:

@@ -22,7 +22,7 @@ class UNet(nn.Module):
         super().__init__()
         widths = [width << level for level in range(5)]
         self.down = nn.ModuleList(self._stage(a, b) for a, b in pairwise([3, *widths]))
-        self.enlarge = nn.ModuleList(self._enlarger(n, bilinear) for n in widths[-2::-1])
+        self.enlarge = nn.ModuleList(self._upsampler(n, bilinear) for n in widths[-2::-1])
         self.up = nn.ModuleList(self._stage(2 * n, n) for n in widths[-2::-1])
         self.head = nn.Conv2d(width, classes, 1)
 
@@ -40,15 +40,15 @@ class UNet(nn.Module):
         return nn.Sequential(*(unit(n, outputs, 3, activation=nn.ReLU) for n in (inputs, outputs)))
 
     @staticmethod
-    def _enlarger(outputs: int, bilinear: bool) -> nn.Module:
+    def _upsampler(outputs: int, bilinear: bool) -> nn.Module:
         if bilinear:
             narrow = unit(2 * outputs, outputs, activation=nn.ReLU)
             return nn.Sequential(narrow, nn.Upsample(scale_factor=2, mode="bilinear"))
         return nn.ConvTranspose2d(2 * outputs, outputs, 2, 2)
 
 
-class PartialStage(nn.Module):
-    """Half of the channels pass through a chain of blocks, and every link is kept (C2f)."""
+class C2f(nn.Module):
+    """YOLOv8's C2f block: half of the channels pass through a chain of bottlenecks, all concatenated."""
 
     def __init__(self, inputs: int, outputs: int, blocks: int = 1, residual: bool = False) -> None:
         super().__init__()
@@ -66,8 +66,8 @@ class PartialStage(nn.Module):
         return self.last(torch.cat(parts, 1))
 
 
-class Pyramid(nn.Module):
-    """Max pools of growing reach, side by side (SPPF)."""
+class Sppf(nn.Module):
+    """YOLOv8's SPPF block: chained max pools, concatenated."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -128,11 +128,11 @@ class Detector(nn.Module):
         fine, middle, coarse = 4 * width, 8 * width, 16 * width
         self.stem = nn.Sequential(unit(3, width, 3, 2), self._stage(width, 1))
         self.fine, self.middle = self._stage(2 * width, 2), self._stage(fine, 2)
-        self.coarse = nn.Sequential(self._stage(middle, 1), Pyramid(coarse))
+        self.coarse = nn.Sequential(self._stage(middle, 1), Sppf(coarse))
         self.enlarge = nn.Upsample(scale_factor=2)
-        self.up = nn.ModuleList(PartialStage(3 * n, n) for n in (middle, fine))
+        self.up = nn.ModuleList(C2f(3 * n, n) for n in (middle, fine))
         self.shrink = nn.ModuleList(unit(n, n, 3, 2) for n in (fine, middle))
-        self.down = nn.ModuleList(PartialStage(3 * n, 2 * n) for n in (fine, middle))
+        self.down = nn.ModuleList(C2f(3 * n, 2 * n) for n in (fine, middle))
         self.head = BoxHead([fine, middle, coarse], classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -148,9 +148,7 @@ class Detector(nn.Module):
     @staticmethod
     def _stage(inputs: int, blocks: int) -> nn.Module:
         outputs = 2 * inputs
-        return nn.Sequential(
-            unit(inputs, outputs, 3, 2), PartialStage(outputs, outputs, blocks, residual=True)
-        )
+        return nn.Sequential(unit(inputs, outputs, 3, 2), C2f(outputs, outputs, blocks, residual=True))
 
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {

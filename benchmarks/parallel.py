@@ -1,4 +1,4 @@
-"""Running contenders side by side, in processes of their own: compiling takes far longer than timing."""
+"""Running benchmark workers in parallel processes, since compiling takes far longer than timing."""
 
 import json
 import os
@@ -20,13 +20,13 @@ _CORES_EACH = 4
 
 
 def run(entries: Sequence[Entry], settings: Settings, workers: int, deadline: float | None) -> Iterator[Row]:
-    """A row for every engine. So many entries are built at once, until the deadline, and then timed."""
+    """A row for every engine. Entries are built in parallel waves until the deadline, and then timed."""
     for first in range(0, len(entries), workers):
         yield from _wave(entries[first : first + workers], settings, deadline)
 
 
 def _wave(entries: Sequence[Entry], settings: Settings, deadline: float | None) -> Iterator[Row]:
-    """Earlier entries have first call on the cores."""
+    """Build and time one wave of entries. Earlier ones get CPU priority."""
     # XLA keeps the others off the GPU while it compiles, which matters least before they need it.
     entries = sorted(entries, key=lambda entry: not entry[0][1].startswith("xla"))
     cores = sorted(os.sched_getaffinity(0))

@@ -72,8 +72,8 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Race:
-    """One case: tensorgraft's right answers by engine, and the fastest peer, right or not."""
+class Comparison:
+    """One case: tensorgraft's results that are correct, by engine, and the fastest peer's, correct or not."""
 
     case: Case
     ours: dict[str, Row]
@@ -97,7 +97,7 @@ def read(paths: Iterable[Path]) -> list[Row]:
     return list(rows.values())
 
 
-def races(rows: Sequence[Row]) -> list[Race]:
+def comparisons(rows: Sequence[Row]) -> list[Comparison]:
     by_case: defaultdict[Case, list[Row]] = defaultdict(list)
     for row in _in_order(rows):
         by_case[row.case].append(row)
@@ -106,21 +106,24 @@ def races(rows: Sequence[Row]) -> list[Race]:
         ours = {row.engine: row for row in entered if row.ours and row.ms and not row.wrong}
         peers = [row for row in entered if not row.ours]
         if ours and (timed := [row for row in peers if row.ms]):
-            found.append(Race(case, ours, min(timed, key=lambda row: row.ms), len(timed) == len(peers)))
+            found.append(Comparison(case, ours, min(timed, key=lambda row: row.ms), len(timed) == len(peers)))
     return found
 
 
 def report(rows: Sequence[Row]) -> str:
     heading = "Model", "Size", "Batch", "Engine", "ms", "Samples/s", "Error", "Build s", "MiB", "Host nodes"
     listed = table([(*heading, "MACs"), *(row.cells() for row in _in_order(rows))])
-    if not (run := races(rows)):
+    if not (run := comparisons(rows)):
         return listed
-    engines = sorted({engine for race in run for engine in race.ours})
+    engines = sorted({engine for comparison in run for engine in comparison.ours})
     columns = [[r.speed_up(r.ours[engine]) if engine in r.ours else None for r in run] for engine in engines]
-    columns.append([race.speed_up(race.best) for race in run])
+    columns.append([comparison.speed_up(comparison.best) for comparison in run])
     lines = [
-        (*vars(race.case).values(), race.peer.engine + " (another has no time)" * (not race.complete))
-        for race in run
+        (
+            *vars(comparison.case).values(),
+            comparison.peer.engine + " (another has no time)" * (not comparison.complete),
+        )
+        for comparison in run
     ]
     means = [statistics.geometric_mean(filter(None, column)) for column in columns]
     lines.append(("Geometric mean", "", "", f"{len(run)} of {len({row.case for row in rows})} cases"))

@@ -125,7 +125,7 @@ class Subject:
             if self.pretrained:
                 load_pretrained(model, REPOSITORIES[self.name])
         if not self.pretrained:
-            _enliven(model, tensors(self.noise(8, seed=0)))
+            _initialise_like_trained(model, tensors(self.noise(8, seed=0)))
         return model.eval().requires_grad_(False)
 
     def _export(self, path: Path) -> None:
@@ -168,8 +168,8 @@ def open_session(model: Path) -> Any:
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _enliven(model: Any, inputs: tuple[Any, ...]) -> None:
-    """Make a new model compute like a trained one: no branch is zero, and activations keep their size."""
+def _initialise_like_trained(model: Any, inputs: tuple[Any, ...]) -> None:
+    """Make a new model behave like a trained one: no branch is zero, and activations keep their scale."""
     import torch
 
     norms = [norm for norm in model.eval().modules() if isinstance(norm, torch.nn.BatchNorm2d)]

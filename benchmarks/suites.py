@@ -1,4 +1,4 @@
-"""What each suite times, in the order in which it has call on the cores."""
+"""The cases of each suite, in order of CPU priority."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ _UNUSUAL = {224: 272, 128: 77}
 
 
 def table() -> Iterator[Entry]:
-    """The models that the kernels were tuned to."""
+    """The models that the kernels were tuned on."""
     convolutional, encoders = (_COMPILE, _XLA), (_COMPILE, _COMPILE_FP8)
     for model, batches, ours, peers in [
         ("efficientnet_b0", (128,), (_INT8,), convolutional),
@@ -40,7 +40,7 @@ def table() -> Iterator[Entry]:
 
 
 def wide() -> Iterator[Entry]:
-    """Models that they were not, at batches 1 and 64, and at 7 of an unusual size. Long entries lead."""
+    """Held-out models, at batches 1 and 64, and at 7 of an unusual size. Slow builds come first."""
     cases = [
         (Case(model, size, 64), Case(model, size, 1), Case(model, _UNUSUAL[size], 7))
         for model in _UNTUNED

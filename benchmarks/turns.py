@@ -1,4 +1,4 @@
-"""Taking turns on one GPU, among processes that compile side by side."""
+"""A lock on the GPU, for benchmark processes that compile in parallel and must time alone."""
 
 import faulthandler
 import fcntl
@@ -11,8 +11,8 @@ from pathlib import Path
 _LONGEST_TURN = 40  # seconds; a process that overstays is ended, and its log says where it was
 
 
-class Turns:
-    """This process keeps to `cores`, but may use any in its turn: one is kept free for that."""
+class GpuLock:
+    """Pins the process to `cores`, except while it holds the lock: one core is kept free for that."""
 
     def __init__(self, folder: Path, cores: Collection[int]) -> None:
         self.waited = 0.0  # seconds
@@ -25,7 +25,7 @@ class Turns:
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
-        """This process's last turn, once nobody builds: building uses the GPU in many small ways."""
+        """Take the lock for the final timing, once every process has finished building."""
         fcntl.flock(self._building, fcntl.LOCK_UN)
         fcntl.flock(self._building, fcntl.LOCK_EX)  # until the process has ended, and freed its memory
         with self.take():

@@ -1,4 +1,4 @@
-"""Holding an ONNX model to the stated limits, before anything is unpacked or inlined."""
+"""Checking an ONNX model against the size limits, before anything is unpacked or inlined."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +12,12 @@ Nodes = Sequence[onnx.NodeProto]
 
 
 def require_structure(proto: onnx.ModelProto, label: str) -> None:
-    """Functions count at each call: a few that each call the next twice would inline to billions of nodes."""
+    """Limit the node count and depth after inlining, which nested function calls grow exponentially."""
     functions = {(each.domain, each.name, each.overload): each for each in proto.functions}
     known: dict[tuple[str, str, str], tuple[int, int]] = {}
 
     def measure(nodes: Nodes, depth: int) -> tuple[int, int]:
-        """How many nodes these come to, and how many levels lie below them."""
+        """The node count after inlining, and the nesting depth."""
         count, levels = len(nodes), 0
         limits.NESTING.require(depth, label)
         limits.NODES.require(count, label)

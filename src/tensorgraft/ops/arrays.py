@@ -1,4 +1,4 @@
-"""Calls on NumPy's and other libraries' arrays. They return when the result is ready."""
+"""The fused convolution on NumPy and DLPack arrays. These calls block until the result is ready."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +26,7 @@ def on_cpu(operands: Mapping[str, Any], options: Options) -> Any:
 
 
 def in_kernels(operands: Mapping[str, Any], options: Options, device: Device) -> Any:
+    """Run the Triton kernels, on a GPU or in the interpreter, uploading any operands that are on the host."""
     transfers = plans.resources(device).transfers
     with transfers.copier.streams.borrow() as stream:
         views = {

@@ -1,4 +1,4 @@
-"""The operator on the CPU: ONNX Runtime's sums, then the GPU's epilogue in NumPy."""
+"""The fused convolution on the CPU: ONNX Runtime accumulates, and NumPy applies the GPU's epilogue."""
 
 import functools
 from collections.abc import Mapping
@@ -18,18 +18,21 @@ from tensorgraft.ops.programs import tensor
 from tensorgraft.runtime import host
 
 _SESSIONS = 8  # each has threads of its own
-_BLOCK = 1 << 15  # elements whose epilogue runs within the processor's cache
+_BLOCK = 1 << 15  # elements whose epilogue runs within the CPU's cache
 _ZERO = np.array(128, np.uint8)
 
 
 def run(problem: Problem, operands: Mapping[str, Any]) -> NDArray[Any]:
     data, channels = problem.data_layout, problem.output[-1]
-    images, weights = _plain(operands["conv_input"], data), _plain(operands["filter"], problem.filter_layout)
+    images, weights = (
+        _channels_last(operands["conv_input"], data),
+        _channels_last(operands["filter"], problem.filter_layout),
+    )
     values = {name: np.asarray(operands[name], np.float32) for name, *_ in problem.parameters}
     expression = epilogue(problem.activation, problem.slope, values, Load("side") if problem.side else None)
-    sums = _sums(problem, images, weights)
+    sums = _accumulate(problem, images, weights)
     rows = sums.reshape(-1, channels)
-    sides = {"side": _plain(operands["side_input"], data).reshape(rows.shape)} if problem.side else {}
+    sides = {"side": _channels_last(operands["side_input"], data).reshape(rows.shape)} if problem.side else {}
     output, stored = np.empty(rows.shape, problem.dtype), tensor("output", problem.output, problem)
     step = max(_BLOCK // channels, 1)
     with np.errstate(all="ignore"):
@@ -40,16 +43,16 @@ def run(problem: Problem, operands: Mapping[str, Any]) -> NDArray[Any]:
     return np.ascontiguousarray(output.reshape(data.split(sums.shape)).transpose(data.inverse))
 
 
-def _plain(array: NDArray[Any], layout: Layout) -> NDArray[Any]:
+def _channels_last(array: NDArray[Any], layout: Layout) -> NDArray[Any]:
     return array.transpose(layout.order).reshape(layout.plain(array.shape))
 
 
-def _sums(problem: Problem, images: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
-    """Plain layouts in and out. Integer sums are exact."""
+def _accumulate(problem: Problem, images: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
+    """The accumulators in NHWC, from NHWC images and OHWI weights. Integer ones are exact."""
     arrays = {"x": images.transpose(0, 3, 1, 2), "w": weights.transpose(0, 3, 1, 2)}
     integer = problem.dtype == "int8"
     if integer:
-        # Unsigned by signed bytes saturate on processors without VNNI. Unsigned by unsigned never do.
+        # U8S8 products saturate on CPUs without VNNI. U8U8 products never do.
         feeds = {
             name: np.bitwise_xor(array.view(np.uint8), _ZERO, order="C") for name, array in arrays.items()
         }

@@ -1,4 +1,4 @@
-"""The operator as `torch.compile` sees it. Importing this registers it."""
+"""The fused convolution as a PyTorch custom operator, for `torch.compile`. Importing this registers it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from tensorgraft.ops.problem import Options, check, signature
 
 
 def traced(operands: dict[str, Any], options: Options, device: str | None) -> Tensor:
-    """A schema has no unions, so each argument that has two forms becomes two."""
+    """Call the custom operator. Its schema has no union types, so an argument of two types becomes two."""
     x, named = operands["conv_input"], isinstance(options.padding, str)
     return torch.ops.tensorgraft.fused_conv2d_bias_activation(
         x,
@@ -32,7 +32,7 @@ def _number_or_tensor(scale: Any) -> tuple[float, Tensor | None]:
     return (float(scale), None) if isinstance(scale, (int, float)) else (0.0, torch.as_tensor(scale))
 
 
-def _joined(
+def _from_schema(
     conv_input: Tensor, filter: Tensor, bias: Tensor, side_input: Tensor | None, conv_number: float,
     conv_tensor: Tensor | None, side_number: float, side_tensor: Tensor | None, strides: Sequence[int],
     padding: str | None, pads: Sequence[int], dilations: Sequence[int], groups: int, activation_mode: str,
@@ -53,12 +53,12 @@ def _joined(
 
 
 def _run(*arguments: Any) -> Any:
-    return dispatch.run(*_joined(*arguments))
+    return dispatch.run(*_from_schema(*arguments))
 
 
 def _fake(*arguments: Any) -> Any:
-    operands, options, _ = _joined(*arguments)
-    # The rest do not bear on the shape, and which of them are used can depend on a tensor's value.
+    operands, options, _ = _from_schema(*arguments)
+    # The other operands do not affect the shape, and which are used can depend on a tensor's value.
     shaping = signature({name: operands[name] for name in ("conv_input", "filter")})
     problem, batch = check(shaping, options)
     return operands["conv_input"].new_empty(problem.output_shape(batch))

@@ -1,4 +1,4 @@
-"""Choosing where a call runs."""
+"""Dispatching a fused convolution to the CPU, to PyTorch's stream, or to our own."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def run(operands: dict[str, Any], options: Options, device: str | None) -> Any:
 
 
 def _used(operands: dict[str, Any]) -> dict[str, Any]:
-    """Without the side input and its scale, if that is a zero on the host."""
+    """The operands, without the side input and its scale if that scale is a zero on the host."""
     scale = operands["side_input_scale"]
     if not isinstance(scale, float) and not foreign.on_device(scale):
         scale = on_host("side_input_scale", scale)

@@ -1,4 +1,4 @@
-"""What follows the convolution's sums. CPU and GPU evaluate this one expression, step by step in float32."""
+"""The convolution's epilogue: scale, side input, bias and activation, in float32 on the CPU and the GPU."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ ACTIVATIONS: Mapping[str, pointwise.Formula] = {
 def epilogue(
     activation: str, slope: float, values: Mapping[str, NDArray[Any]], side: Load | None
 ) -> Expression:
-    """In cuDNN 8's order. `values` holds the bias and the scales, by name."""
+    """The operations are in cuDNN 8's order. `values` holds the bias and the scales, by name."""
     given = {name: Parameter(value, name) for name, value in values.items()}
     total = apply("Mul", RESULT, given["conv_input_scale"])
     if side:

@@ -1,4 +1,4 @@
-"""The orders in which images and filters come. Kernels take the plain ones: NHWC and OHWI."""
+"""Memory layouts of images and filters. The kernels take NHWC and OHWI, called "plain" in this package."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Checking a call's arguments, and what they come to."""
+"""Validating a fused convolution's arguments, and reducing them to a hashable problem descriptor."""
 
 import numbers
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class Options(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """The work for one image. Shapes are in the plain layouts."""
+    """A convolution of one image, which is the key of its cached plans. Shapes are NHWC and OHWI."""
 
     dtype: str
     input: Shape
@@ -66,7 +66,7 @@ def signature(operands: Mapping[str, Any]) -> Signature:
 
 
 def check(operands: Signature, options: Options) -> tuple[Problem, int]:
-    """The problem and the batch size."""
+    """Validate the arguments. Returns the problem and the batch size."""
     shapes = {name: tuple(shape) for name, shape, _ in operands}
     types = {name: str(dtype).removeprefix("torch.") for name, _, dtype in operands if dtype is not None}
     data = _choice("data_format", options.data_format, layouts.DATA)
@@ -138,7 +138,7 @@ def _plain(name: str, shape: Shape, dtype: str, layout: Layout) -> Shape:
 
 def _check_filter(weight: Shape, channels: int, groups: Any, dtype: str, data: Layout) -> None:
     outputs, height, width, depth = weight
-    if not _is_whole(groups, 1) or outputs % groups:
+    if not _is_integer(groups, 1) or outputs % groups:
         raise InputError(f"groups is {groups!r}; it must divide the filter's {outputs} output channels.")
     if channels != depth * groups:
         raise InputError(
@@ -177,7 +177,7 @@ def _window(extents: Pair, size: Pair, options: Options, data: Layout) -> tuple[
             total = max(0, (steps[i] - 1) * stride[i] + reach - extent)
             pads.append((total // 2, total - total // 2))
         else:
-            pads.append(_explicit(options.padding, data)[i])
+            pads.append(_explicit_padding(options.padding, data)[i])
             if reach > extent + sum(pads[i]):
                 raise InputError(
                     f"The filter spans {reach} pixels {('down', 'across')[i]}, and the padded input only "
@@ -189,7 +189,7 @@ def _window(extents: Pair, size: Pair, options: Options, data: Layout) -> tuple[
 
 
 def _spatial(argument: str, values: Any, data: Layout) -> Pair:
-    if isinstance(values, tuple) and len(values) == 4 and all(_is_whole(value, 1) for value in values):
+    if isinstance(values, tuple) and len(values) == 4 and all(_is_integer(value, 1) for value in values):
         batch, down, across, channels = (int(values[axis]) for axis in data.order[:4])
         if batch == channels == 1:
             return down, across
@@ -199,8 +199,8 @@ def _spatial(argument: str, values: Any, data: Layout) -> Pair:
     )
 
 
-def _explicit(padding: Any, data: Layout) -> list[Pair]:
-    """The padding before and after, down and then across."""
+def _explicit_padding(padding: Any, data: Layout) -> list[Pair]:
+    """The explicit padding: (top, bottom), then (left, right)."""
     if padding == "VALID":
         return [(0, 0), (0, 0)]
     if isinstance(padding, tuple) and len(padding) == 4 and all(map(_is_padding, padding)):
@@ -214,8 +214,8 @@ def _explicit(padding: Any, data: Layout) -> list[Pair]:
 
 
 def _is_padding(pair: Any) -> bool:
-    return isinstance(pair, tuple) and len(pair) == 2 and all(_is_whole(size, 0) for size in pair)
+    return isinstance(pair, tuple) and len(pair) == 2 and all(_is_integer(size, 0) for size in pair)
 
 
-def _is_whole(value: Any, least: int) -> bool:
+def _is_integer(value: Any, least: int) -> bool:
     return isinstance(value, numbers.Integral) and int(value) >= least

@@ -1,4 +1,4 @@
-"""Calls on PyTorch's CUDA tensors, which run on its current stream, in its memory, and do not block."""
+"""The fused convolution on PyTorch's CUDA tensors: asynchronous, on its current stream and allocator."""
 
 import functools
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from tensorgraft.runtime.memory import Pool
 
 
 class _TorchScratch(plans.Scratch):
-    """PyTorch reuses memory in stream order, and keeps it for a graph that it is capturing."""
+    """Scratch memory from PyTorch's caching allocator, which is stream-ordered and safe under capture."""
 
     def __init__(self, stream: int, pool: Pool, torch: Any, example: Any) -> None:
         super().__init__(stream, pool)
@@ -40,7 +40,7 @@ def run(torch: Any, operands: Mapping[str, Any], options: Options) -> Any:
                 and value.is_contiguous()
                 and not value.data_ptr() % PORT_ALIGNMENT
             ):
-                value = _beside(torch, x, name, value)
+                value = _on_same_gpu(torch, x, name, value)
             views[name] = value
             addresses[name] = plans.bits(value) if isinstance(value, float) else value.data_ptr()
         pipeline, shape, pool = _prepared(torch, index, signature(views), options)
@@ -53,8 +53,8 @@ def run(torch: Any, operands: Mapping[str, Any], options: Options) -> Any:
     return output
 
 
-def _beside(torch: Any, x: Any, name: str, value: Any) -> Any:
-    """An operand as a number, or as a dense and aligned tensor on the input's GPU."""
+def _on_same_gpu(torch: Any, x: Any, name: str, value: Any) -> Any:
+    """An operand as a number, or as a contiguous, aligned tensor on the input's GPU."""
     if foreign.on_device(value):
         foreign.require_device(value, resolve(x.device), name)
         tensor = value.detach() if foreign.torch_of(value) else torch.from_dlpack(value)

@@ -1,4 +1,4 @@
-"""Cutting a framework's own graph into regions that the lowering takes whole. The framework runs the rest."""
+"""Partitioning a framework's graph into regions that can be lowered whole. The framework runs the rest."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def find_regions(
     exclude_ops: Collection[str] = (),
     exclude_nodes: Collection[str] = (),
 ) -> Cut:
-    """Segments, asks the lowering about each region, and segments again without what it refused.
+    """Partition the graph, try lowering each region, and repeat without the nodes that were refused.
 
     `nodes` are in topological order. `exclude_ops` takes the framework's names and those of ONNX.
     """
@@ -68,14 +68,14 @@ def find_regions(
     require_known(exclude_ops, standard | {node.op for node in nodes}, "operator")
     require_known(exclude_nodes, [node.name for node in nodes], "node")
     reasons = {i: why for i, node in enumerate(nodes) if (why := _reason(node, exclude_ops, exclude_nodes))}
-    inquiry = _Inquiry(translate, standard.intersection(exclude_ops))
+    support = _SupportCheck(translate, standard.intersection(exclude_ops))
     while True:
         dag = [
             Vertex(node.sources, None if i in reasons else True, node.size) for i, node in enumerate(nodes)
         ]
         stages = segment(dag, min_segment_size)
         regions = [stage.nodes for stage in stages if stage.compiled]
-        refused = {index: why for region in regions for index, why in inquiry.refusals(region).items()}
+        refused = {index: why for region in regions for index, why in support.refusals(region).items()}
         if not refused:
             break
         reasons |= refused
@@ -83,8 +83,8 @@ def find_regions(
     fallbacks = (
         Fallback(nodes[i].name, nodes[i].op, reasons.get(i, too_small(min_segment_size))) for i in left
     )
-    forms = [node for index in left for node in inquiry.forms.get(index, ())]
-    return Cut(stages, [inquiry.accepted[region] for region in regions], tuple(fallbacks), forms)
+    forms = [node for index in left for node in support.forms.get(index, ())]
+    return Cut(stages, [support.accepted[region] for region in regions], tuple(fallbacks), forms)
 
 
 def _reason(node: HostNode, ops: Collection[str], names: Collection[str]) -> str | None:
@@ -93,7 +93,9 @@ def _reason(node: HostNode, ops: Collection[str], names: Collection[str]) -> str
     return EXCLUDED_BY_OP if node.op in ops else node.reason
 
 
-class _Inquiry:
+class _SupportCheck:
+    """Finds out which nodes of a region can be lowered, by exporting it to ONNX and partitioning that."""
+
     def __init__(
         self, translate: Callable[[Sequence[int]], Translation], exclude_ops: Collection[str]
     ) -> None:
@@ -123,11 +125,11 @@ class _Inquiry:
             owners = sorted({translation.owners.get(name, -1) for name in names}.intersection(region))
             if owners:
                 forms.setdefault(owners[0], []).append(node)
-            # What follows a refused node may lack only its shape, which the next cut supplies.
+            # What follows a refused node may lack only its shape, which the next round supplies.
             if node.name in why and (not refused or all(map(known_shape, reads(node)))):
                 refused = dict.fromkeys(owners, why[node.name]) | refused
         self.forms = forms | self.forms
-        if why and not refused:  # no host node answers for it
+        if why and not refused:  # the refused ONNX node maps to no host node
             return dict.fromkeys(region, next(iter(why.values())))
         if not refused:
             self.accepted[region] = model

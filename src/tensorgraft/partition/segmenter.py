@@ -32,7 +32,7 @@ def segment(dag: Sequence[Vertex], min_size: int) -> list[Stage]:
     above the usual one. The host gets as few stages as the segments allow, and segments of one kind that are
     ready together share a stage.
     """
-    groups = _grow(dag)
+    groups = _contract(dag)
     if min_size > _USUAL_MINIMUM or any(vertex.kind is None for vertex in dag):
         for group in groups:
             if sum(dag[node].size for node in group.nodes) < min_size:
@@ -42,7 +42,7 @@ def segment(dag: Sequence[Vertex], min_size: int) -> list[Stage]:
 
 @dataclass(eq=False)
 class _Group:
-    """Nodes contracted to one. Dicts stand for ordered sets, so that the result never depends on hashes."""
+    """Nodes contracted to one. Dicts serve as ordered sets, so that the result never depends on hashes."""
 
     kind: Hashable | None
     nodes: list[int]
@@ -51,8 +51,8 @@ class _Group:
     readers: dict["_Group", None] = field(default_factory=dict)
 
 
-def _grow(dag: Sequence[Vertex]) -> list[_Group]:
-    """Walks from the outputs to the inputs, joining each node to those of its readers that it can."""
+def _contract(dag: Sequence[Vertex]) -> list[_Group]:
+    """Contract edges from outputs to inputs, where both ends are of one kind and no cycle results."""
     readers: list[list[int]] = [[] for _ in dag]
     for node, vertex in enumerate(dag):
         for source in vertex.sources:
@@ -66,13 +66,13 @@ def _grow(dag: Sequence[Vertex]) -> list[_Group]:
             reader.sources[group] = None
         # Nearest first: a join that is refused then stays impossible.
         for reader in sorted(after, key=lambda reader: -reader.height):
-            if group.kind is not None and reader.kind == group.kind and not _has_detour(group, reader):
-                group = _join(group, reader, owner)
+            if group.kind is not None and reader.kind == group.kind and not _has_indirect_path(group, reader):
+                group = _merge(group, reader, owner)
     return list(dict.fromkeys(owner.values()))
 
 
-def _has_detour(start: _Group, end: _Group) -> bool:
-    """Whether a path through another group leads from `start` to `end`."""
+def _has_indirect_path(start: _Group, end: _Group) -> bool:
+    """Whether a path through another group leads from `start` to `end`, so that a merge would be cyclic."""
     seen, stack = {start}, [start]
     while stack:
         readers = stack.pop().readers
@@ -84,7 +84,7 @@ def _has_detour(start: _Group, end: _Group) -> bool:
     return False
 
 
-def _join(source: _Group, reader: _Group, owner: dict[int, _Group]) -> _Group:
+def _merge(source: _Group, reader: _Group, owner: dict[int, _Group]) -> _Group:
     del source.readers[reader], reader.sources[source]
     height = max([reader.height, *(other.height + 1 for other in source.readers)])
     raised = height > reader.height
@@ -109,7 +109,7 @@ def _join(source: _Group, reader: _Group, owner: dict[int, _Group]) -> _Group:
 
 
 def _schedule(groups: list[_Group]) -> list[Stage]:
-    """Runs everything of one kind that can run, and turns to the host only when no segment can."""
+    """A topological order that runs every ready segment of one kind together, and host nodes last."""
     waiting = {group: len(group.sources) for group in groups}
     ready: defaultdict[Hashable | None, list[_Group]] = defaultdict(list)
     for group in groups:

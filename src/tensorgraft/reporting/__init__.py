@@ -1,1 +1,1 @@
-"""An engine as one web page."""
+"""The HTML report on an engine."""

@@ -1,6 +1,6 @@
-"""Drawing a graph beside a list of its nodes, as a version history is drawn.
+"""Drawing the graph's edges beside the table of layers, as `git log --graph` draws a history.
 
-Each result runs down a lane of its own until its last reader. A row is drawn 2 units high with its node in
+Each tensor runs down a lane of its own until its last reader. A row is drawn 2 units high with its node in
 the middle, and lanes are 1 unit apart.
 """
 
@@ -14,9 +14,11 @@ MOST_LANES = 24  # that are drawn
 
 @dataclass(frozen=True)
 class Crossing:
+    """The edges that pass through one row of the table."""
+
     lane: int  # the node's
-    path: str  # in SVG's notation, as is the next
-    above: str  # for a heading before the row
+    path: str  # an SVG path
+    above: str  # an SVG path of the lanes that pass through a heading above the row
 
 
 def crossings(steps: Sequence[Step]) -> Iterator[Crossing]:

@@ -1,4 +1,4 @@
-"""A tensor's calibration histogram, beside the range that its type and scales can hold."""
+"""A tensor's calibration histogram, beside the range that its quantized type can represent."""
 
 from dataclasses import dataclass
 
@@ -15,17 +15,17 @@ _MARGIN = 0.03
 
 @dataclass(frozen=True)
 class Range:
-    """Places in the picture are percentages of its width."""
+    """Positions in the chart are percentages of its width."""
 
-    seen: tuple[float, float] | None = None  # the extremes of all channels together, as is `held`
-    held: tuple[float, float] | None = None
+    seen: tuple[float, float] | None = None  # the calibrated minimum and maximum over all channels
+    held: tuple[float, float] | None = None  # the representable range over all channels
     outline: str = ""  # an SVG path, 100 units each way, of the logarithm of the counts
-    # For the low end and the high end: where the channel that reaches least ends, and the furthest.
+    # For the low and the high clipping threshold: the innermost and the outermost among the channels.
     limits: tuple[tuple[float, float], ...] = ()
 
 
 def range_of(tensor: Tensor, scales: Scales | None) -> Range | None:
-    ends = _ends(tensor, tensor.encoding) if tensor.encoding else None
+    ends = _representable(tensor, tensor.encoding) if tensor.encoding else None
     held = None if ends is None else (float(ends.min()), float(ends.max()))
     if not isinstance(scales, Calibration) or not scales.covers(tensor):
         return held and Range(held=held)
@@ -41,14 +41,14 @@ def range_of(tensor: Tensor, scales: Scales | None) -> Range | None:
     return Range(seen, held, outline, ((lows.max(), lows.min()), (highs.min(), highs.max())))
 
 
-def _ends(tensor: Tensor, encoding: Encoding) -> np.ndarray:
-    """Each channel's lowest real value, then each one's highest."""
+def _representable(tensor: Tensor, encoding: Encoding) -> np.ndarray:
+    """The lowest representable value of each channel, then the highest."""
     stored = [[-FLOAT8_MAX], [FLOAT8_MAX]] if tensor.dtype == FLOAT8 else [[-128.0], [127.0]]
     return np.asarray((np.array(stored) - encoding.zero) * encoding.scale)
 
 
 def _outline(statistics: Statistics, seen: tuple[float, float], view: tuple[float, float]) -> str:
-    """The histogram's bins grow with the magnitude. Their counts are spread over columns of one width."""
+    """The histogram as an SVG path, with its logarithmic bins resampled into columns of equal width."""
     both, surplus = statistics.histogram.sum(axis=0), statistics.signs.sum(axis=0)
     edges = np.concatenate([-statistics.edges[:-1], statistics.edges[::-1]]).clip(*seen)
     below = np.cumsum([0, *(both - surplus) // 2, *(both + surplus)[::-1] // 2])

@@ -34,8 +34,8 @@ class Step:
     reason: str = ""  # why the host runs it
     range: Range | None = None
     error: LayerError | None = None
-    time: float | None = None  # microseconds, as is the floor
-    floor: float | None = None
+    time: float | None = None  # microseconds
+    floor: float | None = None  # the roofline bound, in microseconds
     shares_kernel: bool = False  # with an earlier step, which has the time of both
 
     @property
@@ -61,7 +61,7 @@ class Stage:
 def stages(
     cut: Outline, segments: Segments, fallbacks: Sequence[Fallback], scales: Scales | None
 ) -> list[Stage]:
-    """In running order."""
+    """The inputs, segments and runs of host nodes, in execution order."""
     nodes = {str(node.name): node for node in cut.model.graph}
     reasons = {fallback.node: fallback.reason for fallback in fallbacks}
     programs = {part: (number, program) for number, (part, program) in enumerate(segments)}
@@ -76,13 +76,13 @@ def stages(
             found.append(Stage(f"Segment {number}", list(_layers(program, nodes, scales))))
         else:
             found.append(
-                Stage("Host", [_hosted(node, reasons.get(str(node.name), "")) for node in part.nodes])
+                Stage("Host", [_host_step(node, reasons.get(str(node.name), "")) for node in part.nodes])
             )
     return found
 
 
 def add_times(steps: Sequence[Step], kernels: Iterable[KernelTime]) -> float:
-    """Give each kernel's time to its step. Returns the time of those that stand for none."""
+    """Attribute each kernel's time to its step. Returns the total time of kernels that match no step."""
     by_name: dict[str, Step] = {}
     for step in steps:
         for node in step.nodes:
@@ -90,7 +90,7 @@ def add_times(steps: Sequence[Step], kernels: Iterable[KernelTime]) -> float:
     by_name |= {name: step for step in steps if step.precision != INPUT for name in step.writes}
     rest = 0.0
     for kernel in kernels:
-        names = kernel.writes or [name for name in _stems(kernel.name) if name in by_name][:1]
+        names = kernel.writes or [name for name in _prefixes(kernel.name) if name in by_name][:1]
         if not (owners := [by_name[name] for name in names if name in by_name]):
             rest += kernel.time
             continue
@@ -102,8 +102,8 @@ def add_times(steps: Sequence[Step], kernels: Iterable[KernelTime]) -> float:
     return rest
 
 
-def _stems(name: str) -> list[str]:
-    """The longest first. The nodes that ONNX Runtime runs are named after the model's, with endings."""
+def _prefixes(name: str) -> list[str]:
+    """A name's prefixes, longest first. ONNX Runtime names a fused node by adding a suffix to the model's."""
     name = name.removeprefix("fused ")
     return [name[: end.start()] for end in re.finditer(r"[/_]|\Z", name)][::-1]
 
@@ -123,7 +123,7 @@ def _layers(program: Program, nodes: dict[str, ir.Node], scales: Scales | None) 
         )
 
 
-def _hosted(node: ir.Node, reason: str) -> Step:
+def _host_step(node: ir.Node, reason: str) -> Step:
     return Step(
         name=str(node.name),
         kind=node.op_type,

@@ -1,4 +1,4 @@
-"""`tensorgraft.report`."""
+"""`tensorgraft.report`: gathering an engine's layers, errors and times, and rendering the page."""
 
 import os
 from collections.abc import Sequence

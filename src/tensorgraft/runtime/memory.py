@@ -1,4 +1,4 @@
-"""Memory that is freed when it is dropped, and a pool that saves asking the driver on every call."""
+"""Device and pinned allocations that are freed on garbage collection, and a caching allocator over them."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from tensorgraft.runtime.platform import ALIGNMENT, Platform, on_collection
 
 _LARGEST_STEP = 32 << 20
 _IDLE_LIMIT = 2 << 30
-# Waiting for the whole device stalls a pipeline, so one wait serves this many lent blocks or bytes.
+# Reusing a block that was exported by DLPack takes a device synchronisation, so that is done in batches.
 _LENT_BLOCKS, _LENT_BYTES = 16, 256 << 20
 
 
@@ -23,7 +23,7 @@ class Memory:
     def __init__(self, platform: Platform, size: int, pinned: bool) -> None:
         self.address = platform.allocate(size, pinned)
         self.size = size
-        self.lent = False  # to another library, which may drop it with work still queued on it
+        self.lent = False  # exported by DLPack, to a library that may drop it with work still queued
         on_collection(self, platform.free, self.address, pinned)
 
 
@@ -35,7 +35,7 @@ class Lease:
 
 
 class Pool:
-    """Leases end in any thread, even inside these methods, so it takes no lock: each step is atomic."""
+    """A caching allocator. It is lock-free, since a finalizer may return a lease inside any method."""
 
     def __init__(self, platform: Platform, *, pinned: bool = False) -> None:
         self._platform = platform

@@ -1,8 +1,8 @@
-"""The fastest that a GPU can move bytes and multiply."""
+"""A GPU's peak memory bandwidth and MAC throughput, for roofline bounds."""
 
 from dataclasses import dataclass
 
-# For one processor in one cycle: 8-bit products on its tensor cores, and float32 ones on its plain units.
+# MACs per SM per cycle: 8-bit on its tensor cores, and FP32 on its CUDA cores.
 _MACS_A_CYCLE = {
     "sm_80": (2048, 64),
     "sm_87": (2048, 128),
@@ -17,10 +17,10 @@ _SLOWER_THAN_8_BITS = {"float16": 2, "bfloat16": 2, "tf32": 4}
 @dataclass(frozen=True)
 class Peaks:
     target: str
-    cycles_a_microsecond: float  # of all processors together, at their highest clock
+    cycles_a_microsecond: float  # summed over all SMs, at the boost clock
     bytes_a_microsecond: float
 
     def macs_a_microsecond(self, factors: str) -> float:
-        tensor, plain = _MACS_A_CYCLE.get(self.target, _OTHER_CARDS)
-        each = plain if factors == "float32" else tensor / _SLOWER_THAN_8_BITS.get(factors, 1)
+        tensor, cuda_cores = _MACS_A_CYCLE.get(self.target, _OTHER_CARDS)
+        each = cuda_cores if factors == "float32" else tensor / _SLOWER_THAN_8_BITS.get(factors, 1)
         return each * self.cycles_a_microsecond

@@ -1,4 +1,4 @@
-"""Memory, streams and copies: the little that differs between a GPU and the host standing in for one."""
+"""The interface to memory, streams and copies, which a GPU implements and the host emulates."""
 
 import ctypes
 import itertools
@@ -45,7 +45,7 @@ class Platform(Protocol):
         """Block until all work on the device has ended, other libraries' too."""
 
     def order(self, first: int, then: int) -> None:
-        """Hold back later work on `then` until the work now on `first` has ended."""
+        """Make `then` wait for the work that is now queued on `first`, as an event would."""
 
     def is_pinned(self, address: int) -> bool: ...
 
@@ -56,14 +56,14 @@ class Platform(Protocol):
         """Free what was kept only for captured graphs that have since been destroyed."""
 
     def current(self) -> AbstractContextManager[None]:
-        """The block in which `copy` may be called."""
+        """Make the device's context current, as `copy` requires."""
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
         """Queue a copy. Each side is device memory or pinned memory."""
 
 
 class HostPlatform:
-    """Its device memory is the process's own, and its work has ended by the time it is queued."""
+    """Emulates a device with host memory. Its streams are synchronous."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, object] = {}

@@ -1,4 +1,4 @@
-"""Streams to borrow, so that there are only as many as there are concurrent borrowers."""
+"""A pool of CUDA streams, which grows to the number of concurrent users."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ class StreamPool:
 
     @contextmanager
     def borrow(self) -> Iterator[int]:
-        """A stream that no one else is using. Its work has ended when the block has."""
+        """A stream for the caller's sole use. It is synchronised when the block ends."""
         try:
             stream = self._idle.pop()
         except IndexError:

@@ -1,4 +1,4 @@
-"""Blocking copies of one array. Pageable memory passes through pinned chunks, several threads at a time."""
+"""Blocking copies of one array. Pageable memory is staged through pinned chunks, on several threads."""
 
 import ctypes
 import functools
@@ -18,9 +18,9 @@ from tensorgraft.runtime.threads import Threads
 
 Array = NDArray[Any] | DeviceArray
 
-# One core copies at a fraction of the bus's rate, and fresh pages fault more slowly still.
+# One core's memcpy reaches a fraction of PCIe bandwidth, and less still when it faults in new pages.
 THREADS = min(8, cpus.thread_count())
-CHUNK_BYTES = 4 << 20  # every chunk hands the interpreter lock around several times
+CHUNK_BYTES = 4 << 20  # smaller chunks lose more to handing the GIL between threads
 _LEAST_SHARE_BYTES = 1 << 20  # worth waking a thread for
 
 
@@ -99,7 +99,7 @@ class Copier:
         return self._platform.is_pinned(address) and self._platform.is_pinned(address + size - 1)
 
     def _in_chunks(self, chunk: Callable[[int, int, int, int], None], total: int, stream: int) -> None:
-        """Share chunks among threads, each with its own staging and stream, so that the bus stays busy."""
+        """Share chunks among threads, each with its own staging and stream, to saturate PCIe."""
         offsets = range(0, total, CHUNK_BYTES)
         remaining = iter(offsets)
 
@@ -120,7 +120,7 @@ class Copier:
 
 
 def _with_helpers(work: Callable[[], None], help_out: Callable[[], None], count: int) -> None:
-    """Work in this thread while others help. Those that have not started by the end are not needed."""
+    """Run `work` here and `help_out` on `count` pool threads, cancelling those that have not started."""
     helpers = []
     try:
         for _ in range(count):

@@ -1,4 +1,4 @@
-"""Bounded queues between threads that produce and threads that consume."""
+"""The infeed and outfeed: bounded producer-consumer queues of device buffers."""
 
 import threading
 from collections import deque
@@ -18,7 +18,7 @@ class FeedClosedError(TensorgraftError):
 
 
 class Feed:
-    """First in, first out. An item is made only once there is room, so it bounds device memory as well."""
+    """A FIFO queue. An item is allocated only once there is room, which bounds device memory too."""
 
     def __init__(self, name: str, capacity: int) -> None:
         self._name = name

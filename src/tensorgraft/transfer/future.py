@@ -56,7 +56,7 @@ def start(threads: concurrent.futures.Executor, work: Callable[[], T]) -> Future
 
 
 def in_order(futures: Iterator[concurrent.futures.Future[T]], depth: int) -> Iterator[T]:
-    """The results, drawing up to `depth` futures ahead. A failure to draw is raised in its turn."""
+    """Yield results in order, with up to `depth` futures in flight. The iterator's own error comes last."""
     pending: deque[concurrent.futures.Future[T]] = deque()
     while True:
         try:

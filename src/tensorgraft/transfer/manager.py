@@ -58,7 +58,7 @@ class TransferManager:
         return sum(_layout(*_describe(leaf))[2] for leaf in tree.leaves(like))
 
     def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
-        """A host array that copies at the bus's full rate, with no staging."""
+        """A page-locked host array, which is copied by DMA with no staging."""
         shape, dtype, size = _layout(shape, dtype)
         memory = self._pinned.allocate(max(size, 1))
         return dlpack.view(memory.address, shape, dtype, memory)

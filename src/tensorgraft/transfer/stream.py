@@ -16,7 +16,7 @@ Done = Callable[[BaseException | None], object]
 
 
 class Stream:
-    """Copies on one stream run in the order they were asked for, on a thread of the stream's own."""
+    """Runs its copies in submission order, on a thread of its own."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -47,7 +47,7 @@ class Stream:
         return start(self._thread, run)
 
     def synchronize(self) -> None:
-        """Wait for the copies asked for so far. In a callback, those before it have already ended."""
+        """Wait for the copies submitted so far. Inside a callback it returns at once, to avoid deadlock."""
         if self._pending and not getattr(self._local, "is_own_thread", False):
             self._thread.submit(lambda: None).result()
 

@@ -1,4 +1,4 @@
-"""A node's attributes, which are strings, as values. What an operator does not ask for is not ignored."""
+"""Parsing a node's string attributes. One that its converter never reads is an error."""
 
 import math
 import re
@@ -89,7 +89,7 @@ class Attributes:
         return [_integer(item) for item in items]
 
     def sizes(self, key: str, count: int, least: int = 1) -> list[int]:
-        """`count` sizes, which default to the least that they may be."""
+        """A tuple of `count` sizes, each of which defaults to its minimum."""
         values = self.integers(key) or [least] * count
         if len(values) != count or not all(least <= value <= _LARGEST_SIZE for value in values):
             raise self.refusal(key, f"{count} size{'s' * (count != 1)} from {least} to {_LARGEST_SIZE:,}")

@@ -21,7 +21,7 @@ _OUTPUT = re.compile(r"(.+)_output([0-9]{0,9})")
 
 
 class _Names:
-    """Gluon repeats a node's name when a block is called twice."""
+    """Makes names unique, since Gluon repeats a node's name when a block is called twice."""
 
     def __init__(self, taken: Sequence[str] = ()) -> None:
         self._uses = Counter(taken)
@@ -86,7 +86,7 @@ def convert(
 
 
 def _find(symbol: Symbol, outputs: Sequence[str]) -> list[Reference] | None:
-    """None if a name is not that of a node's output: the whole model is then there to be searched."""
+    """The outputs of these names, or None if one is no node's output and the whole model is needed."""
     places = {node.name: index for index, node in reversed(symbol.nodes.items())}
     matches = [_OUTPUT.fullmatch(name) for name in outputs]
     found = [Reference(places[m[1]], int(m[2] or 0)) for m in matches if m and m[1] in places]
@@ -94,7 +94,7 @@ def _find(symbol: Symbol, outputs: Sequence[str]) -> list[Reference] | None:
 
 
 def _needed(symbol: Symbol, heads: Sequence[Reference]) -> dict[int, Node]:
-    """What the heads are computed from, in running order, without the labels."""
+    """The nodes that the heads depend on, in topological order, without the labels."""
     wanted, nodes = {head.node for head in heads}, {}
     for index, node in reversed(symbol.nodes.items()):
         if index in wanted:

@@ -1,4 +1,4 @@
-"""The arrays in a `.params` file. No size that the file states is believed before its bytes are seen."""
+"""Parsing a `.params` file. Every size that it declares is checked against its length before allocating."""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""The graph in a `-symbol.json` file, in the one form that stands for every version of the format."""
+"""Parsing a `-symbol.json` file of any MXNet version into one representation."""
 
 import json
 import reprlib

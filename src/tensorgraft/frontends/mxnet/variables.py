@@ -1,4 +1,4 @@
-"""Which variables are weights and which are inputs, and what can be told of the inputs' shapes."""
+"""Telling weights from inputs among a symbol's variables, and inferring the inputs' shapes."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -25,7 +25,7 @@ Dims = list[int | None]
 
 
 def computed_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Floats of every width are computed as float32: the precision is the build's to choose."""
+    """Floats of every width become float32, since the build chooses the precision."""
     return dtype if dtype.kind in "biu" else np.dtype(np.float32)
 
 

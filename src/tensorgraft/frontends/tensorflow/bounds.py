@@ -1,4 +1,4 @@
-"""Holding a TensorFlow graph to the stated limits, before TensorFlow imports or runs any of it."""
+"""Checking a TensorFlow graph against the size limits, before TensorFlow imports or runs any of it."""
 
 import math
 import re
@@ -23,7 +23,7 @@ def require_graph(definition: Any, label: str) -> None:
     known: dict[str, tuple[int, int]] = {}
 
     def measure(nodes: Any, depth: int) -> tuple[int, int]:
-        """How many nodes these come to once calls are inlined, and how many levels lie below them."""
+        """The node count after inlining, and the nesting depth."""
         limits.NESTING.require(depth, label)
         count, levels = len(nodes), 0
         for name in (name for node in nodes for name in called(node) if name in functions):

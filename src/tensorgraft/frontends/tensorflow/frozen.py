@@ -1,4 +1,4 @@
-"""A TensorFlow graph with named inputs and outputs, and the parts of one."""
+"""A frozen TensorFlow graph with named inputs and outputs, and its subgraphs."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Frozen:
         return self.graph.get_tensor_by_name(name)
 
     def specs(self) -> list[Spec]:
-        """Of the inputs. Nothing in TensorFlow says that the first dimensions of several are equal."""
+        """The inputs' specs. TensorFlow cannot declare that several inputs share a batch size."""
         return [
             self._spec(*port, BATCH if len(self.inputs) == 1 else UNNAMED) for port in self.inputs.items()
         ]
@@ -58,7 +58,7 @@ class Frozen:
     def part(
         self, inputs: Mapping[str, str], outputs: Mapping[str, str], shapes: Mapping[str, Any] | None = None
     ) -> "Frozen":
-        """What computes the outputs from the inputs. `shapes` replace those of inputs, by name."""
+        """The subgraph between these inputs and outputs. `shapes` replace those of inputs, by name."""
         taken = {node.name for node in self.definition.node}
         definition = tf.compat.v1.GraphDef(versions=self.definition.versions)
         fed = {}
@@ -90,7 +90,7 @@ class Frozen:
 
 
 def cpu_session(graph: Any) -> Any:
-    """For a run or two: it takes no GPU memory, and spends no time optimising."""
+    """A session for a few runs, which takes no GPU memory and skips graph optimisation."""
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     return tf.compat.v1.Session(graph=graph, config=config)

@@ -88,7 +88,7 @@ def _seen(model: Any, example: Any) -> Any:
 
 
 def _output_names(model: Any, count: int) -> list[str]:
-    """Those of the layers that write them, where that tells them apart."""
+    """The names of the layers that produce the outputs, if those are distinct."""
     names = (
         [model.layers[-1].name] if isinstance(model, keras.Sequential) else getattr(model, "output_names", ())
     )

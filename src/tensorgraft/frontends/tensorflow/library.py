@@ -32,7 +32,7 @@ def all_nodes(nodes: Iterable[Any], library: Any) -> list[Any]:
 
 
 def with_own_functions(definition: Any) -> Any:
-    """A copy whose functions have new names: all that run eagerly in a process share one table."""
+    """A copy with uniquely named functions, since eager execution has one function table per process."""
     copy = tf.compat.v1.GraphDef()
     copy.CopyFrom(definition)
     suffix = uuid.uuid4().hex

@@ -72,7 +72,7 @@ def _cut(frozen: Frozen, inputs: Names, outputs: Names) -> Frozen:
     if missing := [f"{node.name}:0" for node in needed if node.op == "Placeholder"]:
         name = next((name for name, tensor in frozen.inputs.items() if tensor == missing[0]), missing[0])
         raise InputError(f"The outputs also depend on input '{name}'. Add it to `inputs`.")
-    shapes = {name: _evident_shape(frozen.tensor(tensor)) for name, tensor in starts.items()}
+    shapes = {name: _inferred_shape(frozen.tensor(tensor)) for name, tensor in starts.items()}
     # An output cannot have an input's name in ONNX.
     ends = {f"{name}_output" if name in starts else name: tensor for name, tensor in ends.items()}
     return frozen.part(starts, ends, shapes)
@@ -88,8 +88,8 @@ def _find(frozen: Frozen, names: Sequence[str], declared: Mapping[str, str]) -> 
     return {name: declared.get(name, tensor_name(name)) for name in names}
 
 
-def _evident_shape(tensor: Any) -> Any:
-    """TensorFlow 1 graphs often declare no shape for an image. The first convolution tells its rank."""
+def _inferred_shape(tensor: Any) -> Any:
+    """Infer an undeclared input's rank from the first convolution, as TensorFlow 1 graphs often need."""
     if tensor.shape.rank is not None:
         return tensor.shape
     reader = tensor

@@ -1,4 +1,4 @@
-"""Trying an ONNX form against TensorFlow: tf2onnx converts some operators wrongly, and says nothing."""
+"""Verifying a converted graph against TensorFlow, since tf2onnx silently converts some operators wrongly."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -56,7 +56,7 @@ class Probe:
                 self.failure = problem(error)
             else:
                 with suppress(tf.errors.OpError, ValueError):
-                    self._signed = None if _loops(frozen) else _Trial(frozen, _signed(batch))
+                    self._signed = None if _has_loops(frozen) else _Trial(frozen, _signed(batch))
                 break
 
     @property
@@ -68,7 +68,7 @@ class Probe:
         return self._plain.values(tensors)
 
     def verify(self, model: ir.Model, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
-        """Requires that the model computes these tensors of the graph from those."""
+        """Raise unless the ONNX model computes the same outputs as the graph does from the same inputs."""
         try:
             session = host.session(ir.serde.serialize_model(model).SerializeToString(), optimise=False)
             if self._plain is None:
@@ -92,7 +92,7 @@ def _answers(
 
 
 def _noise(frozen: Frozen) -> Iterator[Arrays]:
-    """Between 0 and 1, where logarithms and indices are valid too."""
+    """Random inputs between 0 and 1, where logarithms and indices are valid too."""
     tensors = {name: frozen.tensor(tensor) for name, tensor in frozen.inputs.items()}
     if any(tensor.shape.rank is None for tensor in tensors.values()):
         return
@@ -109,8 +109,8 @@ def _noise(frozen: Frozen) -> Iterator[Arrays]:
         yield {name: noise(tensor, size) for name, tensor in tensors.items()}
 
 
-def _loops(frozen: Frozen) -> bool:
-    """On numbers that it was not written for, a loop may never end."""
+def _has_loops(frozen: Frozen) -> bool:
+    """Whether the graph has a loop, which on random inputs might never end."""
     nodes = all_nodes(frozen.definition.node, frozen.definition.library)
     return any(node.op in ("Enter", "StatelessWhile", "While") for node in nodes)
 

@@ -41,8 +41,8 @@ _lock = threading.RLock()
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """One thread at a time, which tf2onnx's global tables need too."""
-    with _lock, _sifted_stderr(), ExitStack() as stack:
+    """Suppress TensorFlow's logs. It takes a lock, which also guards tf2onnx's global tables."""
+    with _lock, _filtered_stderr(), ExitStack() as stack:
         for logger in map(logging.getLogger, _LOGGERS):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
@@ -59,8 +59,8 @@ def problem(error: BaseException) -> str:
 
 
 @contextmanager
-def _sifted_stderr() -> Iterator[None]:
-    """The C++ logs obey no setting once TensorFlow is loaded, and some obey none. Other text is passed on."""
+def _filtered_stderr() -> Iterator[None]:
+    """Filter TensorFlow's C++ log lines, which no setting silences, out of stderr. Other text passes."""
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STDERR), "wb") as terminal:
         sys.stderr.flush()
         os.dup2(held.fileno(), _STDERR)

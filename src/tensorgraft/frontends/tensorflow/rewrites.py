@@ -1,4 +1,4 @@
-"""What tf2onnx lacks or gets wrong in common ops, done on its graph before it converts them."""
+"""Rewrites on tf2onnx's graph, before conversion, for common ops that it lacks or converts wrongly."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def rewrite(graph: Any, nodes: list[Any]) -> list[Any]:
 
 
 def _erfc(graph: Any, node: Any) -> None:
-    """The exact GELU is written with it."""
+    """Erfc as 1 - Erf. Keras writes the exact GELU with it."""
     (source,) = node.input
     dtype, shape = graph.get_dtype(source), graph.get_shape(source)
     one = _number(graph, f"{node.name}__1", 1, dtype)
@@ -24,7 +24,7 @@ def _erfc(graph: Any, node: Any) -> None:
 
 
 def _select(graph: Any, node: Any) -> None:
-    """Otherwise tf2onnx multiplies each choice by 0 or 1, and a NaN in the one not taken comes through."""
+    """Select as Where. tf2onnx would multiply each branch by 0 or 1, letting a NaN in the other through."""
     if graph.get_dtype(node.input[1]) in _SELECTABLE:
         node.set_attr("handles_nan", True)
 
@@ -36,7 +36,7 @@ def _floor_mod(graph: Any, node: Any) -> None:
 
 
 def _floor_div(graph: Any, node: Any) -> None:
-    """Likewise. Without its remainder, a number divides exactly."""
+    """Integer floor division, which tf2onnx truncates: subtract the remainder, then divide exactly."""
     if graph.get_dtype(node.input[0]) in _SIGNED:
         dividend, divisor = node.input
         remainder = _add(graph, node, "Mod", dividend, divisor)
@@ -44,7 +44,7 @@ def _floor_div(graph: Any, node: Any) -> None:
 
 
 def _one_hot(graph: Any, node: Any) -> None:
-    """ONNX counts a negative index from the end. TensorFlow marks nothing, as both do for one too large."""
+    """OneHot with a row of zeros for a negative index, which ONNX would count from the end."""
     indices, depth = node.input[:2]
     if (dtype := graph.get_dtype(indices)) in _SIGNED:
         negative = _add(graph, node, "Less", indices, _number(graph, f"{node.name}__zero", 0, dtype))

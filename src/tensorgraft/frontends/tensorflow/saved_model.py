@@ -109,7 +109,7 @@ def _signature(meta: Any, source: SavedModel) -> Any:
 
 
 def _ports(tensors: Mapping[str, Any]) -> dict[str, str]:
-    """A signature keeps no order, so they go by name, with output_2 before output_10."""
+    """A signature's tensors in natural order (output_2 before output_10), since it stores no order."""
     for name, tensor in tensors.items():
         if not tensor.name:
             raise ModelError(f"'{name}' is a sparse or ragged tensor. Export a signature of dense ones.")

@@ -1,4 +1,4 @@
-"""Folding constants and the branches that they decide, with TensorFlow's own optimiser."""
+"""Constant folding and dead-branch removal, with Grappler."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Telling that a model is TensorFlow's, without importing TensorFlow."""
+"""Recognising a TensorFlow model without importing TensorFlow."""
 
 import os
 from collections.abc import Collection
@@ -13,7 +13,7 @@ _ONNX_START = b"\x08"  # its IR version; a GraphDef starts with a node
 
 @dataclass(frozen=True)
 class SavedModel:
-    """One signature of a SavedModel. The defaults are the only one there is, or else the one for serving."""
+    """One signature of a SavedModel. The defaults are the only one there is, or else the serving one."""
 
     path: str | os.PathLike[str]
     tags: str | Collection[str] | None = None

@@ -22,7 +22,7 @@ _COUNTERS = re.compile(r"(_raw_output_)?__\d+")  # what tf2onnx adds to a name t
 
 
 class NoOnnxForm(ModelError):
-    """The message is a reason, as the summary gives it."""
+    """The graph cannot be converted. The message is the fallback reason that the summary shows."""
 
 
 def translate(frozen: Frozen) -> tuple[ir.Model, dict[str, str]]:
@@ -70,7 +70,7 @@ def _handlers() -> Collection[str]:
 
 
 def _declare(graph: ir.Graph, frozen: Frozen, results: dict[str, ir.Value]) -> None:
-    """Gives the inputs and outputs the user's names and order, and those that go unread their place."""
+    """Give the inputs and outputs the user's names and order, and restore the inputs that are unused."""
     found = {value.name: value for value in graph.inputs}
     graph.inputs.clear()
     for spec in frozen.specs():
@@ -87,7 +87,7 @@ def _declare(graph: ir.Graph, frozen: Frozen, results: dict[str, ir.Value]) -> N
 
 
 def _name_nodes(graph: ir.Graph, ops: Collection[str]) -> dict[ir.Node, str]:
-    """Calibrations go by name, and tf2onnx numbers names, and orders nodes, by a counter of the process."""
+    """Name nodes deterministically: calibrations are keyed by name, and tf2onnx uses a global counter."""
     owners: dict[ir.Node, str] = {}
     for node, reader in _from_the_outputs(graph):
         stem = _COUNTERS.sub("", str(node.name))

@@ -35,7 +35,7 @@ def freeze(function: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Froz
 
 
 def _short_names(names: Sequence[str]) -> dict[str, str]:
-    """Inlining puts the name of each call before those that the user gave to layers."""
+    """Node names without the call-site prefixes that inlining puts before the user's layer names."""
     taken, short = set(names), {}
     for name in sorted(names):
         plain = _CALLS.sub("", name)

@@ -20,7 +20,7 @@ _FEW_SHAPES = 128  # those that come after so many get one graph each
 
 
 class _Recording:
-    """A schedule's graphs for one shape and arena, by the addresses of their ports."""
+    """A schedule's instantiated CUDA graphs for one shape and arena, keyed by input and output addresses."""
 
     def __init__(
         self, gpu: Gpu, schedule: Schedule, calls: Sequence[Call], arena: int, arena_bytes: int, most: int

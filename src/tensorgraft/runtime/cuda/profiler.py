@@ -1,8 +1,9 @@
-"""Timing each kernel of a plan in its place.
+"""Timing each kernel of a plan in context, with CUDA events.
 
-Alone, a kernel would find its weights in the cache and overlap nothing. An event after every kernel would
-cost more than a small one takes. So the plan runs round and round in short stretches with events between
-them, and a kernel's time is what a stretch gains by ending with it. The events' cost cancels out.
+Timed alone, a kernel would find its weights in L2 and have no other launch to overlap. An event after
+every kernel would cost more than a small kernel takes. So the plan is replayed cyclically as short graphs
+("windows") with events between them. A kernel's time is the difference between a window that ends with it and
+the same window without it, in which the cost of the events cancels.
 """
 
 import functools
@@ -19,9 +20,9 @@ from tensorgraft.runtime.cuda.driver import Gpu, check, cu, device_attribute, el
 from tensorgraft.runtime.cuda.graph import Call, Graph
 from tensorgraft.runtime.peaks import Peaks
 
-Stretch = tuple[int, int]  # the first kernel, and how many; after the last kernel comes the first again
+Window = tuple[int, int]  # the first kernel, and how many; after the last kernel comes the first again
 
-_RUN_UP = 3  # the kernels in a stretch before the one that is timed
+_WARM_UP_KERNELS = 3  # those in a window before the one that is timed
 _FEWEST_ROUNDS = 3
 _QUEUEING_MICROSECONDS = 40  # ample for the host to queue a graph and an event
 
@@ -51,8 +52,8 @@ def microseconds(gpu: Gpu, calls: Sequence[Call], stream: int, seconds: float) -
             cleanup.callback(cu.cuEventDestroy, made)
             return made
 
-        def run(stretches: Sequence[Stretch]) -> list[float]:
-            graphs = [graph(*stretch) for stretch in stretches]
+        def run(windows: Sequence[Window]) -> list[float]:
+            graphs = [graph(*window) for window in windows]
             events = [event(number) for number in range(len(graphs) + 1)]
             check(cu.cuEventRecord(events[0], stream))
             for each, end in zip(graphs, events[1:], strict=True):
@@ -65,29 +66,32 @@ def microseconds(gpu: Gpu, calls: Sequence[Call], stream: int, seconds: float) -
 
 
 def _marginal_times(
-    count: int, run: Callable[[Sequence[Stretch]], list[float]], seconds: float
+    count: int, run: Callable[[Sequence[Window]], list[float]], seconds: float
 ) -> tuple[list[float], float]:
     deadline = time.perf_counter() + seconds
     whole = (0, count)
     replay = min(run([whole] * 3))
     # Whole replays go first and keep the GPU busy until all is queued: any wait for the host would be timed.
-    head_start = [whole] * math.ceil(count / _RUN_UP * _QUEUEING_MICROSECONDS / replay)
+    head_start = [whole] * math.ceil(count / _WARM_UP_KERNELS * _QUEUEING_MICROSECONDS / replay)
     laps = [
         [(0, start)] * (start > 0) + [(first, length) for first in range(start, count, length)]
-        for length in (_RUN_UP, _RUN_UP + 1)
+        for length in (_WARM_UP_KERNELS, _WARM_UP_KERNELS + 1)
         for start in range(min(length, count))
     ]
     laps.append([(0, 2 * count), whole])
-    samples: defaultdict[Stretch, list[float]] = defaultdict(list)
+    samples: defaultdict[Window, list[float]] = defaultdict(list)
     rounds = 0
     while rounds < _FEWEST_ROUNDS or time.perf_counter() < deadline:
         rounds += 1
         for lap in laps:
-            for stretch, taken in zip(lap, run(head_start + lap)[len(head_start) :], strict=True):
-                samples[stretch].append(taken)
+            for window, taken in zip(lap, run(head_start + lap)[len(head_start) :], strict=True):
+                samples[window].append(taken)
 
     def gain(first: int, shorter: int, longer: int) -> float:
         return statistics.median(samples[first, longer]) - statistics.median(samples[first, shorter])
 
-    each = [gain((last - _RUN_UP) % count, _RUN_UP, _RUN_UP + 1) for last in range(count)]
+    each = [
+        gain((last - _WARM_UP_KERNELS) % count, _WARM_UP_KERNELS, _WARM_UP_KERNELS + 1)
+        for last in range(count)
+    ]
     return [max(taken, 0.0) for taken in each], gain(0, count, 2 * count)

@@ -1,4 +1,4 @@
-"""Operators that move elements and compute nothing."""
+"""Data movement operators: reshapes, transposes, slices and padding."""
 
 import itertools
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def reshape(call: Call) -> ir.Value:
 
 
 def _decode(call: Call, codes: list[int], reverse: bool) -> list[ir.Value | list[int]]:
-    """The pieces of the new shape. With `reverse`, codes, axes and pieces all run from the right."""
+    """Expand Reshape's special codes into dimensions. With `reverse`, they are matched from the right."""
 
     def dims(start: int, end: int) -> ir.Value:
         return call.dims(call.x, -end, -start or None) if reverse else call.dims(call.x, start, end)

@@ -1,4 +1,4 @@
-"""Operators that work an element at a time."""
+"""Elementwise operators."""
 
 import onnx_ir as ir
 

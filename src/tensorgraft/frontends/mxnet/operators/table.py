@@ -1,4 +1,4 @@
-"""The table of operators, and what an entry writes its ONNX nodes with."""
+"""The registry of MXNet operator converters, and the builder through which they emit ONNX nodes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ TO_THE_END = 2**63 - 1
 
 
 class Call(Attributes):
-    """One MXNet node on its way to ONNX. Its nodes and constants are named afterwards."""
+    """One MXNet node being converted. The ONNX nodes and constants that it emits are named afterwards."""
 
     def __init__(self, node: Node, inputs: Sequence[ir.Value]) -> None:
         super().__init__(node)
@@ -34,7 +34,7 @@ class Call(Attributes):
         return self.operands(1)[0]
 
     def require_shape(self, value: ir.Value, *shape: int | None) -> None:
-        """Catches a parameter of another model. None is any size."""
+        """Check a parameter's shape, to catch one from another model. None matches any size."""
         if value.const_value is not None:
             found = value.const_value.shape.numpy()
             if len(found) != len(shape) or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
@@ -88,7 +88,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def converts(*ops: str, weighted: bool = False, labelled: bool = False) -> Callable[[Converter], Converter]:
-    """Enters a function in the table. It returns outputs of nodes that it has added."""
+    """Register a converter, which returns outputs of the ONNX nodes that it has added."""
 
     def register(convert: Converter) -> Converter:
         OPERATORS.update(dict.fromkeys(ops, Operator(convert, weighted, labelled)))
