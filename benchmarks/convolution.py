@@ -24,7 +24,7 @@ import torch
 
 import tensorgraft as tg
 from tensorgraft.backends.cuda.build import build
-from tensorgraft.backends.cuda.jobs.job import power_above
+from tensorgraft.backends.cuda.jobs.job import next_power_of_2
 from tensorgraft.ops.problem import Options, check
 from tensorgraft.ops.programs import programs
 from tensorgraft.runtime.device import resolve
@@ -262,7 +262,7 @@ def build_ours(cases: Sequence[Case]) -> None:
         )
         options = Options((1,) * 4, case.padding, (1,) * 4, 1, "Relu", 0.2, "NHWC", "OHWI", False)
         work += programs(check(operands, options)[0])
-    device, batch = resolve("cuda"), power_above(cases[0].batch)
+    device, batch = resolve("cuda"), next_power_of_2(cases[0].batch)
     build(work, target=device.target, gpu=device.gpu, batches=(batch, batch, batch))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorgraft as tg
-from tensorgraft.backends.cuda import targets, tuner
+from tensorgraft.backends.cuda import autotune, targets
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.registry import backend_for
@@ -45,11 +45,11 @@ def main() -> None:
     arguments = parser.parse_args()
 
     gpu = open_gpu(0)
-    target = replace(targets.find(gpu.target), processors=gpu.processors)
-    table = tuner.Table(target)
+    target = replace(targets.find(gpu.target), sm_count=gpu.processors)
+    table = autotune.Table(target)
     every = [storage for model in arguments.models for storage in storages(model, arguments.precisions)]
     jobs = [(job, BATCHES) for storage in every for start in options(storage, target) for job in start]
-    table.update(tuner.measure(jobs, target, table, gpu))
+    table.update(autotune.measure(jobs, target, table, gpu))
 
 
 if __name__ == "__main__":

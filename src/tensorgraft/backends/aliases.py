@@ -1,4 +1,4 @@
-"""Finding the tensors that can be runs of channels in one buffer, so that their layers need no kernel."""
+"""Aliasing: channel slices, concatenations and reshapes that share a buffer, and so need no kernel."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

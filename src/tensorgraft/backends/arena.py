@@ -1,4 +1,4 @@
-"""Placing tensors in one block of memory. Those that are never alive together share it."""
+"""The memory planner: offsets in one arena, where tensors with disjoint lifetimes share space."""
 
 import functools
 from collections.abc import Mapping

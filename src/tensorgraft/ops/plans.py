@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorgraft.backends.cuda.build import build
-from tensorgraft.backends.cuda.jobs.job import power_above
+from tensorgraft.backends.cuda.jobs.job import next_power_of_2
 from tensorgraft.ops.problem import Problem
 from tensorgraft.ops.programs import WEIGHTS, programs
 from tensorgraft.runtime import fork
@@ -64,7 +64,7 @@ def resources(device: Device) -> Resources:
 
 def pipeline(device: Device, problem: Problem, batch: int) -> Pipeline:
     """It runs any batch size, and is tuned for the power of two at or above this one."""
-    return _pipeline(device, problem, power_above(batch))
+    return _pipeline(device, problem, next_power_of_2(batch))
 
 
 @functools.lru_cache(KEPT)

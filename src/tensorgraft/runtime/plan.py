@@ -56,7 +56,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel argument: a matrix in the weights or the arena, described to the GPU's copy engine."""
+    """A kernel argument: a matrix in the weights or the arena, as a TMA descriptor (CUtensorMap)."""
 
     pointer: Pointer
     itemsize: int
@@ -72,7 +72,7 @@ class TensorMap:
 
 
 class Mapped(NamedTuple):
-    """A `TensorMap` as one call has it."""
+    """A `TensorMap` with the address and the number of rows of one call."""
 
     map: TensorMap
     address: int
@@ -86,7 +86,7 @@ class Grid:
     rows: int  # at batch 1
     tile_rows: int
     tiles_across: int
-    most: int = 2**31 - 1  # a kernel that sets this has each block take several tiles
+    most: int = 2**31 - 1  # a persistent kernel sets it to the SM count, and loops over the tiles
 
     def tiles(self, batch: int, sizes: Sizes = ()) -> int:
         return -(-resolve(self.rows, sizes) * batch // self.tile_rows) * resolve(self.tiles_across, sizes)

@@ -57,7 +57,7 @@ def stem_with_a_pool(b):
 
 
 def pool_with_an_epilogue(b):
-    """It stores a wider type, whose channels are dealt in another order."""
+    """It stores a wider type, whose channels are permuted in another order."""
     x = b.conv(b.input(5, 7, 24), 32, epilogue=apply("Mul", apply("Sub", RESULT, 1), 0.5))
     return b.pool(x, "max", window((2, 3), stride=(2, 1)), epilogue=apply("Neg", RESULT), dtype=FLOAT32)
 

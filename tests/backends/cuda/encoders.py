@@ -105,7 +105,7 @@ def product_of_one_step(b):
     return b.conv(b.input(300, 1, 128), 384, epilogue=apply("Max", RESULT, 0))
 
 
-LARGE_PRODUCTS = [
+LARGE_GEMMS = [
     ragged_product_with_a_residual_of_another_type, deep_product_with_a_residual_and_a_gate,
     product_of_one_step,
 ]  # fmt: skip

@@ -4,8 +4,8 @@ import subprocess
 import numpy as np
 import pytest
 
+from tensorgraft.backends.cuda import autotune, compiler, targets
 from tensorgraft.backends.cuda import build as building
-from tensorgraft.backends.cuda import compiler, targets, tuner
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
 from tensorgraft.errors import DeviceError
@@ -124,7 +124,7 @@ def test_worker_reports_a_failure_and_goes_on():
     try:
         for _ in range(2):
             with pytest.raises(WorkerError, match="missing"):
-                worker.call("compile", description='{"kernel": "products.missing"}', target="sm_90")
+                worker.call("compile", description='{"kernel": "gemm.missing"}', target="sm_90")
     finally:
         worker.close()
 
@@ -134,7 +134,7 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
     b.conv(b.input(14, 14, 256, zero_points=False), 256, programs.window(3, before=1))
     [job] = building.options(building.Storage(b.program("t2"), flexible=False), targets.find("sm_80"))[1]
     target = targets.find("sm_90")
-    small, large = (tuner.Table(target).lookup(job, batch).tactic for batch in (1, 100))
+    small, large = (autotune.Table(target).lookup(job, batch).tactic for batch in (1, 100))
     assert {small, large} <= set(job.tactics(target))
     assert small.rows * small.columns < large.rows * large.columns
 
@@ -142,13 +142,13 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
 def test_a_timing_at_a_large_batch_does_not_win_a_small_one():
     b, target = programs.Builder("int8"), targets.find("sm_90")
     b.conv(b.input(14, 14, 1024), 256)
-    portable, resident = building.options(building.Storage(b.program("t2"), flexible=False), target)[1]
+    portable, persistent = building.options(building.Storage(b.program("t2"), flexible=False), target)[1]
 
     def fastest(batch):
-        known = {job: tuner.Table(target).lookup(job, batch) for job in (portable, resident)}
-        return min(known, key=lambda job: next(tuner.ranked(job, batch, target, known[job])).microseconds)
+        known = {job: autotune.Table(target).lookup(job, batch) for job in (portable, persistent)}
+        return min(known, key=lambda job: next(autotune.ranked(job, batch, target, known[job])).microseconds)
 
-    assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, resident]
+    assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, persistent]
 
 
 @pytest.mark.gpu
@@ -158,20 +158,20 @@ def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
     [plan] = build([program], **options)
     inputs = programs.inputs(program, 5)
     programs.assert_matches(program, run(plan, inputs, "cuda"), reference.run(program, inputs))
-    forbid(monkeypatch, tuner, "compile_all")
+    forbid(monkeypatch, autotune, "compile_all")
     assert build([program], **options) == [plan]
     np.testing.assert_equal(run(plan, inputs, "cuda"), run(plan, inputs, "cuda"))
 
 
-@pytest.mark.parametrize("case", encoders.LARGE_PRODUCTS[:2])
-def test_resident_blocks_compile_and_fit_hopper(case):
+@pytest.mark.parametrize("case", encoders.LARGE_GEMMS[:2])
+def test_the_tma_gemm_compiles_and_fits_hopper(case):
     target, storage = targets.find("sm_90"), building.Storage(programs.make(case, "int8"), flexible=False)
     [job] = [job for jobs in building.options(storage, target) for job in jobs[1:2]]
     [kernel] = compiler.compile_all(map(job.description, job.tactics(target)), target).values()
     assert kernel.threads == 384
 
 
-def test_integer_products_overlap_their_loads_as_float_ones_do(tmp_path):
+def test_integer_gemms_overlap_their_loads_as_float_ones_do(tmp_path):
     triton = pytest.importorskip("triton")
 
     def waits(dtype):

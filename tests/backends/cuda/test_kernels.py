@@ -91,16 +91,16 @@ def test_chains_of_other_widths_match_the_reference(width, following, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "float16", "bfloat16"])
-@pytest.mark.parametrize("case", encoders.LARGE_PRODUCTS)
-def test_resident_blocks_give_the_bits_of_the_portable_product(case, dtype):
+@pytest.mark.parametrize("case", encoders.LARGE_GEMMS)
+def test_the_tma_gemm_gives_the_bits_of_the_portable_one(case, dtype):
     if resolve("cuda").target != "sm_90":
         pytest.skip("needs Hopper")
     program = programs.make(case, dtype)
-    portable, resident, *_ = each_way(program, "cuda", limit=1)
-    assert "product" in {kernel.entry for kernel in resident.kernels.values()}
-    assert_runs_right(program, resident, "cuda")
-    inputs = programs.inputs(program, 150)  # several tiles for each processor
-    np.testing.assert_equal(run(resident, inputs, "cuda"), run(portable, inputs, "cuda"))
+    portable, persistent, *_ = each_way(program, "cuda", limit=1)
+    assert "tma_gemm" in {kernel.entry for kernel in persistent.kernels.values()}
+    assert_runs_right(program, persistent, "cuda")
+    inputs = programs.inputs(program, 150)  # several tiles for each SM
+    np.testing.assert_equal(run(persistent, inputs, "cuda"), run(portable, inputs, "cuda"))
 
 
 def test_int8_rounds_half_to_even_and_saturates(device):

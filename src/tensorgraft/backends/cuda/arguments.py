@@ -1,7 +1,7 @@
-"""What kernels are called with.
+"""The arguments of kernels.
 
-Arguments are nested tuples. A `Stored`, `Packed` or `Number` leaf is passed at run time and reaches the
-kernel as a pointer or a scalar. Every other leaf is compiled in.
+Arguments are nested named tuples. A `Stored`, `Packed`, `TmaMatrix` or `Number` leaf is passed at run time,
+as a pointer, a TMA descriptor or a scalar. Every other leaf is a compile-time constant.
 """
 
 from collections.abc import Iterator
@@ -18,14 +18,14 @@ _TRITON_TYPES = {
     "float8_e4m3fn": "fp8e4nv", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32",
 }  # fmt: skip
 
-BORDER_COPIES = 128  # many loads of one address would queue up in the cache
-GROUP_REGISTERS = 232, 232, 160, 112  # for each thread, in blocks of one to four groups that share a `Tape`
-ROOMS = 3  # for each such group, in a chain
+BORDER_COPIES = 128  # spreads the loads of padding over many addresses, which L2 serves in parallel
+WARPGROUP_REGISTERS = 232, 232, 160, 112  # per thread, for blocks of one to four consumer warpgroups
+STAGING_BUFFERS = 3  # per consumer warpgroup, in a fused chain
 
 
 @dataclass(frozen=True)
 class Stored:
-    """The address of a tensor."""
+    """A pointer to an activation tensor."""
 
     buffer: str  # named after one of the tensors in it
     dtype: np.dtype[Any]
@@ -34,21 +34,21 @@ class Stored:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """The address of an array in the plan's weights."""
+    """A pointer to a constant array in the plan's weights."""
 
     array: NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Supplied(Packed):
-    """The address of a parameter, which has the shape and type of `array`. At rank 0, its value."""
+    """A pointer to an array that is given at each run, shaped as `array`. A scalar is passed by value."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Tiled:
-    """A matrix that the copy engine moves a tile at a time. Beyond the edges it reads zeros."""
+class TmaMatrix:
+    """A row-major matrix that TMA copies a tile at a time. Out-of-bounds elements read as zero."""
 
     pointer: Stored | Packed
     rows: int  # of a tensor, at batch 1
@@ -83,11 +83,11 @@ class Source:
     text: str
 
 
-# The fields below are typed `Any` where the host holds a leaf and the kernel sees its value.
+# Fields typed `Any` hold a leaf on the host, and its run-time value inside the kernel.
 
 
 class Rows(NamedTuple):
-    """A tensor in memory: rows of channels."""
+    """A channels-last tensor, seen as a matrix with a row for each pixel or token."""
 
     pointer: Any
     pitch: Any  # elements from one row to the next
@@ -95,7 +95,10 @@ class Rows(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """A window's path along height or width."""
+    """A sliding window along height or width.
+
+    `extent` is the input's size and `steps` the output's. `before` and `after` are the padding.
+    """
 
     extent: Any
     steps: Any
@@ -115,11 +118,11 @@ class Image(NamedTuple):
     width: Any
     down: Axis
     across: Axis
-    direct: bool  # whether each output row reads just the input row of the same number
+    direct: bool  # whether it is a plain GEMM operand: output row i reads only input row i
 
 
 class Filter(NamedTuple):
-    """Weights of a dense or grouped convolution: for each output channel, a row of taps by `span`."""
+    """Packed weights of a dense or grouped convolution: a row for each output channel, of taps by `span`."""
 
     pointer: Any
     pitch: int
@@ -132,7 +135,7 @@ class Filter(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """A generated function, and what it reads."""
+    """A generated elementwise Triton function, and the constants and tensors that it reads."""
 
     function: Any
     vectors: tuple[Any, ...]  # a float32 for each channel; the kernel loads these for it
@@ -141,14 +144,16 @@ class Formula(NamedTuple):
 
 
 class Reduction(NamedTuple):
+    """The values to reduce, and how they lie in memory."""
+
     operand: Formula
     length: Any  # values for each result
     inner: Any  # rows from one value to the next
     unroll: int
 
 
-class Factors(NamedTuple):
-    """Stacks of matrices to multiply."""
+class MatMulOperands(NamedTuple):
+    """The operands of a batched GEMM between two activations."""
 
     left: Rows
     right: Rows
@@ -159,7 +164,7 @@ class Factors(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """The tensors of attention: a row for each token, with the heads side by side."""
+    """Queries, keys and values: each has a row for each token, with the heads side by side."""
 
     query: Rows
     key: Rows
@@ -176,7 +181,7 @@ class Heads(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """What is done to the products of queries and keys."""
+    """The scale and the masks that are applied to attention scores before the softmax."""
 
     scale: Any
     mask: Formula | None  # its rows count sequences, then the heads and the queries if it varies with them
@@ -186,8 +191,8 @@ class Scores(NamedTuple):
     guarded: bool
 
 
-class Spread(NamedTuple):
-    """Rows to normalise."""
+class NormOperand(NamedTuple):
+    """The input of a layer or RMS normalisation. A row of `length` channels is loaded in `parts` pieces."""
 
     operand: Formula
     length: int
@@ -197,29 +202,29 @@ class Spread(NamedTuple):
 
 
 class Output(NamedTuple):
-    """Where a layer's result goes, and the epilogue on its way there."""
+    """A layer's output tensor, and the epilogue that is applied before the store."""
 
     pointer: Any
     pitch: Any
     width: Any
     channels: Any
-    side: Rows | None  # a tensor of the output's shape, which kernels fetch early
+    side: Rows | None  # the side input: a residual of the output's shape, loaded before the main loop
     epilogue: Formula
     zero_fill: bool  # whether to clear the channels between `channels` and `width`
-    tf32: bool  # whether to round for a TF32 product, which would truncate
+    tf32: bool  # whether to round to TF32, because the tensor cores that read it would truncate
 
 
-class Copies(NamedTuple):
-    """The factors of a product, for the copy engine."""
+class GemmOperands(NamedTuple):
+    """The TMA descriptors of a GEMM's operands, and its number of K `steps`."""
 
     x: Any
     weights: Any
     steps: int
-    sides: int  # tiles of the side input that each group of warps holds
+    sides: int  # staging buffers for the side input, per consumer warpgroup
 
 
-class Tape(NamedTuple):
-    """Blocks of weights for the copy engine: a convolution's, then those of the 1x1 convolutions after it."""
+class WeightStream(NamedTuple):
+    """Weights as 4 KiB blocks, in the order TMA loads them: a convolution's, then its 1x1 successors'."""
 
     blocks: Any
     vectors: int  # blocks that come first, and hold the epilogues' vectors
@@ -227,8 +232,8 @@ class Tape(NamedTuple):
     each: int  # blocks in one such step
 
 
-class Patches(NamedTuple):
-    """The windows of an int8 convolution, as an `Image` that is measured in words of four bytes."""
+class Im2col(NamedTuple):
+    """The input of an INT8 convolution, from which im2col tiles are gathered. Sizes count 4-byte words."""
 
     pointer: Any
     pitch: int
@@ -236,19 +241,19 @@ class Patches(NamedTuple):
     across: Axis
     direct: bool
     span: int  # of one tap
-    pieces: int  # of 16 words, in a whole window
+    fragments: int  # K in fragments of 16 words, over the whole window
     border: Any  # one tap's zero points, unless they are 0
-    stride: int  # the input for each output row, if that is all there is to read; else 0
+    stride: int  # input words per output row where the input is read whole, for prefetching; else 0
 
 
-class Links(NamedTuple):
-    """A convolution of `x`, and the 1x1 convolutions after it."""
+class ConvChain(NamedTuple):
+    """A convolution of `x`, and up to two 1x1 convolutions fused after it."""
 
-    x: Patches
+    x: Im2col
     first: Output
     second: Any = None
     third: Any = None
-    y: Any = None  # the patches of a shortcut, whose output is the second's side input
+    y: Any = None  # the input of a shortcut convolution, whose output is the second's side input
     bypassed: Any = None
     sampled: tuple[Axis, ...] = ()  # a strided 1x1 window, under which alone the second's output is stored
     # Triton 3.6 loses the constants of nested records that no plain field follows.
@@ -258,44 +263,54 @@ class Links(NamedTuple):
 
 
 class Tactic(NamedTuple):
-    """One way to run a kernel: the tile that each block computes, and how."""
+    """A kernel configuration that autotuning chooses among.
+
+    For a GEMM, `rows`, `columns` and `depth` are the M, N and K of a block's tile, and `stages` is the depth
+    of the software pipeline.
+    """
 
     rows: int
     columns: int
     depth: int = 1
     warps: int = 4
     stages: int = 1
-    dealt: bool = False  # see `kernels.tiles`
-    early: bool = False  # whether per-channel vectors, or a whole `Tape`, load before the main loop
+    permuted: bool = (
+        False  # whether output channels are permuted so that stores skip shared memory: see `kernels.tiles`
+    )
+    preload: bool = (
+        False  # whether per-channel vectors, or all of a `WeightStream`, load before the main loop
+    )
 
 
 class Run(NamedTuple):
-    """What every kernel is told last."""
+    """The last argument of every kernel: the batch size and the programmatic dependent launch settings."""
 
-    overlap: Any  # whether the GPU can start a kernel while the one before it ends
-    ahead: Any  # weights of the next kernel, to bring into the cache
-    ahead_bytes: Any
-    beckons: Any  # whether the next kernel may start at once, and wait on the processors
-    # Kernels take turns to go through the batch backwards, and so start on what is still in the cache.
+    dependent_launch: Any  # whether the GPU has programmatic dependent launch (sm_90 and newer)
+    prefetch: Any  # the next kernel's weights, to prefetch into L2
+    prefetch_bytes: Any
+    launches_dependents: Any  # whether to let the next kernel's blocks start before this one's finish
+    # Every other kernel visits its tiles in reverse, so it starts on the data that is still in L2.
     backwards: Any
     batch: Any
 
 
-def run_arguments(step: int, ahead: Any, ahead_bytes: int = 0, beckons: bool = False) -> tuple[Any, ...]:
-    """What is passed for the `Run` of the so-manyth launch, before the batch size."""
-    return ahead, ahead_bytes, int(beckons), step % 2
+def run_arguments(
+    step: int, prefetch: Any, prefetch_bytes: int = 0, launches_dependents: bool = False
+) -> tuple[Any, ...]:
+    """The run-time fields of `Run` for launch number `step`, without the batch size."""
+    return prefetch, prefetch_bytes, int(launches_dependents), step % 2
 
 
 def value_of(size: int | Number) -> int:
     return cast(int, size.value) if isinstance(size, Number) else size  # `int` would fix a `Size`
 
 
-def tiled(tensor: Rows | Image | Output, rows: int, tile: tuple[int, int]) -> Tiled:
-    return Tiled(tensor.pointer, rows, tensor.width, tensor.pitch, tile)
+def tma_matrix(tensor: Rows | Image | Output, rows: int, tile: tuple[int, int]) -> TmaMatrix:
+    return TmaMatrix(tensor.pointer, rows, tensor.width, tensor.pitch, tile)
 
 
 def describe(argument: Any) -> Any:
-    """All that the compiler needs to know of an argument, as JSON values."""
+    """An argument's compile-time signature, as JSON values."""
     match argument:
         case tuple(_fields=fields):  # type: ignore[misc]
             return {"fields": dict(zip(fields, map(describe, argument), strict=True))}
@@ -305,7 +320,7 @@ def describe(argument: Any) -> Any:
             return {"type": "fp32"}
         case Stored(dtype=dtype) | Packed(array=np.ndarray(dtype=dtype)):
             return {"type": f"*{_TRITON_TYPES[dtype.name]}"}
-        case Tiled(dtype=dtype, tile=(rows, columns)):
+        case TmaMatrix(dtype=dtype, tile=(rows, columns)):
             layout = f"NVMMASharedLayout({columns * dtype.itemsize}, {8 * dtype.itemsize}, 2)"
             return {"type": f"tensordesc<{_TRITON_TYPES[dtype.name]}[{rows}, {columns}],{layout}>"}
         case Number(value=value):
@@ -315,7 +330,7 @@ def describe(argument: Any) -> Any:
     return argument
 
 
-def passed(argument: Any) -> Iterator[Stored | Packed | Tiled | int]:
+def passed(argument: Any) -> Iterator[Stored | Packed | TmaMatrix | int]:
     """The leaves that are passed at run time, in order, with numbers as their 32 bits."""
     match argument:
         case tuple():
@@ -323,14 +338,14 @@ def passed(argument: Any) -> Iterator[Stored | Packed | Tiled | int]:
                 yield from passed(item)
         case Stored() | Packed():
             yield argument
-        case Tiled():
+        case TmaMatrix():
             yield from (argument, 0, 0, 0, 0)  # Triton adds the shape and strides, which no kernel reads
         case Number(value=value):
             yield int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value % 2**32
 
 
 def pointers(argument: Any) -> Iterator[Stored | Packed]:
-    """All the memory that is passed."""
+    """Every buffer that the arguments point to."""
     for leaf in passed(argument):
         if not isinstance(leaf, int):
-            yield leaf.pointer if isinstance(leaf, Tiled) else leaf
+            yield leaf.pointer if isinstance(leaf, TmaMatrix) else leaf

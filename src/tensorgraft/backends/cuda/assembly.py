@@ -14,11 +14,11 @@ from tensorgraft.backends.cuda.arguments import (
     Stored,
     Supplied,
     Tactic,
-    Tiled,
+    TmaMatrix,
     passed,
     pointers,
 )
-from tensorgraft.backends.cuda.handover import handovers
+from tensorgraft.backends.cuda.dependent_launch import dependent_launch_arguments
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
@@ -63,13 +63,13 @@ def assemble(
         batched=program.batched,
         max_batch=_max_batch(storage),
         kernels={launch.kernel: kernels[launch.kernel] for each in schedules for launch in each.launches},
-        weights=b"".join(weights.pieces),
+        weights=b"".join(weights.chunks),
         schedules=schedules,
     )
 
 
 def _max_batch(storage: Storage) -> int:
-    """The most that 32-bit indices reach, among the sizes whose slices leave every port aligned."""
+    """The largest batch that 32-bit indices can address, and whose slices keep every port aligned."""
     sample_bytes = (np.gcd.reduce(np.ravel(column_of(storage.buffer_bytes(port)))) for port in storage.ports)
     step = ALIGNMENT // math.gcd(ALIGNMENT, *sample_bytes)
     elements = {
@@ -86,10 +86,10 @@ def _max_batch(storage: Storage) -> int:
 
 
 class _Weights:
-    """Arrays laid end to end, each once."""
+    """The plan's weights: arrays laid end to end, with duplicates stored once."""
 
     def __init__(self) -> None:
-        self.pieces: list[bytes | memoryview] = []  # views, as they may come to gigabytes
+        self.chunks: list[bytes | memoryview] = []  # views, as they may come to gigabytes
         self._size = 0
         self._by_identity: dict[Packed, int] = {}
         self._by_digest: dict[bytes, int] = {}
@@ -99,7 +99,7 @@ class _Weights:
             content = packed.array.ravel().view("uint8").data
             if (digest := hashlib.sha256(content).digest()) not in self._by_digest:
                 self._by_digest[digest] = self._size
-                self.pieces += content, bytes(-len(content) % CACHE_LINE)
+                self.chunks += content, bytes(-len(content) % CACHE_LINE)
                 self._size += round_up(len(content), CACHE_LINE)
             self._by_identity[packed] = self._by_digest[digest]
         return self._by_identity[packed]
@@ -125,17 +125,17 @@ def _schedule(
                 return Pointer("arena", offsets[name], within)
         return Pointer("port", ports.index(leaf.buffer))
 
-    def argument(leaf: Stored | Packed | Tiled | int) -> Pointer | TensorMap | int:
-        if isinstance(leaf, Tiled):
+    def argument(leaf: Stored | Packed | TmaMatrix | int) -> Pointer | TensorMap | int:
+        if isinstance(leaf, TmaMatrix):
             return leaf.map(pointer(leaf.pointer))
         return leaf if isinstance(leaf, int) else pointer(leaf)
 
-    handover = handovers(route, batch, target, weights.offset)
+    runs = dependent_launch_arguments(route, batch, target, weights.offset)
     launches = tuple(
         Launch(
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=kernel_key(job.description(tactic)),
-            arguments=(*map(argument, passed((job.arguments, job.rows))), *handover[step]),
+            arguments=(*map(argument, passed((job.arguments, job.rows))), *runs[step]),
             grid=job.grid(tactic),
             work=work(job, tactic),
         )
@@ -152,7 +152,7 @@ def _place(storage: Storage, jobs: Sequence[Job]) -> tuple[dict[str, int], int]:
             if isinstance(leaf, Stored) and leaf.buffer not in storage.ports:
                 uses.setdefault(leaf.buffer, []).append(step)
 
-    # An output takes the place of an input that nothing else needs, so both fit in less cache.
+    # An output overwrites an input that nothing reads later, which halves their footprint in L2.
     home = {name: name for name in uses}
     for step, job in enumerate(jobs):
         for written, read in job.in_place:

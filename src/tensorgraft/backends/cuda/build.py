@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tensorgraft.backends.cuda import lengths, targets, tuner
+from tensorgraft.backends.concat_layout import with_concats_in_place
+from tensorgraft.backends.cuda import autotune, lengths, targets
 from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.assembly import Route, assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.backends.joins import with_joins_in_place
 from tensorgraft.ir.family import Family
 from tensorgraft.ir.program import Program
 from tensorgraft.runtime.plan import Kernel, Plan
@@ -38,29 +38,29 @@ def build(
     """
     card = targets.find(target)
     if gpu:
-        card = replace(card, processors=gpu.processors)
-    table, kernels = tuner.Table(card), dict(stock or {})
-    storages = [Storage(with_joins_in_place(program), flexible=stock is not None) for program in programs]
+        card = replace(card, sm_count=gpu.processors)
+    table, kernels = autotune.Table(card), dict(stock or {})
+    storages = [Storage(with_concats_in_place(program), flexible=stock is not None) for program in programs]
     work = [
         (each, options(each, card), _ladder(*batches) if each.program.batched else [1]) for each in storages
     ]
     unfit: set[tuple[Job, Tactic]] = set()
     for (_, starts, _), others in zip(work, ends, strict=False):
-        stored = (Storage(with_joins_in_place(program), flexible=False) for program in others)
+        stored = (Storage(with_concats_in_place(program), flexible=False) for program in others)
         unfit |= lengths.unfit(starts, (options(each, card) for each in stored), card)
-    jobs = (each for _, starts, sizes in work for each in tuner.contenders(starts, sizes, card, table))
-    timed = tuner.measure(jobs, card, table, gpu) if gpu and stock is None else {}
-    too_large: set[str] = set()
+    jobs = (each for _, starts, sizes in work for each in autotune.candidates(starts, sizes, card, table))
+    timed = autotune.measure(jobs, card, table, gpu) if gpu and stock is None else {}
+    unusable: set[str] = set()
 
-    def choose(job: Job, batch: int) -> tuner.Choice | None:
-        known = timed.get((job.shape, job.images * batch)) or table.lookup(job, batch)
-        choices = partial(tuner.ranked, job, batch, card, known)
+    def choose(job: Job, batch: int) -> autotune.Choice | None:
+        known = timed.get((job.timing_key, job.images * batch)) or table.lookup(job, batch)
+        choices = partial(autotune.ranked, job, batch, card, known)
         if stock:
             stocked = next((c for c in choices() if kernel_key(job.description(c.tactic)) in stock), None)
             if stocked or len(job.layers) > 1:  # fusing is not worth a compilation
                 return stocked
         fitting = (c for c in choices() if (job, c.tactic) not in unfit)
-        return next((c for c in fitting if job.description(c.tactic) not in too_large), None)
+        return next((c for c in fitting if job.description(c.tactic) not in unusable), None)
 
     # How much shared memory a kernel needs is only known for certain once it is compiled.
     while True:
@@ -75,7 +75,7 @@ def build(
             return [assemble(*pair, kernels, target) for pair in zip(storages, routes, strict=True)]
         compiled = compile_all(missing, card)
         kernels |= {kernel_key(text): kernel for text, kernel in compiled.items()}
-        too_large |= set(missing) - compiled.keys()
+        unusable |= set(missing) - compiled.keys()
 
 
 def build_for_lengths(
@@ -99,15 +99,15 @@ def build_for_lengths(
 
 
 def _ladder(smallest: int, usual: int, largest: int) -> list[int]:
-    """The batch sizes to choose tactics for: the three given, and the powers of two among them."""
+    """The batch sizes to autotune for: the three given, and the powers of two between them."""
     powers = (1 << n for n in range(largest.bit_length()))
     return sorted({max(size, 1) for size in (smallest, usual, largest, *powers) if size >= smallest})
 
 
 def _fastest_route(
-    starts: Sequence[Sequence[Job]], batch: int, choose: Callable[[Job, int], tuner.Choice | None]
+    starts: Sequence[Sequence[Job]], batch: int, choose: Callable[[Job, int], autotune.Choice | None]
 ) -> Route:
-    """The jobs that cover every layer once in the least time."""
+    """The sequence of jobs that covers every layer once in the least time, by dynamic programming."""
     time_from, first = {len(starts): 0.0}, {}
     for position in reversed(range(len(starts))):
         ways = [

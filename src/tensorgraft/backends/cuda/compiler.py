@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import queue
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +10,20 @@ from contextlib import ExitStack
 
 from tensorgraft.backends.cuda import cache
 from tensorgraft.backends.cuda.targets import Target, require
-from tensorgraft.backends.cuda.worker import Worker
+from tensorgraft.backends.cuda.worker import UnsupportedTritonError, Worker
 from tensorgraft.progress import track
 from tensorgraft.runtime import cpus
 from tensorgraft.runtime.plan import INTERPRETER, Kernel
 
+_log = logging.getLogger(__name__)
 _MOST_WORKERS = 32  # each takes some 300 MB
 
 
 def compile_all(descriptions: Iterable[str], target: Target) -> dict[str, Kernel]:
-    """The kernel for each description, leaving out those that need more shared memory than the target has."""
+    """The kernel for each description that can run on the target.
+
+    Left out are those that need too much shared memory, and optional ones that this Triton cannot compile.
+    """
     require(target.name)
     if target.name == INTERPRETER:
         return {text: Kernel("", text.encode(), threads=0, shared_bytes=0) for text in descriptions}
@@ -26,20 +31,26 @@ def compile_all(descriptions: Iterable[str], target: Target) -> dict[str, Kernel
     compiled = _compile([text for text, entry in entries.items() if entry is None], target)
     kernels = {}
     for text, entry in entries.items():
-        fields = json.loads(entry or compiled[text])
-        kernels[text] = Kernel(**fields | {"code": base64.b64decode(fields["code"])})
+        if found := entry or compiled[text]:
+            fields = json.loads(found)
+            kernels[text] = Kernel(**fields | {"code": base64.b64decode(fields["code"])})
     return {text: kernel for text, kernel in kernels.items() if kernel.shared_bytes <= target.shared_bytes}
 
 
-def _compile(descriptions: list[str], target: Target) -> dict[str, bytes]:
+def _compile(descriptions: list[str], target: Target) -> dict[str, bytes | None]:
     if not descriptions:
         return {}
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
-    def compile_one(text: str) -> bytes:
+    def compile_one(text: str) -> bytes | None:
         worker = idle.get()
         try:
             entry = json.dumps(worker.call("compile", description=text, target=target.name)).encode()
+        except UnsupportedTritonError as error:
+            if not json.loads(text)["optional"]:
+                raise
+            _log.info("A portable kernel takes the place of a faster one: %s", error)
+            return None
         finally:
             idle.put(worker)
         cache.put(target.name + text, entry)

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, Tiled, passed
+from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, TmaMatrix, passed
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.graph.lengths import NotUniform
@@ -47,8 +47,8 @@ def _is_same_call(job: Job, twin: Job) -> bool:
     return all(map(_is_same, *(passed((each.arguments, each.rows)) for each in (job, twin))))
 
 
-def _is_same(a: Stored | Packed | Tiled | int, b: Stored | Packed | Tiled | int) -> bool:
-    if isinstance(a, Tiled) and isinstance(b, Tiled):
+def _is_same(a: Stored | Packed | TmaMatrix | int, b: Stored | Packed | TmaMatrix | int) -> bool:
+    if isinstance(a, TmaMatrix) and isinstance(b, TmaMatrix):
         fixed = not isinstance(a.pitch, Size) and not isinstance(a.width, Size)  # only its rows are looked up
         return fixed and a == replace(b, pointer=a.pointer) and _is_same(a.pointer, b.pointer)
     return are_same([a.array, b.array]) if isinstance(a, Packed) and isinstance(b, Packed) else a == b

@@ -17,10 +17,10 @@ from tensorgraft.ir.size import Size
 
 
 @dataclass(frozen=True)
-class Cells:
-    """An image of few channels, stored padded and with each stride-by-stride cell of pixels as one row.
+class SpaceToDepth:
+    """A few-channel image stored in space-to-depth form: padded, with each stride-by-stride cell as one row.
 
-    The strided convolution that reads it becomes a smaller one with full, aligned rows.
+    The strided convolution that reads it becomes a stride-1 one with a smaller window and aligned rows.
     """
 
     reader: Conv
@@ -35,11 +35,13 @@ class Storage:
         self.program = program
         self.flexible = flexible
         self.ports = program.inputs + program.outputs
-        self.cells = {name: cells for name in program.writer if (cells := self._as_cells(name))}
-        self.aliases = aliases.find(program, apart={*self.ports, *self.cells})
+        self.space_to_depth = {
+            name: cells for name in program.writer if (cells := self._space_to_depth(name))
+        }
+        self.aliases = aliases.find(program, apart={*self.ports, *self.space_to_depth})
 
     def size(self, value: int) -> int | Number:
-        """A size that follows from the input's shape. Compiled in, it gives a faster, less general kernel."""
+        """A size that depends on the input's shape: a constant if it is fixed, else a kernel argument."""
         return Number(value) if self.flexible or isinstance(value, Size) else value
 
     def channel_size(self, name: str, value: int) -> int | Number:
@@ -55,7 +57,7 @@ class Storage:
 
     def width(self, name: str) -> int:
         """The elements in a row of the tensor, with its padding."""
-        tensor, cells = self.program.tensors[name], self.cells.get(name)
+        tensor, cells = self.program.tensors[name], self.space_to_depth.get(name)
         return tensor.channels if name in self.ports else aligned((cells or tensor).channels, tensor)
 
     def pitch(self, name: str) -> int:
@@ -63,7 +65,7 @@ class Storage:
         return max(start + self.width(member) for member, start in self.aliases.buffers[name].items())
 
     def row_count(self, name: str) -> int:
-        tensor, cells = self.program.tensors[name], self.cells.get(name)
+        tensor, cells = self.program.tensors[name], self.space_to_depth.get(name)
         return tensor.image[0] * cells.height * cells.width if cells else tensor.rows
 
     def buffer_elements(self, name: str) -> int:
@@ -84,7 +86,7 @@ class Storage:
         pitch, width = (self.channel_size(name, size) for size in (self.pitch(name), self.width(name)))
         return Rows(self.pointer(name), pitch, width)
 
-    def _as_cells(self, name: str) -> Cells | None:
+    def _space_to_depth(self, name: str) -> SpaceToDepth | None:
         tensor, readers = self.program.tensors[name], self.program.readers[name]
         computed = isinstance(self.program.writer[name], Copy | Pointwise)
         if name in self.ports or len(readers) != 1 or not computed:
@@ -100,4 +102,4 @@ class Storage:
         down, across = -(-size[0] // stride[0]), -(-size[1] // stride[1])
         _, height, width, _ = self.program.tensors[conv.output].image
         channels = stride[0] * stride[1] * tensor.channels
-        return Cells(conv, (down, across), height + down - 1, width + across - 1, channels)
+        return SpaceToDepth(conv, (down, across), height + down - 1, width + across - 1, channels)

@@ -12,8 +12,8 @@ FIRST_WITH_FP8 = 89
 @dataclass(frozen=True)
 class Target:
     name: str
-    shared_bytes: int  # the most that one block may use
-    processors: int  # of a typical card, for builds on a machine without one
+    shared_bytes: int  # the shared memory that one block may use
+    sm_count: int  # of a typical card, for builds on a machine without one
 
     @property
     def capability(self) -> int:
@@ -26,8 +26,8 @@ class Target:
 
 
 _TARGETS = {
-    name: Target(name, shared_kib * 1024, processors)
-    for name, shared_kib, processors in [
+    name: Target(name, shared_kib * 1024, sm_count)
+    for name, shared_kib, sm_count in [
         ("sm_80", 163, 108),
         ("sm_86", 99, 72),
         ("sm_87", 163, 16),

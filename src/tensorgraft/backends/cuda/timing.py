@@ -1,4 +1,4 @@
-"""Timing jobs on the GPU."""
+"""Timing kernels on the GPU, for autotuning."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,7 +6,15 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from tensorgraft.backends.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Packed, Stored, Tactic, Tiled, passed, pointers, run_arguments
+from tensorgraft.backends.cuda.arguments import (
+    Packed,
+    Stored,
+    Tactic,
+    TmaMatrix,
+    passed,
+    pointers,
+    run_arguments,
+)
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu, elapsed_microseconds
 from tensorgraft.runtime.cuda.graph import Call, Function, Graph
@@ -29,12 +37,12 @@ def footprint(job: Job, batch: int) -> dict[Stored | Packed, int]:
 
 
 def _turns(nbytes: int) -> int:
-    """Launches in a round: enough to hide its start, and so few that another process seldom interrupts it."""
+    """Launches per timed graph: enough to hide its launch latency, few enough to be seldom preempted."""
     return 12 if nbytes <= 1 << 25 else 4 if nbytes <= 1 << 28 else 2
 
 
-class Stopwatch:
-    """Times kernels on noise. Everything it takes from the GPU goes back when `cleanup` closes."""
+class KernelTimer:
+    """Times kernels on random data. Its GPU resources are freed when `cleanup` closes."""
 
     def __init__(self, gpu: Gpu, nbytes: int, cleanup: ExitStack) -> None:
         self._gpu, self._cleanup = gpu, cleanup
@@ -57,8 +65,8 @@ class Stopwatch:
             if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:
                 check(cu.cuMemcpyHtoDAsync(address, leaf.array.ctypes.data, leaf.array.nbytes, self._stream))
 
-        def value(leaf: Stored | Packed | Tiled | int) -> int | Mapped:
-            if isinstance(leaf, Tiled):
+        def value(leaf: Stored | Packed | TmaMatrix | int) -> int | Mapped:
+            if isinstance(leaf, TmaMatrix):
                 space = Pointer("arena" if isinstance(leaf.pointer, Stored) else "weights", 0)
                 return leaf.map(space).at(addresses[leaf.pointer], batch)
             return leaf if isinstance(leaf, int) else addresses[leaf]
@@ -99,6 +107,6 @@ class Stopwatch:
 
 
 @contextmanager
-def stopwatch(gpu: Gpu, nbytes: int) -> Iterator[Stopwatch]:
+def kernel_timer(gpu: Gpu, nbytes: int) -> Iterator[KernelTimer]:
     with gpu.current(), ExitStack() as cleanup:
-        yield Stopwatch(gpu, nbytes, cleanup)
+        yield KernelTimer(gpu, nbytes, cleanup)

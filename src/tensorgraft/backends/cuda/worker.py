@@ -1,7 +1,7 @@
-"""A process that runs Triton for this one.
+"""A subprocess that runs Triton.
 
-Triton holds the interpreter lock while it compiles, and chooses between compiling and interpreting as it
-is imported, for the whole process. A worker ends when its input closes, so none outlives its parent.
+Triton holds the GIL while it compiles, and chooses between compiling and interpreting once per process, at
+import. A worker exits when its standard input closes, so none outlives its parent.
 """
 
 import json
@@ -13,9 +13,15 @@ from contextlib import suppress
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from tensorgraft.errors import DeviceError
+
 
 class WorkerError(RuntimeError):
     """Triton failed on a kernel."""
+
+
+class UnsupportedTritonError(DeviceError):
+    """The installed release of Triton lacks something that a kernel needs."""
 
 
 class Worker:
@@ -45,6 +51,10 @@ class Worker:
         if not line:
             raise WorkerError(f"Triton's process ended with status {self._process.wait()}.")
         reply = json.loads(line)
+        if "missing" in reply:
+            raise UnsupportedTritonError(
+                f"{reply['missing']}, which tensorgraft's kernels need. Install Triton 3.6 to 3.9."
+            )
         if "error" in reply:
             raise WorkerError(reply["error"])
         return reply["value"]

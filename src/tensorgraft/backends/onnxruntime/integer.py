@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.onnxruntime import movement, windows
+from tensorgraft.backends.onnxruntime.encodings import clamped, factors, shifted_bias, uniform
+from tensorgraft.backends.onnxruntime.integer_gemm import ONE
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
 from tensorgraft.backends.onnxruntime.nodes import integers
-from tensorgraft.backends.onnxruntime.products import ONE
 from tensorgraft.backends.onnxruntime.simulator import Simulator
 from tensorgraft.backends.onnxruntime.stem import Correlation, aligned
-from tensorgraft.backends.onnxruntime.steps import clamped, factors, shifted_bias, uniform
 from tensorgraft.graph.opset import CONTRIB
 from tensorgraft.ir import phases
 from tensorgraft.ir.expression import Apply, Expression, Load, Result
@@ -44,7 +44,7 @@ class IntegerWriter(Simulator):
         return stored
 
     def conv(self, layer: Conv) -> Placed:
-        return self.integer_product(layer) or super().conv(layer)
+        return self.integer_gemm(layer) or super().conv(layer)
 
     def pool(self, layer: Pool) -> Placed:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
@@ -57,7 +57,7 @@ class IntegerWriter(Simulator):
         ):
             return super().pool(layer)
         rows = self.stored[layer.input].reshaped((source.image[0], pixels, source.channels), self.emit)
-        sums = self.products.column_sums(rows.to(Layout.NHWC, self.emit), pixels, zero)
+        sums = self.gemm.column_sums(rows.to(Layout.NHWC, self.emit), pixels, zero)
         # The count stands alone, so that it can follow a free length.
         mean = self.emit("Div", self.emit("Mul", sums, _encoding(source).scale), np.float32(pixels))
         return Placed(mean, (source.image[0], 1, output.channels))
@@ -114,7 +114,7 @@ class IntegerWriter(Simulator):
             sums = aligned(sums, output.image[2], self.emit)
         images, height, width, channels = output.image
         cells = replace(output, shape=(images, height, width // sums.pixels, channels * sums.pixels))
-        value = self.products.conv(
+        value = self.gemm.conv(
             sums.image.to(Layout.NHWC, self.emit),
             self.zero_point(before.zero),
             sums.weight,

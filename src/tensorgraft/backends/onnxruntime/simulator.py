@@ -8,32 +8,32 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.backends.onnxruntime import attention, transformers
+from tensorgraft.backends.onnxruntime.encodings import factors, shifted_bias
+from tensorgraft.backends.onnxruntime.integer_gemm import IntegerGemm
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
-from tensorgraft.backends.onnxruntime.products import Products
-from tensorgraft.backends.onnxruntime.steps import factors, shifted_bias
 from tensorgraft.backends.onnxruntime.writer import Writer
 from tensorgraft.ir.layer import Attention, Conv, Normalise
 from tensorgraft.ir.tensor import INT8
 
 
 class Simulator(Writer):
-    """It gives the same answers on any processor."""
+    """It gives the same answers on any CPU."""
 
     def conv(self, layer: Conv) -> Placed:
         # Between float convolutions an image has its channels second, and would be transposed twice.
         is_image = (
             len(self.tensors[layer.input].shape) == 4 and self.stored[layer.input].layout is Layout.NCHW
         )
-        return (None if is_image else self.integer_product(layer)) or super().conv(layer)
+        return (None if is_image else self.integer_gemm(layer)) or super().conv(layer)
 
-    def integer_product(self, layer: Conv) -> Placed | None:
+    def integer_gemm(self, layer: Conv) -> Placed | None:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
         if source.dtype != INT8 or not source.encoding or layer.scale is None or not layer.is_product:
             return None
         parts = factors(source.encoding)
         rows = self.stored[layer.input].to(Layout.NHWC, self.emit)
         bias = shifted_bias(layer, parts.shift).astype(np.float32)
-        value = self.products.matrix(
+        value = self.gemm.matrix(
             rows, self.zero_point(parts.zero), layer.weight[:, 0, 0].T, layer.scale, bias
         )
         return Placed(value, (*source.shape[:-1], output.channels))
@@ -49,5 +49,5 @@ class Simulator(Writer):
         return attention.fused(self.emit, factors, mask, layer)
 
     @cached_property
-    def products(self) -> Products:
-        return Products(self.emit)
+    def gemm(self) -> IntegerGemm:
+        return IntegerGemm(self.emit)

@@ -1,4 +1,4 @@
-"""Fits a convolution over few channels, as a network's first is, to kernels that take four at a time."""
+"""Pads a convolution of few input channels, such as a stem, for kernels that take four at a time."""
 
 import math
 from dataclasses import dataclass, replace

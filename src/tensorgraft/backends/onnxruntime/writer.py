@@ -11,9 +11,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.backends.onnxruntime import epilogue, movement, transformers, windows
+from tensorgraft.backends.onnxruntime.encodings import clamped, factors, shifted_bias
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
 from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand, integers
-from tensorgraft.backends.onnxruntime.steps import clamped, factors, shifted_bias
 from tensorgraft.ir.expression import Constant, Expression, Load, Result, loads
 from tensorgraft.ir.layer import (
     Attention,
@@ -25,6 +25,7 @@ from tensorgraft.ir.layer import (
     Lookup,
     MatMul,
     Normalise,
+    Pointwise,
     Pool,
     Reduce,
     Resample,
@@ -96,7 +97,9 @@ class Writer:
                 )
             case Composite():
                 return self._composite(layer)
-        return None
+            case Pointwise():
+                return None
+        raise NotImplementedError(f"There is no ONNX form of a {type(layer).__name__} layer.")
 
     def zero_point(self, zero: int) -> np.generic:
         """An int8 value, in the type that holds int8 tensors."""

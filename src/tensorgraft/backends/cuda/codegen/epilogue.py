@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Formula, Number, Output
 from tensorgraft.backends.cuda.codegen import movement
-from tensorgraft.backends.cuda.codegen.function import Function
+from tensorgraft.backends.cuda.codegen.function import FormulaWriter
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
@@ -32,19 +32,19 @@ _TEMPLATES = {
     "Gelu": "{0} * 0.5 * (1.0 + tl.erf({0} * 0.7071067811865476))",
     "GeluTanh": "{0} * tl.sigmoid({0} * (1.5957691216057308 + 0.07135481627260025 * {0} * {0}))",
 } | {name: f"libdevice.{name.lower()}({{}})" for name in _LIBRARY}  # fmt: skip
-# Quotients that are rounded or compared have to be exact, and those that end in 8 bits can be rough.
+# Division is exact where its result may be rounded or compared, and approximate before an 8-bit store.
 _EXACT = _TEMPLATES | {"Div": "tl.div_rn(*tl.broadcast({}, {}))"}
 _DOUBLED = {
     "Gelu": "twice_gelu({}, 0.80015707, 0.03470090)",  # a minimax fit, right to 3e-4
     "GeluTanh": "twice_gelu({}, 0.79788456, 0.03567741)",
 }
-_ROUGH = _TEMPLATES | {"Sigmoid": "rough_sigmoid({})", "Swish": "rough_swish({})"}
-_ROUGH |= {name: f"{code} * 0.5" for name, code in _DOUBLED.items()}
+_APPROXIMATE = _TEMPLATES | {"Sigmoid": "approx_sigmoid({})", "Swish": "approx_swish({})"}
+_APPROXIMATE |= {name: f"{code} * 0.5" for name, code in _DOUBLED.items()}
 _SIXTEEN_BITS = _EXACT | {
-    "Gelu": "close_gelu({}, 0.79750788, 0.03700565, -0.00035151730)",  # right to 3e-5
-    "GeluTanh": "close_gelu({}, 0.79788456, 0.03567741, 0)",
+    "Gelu": "accurate_gelu({}, 0.79750788, 0.03700565, -0.00035151730)",  # right to 3e-5
+    "GeluTanh": "accurate_gelu({}, 0.79788456, 0.03567741, 0)",
 }
-_BY_OUTPUT = {INT8: _ROUGH, FLOAT8: _ROUGH, FLOAT16: _SIXTEEN_BITS, BFLOAT16: _SIXTEEN_BITS}
+_BY_OUTPUT = {INT8: _APPROXIMATE, FLOAT8: _APPROXIMATE, FLOAT16: _SIXTEEN_BITS, BFLOAT16: _SIXTEEN_BITS}
 
 
 def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes: int = 1) -> Output:
@@ -54,9 +54,9 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
     """
     name, tensors = layer.output, storage.program.tensors
     tensor = tensors[name]
-    f = Function(storage, tensor.shape, len(tensor.shape) - axes, exact=tensor.encoding is None)
+    f = FormulaWriter(storage, tensor.shape, len(tensor.shape) - axes, exact=tensor.encoding is None)
     whole = [other for other in loads(layer.epilogue) if tensors[other].shape == tensor.shape]
-    side = whole[0] if whole and axes == 1 and name not in storage.cells else None
+    side = whole[0] if whole and axes == 1 and name not in storage.space_to_depth else None
     translator = _Translator(
         f, lambda: _result(f, layer, result or Affine()), side, _BY_OUTPUT.get(tensor.dtype, _EXACT)
     )
@@ -86,12 +86,12 @@ def formula(
     storage: Storage, expression: Expression, shape: tuple[int, ...], lookup: Lookup | None = None
 ) -> Formula:
     """An expression of loads and constants, and of a look-up's result, evaluated over that shape."""
-    f = Function(storage, shape, len(shape) - 1, exact=True)
+    f = FormulaWriter(storage, shape, len(shape) - 1, exact=True)
     result = partial(movement.looked_up, f, lookup) if lookup else lambda: ("result", Affine())
     return f.returning(_Translator(f, result, None, _EXACT).real(expression))
 
 
-def _result(f: Function, layer: Layer, computed: Affine) -> tuple[str, Affine]:
+def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affine]:
     match layer:
         case Copy():
             return movement.copied(f, layer)
@@ -123,7 +123,7 @@ def _swished(node: Expression) -> Expression | None:
 class _Translator:
     def __init__(
         self,
-        f: Function,
+        f: FormulaWriter,
         result: Callable[[], tuple[str, Affine]],
         side: str | None,
         templates: Mapping[str, str],

@@ -1,4 +1,4 @@
-"""A function of `row` and `channel` being written, and the arguments that it reads."""
+"""Writing one elementwise Triton function of `row` and `channel`, and collecting the operands it reads."""
 
 import math
 from collections.abc import Sequence
@@ -26,10 +26,10 @@ def strides_of(shape: Sequence[int], pitch: int) -> list[int]:
     return [math.prod(shape[axis + 1 : -1]) * pitch for axis in range(len(shape) - 1)] + [1]
 
 
-class Function:
-    """It is evaluated over `shape`: `row` counts through the axes before `split`, and `channel` the rest.
+class FormulaWriter:
+    """A function evaluated over `shape`: `row` indexes the axes before `split`, and `channel` the rest.
 
-    Its methods add lines, and return code for a value.
+    Each method appends lines to the function, and returns the source text of a value.
     """
 
     def __init__(self, storage: Storage, shape: tuple[int, ...], split: int, *, exact: bool) -> None:

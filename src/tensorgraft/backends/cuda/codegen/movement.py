@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda.arguments import Number, Packed
-from tensorgraft.backends.cuda.codegen.function import Function, per_channel, strides_of
+from tensorgraft.backends.cuda.codegen.function import FormulaWriter, per_channel, strides_of
 from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.layer import Concat, Copy, Lookup, Resample, Taps
 
 
-def copied(f: Function, copy: Copy) -> tuple[str, Affine]:
+def copied(f: FormulaWriter, copy: Copy) -> tuple[str, Affine]:
     source = f.storage.program.tensors[copy.input]
     strides, decode = strides_of(source.shape, f.storage.pitch(copy.input)), decoding(source)
     value = f.load(f.storage.pointer(copy.input), _reordered(f, source.shape, copy.order, strides))
@@ -29,7 +29,11 @@ def copied(f: Function, copy: Copy) -> tuple[str, Affine]:
 
 
 def _reordered(
-    f: Function, shape: Sequence[int], order: Sequence[int], strides: Sequence[int], repeats: bool = False
+    f: FormulaWriter,
+    shape: Sequence[int],
+    order: Sequence[int],
+    strides: Sequence[int],
+    repeats: bool = False,
 ) -> str:
     axes, columns = [(shape[axis], strides[axis]) for axis in order], math.prod(f.shape[f.split :])
     for split in reversed(range(int(f.storage.program.batched), len(axes))):
@@ -38,7 +42,7 @@ def _reordered(
     return " + ".join(f.terms(f.assign(f"row * {f.size(columns)} + channel"), axes, repeats)) or "row * 0"
 
 
-def resampled(f: Function, layer: Resample) -> tuple[str, Affine]:
+def resampled(f: FormulaWriter, layer: Resample) -> tuple[str, Affine]:
     source = f.storage.program.tensors[layer.input]
     strides = strides_of(source.shape, f.storage.pitch(layer.input))
     starts = [0 if taps is None else taps.start for taps in layer.axes]
@@ -76,7 +80,7 @@ def resampled(f: Function, layer: Resample) -> tuple[str, Affine]:
     return f.assign(f"tl.where({mask}, {value}, {f.constant(layer.fill)})") if gaps else value, Affine()
 
 
-def _look_up(f: Function, axis: int, taps: Taps, stride: int) -> list[tuple[str, str]]:
+def _look_up(f: FormulaWriter, axis: int, taps: Taps, stride: int) -> list[tuple[str, str]]:
     """Each tap's offset in the input, and its weight if it has one."""
     coordinate = f.coordinate(axis)
 
@@ -92,7 +96,7 @@ def _look_up(f: Function, axis: int, taps: Taps, stride: int) -> list[tuple[str,
     ]
 
 
-def looked_up(f: Function, layer: Lookup) -> tuple[str, Affine]:
+def looked_up(f: FormulaWriter, layer: Lookup) -> tuple[str, Affine]:
     # An index for each element, and not each row, would reach its thread through shared memory.
     rows, exists = [], f.assign("tl.max(mask.to(tl.int32), 1, keep_dims=True) != 0")
     for name, table in zip(layer.indices, layer.tables, strict=True):
@@ -108,7 +112,7 @@ def looked_up(f: Function, layer: Lookup) -> tuple[str, Affine]:
     return f.assign(" + ".join(rows)), Affine()
 
 
-def joined(f: Function, layer: Concat) -> tuple[str, Affine]:
+def joined(f: FormulaWriter, layer: Concat) -> tuple[str, Affine]:
     tensors, coordinate, total = f.storage.program.tensors, f.coordinate(layer.axis), ""
     ends = accumulate(tensors[name].shape[layer.axis] for name in layer.inputs)
     for name, end in zip(layer.inputs, ends, strict=True):

@@ -1,11 +1,19 @@
-"""Attention."""
+"""The job of fused attention, in the manner of FlashAttention."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorgraft.backends.cuda.arguments import Heads, Number, Output, Scores, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import (
+    Heads,
+    Number,
+    Output,
+    Scores,
+    Tactic,
+    value_of,
+)
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.jobs import cost
-from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.expression import Constant, Expression, Load, constant, walk
@@ -15,19 +23,25 @@ _NARROWEST = 16  # a tensor core's tile
 _STEP_BYTES = 16384  # of keys, and of values
 
 
+class AttentionArguments(NamedTuple):
+    x: Heads
+    scores: Scores
+    out: Output
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Attending(Job):
-    arguments: tuple[Heads, Scores, Output]
+class FlashAttention(Job):
+    arguments: AttentionArguments
     columns: int
     step: int  # keys at a time; it orders the sums, so every tactic has the same
 
     @property
     def itemsize(self) -> int:
-        return int(self.arguments[0].query.pointer.dtype.itemsize)
+        return int(self.arguments.x.query.pointer.dtype.itemsize)
 
     @property
     def exact(self) -> bool:
-        return self.itemsize == 4 and not self.arguments[0].tf32
+        return self.itemsize == 4 and not self.arguments.x.tf32
 
     def tactics(self, target: Target) -> list[Tactic]:
         if self.itemsize == 4:
@@ -38,12 +52,12 @@ class Attending(Job):
         ]
 
     def grid(self, tactic: Tactic) -> Grid:
-        x = self.arguments[0]
+        x = self.arguments.x
         return Grid(value_of(self.rows), 1, x.heads * -(-value_of(x.queries) // tactic.rows))
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        x = self.arguments[0]
-        step = cost.product(
+        x = self.arguments.x
+        step = cost.gemm(
             tactic._replace(depth=x.lanes + self.columns),
             self.step,
             self.itemsize,
@@ -60,17 +74,17 @@ class Attending(Job):
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
-def attention(storage: Storage, layer: Attention) -> Attending:
+def attention(storage: Storage, layer: Attention) -> FlashAttention:
     query, key, value = (storage.program.tensors[name] for name in (layer.query, layer.key, layer.value))
     output = storage.program.tensors[layer.output]
     (sequences, queries, _), keys = query.shape, key.shape[1]
     depth, value_depth = query.channels // layer.heads, value.channels // layer.heads
-    lanes = max(power_above(depth), _NARROWEST)
-    columns = max(power_above(value_depth + storage.width(layer.output) - output.channels), _NARROWEST)
+    lanes = max(next_power_of_2(depth), _NARROWEST)
+    columns = max(next_power_of_2(value_depth + storage.width(layer.output) - output.channels), _NARROWEST)
     step = max(min(64, _STEP_BYTES // (max(lanes, columns) * query.dtype.itemsize)), _NARROWEST)
     key_count = storage.size(keys)
     left = key_count % step if isinstance(key_count, int) else step
-    last_keys = max(power_above(left), _NARROWEST) if 0 < left <= step // 2 else 0
+    last_keys = max(next_power_of_2(left), _NARROWEST) if 0 < left <= step // 2 else 0
     x = Heads(
         query=storage.rows(layer.query),
         key=storage.rows(layer.key),
@@ -87,13 +101,14 @@ def attention(storage: Storage, layer: Attention) -> Attending:
     )
     scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))
     kind = "causal " * layer.causal + "masked " * (scores.mask is not None) + "attention" + " tf32" * x.tf32
-    return Attending(
+    sizes = f"{queries}x{keys}x{layer.heads}x{depth}"
+    return FlashAttention(
         kernel="attention.attention",
         storage=storage,
         layers=(layer,),
-        arguments=(x, scores, epilogue.output(storage, layer)),
+        arguments=AttentionArguments(x, scores, epilogue.output(storage, layer)),
         rows=storage.size(sequences),
-        shape=f"{kind} {query.dtype} {queries}x{keys}x{layer.heads}x{depth} > {output.dtype} {value_depth}",
+        workload=f"{kind} {query.dtype} {sizes} > {output.dtype} {value_depth}",
         columns=columns,
         step=step,
     )

@@ -1,15 +1,23 @@
-"""Consecutive convolutions in one kernel."""
+"""Back-to-back GEMM fusion: a convolution and one or two 1x1 convolutions after it, in one kernel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, cast
+from typing import NamedTuple, cast
 
-from tensorgraft.backends.cuda.arguments import Axis, Output, Packed, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import (
+    Axis,
+    Filter,
+    Image,
+    Output,
+    Packed,
+    Tactic,
+    value_of,
+)
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
+from tensorgraft.backends.cuda.jobs.fusibility import feeds, independent, private
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
-from tensorgraft.backends.cuda.jobs.links import feeds, independent, private
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.expression import loads
 from tensorgraft.ir.layer import Conv, Window
@@ -19,11 +27,27 @@ from tensorgraft.ir.tensor import FLOAT8, FLOAT32
 _TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
 
 
+class ChainArguments(NamedTuple):
+    x: Image
+    first: Filter
+    hidden: Output  # the first convolution's epilogue; its output is never stored
+    second: Filter
+    out: Output
+    third: Filter | None
+    last: Output | None
+    length: int
+    shortcut: bool = False
+    y: Image | None = None  # the shortcut's input, weights and epilogue
+    bypass: Filter | None = None
+    bypassed: Output | None = None
+    sampled: tuple[Axis, ...] = ()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chain(Job):
+    arguments: ChainArguments
     links: tuple[Convolution, ...]
     shortcut: Convolution | None  # computes the second link's side input
-    sampled: tuple[Axis, ...]
 
     def grid(self, tactic: Tactic) -> Grid:
         return Grid(value_of(self.rows), tactic.rows, 1)
@@ -36,14 +60,16 @@ class Chain(Job):
             if second.width % columns:
                 continue
             for depth, stages in first.pipelines(rows + first.width, target):
-                # Dealing floats would change the order of their sums, and fusing must not change an answer.
-                tactic = Tactic(rows, columns, depth, warps, stages, dealt=first.itemsize == 1)
+                # Permuting float channels would reorder the next GEMM's sums, and so change its bits.
+                tactic = Tactic(rows, columns, depth, warps, stages, permuted=first.itemsize == 1)
                 if depth * first.itemsize <= 128 and stages <= 4 and self._accumulators(tactic) <= 192:
                     found.append(tactic)
         return found
 
     def registers(self, tactic: Tactic) -> int | None:
-        near = tactic.warps == 4 and tactic.dealt and self._accumulators(tactic) == 96 and not self.shortcut
+        near = (
+            tactic.warps == 4 and tactic.permuted and self._accumulators(tactic) == 96 and not self.shortcut
+        )
         return cost.THREE_BLOCKS if near else None
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
@@ -55,7 +81,7 @@ class Chain(Job):
         step_bytes = tactic.columns * (first.width + sum(link.width for link in rest)) * first.itemsize
         held_bytes = 0
         if bypass := self.shortcut:
-            whole = tactic._replace(depth=bypass.arguments[1].pitch)
+            whole = tactic._replace(depth=bypass.arguments.weights.pitch)
             parts += [bypass.block(whole, tactic.columns)] * (second.width // tactic.columns)
             step_bytes += tactic.columns * bypass.depth_bytes
             held_bytes = tactic.rows * bypass.depth_bytes
@@ -85,54 +111,63 @@ def chains(jobs: Sequence[Job], target: Target) -> Iterator[Chain]:
 
 def _chain(links: Sequence[Convolution], shortcut: Convolution | None) -> Chain:
     first, second, *rest = links
-    (x, first_filter, hidden, _), (_, second_filter, out, _) = first.arguments, second.arguments
-    third_filter, last = rest[0].arguments[1:3] if rest else (None, None)
-    if third_filter and first.itemsize == 1:
-        third_filter = weights.for_lines(third_filter, 64)
-    # The kernel takes the types of tensors that it never stores from pointers that it does not use for them.
-    hidden = hidden._replace(pointer=x.pointer)
-    bypass: tuple[Any, ...] = False, None, None, None
+    x, out = first.arguments.x, second.arguments.out
+    third, last = (rest[0].arguments.weights, rest[0].arguments.out) if rest else (None, None)
+    arguments = ChainArguments(
+        x=x,
+        first=first.arguments.weights,
+        # The kernel takes the type of a tensor that it never stores from another tensor's pointer.
+        hidden=first.arguments.out._replace(pointer=x.pointer),
+        second=second.arguments.weights,
+        out=_with_permuted_vectors(out),
+        third=weights.for_lines(third, 64) if third and first.itemsize == 1 else third,
+        last=last,
+        length=len(links),
+        sampled=_sampled(links),
+    )
     if shortcut and out.side:
-        y, packed, bypassed, _ = shortcut.arguments
-        bypass = True, y, packed, _with_dealt_vectors(bypassed._replace(pointer=out.pointer))
-        out = out._replace(side=out.side._replace(pointer=out.pointer))
-    out = _with_dealt_vectors(out)
-    sampled, jobs = _sampled(links), [shortcut, *links] if shortcut else links
-    linked = x, first_filter, hidden, second_filter, out, third_filter, last, len(links)
+        arguments = arguments._replace(
+            out=arguments.out._replace(side=out.side._replace(pointer=out.pointer)),
+            shortcut=True,
+            y=shortcut.arguments.x,
+            bypass=shortcut.arguments.weights,
+            bypassed=_with_permuted_vectors(shortcut.arguments.out._replace(pointer=out.pointer)),
+        )
+    jobs = [shortcut, *links] if shortcut else links
     return Chain(
         kernel="chains.chain",
         storage=first.storage,
         layers=tuple(job.layers[0] for job in jobs),
-        arguments=(*linked, *bypass, sampled),
+        arguments=arguments,
         rows=first.rows,
-        shape=", then ".join(job.shape for job in jobs) + (", sampled" if sampled else ""),
+        workload=", then ".join(job.workload for job in jobs) + (", sampled" if arguments.sampled else ""),
         links=tuple(links),
         shortcut=shortcut,
-        sampled=sampled,
     )
 
 
-def _with_dealt_vectors(out: Output) -> Output:
-    """Int8 vectors in the order of a tile's columns, which threads read without conflicts."""
+def _with_permuted_vectors(out: Output) -> Output:
+    """The output with its per-channel vectors in the tile's permuted order, so that loads coalesce."""
     if out.pointer.dtype.itemsize > 1:
         return out
-    dealt = (vector.array.reshape(-1, 4, 8, 2).swapaxes(1, 2).ravel() for vector in out.epilogue.vectors)
-    return out._replace(epilogue=out.epilogue._replace(vectors=tuple(map(Packed, dealt))))
+    permuted = (vector.array.reshape(-1, 4, 8, 2).swapaxes(1, 2).ravel() for vector in out.epilogue.vectors)
+    return out._replace(epilogue=out.epilogue._replace(vectors=tuple(map(Packed, permuted))))
 
 
 def _follow_on(links: Sequence[Convolution]) -> bool:
-    """Whether each multiplies just what the one before computed, and no epilogue waits for any of them."""
-    fed = all(link.arguments[0].direct and feeds(before, link) for before, link in pairwise(links))
+    """Whether each convolution reads just the previous one's output, and no epilogue reads any of them."""
+    fed = all(link.arguments.x.direct and feeds(before, link) for before, link in pairwise(links))
     return fed and private(links[0], links[1]) and independent(links)
 
 
 def _bypasses(shortcut: Convolution, links: Sequence[Convolution]) -> bool:
-    """Whether it is a 1x1 convolution of few channels, which gives the second link its side input alone."""
-    x, packed, out, cells = shortcut.arguments
-    window, side = cast(Conv, shortcut.layers[0]).window, links[1].arguments[2].side
+    """Whether `shortcut` is a shallow 1x1 convolution that only supplies the second link's side input."""
+    given = shortcut.arguments
+    x, packed, out, cells = given.x, given.weights, given.out, given.cells
+    window, side = cast(Conv, shortcut.layers[0]).window, links[1].arguments.out.side
     plain = window.taps == 1 and not (cells or x.down.overhangs or x.across.overhangs or out.side)
     fits = packed.groups == 1 and shortcut.depth_bytes in (32, 64, 128, 256)
-    alike = x.pointer.dtype == out.pointer.dtype == links[0].arguments[0].pointer.dtype
+    alike = x.pointer.dtype == out.pointer.dtype == links[0].arguments.x.pointer.dtype
     added = side is not None and side.pointer == out.pointer and private(shortcut, links[1])
     return plain and fits and alike and added
 
@@ -154,10 +189,15 @@ def _sampled(links: Sequence[Convolution]) -> tuple[Axis, ...]:
 
 def _fit(links: Sequence[Convolution]) -> bool:
     first, second, *rest = links
-    dtype = first.arguments[0].pointer.dtype
+    dtype = first.arguments.x.pointer.dtype
     for link in links:
-        _, packed, out, cells = link.arguments
-        if cells or packed.groups > 1 or packed.channels != link.width or out.pointer.dtype != dtype:
+        packed, out = link.arguments.weights, link.arguments.out
+        if (
+            link.arguments.cells
+            or packed.groups > 1
+            or packed.channels != link.width
+            or out.pointer.dtype != dtype
+        ):
             return False
         if out.side and link is not second:
             return False

@@ -1,10 +1,19 @@
-"""Dense, grouped and transposed convolutions."""
+"""Dense, grouped and transposed convolutions, as implicit GEMMs."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Stored, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import (
+    Axis,
+    Filter,
+    Image,
+    Output,
+    Stored,
+    Tactic,
+    value_of,
+)
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
@@ -14,7 +23,7 @@ from tensorgraft.backends.scales import accumulator_decoding
 from tensorgraft.ir import phases
 from tensorgraft.ir.layer import Conv, Window
 
-# Rows, columns and warps. Eight warps need 128 rows, for a group of four computes 64.
+# Tiles as M, N and warps. Eight warps need 128 rows, since each warpgroup computes 64.
 _TILES = [
     (64, 16, 4), (64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 16, 4), (128, 32, 4), (128, 64, 4),
     (128, 128, 4), (128, 128, 8), (256, 64, 8), (128, 256, 8),
@@ -24,40 +33,52 @@ _EXACT_TILES = [(32, 16, 4), (32, 32, 4), (64, 32, 4), (64, 64, 4), (128, 64, 8)
 _LINE_BYTES = 64
 
 
+class ConvolutionArguments(NamedTuple):
+    x: Image
+    weights: Filter
+    out: Output
+    cells: tuple[Axis, ...]  # of a transposed convolution: where the pixels of each phase go in the output
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(Job):
-    arguments: tuple[Image, Filter, Output, tuple[Axis, ...]]
+    arguments: ConvolutionArguments
     phases: int
 
     @property
     def width(self) -> int:
         """Output channels in one group, with their padding."""
-        _, packed, out, _ = self.arguments
+        packed, out = self.arguments.weights, self.arguments.out
         return int(out.width) if packed.groups == 1 else packed.channels
 
     @property
     def itemsize(self) -> int:
-        return int(self.arguments[0].pointer.dtype.itemsize)
+        return int(self.arguments.x.pointer.dtype.itemsize)
 
     @property
     def depth_bytes(self) -> int:
-        return self.arguments[1].pitch * self.itemsize
+        return self.arguments.weights.pitch * self.itemsize
 
     @property
     def exact(self) -> bool:
-        return self.itemsize == 4 and not self.arguments[1].tf32
+        return self.itemsize == 4 and not self.arguments.weights.tf32
+
+    @property
+    def is_gemm(self) -> bool:
+        """Whether it is one plain GEMM: a 1x1 window with no stride, padding, groups or phases."""
+        return self.arguments.x.direct and self.arguments.weights.groups == 1 and not self.arguments.cells
 
     @property
     def gathers(self) -> bool:
         """Whether its epilogue loads tensors other than the side input."""
-        return any(isinstance(operand, Stored) for operand in self.arguments[2].epilogue.operands)
+        return any(isinstance(operand, Stored) for operand in self.arguments.out.epilogue.operands)
 
     def grid(self, tactic: Tactic) -> Grid:
-        across = -(-self.width // tactic.columns) * self.arguments[1].groups * self.phases
+        across = -(-self.width // tactic.columns) * self.arguments.weights.groups * self.phases
         return Grid(value_of(self.rows), tactic.rows, across)
 
     def tactics(self, target: Target) -> list[Tactic]:
-        out = self.arguments[2]
+        out = self.arguments.out
         stored_bytes = out.pointer.dtype.itemsize
         found = []
         for rows, columns, warps in _EXACT_TILES if self.exact else _TILES:
@@ -66,17 +87,19 @@ class Convolution(Job):
                 continue
             if (columns > 16 and columns >= 2 * self.width) or (columns > 128 and self.depth_bytes < 1024):
                 continue
-            dealt = (
+            permuted = (
                 not self.exact
                 and columns * stored_bytes >= _LINE_BYTES
                 and out.pitch * stored_bytes % 16 == 0
             )
             for depth, stages in self.pipelines(rows + columns, target):
-                found.append(Tactic(rows, columns, depth, warps, stages, dealt, early=rows * columns <= 4096))
+                found.append(
+                    Tactic(rows, columns, depth, warps, stages, permuted, preload=rows * columns <= 4096)
+                )
         return found
 
     def pipelines(self, lines: int, target: Target) -> Iterator[tuple[int, int]]:
-        """Depths of one step, and how many steps to keep in shared memory, for tiles of so many lines."""
+        """Pairs of a K step and a number of pipeline stages that fit in shared memory. `lines` is M + N."""
         choices: tuple[int, ...] = (64, 128) if self.exact else (64, 128, 256, 512)
         if self.depth_bytes <= 32 and self.itemsize < 4:
             choices = (32,)
@@ -91,9 +114,9 @@ class Convolution(Job):
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
     def block(self, tactic: Tactic, columns: int) -> cost.Block:
-        x, packed, out, _ = self.arguments
+        x, packed, out = self.arguments.x, self.arguments.weights, self.arguments.out
         windowed, side = x.down.overhangs or x.across.overhangs, out.side is not None
-        return cost.product(
+        return cost.gemm(
             tactic, columns, self.itemsize, packed.pitch, exact=self.exact, windowed=windowed, side=side
         )
 
@@ -107,7 +130,7 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
         steps = [-(-(extents[i] + split.shift[i]) // spread[i]) for i in (0, 1)]
         cells = geometry.axes(storage, Window(spread, spread, before=split.shift), extents, tuple(steps))
         window, weight, kind = split.window, split.weight, f"transposed {kind}"
-    x = geometry.product_image(storage, conv.input, window, tuple(steps))
+    x = geometry.gemm_image(storage, conv.input, window, tuple(steps))
     packed = weights.pack(storage, conv, weight)
     if packed.span == x.pitch and not x.across.overhangs and x.across.dilation == 1:
         # The taps in one row of the window lie side by side, and can be read as one.
@@ -115,17 +138,13 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
         x = x._replace(across=x.across._replace(size=1))
     if x.down.overhangs or x.across.overhangs:
         packed = weights.with_border(storage, conv, packed)
+    out = epilogue.output(storage, conv, accumulator_decoding(conv, storage.program.tensors[conv.input]))
     return Convolution(
-        kernel="products.convolution",
+        kernel="gemm.convolution",
         storage=storage,
         layers=(conv,),
-        arguments=(
-            x,
-            packed,
-            epilogue.output(storage, conv, accumulator_decoding(conv, storage.program.tensors[conv.input])),
-            tuple(cells),
-        ),
+        arguments=ConvolutionArguments(x, packed, out, tuple(cells)),
         rows=storage.size(images * math.prod(steps)),
-        shape=f"{kind} {geometry.outline(storage, conv)}{' tf32' if packed.tf32 else ''}",
+        workload=f"{kind} {geometry.outline(storage, conv)}{' tf32' if packed.tf32 else ''}",
         phases=len(weight),
     )

@@ -1,7 +1,7 @@
-"""A model of a kernel's time, in cycles. The constants were fitted to timings on an H100.
+"""The cost model: a kernel's time in cycles. The constants were fitted to timings on an H100.
 
-A kernel waits for the slowest of three things: the units of its busiest processor, the latency of the blocks
-that run there one after another, and device memory.
+A kernel is bound by the slowest of three things: the throughput of its busiest SM, the latency of the waves
+of blocks on that SM, and DRAM bandwidth.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tensorgraft.backends.cuda.targets import Target
 
 CYCLES_A_MICROSECOND = 1750
 LAUNCH = 1700
-MEMORY_BYTES_A_CYCLE = 13  # these rates are for one processor
+MEMORY_BYTES_A_CYCLE = 13  # these rates are for one SM
 CACHE_BYTES_A_CYCLE = 110
 TENSOR_BYTES_A_CYCLE = 4100  # rows times columns times bytes of depth
 EXACT_BYTES_A_CYCLE = 300
@@ -20,7 +20,7 @@ NARROWEST_AT_FULL_RATE = 80
 RESULTS_A_CYCLE = 11
 SIDE_FACTOR = 1.3
 UNPIPELINED_FACTOR = 1.9
-EIGHT_WARP_FACTOR = 1.1  # their barriers hold up both groups of four
+EIGHT_WARP_FACTOR = 1.1  # their barriers stall both warpgroups
 STEP = 90
 BLOCK = 50
 BLOCK_LATENCY = 1700
@@ -29,25 +29,25 @@ CYCLES_A_LOAD = 29
 CYCLES_A_WINDOW_LOAD = 38
 CYCLES_A_RESULT = 2
 CHAIN_FACTOR = 0.85
-THREE_BLOCKS, FOUR_BLOCKS = 168, 128  # the registers a thread may have, in blocks of four warps
-RESIDENT_LAUNCH = 2500
-RESIDENT_BYTES_A_CYCLE = 3300
-TAPED_LAUNCH = 4000
+THREE_BLOCKS, FOUR_BLOCKS = 168, 128  # registers per thread that let so many 4-warp blocks share an SM
+TMA_GEMM_LAUNCH = 2500
+TMA_GEMM_BYTES_A_CYCLE = 3300
+WARP_SPECIALISED_LAUNCH = 4000
 
 
 @dataclass(frozen=True)
 class Block:
-    busy: float  # cycles for which it holds its processor's scarcest unit
-    latency: float  # cycles from its start to its end, with the processor to itself
+    busy: float  # cycles for which it occupies its SM's busiest pipeline
+    latency: float  # cycles from its start to its end, alone on the SM
     threads: int
     registers: float  # for each thread
     shared_bytes: int
 
 
-def product(
+def gemm(
     tactic: Tactic, columns: int, itemsize: int, depth: int, *, exact: bool, windowed: bool, side: bool
 ) -> Block:
-    """A block that multiplies a tile of so many columns, `depth` elements deep."""
+    """A GEMM block with a tile of `columns` output channels and a K of `depth` elements."""
     rows, threads = tactic.rows, 32 * tactic.warps
     steps, step_bytes = -(-depth // tactic.depth), tactic.depth * itemsize
     rate = EXACT_BYTES_A_CYCLE if exact else TENSOR_BYTES_A_CYCLE
@@ -55,7 +55,7 @@ def product(
     fetch = (rows + columns) * step_bytes / CACHE_BYTES_A_CYCLE
     issue: float = rows * (CYCLES_A_WINDOW_LOAD if windowed else CYCLES_A_LOAD) + columns * CYCLES_A_LOAD
     issue *= step_bytes / 16 / threads
-    # With two stages, a step's loads cannot start until the product before it has ended.
+    # With two stages, a step's loads cannot start until the previous MMA has ended.
     wait = LOAD_LATENCY / max(tactic.stages - 1, 1) + (multiply if tactic.stages == 2 else 0)
     if steps == 1:  # no pipeline: the tiles pass through registers
         issue, fetch = issue * UNPIPELINED_FACTOR, fetch * UNPIPELINED_FACTOR
@@ -70,15 +70,15 @@ def product(
     )
 
 
-def stream(tactic: Tactic, results: int, loads: int, taps: int) -> Block:
-    """A block that computes so many results from `taps` values each, and loads so many elements in all."""
+def memory_bound(tactic: Tactic, results: int, loads: int, taps: int) -> Block:
+    """An elementwise block that computes `results` values from `taps` inputs each, with `loads` loads."""
     threads = 32 * tactic.warps
     busy = BLOCK + (results * (3 + taps) + loads / 2) / 60
     return Block(busy, 3 * busy, threads, 32 + 1.5 * results / threads, 0)
 
 
 def window(tactic: Tactic, itemsize: int, loads: int, taps: int) -> Block:
-    """A block whose threads each load so many runs of channels, for results of `taps` values each."""
+    """A pooling or depthwise block whose threads each make `loads` loads, for windows of `taps` values."""
     results = tactic.columns * tactic.depth
     busy = (
         BLOCK
@@ -89,7 +89,7 @@ def window(tactic: Tactic, itemsize: int, loads: int, taps: int) -> Block:
 
 
 def strips(tactic: Tactic, lines: int, across: int, depth_bytes: int, finished: int, steps: int) -> Block:
-    """A block with a product for each pixel under its windows. So many tiles take an epilogue of `steps`."""
+    """A block of `jobs.strips`: a GEMM per window position, and `finished` epilogues of `steps` lines."""
     tile = tactic.rows * tactic.columns
     multiply = (
         lines * across * tactic.rows * max(tactic.columns, 40) * depth_bytes * 1.6 / TENSOR_BYTES_A_CYCLE
@@ -99,7 +99,7 @@ def strips(tactic: Tactic, lines: int, across: int, depth_bytes: int, finished: 
 
 
 def prologue(tactic: Tactic, steps: int) -> Block:
-    """A block that computes each step's left side before it multiplies."""
+    """A GEMM block that computes its A operand at each of its K `steps`."""
     operand, results = tactic.rows * tactic.depth, tactic.rows * tactic.columns
     busy = BLOCK + steps * operand / (5.5 if tactic.rows == 64 else 7.5) + results / RESULTS_A_CYCLE
     return Block(busy, steps * (500 + operand / 8), 128, 40 + (2 * operand + results) / 128, 0)
@@ -114,13 +114,14 @@ def sums(tactic: Tactic, turns: int) -> Block:
 
 
 def gated(tactic: Tactic, product: Tactic, depth: int) -> Block:
-    """A block that waits for all the weights of a small product before it scales its tile."""
+    """A squeeze-and-excitation block: it loads all the weights of the first GEMM, then scales its tile."""
     busy = 500 + depth * product.columns / 12 + tactic.rows * tactic.columns / RESULTS_A_CYCLE
     shared_bytes = (product.rows + product.columns) * product.depth * 2 * product.stages
     return Block(busy, LOAD_LATENCY + 0.8 * busy, 128, 100, shared_bytes)
 
 
 def in_turn(parts: Sequence[Block], registers: float, shared_bytes: int) -> Block:
+    """A block that runs these parts one after another."""
     busy, latency = sum(part.busy for part in parts), sum(part.latency for part in parts)
     return Block(busy * CHAIN_FACTOR, latency, parts[0].threads, registers, shared_bytes)
 
@@ -129,31 +130,33 @@ def microseconds(block: Block, blocks: int, traffic: int, target: Target) -> flo
     by_registers = 65536 // (block.threads * min(block.registers, 255))
     by_memory = (target.shared_bytes + 1024) // (block.shared_bytes + 1024)
     resident = max(1, min(by_registers, by_memory, 2048 // block.threads))
-    each = -(-blocks // target.processors)
+    each = -(-blocks // target.sm_count)
     rounds = (-(-each // resident) + max(each / resident, 1)) / 2
-    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
+    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
     cycles = _slowest(each * block.busy, rounds * (BLOCK_LATENCY + block.latency), memory)
     return (LAUNCH + cycles) / CYCLES_A_MICROSECOND
 
 
-def resident(tactic: Tactic, steps: int, side: bool, tiles: int, traffic: int, target: Target) -> float:
-    """Microseconds for blocks that stay on their processors, and overlap each epilogue with a product."""
-    multiply = tactic.rows * tactic.columns * steps * 128 / RESIDENT_BYTES_A_CYCLE
+def tma_gemm(tactic: Tactic, steps: int, side: bool, tiles: int, traffic: int, target: Target) -> float:
+    """Microseconds for the persistent TMA GEMM, which overlaps each epilogue with the next tile's MMAs."""
+    multiply = tactic.rows * tactic.columns * steps * 128 / TMA_GEMM_BYTES_A_CYCLE
     finish = tactic.rows * tactic.columns * (SIDE_FACTOR if side else 1) / RESULTS_A_CYCLE
-    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
-    cycles = _slowest(-(-tiles // target.processors) * _slowest(multiply, finish), memory)
-    return (RESIDENT_LAUNCH + finish + cycles) / CYCLES_A_MICROSECOND
+    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
+    cycles = _slowest(-(-tiles // target.sm_count) * _slowest(multiply, finish), memory)
+    return (TMA_GEMM_LAUNCH + finish + cycles) / CYCLES_A_MICROSECOND
 
 
-def taped_tile(*, groups: int, steps: int, products: int, loaded: int, finished: int) -> int:
-    """Cycles for groups that each multiply, load and finish so many pieces."""
+def warp_specialised_tile(*, groups: int, steps: int, products: int, loaded: int, finished: int) -> int:
+    """Cycles for one tile, whose warpgroups each multiply, load and finish these numbers of fragments."""
     return 285 * steps + groups * (40 * products + 32 * loaded + 245 * finished)
 
 
-def taped(tile: int, tiles: int, traffic: int, target: Target) -> float:
-    """Microseconds for blocks that stay on their processors, and take so many cycles for a tile."""
-    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.processors)
-    return (TAPED_LAUNCH + _slowest(-(-tiles // target.processors) * tile, memory)) / CYCLES_A_MICROSECOND
+def warp_specialised(tile: int, tiles: int, traffic: int, target: Target) -> float:
+    """Microseconds for the persistent warp-specialised convolution, at `tile` cycles for each tile."""
+    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
+    return (
+        WARP_SPECIALISED_LAUNCH + _slowest(-(-tiles // target.sm_count) * tile, memory)
+    ) / CYCLES_A_MICROSECOND
 
 
 def _slowest(*times: float) -> float:

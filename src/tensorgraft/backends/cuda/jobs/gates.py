@@ -1,17 +1,18 @@
-"""The two small products of squeeze-and-excitation, with the scaling after them.
+"""Squeeze-and-excitation in one kernel: its two small GEMMs, and the scaling after them.
 
-Every block repeats the first product. That saves two launches where the batch is small.
+Every block recomputes the first GEMM. That saves two launches, which pays at small batches.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Tactic
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
-from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
-from tensorgraft.backends.cuda.jobs.links import feeds, fixed_sizes, independent, private
-from tensorgraft.backends.cuda.jobs.streaming import Streaming
+from tensorgraft.backends.cuda.jobs.fusibility import feeds, fixed_sizes, independent, private
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
+from tensorgraft.backends.cuda.jobs.memory_bound import MemoryBound
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Pointwise
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
@@ -19,60 +20,81 @@ from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
 _WIDEST_HIDDEN = 128
 
 
+class GateArguments(NamedTuple):
+    x: Image
+    first: Filter
+    hidden: Output
+    second: Filter
+    gate: Output
+    product: Tactic  # the tile of the first GEMM
+    out: Output
+    pixels: int  # in one image
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Gated(Job):
-    arguments: tuple[Image, Filter, Output, Filter, Output, Tactic, Output, int]
+class SqueezeExcitation(Job):
+    arguments: GateArguments
 
     def tactics(self, target: Target) -> list[Tactic]:
-        *_, product, _, pixels = self.arguments
+        product, pixels = self.arguments.product, self.arguments.pixels
         tiles = [(64, 32), (256, 32)] if pixels > 64 else [(64, 32)]
         return [Tactic(rows, columns, stages=product.stages) for rows, columns in tiles]
 
     def grid(self, tactic: Tactic) -> Grid:
-        *_, out, pixels = self.arguments
+        out, pixels = self.arguments.out, self.arguments.pixels
         return Grid(self.images, 1, -(-pixels // tactic.rows) * -(-out.channels // tactic.columns))
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        block = cost.gated(tactic, self.arguments[5], self.arguments[1].pitch)
+        block = cost.gated(tactic, self.arguments.product, self.arguments.first.pitch)
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
-def gated(jobs: Sequence[Job], target: Target) -> Iterator[Gated]:
+def gated(jobs: Sequence[Job], target: Target) -> Iterator[SqueezeExcitation]:
     match jobs:
-        case [Convolution() as first, Convolution() as second, Streaming(layers=[Pointwise()]) as last, *_]:
-            if not (fixed_sizes(last) and _small_products(first, second) and _scales(second, last)):
+        case [Convolution() as first, Convolution() as second, MemoryBound(layers=[Pointwise()]) as last, *_]:
+            if not (fixed_sizes(last) and _small_gemms(first, second) and _scales(second, last)):
                 return
         case _:
             return
-    (x, first_filter, hidden, _), (_, second_filter, gate, _) = first.arguments, second.arguments
-    columns = max(power_above(first_filter.channels), 16)
-    depth = max(power_above(first_filter.pitch), 16) if first_filter.pitch <= 256 else 128
+    x, first_filter = first.arguments.x, first.arguments.weights
+    columns = max(next_power_of_2(first_filter.channels), 16)
+    depth = max(next_power_of_2(first_filter.pitch), 16) if first_filter.pitch <= 256 else 128
     fitting = (target.shared_bytes - (16 << 10)) // ((16 + columns) * depth * first.itemsize)
     product = Tactic(16, columns, depth, stages=min(-(-first_filter.pitch // depth), fitting, 6))
     pixels = first.storage.program.tensors[last.layers[0].output].rows // first.images
     # The kernel takes the hidden tensor's type from a pointer that it never writes through.
-    hidden = hidden._replace(pointer=x.pointer)
-    yield Gated(
+    hidden = first.arguments.out._replace(pointer=x.pointer)
+    yield SqueezeExcitation(
         kernel="gates.gated",
         storage=first.storage,
         layers=first.layers + second.layers + last.layers,
-        arguments=(x, first_filter, hidden, second_filter, gate, product, last.arguments[0], pixels),
+        arguments=GateArguments(
+            x=x,
+            first=first_filter,
+            hidden=hidden,
+            second=second.arguments.weights,
+            gate=second.arguments.out,
+            product=product,
+            out=last.arguments.out,
+            pixels=pixels,
+        ),
         rows=first.rows,
-        shape=", then ".join(job.shape for job in (first, second, last)),
+        workload=", then ".join(job.workload for job in (first, second, last)),
     )
 
 
-def _small_products(first: Convolution, second: Convolution) -> bool:
-    for x, packed, out, cells in (first.arguments, second.arguments):
-        if not x.direct or packed.groups > 1 or cells or out.side:
+def _small_gemms(first: Convolution, second: Convolution) -> bool:
+    for job in first, second:
+        dtype = job.arguments.x.pointer.dtype
+        if not job.is_gemm or job.arguments.out.side:
             return False
-        if x.pointer.dtype != first.arguments[2].pointer.dtype or x.pointer.dtype not in (FLOAT16, BFLOAT16):
+        if dtype != first.arguments.out.pointer.dtype or dtype not in (FLOAT16, BFLOAT16):
             return False
     linked = feeds(first, second) and private(first, second) and independent([first, second])
     return linked and first.width <= _WIDEST_HIDDEN
 
 
-def _scales(second: Convolution, last: Streaming) -> bool:
+def _scales(second: Convolution, last: MemoryBound) -> bool:
     """Whether the pointwise layer alone loads the gate, which has one value for each image and channel."""
     storage, name = second.storage, second.layers[0].output
     gate, output = (storage.program.tensors[each] for each in (name, last.layers[0].output))

@@ -27,7 +27,7 @@ def axes(storage: Storage, window: Window, extents: tuple[int, ...], steps: tupl
 
 
 def image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -> Image:
-    if cells := storage.cells.get(name):
+    if cells := storage.space_to_depth.get(name):
         plain = axes(storage, Window(cells.window), (cells.height, cells.width), steps)
         down, across = (axis._replace(overhangs=False) for axis in plain)
     else:
@@ -35,18 +35,19 @@ def image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -
     return Image(*storage.rows(name), down, across, direct=False)
 
 
-def product_image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -> Image:
-    """As `image`. A plain matrix product is told no sizes, so that its kernel serves them all."""
+def gemm_image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -> Image:
+    """As `image`. A plain GEMM gets no spatial sizes, so that one kernel serves them all."""
     if window == Window() and steps == storage.program.tensors[name].image[1:3]:
         return Image(*storage.rows(name), _STILL, _STILL, direct=True)
     return image(storage, name, window, steps)
 
 
 def outline(storage: Storage, layer: Conv | Pool) -> str:
-    """The layer's part of `Job.shape`."""
+    """The layer's part of `Job.workload`."""
     source, result = (storage.program.tensors[name] for name in (layer.input, layer.output))
     window = layer.window
     sizes = [source.image[1:], result.image[1:], window.size, window.stride]
     before, after, size, stride = ("x".join(map(str, numbers)) for numbers in sizes)
     reads = f" +{len(layer.reads) - 1}" if len(layer.reads) > 1 else ""
-    return f"{source.dtype} {before} > {result.dtype} {after} window {size}/{stride}{reads}"
+    dilated = " dilated {}x{}".format(*window.dilation) if window.dilation != (1, 1) else ""
+    return f"{source.dtype} {before} > {result.dtype} {after} window {size}/{stride}{dilated}{reads}"

@@ -1,10 +1,11 @@
-"""The work of one kernel call."""
+"""A job: one kernel launch for one or more consecutive layers, before its tactic is chosen."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tensorgraft.backends.cuda.arguments import Number, Output, Stored, Tactic, describe
 from tensorgraft.backends.cuda.storage import Storage
@@ -12,10 +13,10 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Layer
 from tensorgraft.runtime.plan import Grid
 
-__all__ = ["Grid", "Job", "power_above"]
+__all__ = ["Grid", "Job", "next_power_of_2"]
 
 
-def power_above(size: int) -> int:
+def next_power_of_2(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
@@ -24,10 +25,13 @@ class Job(ABC):
     kernel: str  # a module in `kernels`, a dot, and a function
     storage: Storage
     layers: tuple[Layer, ...]
-    arguments: tuple[Any, ...]
+    arguments: NamedTuple  # one field for each of the kernel's own parameters, with its name
     rows: int | Number  # what the kernel multiplies by the batch size
-    shape: str  # the work for one image; jobs that agree in it are equally fast, and share their timings
+    workload: str  # the work for one image, in words: profiles show it, and it keys the shipped tactics
     slow_to_compile: ClassVar[bool] = False
+    optional: ClassVar[bool] = (
+        False  # whether it is written in Gluon, and a portable job covers the same layers
+    )
 
     @abstractmethod
     def tactics(self, target: Target) -> list[Tactic]:
@@ -41,17 +45,17 @@ class Job(ABC):
         """Microseconds, good enough to rank tactics and to choose between fusing and not."""
 
     def registers(self, tactic: Tactic) -> int | None:
-        """The most for each thread, where the few more that the compiler would take cost a resident block."""
+        """A cap on registers per thread (maxnreg), where a few more would lower occupancy by a block."""
         return None
 
     @property
     def images(self) -> int:
-        """At batch 1."""
+        """The size of the output's first axis at batch 1."""
         return self.storage.program.tensors[self.layers[0].output].image[0]
 
     @property
     def in_place(self) -> list[tuple[Stored, Stored]]:
-        """Outputs, each with an input of its shape of which every element is read before it is written."""
+        """Each output with an input that it may overwrite, since every element is read first."""
         outputs = (out for out in self.arguments if isinstance(out, Output))
         return [(out.pointer, out.side.pointer) for out in outputs if out.side]
 
@@ -66,11 +70,18 @@ class Job(ABC):
 
     def description(self, tactic: Tactic) -> str:
         """The kernel to compile. Jobs that differ only in what is passed at run time get the same one."""
-        arguments = [*self._described, describe(tactic)]
-        return json.dumps(
-            {"kernel": self.kernel, "arguments": arguments, "registers": self.registers(tactic)}
-        )
+        chosen = {"tactic": describe(tactic), "registers": self.registers(tactic), "optional": self.optional}
+        return json.dumps(self._described | chosen)
 
     @cached_property
-    def _described(self) -> list[Any]:
-        return [describe(argument) for argument in (*self.arguments, self.rows)]
+    def timing_key(self) -> str:
+        """Jobs that agree in it run the same code on the same sizes, and so share their timings.
+
+        It adds to the workload all that is compiled in: the epilogue, padding, row pitches and operand types.
+        """
+        return f"{self.workload} {hashlib.sha256(json.dumps(self._described).encode()).hexdigest()[:16]}"
+
+    @cached_property
+    def _described(self) -> dict[str, Any]:
+        arguments = {name: describe(value) for name, value in self.arguments._asdict().items()}
+        return {"kernel": self.kernel, "arguments": arguments, "rows": describe(self.rows)}

@@ -1,8 +1,14 @@
-"""Products of two activations."""
+"""Batched GEMMs between two activations."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorgraft.backends.cuda.arguments import Factors, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import (
+    MatMulOperands,
+    Output,
+    Tactic,
+    value_of,
+)
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
@@ -11,49 +17,55 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import MatMul
 
 
+class MatMulArguments(NamedTuple):
+    x: MatMulOperands
+    out: Output
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Matrices(Job):
-    factors: Factors
+class BatchedGemm(Job):
+    arguments: MatMulArguments
     width: int
 
     @property
     def itemsize(self) -> int:
-        return int(self.factors.left.pointer.dtype.itemsize)
+        return int(self.arguments.x.left.pointer.dtype.itemsize)
 
     @property
     def exact(self) -> bool:
-        return self.itemsize == 4 and not self.factors.tf32
+        return self.itemsize == 4 and not self.arguments.x.tf32
 
     def tactics(self, target: Target) -> list[Tactic]:
         tiles = [(32, 32), (64, 64)] if self.exact else [(64, 32), (64, 64), (128, 64), (128, 128)]
         return [Tactic(rows, columns, 64 // self.itemsize, stages=3) for rows, columns in tiles]
 
     def grid(self, tactic: Tactic) -> Grid:
-        down = -(-value_of(self.factors.height) // tactic.rows)
+        down = -(-value_of(self.arguments.x.height) // tactic.rows)
         return Grid(value_of(self.rows), 1, down * -(-self.width // tactic.columns))
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        depth = value_of(self.factors.depth)
-        block = cost.product(
+        depth = value_of(self.arguments.x.depth)
+        block = cost.gemm(
             tactic, tactic.columns, self.itemsize, depth, exact=self.exact, windowed=False, side=False
         )
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
-def matmul(storage: Storage, layer: MatMul) -> Matrices:
+def matmul(storage: Storage, layer: MatMul) -> BatchedGemm:
     left, output = (storage.program.tensors[name] for name in (layer.left, layer.output))
     height = output.shape[-2]
     sizes = storage.size(height), storage.size(left.channels)
     tf32 = storage.program.tf32 and left.dtype.itemsize == 4
-    factors = Factors(storage.rows(layer.left), storage.rows(layer.right), *sizes, layer.transposed, tf32)
+    factors = MatMulOperands(
+        storage.rows(layer.left), storage.rows(layer.right), *sizes, layer.transposed, tf32
+    )
     kind = "matmul" + " transposed" * layer.transposed + " tf32" * tf32
-    return Matrices(
-        kernel="products.matmul",
+    return BatchedGemm(
+        kernel="gemm.matmul",
         storage=storage,
         layers=(layer,),
-        arguments=(factors, epilogue.output(storage, layer)),
+        arguments=MatMulArguments(factors, epilogue.output(storage, layer)),
         rows=storage.size(output.rows // height),
-        shape=f"{kind} {left.dtype} {left.shape[1:]} > {output.dtype} {output.shape[1:]}",
-        factors=factors,
+        workload=f"{kind} {left.dtype} {left.shape[1:]} > {output.dtype} {output.shape[1:]}",
         width=storage.width(layer.output),
     )

@@ -1,13 +1,13 @@
-"""Layer and RMS normalisation, alone or with the look-up or move before it and the pointwise layer after."""
+"""Layer and RMS normalisation, alone or fused with a gather before it and a pointwise layer after it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from tensorgraft.backends.cuda.arguments import Number, Spread, Stored, Tactic
+from tensorgraft.backends.cuda.arguments import NormOperand, Number, Stored, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
-from tensorgraft.backends.cuda.jobs.streaming import Streaming
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
+from tensorgraft.backends.cuda.jobs.memory_bound import MemoryBound, NormalisationArguments
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.backends.scales import decoding
@@ -21,8 +21,10 @@ _BLOCK_ELEMENTS = 128 * 8  # one load by each thread
 _MOST_HELD = 168  # values in one thread
 
 
-class Normalising(Streaming):
-    """A block takes whole rows."""
+class Normalisation(MemoryBound):
+    """Each block holds whole rows in registers."""
+
+    arguments: NormalisationArguments
 
     def grid(self, tactic: Tactic) -> Grid:
         return replace(super().grid(tactic), tiles_across=1)
@@ -37,8 +39,8 @@ class Normalising(Streaming):
         return [(storage.pointer(layer.output), storage.pointer(name)) for name in whole]
 
 
-class Gathering(Normalising):
-    """Its rows come from all over the input."""
+class GatherNormalisation(Normalisation):
+    """A normalisation that gathers its rows, and so cannot run in place."""
 
     @property
     def in_place(self) -> list[tuple[Stored, Stored]]:
@@ -47,12 +49,12 @@ class Gathering(Normalising):
     @cached_property
     def traffic(self) -> int:
         move, layer = self.layers
-        return self.storage.traffic([*move.reads, layer.output, *[move.output] * self.arguments[-1]])
+        return self.storage.traffic([*move.reads, layer.output, *[move.output] * self.arguments.twice])
 
 
 def normalise(
     storage: Storage, layer: Normalise, following: Pointwise | None = None, lookup: Lookup | None = None
-) -> Normalising:
+) -> Normalisation:
     tensors = storage.program.tensors
     layers: tuple[Layer, ...] = (layer, following) if following else (layer,)
     tensor, width = tensors[layer.output], max(storage.width(each.output) for each in layers)
@@ -60,7 +62,7 @@ def normalise(
     parts, fewest_rows = -(-width // columns), max(_BLOCK_ELEMENTS // columns, 1)
     rows = with_load_replaced(layer.operand, lookup.output, lookup.epilogue) if lookup else layer.operand
     operand = epilogue.formula(storage, rows, tensor.shape, lookup)
-    x = Spread(operand, tensor.channels, parts, layer.centred, Number(float(layer.epsilon)))
+    x = NormOperand(operand, tensor.channels, parts, layer.centred, Number(float(layer.epsilon)))
     out, again = epilogue.output(storage, layer), None
     if following:
         of_result = replace(following, epilogue=with_load_replaced(following.epilogue, layer.output, RESULT))
@@ -68,22 +70,22 @@ def normalise(
     # More rows only give each thread more of the same places, so the order of the sums stays.
     vectors = len(out.epilogue.vectors) + (len(again.epilogue.vectors) if again else 0)
     choices = [
-        Tactic(fewest_rows * n, columns, early=early)
-        for early in (True, False)
+        Tactic(fewest_rows * n, columns, preload=preload)
+        for preload in (True, False)
         for n in (1, 2, 4)
-        if (n + early * vectors) * parts * 8 <= _MOST_HELD or (n, early) == (1, False)
+        if (n + preload * vectors) * parts * 8 <= _MOST_HELD or (n, preload) == (1, False)
     ]
     sources, results = (
         ", ".join(tensors[name].dtype.name for name in names)
         for names in ((lookup or layer).reads, [each.output for each in layers])
     )
-    return Normalising(
+    return Normalisation(
         kernel="normalisation.normalise",
         storage=storage,
         layers=(lookup, *layers) if lookup else layers,
-        arguments=(x, out, again, again is not None),
+        arguments=NormalisationArguments(x, out, again, again is not None),
         rows=storage.size(tensor.rows),
-        shape=f"{'layer' if layer.centred else 'rms'} norm {sources} > {results} {tensor.shape[1:]}",
+        workload=f"{'layer' if layer.centred else 'rms'} norm {sources} > {results} {tensor.shape[1:]}",
         choices=tuple(choices),
         width=width,
         work=parts,
@@ -91,13 +93,13 @@ def normalise(
 
 
 def converted(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
-    """A normalisation and the conversion of its result."""
+    """A normalisation, fused with the quantization or cast of its result."""
     if len(jobs) > 1 and (both := _with_following(jobs[0].storage, jobs[0].layers[0], jobs[1].layers[0])):
         yield both
 
 
 def embedded(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
-    """A look-up whose rows go straight into their normalisation."""
+    """An embedding lookup, fused with the normalisation that reads it."""
     storage = jobs[0].storage
     match [job.layers[0] for job in jobs]:
         case [Lookup() as lookup, Normalise(operand=Load()) as layer, *later]:
@@ -116,7 +118,7 @@ def embedded(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
 
 def _with_following(
     storage: Storage, layer: Layer, following: Layer, lookup: Lookup | None = None
-) -> Normalising | None:
+) -> Normalisation | None:
     """Both in one kernel, if the second is a function of the first alone."""
     if not isinstance(layer, Normalise) or not isinstance(following, Pointwise):
         return None
@@ -126,13 +128,13 @@ def _with_following(
     )
     return (
         normalise(storage, layer, following, lookup)
-        if alone and following.output not in storage.cells
+        if alone and following.output not in storage.space_to_depth
         else None
     )
 
 
 def gathered(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
-    """A move of floats, and a normalisation of just those."""
+    """A reshape or row selection of floats, fused with the normalisation that reads it."""
     storage = jobs[0].storage
     match [job.layers[0] for job in jobs]:
         case [(Copy() | Resample()) as move, Normalise() as layer, *_]:
@@ -147,19 +149,21 @@ def gathered(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
         return
     whole = all(program.tensors[name].channels == output.channels for name in sharing)
     alone = isinstance(layer.operand, Load) and layer.operand.tensor in sharing and not loads(layer.epilogue)
-    if not (whole and alone) or moved.rows != output.rows or move.output in storage.cells:
+    if not (whole and alone) or moved.rows != output.rows or move.output in storage.space_to_depth:
         return
     others = {x.output for name in sharing for x in program.readers[name]} - {layer.output, *sharing}
     kept = bool(others) or move.output in storage.ports
     single, again = normalise(storage, layer), epilogue.output(storage, move)
-    x, out, *_ = single.arguments
+    x, out = single.arguments.x, single.arguments.out
     if storage.width(move.output) > x.parts * single.choices[0].columns:
         return
     yield replace(
-        Gathering(**vars(single)),
+        GatherNormalisation(**vars(single)),
         layers=(move, layer),
-        arguments=(x._replace(operand=again.epilogue), out, again if kept else None, kept),
-        shape=f"{type(move).__name__.lower()}{', kept' * kept}, then {single.shape}",
+        arguments=NormalisationArguments(
+            x._replace(operand=again.epilogue), out, again if kept else None, kept
+        ),
+        workload=f"{type(move).__name__.lower()}{', kept' * kept}, then {single.workload}",
     )
 
 
@@ -167,5 +171,7 @@ def _columns(channels: int) -> int:
     """The channels in one part of a row: what a warp loads at once, or less if that wastes less."""
     if channels > 2048:  # all four warps share a row
         return _BLOCK_ELEMENTS
-    sizes = [size for size in (256, 128, 64, 32) if channels <= 8 * size and size <= power_above(channels)]
+    sizes = [
+        size for size in (256, 128, 64, 32) if channels <= 8 * size and size <= next_power_of_2(channels)
+    ]
     return min(sizes, key=lambda size: -channels % size, default=32)

@@ -5,23 +5,36 @@ from tensorgraft.backends.cuda.jobs import (
     chains,
     convolutions,
     gates,
-    hopper,
     matmul,
+    memory_bound,
     normalisation,
     prologues,
     reductions,
-    streaming,
     strips,
     sums,
-    taped,
+    tma_gemm,
+    warp_specialised,
     windows,
 )
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.ir.layer import Attention, Conv, Layer, MatMul, Normalise, Pool, Reduce
+from tensorgraft.ir.layer import (
+    Attention,
+    Concat,
+    Conv,
+    Copy,
+    Layer,
+    Lookup,
+    MatMul,
+    Normalise,
+    Pointwise,
+    Pool,
+    Reduce,
+    Resample,
+)
 
-# Each takes the jobs of consecutive layers, and gives those that stand for the first few.
+# Each takes the jobs of consecutive layers, and yields fused jobs that cover the first few.
 _FUSIONS = (
     chains.chains,
     strips.pooled,
@@ -33,8 +46,8 @@ _FUSIONS = (
     prologues.prologues,
 )
 _MOST_FUSED = 4
-# Each takes a job, and gives others for the same layers, with kernels that only some GPUs can run.
-_RIVALS = hopper.product, taped.taped
+# Each takes a job, and yields alternatives for the same layers that use one architecture's features.
+_SPECIALISED = tma_gemm.tma_gemm, warp_specialised.warp_specialised
 
 
 def options(storage: Storage, target: Target) -> list[list[Job]]:
@@ -45,7 +58,9 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
     for start, single in enumerate(singles):
         fused = (job for fuse in _FUSIONS for job in fuse(singles[start : start + _MOST_FUSED], target))
         jobs = [single, *fused]
-        found.append([*jobs, *(other for job in jobs for offer in _RIVALS for other in offer(job, target))])
+        found.append(
+            [*jobs, *(other for job in jobs for offer in _SPECIALISED for other in offer(job, target))]
+        )
     return found
 
 
@@ -67,4 +82,6 @@ def _single(storage: Storage, layer: Layer) -> Job:
             return attention.attention(storage, layer)
         case Normalise():
             return normalisation.normalise(storage, layer)
-    return streaming.pointwise(storage, layer)
+        case Pointwise() | Copy() | Resample() | Concat() | Lookup():
+            return memory_bound.pointwise(storage, layer)
+    raise NotImplementedError(f"The CUDA backend has no kernel for a {type(layer).__name__} layer.")

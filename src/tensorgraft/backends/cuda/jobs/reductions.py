@@ -4,9 +4,9 @@ import math
 
 from tensorgraft.backends.cuda.arguments import Formula, Number, Reduction, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
-from tensorgraft.backends.cuda.codegen.function import Function
-from tensorgraft.backends.cuda.jobs.job import power_above
-from tensorgraft.backends.cuda.jobs.streaming import Streaming
+from tensorgraft.backends.cuda.codegen.function import FormulaWriter
+from tensorgraft.backends.cuda.jobs.job import next_power_of_2
+from tensorgraft.backends.cuda.jobs.memory_bound import MemoryBound, ReductionArguments
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.expression import apply
@@ -25,9 +25,9 @@ def is_global(storage: Storage, pool: Pool) -> bool:
     return not pool.window.padded and pool.window.size == source.image[1:3] and output.image[1:3] == (1, 1)
 
 
-def global_pool(storage: Storage, pool: Pool) -> Streaming:
+def global_pool(storage: Storage, pool: Pool) -> MemoryBound:
     source, pixels = storage.program.tensors[pool.input], pool.window.taps
-    f = Function(storage, source.shape, len(source.shape) - 1, exact=True)
+    f = FormulaWriter(storage, source.shape, len(source.shape) - 1, exact=True)
     pointer, pitch, _ = storage.rows(pool.input)
     value, decode = f.load(pointer, f"row * {f.operand(pitch)} + channel"), decoding(source)
     if pool.kind == "average" and isinstance(pixels, Size):  # which no packed scale can hold
@@ -39,7 +39,7 @@ def global_pool(storage: Storage, pool: Pool) -> Streaming:
     )
 
 
-def reduce(storage: Storage, layer: Reduce) -> Streaming:
+def reduce(storage: Storage, layer: Reduce) -> MemoryBound:
     negated = layer.kind in ("min", "argmin")
     operand = epilogue.formula(
         storage, apply("Neg", layer.operand) if negated else layer.operand, layer.shape
@@ -50,7 +50,7 @@ def reduce(storage: Storage, layer: Reduce) -> Streaming:
         return _down_rows(
             storage, layer, operand, length, math.prod(layer.shape[layer.axes.stop : -1]), kind, result
         )
-    depth = min(power_above(_assumed(storage, length)), 256)
+    depth = min(next_power_of_2(_assumed(storage, length)), 256)
     tactic = Tactic(
         min(1024 // depth, 256), 16 // storage.program.tensors[layer.output].dtype.itemsize, depth
     )
@@ -60,15 +60,15 @@ def reduce(storage: Storage, layer: Reduce) -> Streaming:
 
 def _down_rows(
     storage: Storage, layer: Layer, operand: Formula, length: int, inner: int, kind: str, result: Affine
-) -> Streaming:
+) -> MemoryBound:
     itemsize = min(storage.program.tensors[name].dtype.itemsize for name in layer.reads)
     assumed = _assumed(storage, length)
-    # Long reductions have few outputs, so narrow tiles spread them over more processors.
+    # Long reductions have few outputs, so narrow tiles spread them over more SMs.
     line_bytes, warps = (32, 16) if assumed >= 2048 else (64, 8) if assumed >= 128 else (256, 4)
     width = storage.channel_size(layer.output, storage.width(layer.output))
-    columns = min(line_bytes // itemsize, power_above(width) if isinstance(width, int) else 32)
+    columns = min(line_bytes // itemsize, next_power_of_2(width) if isinstance(width, int) else 32)
     lines = min(32 * warps * 16 // (columns * itemsize), 32 * warps)
-    depth = min(lines, power_above(-(-assumed // 4)))
+    depth = min(lines, next_power_of_2(-(-assumed // 4)))
     reduction = Reduction(operand, storage.size(length), storage.size(inner), min(-(-assumed // depth), 8))
     tactic = Tactic(lines // depth, columns, depth, warps)
     return _job(storage, layer, "down_rows", reduction, kind, result, tactic, length)
@@ -83,15 +83,15 @@ def _job(
     result: Affine,
     tactic: Tactic,
     length: int,
-) -> Streaming:
+) -> MemoryBound:
     output = storage.program.tensors[layer.output]
-    return Streaming(
+    return MemoryBound(
         kernel=f"reductions.{kernel}",
         storage=storage,
         layers=(layer,),
-        arguments=(x, kind, epilogue.output(storage, layer, result)),
+        arguments=ReductionArguments(x, kind, epilogue.output(storage, layer, result)),
         rows=storage.size(output.rows),
-        shape=f"{kernel} {kind} of {length} > {output.dtype} {output.shape[1:]}",
+        workload=f"{kernel} {kind} of {length} > {output.dtype} {output.shape[1:]}",
         choices=(tactic,),
         width=storage.width(layer.output),
         work=length,

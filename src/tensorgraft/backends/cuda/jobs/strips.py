@@ -1,8 +1,8 @@
-"""A convolution of few channels with the max pool or the depthwise convolution after it."""
+"""A shallow convolution fused with the max pool or depthwise convolution after it: see `kernels.strips`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,30 +11,54 @@ from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Pac
 from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
-from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
-from tensorgraft.backends.cuda.jobs.links import feeds, fixed_sizes, private, same_at_each_pixel
-from tensorgraft.backends.cuda.jobs.windows import Windows
+from tensorgraft.backends.cuda.jobs.fusibility import feeds, fixed_sizes, private, same_at_each_pixel
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
+from tensorgraft.backends.cuda.jobs.windows import SlidingWindow
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.expression import Apply, Constant, Expression, Result, fold
 from tensorgraft.ir.layer import Conv, Pool
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, INT8
-from tensorgraft.runtime.plan import INTERPRETER
 
-_DEEPEST_BYTES = 512  # of a product, whose left side has to fit in registers
+_DEEPEST_BYTES = 512  # of the GEMM's K, since its A operand has to fit in registers
+
+
+class ConvPoolArguments(NamedTuple):
+    x: Image
+    weights: Filter
+    length: int  # of a line of the input, as four threads load it
+    hidden: Output  # the convolution's epilogue; its output is never stored
+    down: Axis  # the second layer's window
+    across: Axis
+    out: Output
+    converts: bool  # whether the pool has an epilogue or scales of its own
+
+
+class ConvDepthwiseArguments(NamedTuple):
+    """The first seven are those of `ConvPoolArguments`."""
+
+    x: Image
+    weights: Filter
+    length: int
+    hidden: Output
+    down: Axis
+    across: Axis
+    out: Output
+    padding: Packed
+    depthwise: Rows
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Strips(Job):
-    arguments: tuple[Image, Filter, int, Output, Axis, Axis, Output, *tuple[Any, ...]]
+    arguments: ConvPoolArguments | ConvDepthwiseArguments
     tiles: tuple[tuple[int, int], ...]  # columns, and the pixels in a strip
 
     def tactics(self, target: Target) -> list[Tactic]:
-        height = self.arguments[4].steps
+        height = self.arguments.down.steps
         sizes = dict.fromkeys((columns, min(depth, height)) for columns, depth in self.tiles)
-        return [Tactic(64, columns, depth, dealt=True) for columns, depth in sizes]
+        return [Tactic(64, columns, depth, permuted=True) for columns, depth in sizes]
 
     def grid(self, tactic: Tactic) -> Grid:
-        _, packed, _, _, down, across, *_ = self.arguments
+        packed, down, across = self.arguments.weights, self.arguments.down, self.arguments.across
         strips = self.images * -(-down.steps // tactic.depth) * across.steps
         return Grid(strips, tactic.rows, -(-packed.channels // tactic.columns))
 
@@ -42,7 +66,8 @@ class Strips(Job):
         return cost.THREE_BLOCKS if isinstance(self.layers[1], Conv) and tactic.columns > 16 else None
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        x, packed, _, hidden, down, across, *_ = self.arguments
+        x, packed, hidden = self.arguments.x, self.arguments.weights, self.arguments.hidden
+        down, across = self.arguments.down, self.arguments.across
         lines = (tactic.depth - 1) * down.stride + down.size
         # A pool comes before the epilogue, and a depthwise convolution after it.
         finished = tactic.depth + (0 if isinstance(self.layers[1], Pool) else lines * across.size)
@@ -52,11 +77,11 @@ class Strips(Job):
 
 
 def pooled(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
-    """With a max pool of two or three lines that steps down by two."""
+    """The fusion with a max pool whose window is two or three high, with a vertical stride of two."""
     if not (pair := _pair(jobs)) or not isinstance(pool := pair[1].layers[0], Pool) or pool.kind != "max":
         return
     first, second = pair
-    conv, window = cast(Conv, first.layers[0]), second.arguments[0]
+    conv, window = cast(Conv, first.layers[0]), second.arguments.x
     down, channels = window.down, len(conv.weight)
     beyond = (down.steps - 1) * down.stride - down.before + down.size - down.extent
     shared = down.size - down.stride
@@ -68,17 +93,18 @@ def pooled(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
         converts = not (isinstance(pool.epilogue, Result) and _stored_alike(first, second))
         columns = 32 if channels % 64 else 64
         tiles = (columns, 8), (columns, 4), (32, 1)
-        yield _strips(
-            "pooled", first, second, down._replace(overhangs=beyond > 0), (converts,), tiles, target
-        )
+        arguments = ConvPoolArguments(**_shared_arguments(first, second, target), converts=converts)
+        arguments = arguments._replace(down=down._replace(overhangs=beyond > 0))
+        yield _strips("conv_max_pool", first, second, arguments, tiles)
 
 
 def expanded(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
-    """With a 3x3 depthwise convolution."""
+    """The fusion with a 3x3 depthwise convolution."""
     if not (pair := _pair(jobs)) or not isinstance(conv := pair[1].layers[0], Conv):
         return
     first, second = pair
-    window, padding, packed, *_ = second.arguments
+    window, padding, packed = second.arguments.x, second.arguments.padding, second.arguments.weights
+    assert packed is not None
     if conv.window.size != (3, 3) or window.down.stride > 2:
         return
     if conv.weight.dtype == INT8:
@@ -87,27 +113,30 @@ def expanded(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
         padding = Packed(_words(np.repeat(padding.array[:, None], 4, axis=1)))
     # Long strips move fewer bytes. Single pixels only save a launch, but have registers for deeper products.
     tiles = ((32, 7), (16, 1)) if first.depth_bytes <= 64 else ((16, 1),)
-    yield _strips("expanded", first, second, window.down, (padding, packed), tiles, target)
+    arguments = ConvDepthwiseArguments(
+        **_shared_arguments(first, second, target), padding=padding, depthwise=packed
+    )
+    yield _strips("conv_depthwise", first, second, arguments, tiles)
 
 
 def _words(four_bytes: NDArray[np.int8]) -> NDArray[np.int32]:
     return np.ascontiguousarray(four_bytes).view(np.int32)[..., 0]
 
 
-def _pair(jobs: Sequence[Job]) -> tuple[Convolution, Windows] | None:
-    """A shallow convolution that reads whole runs inside its input, and a window that alone reads it."""
+def _pair(jobs: Sequence[Job]) -> tuple[Convolution, SlidingWindow] | None:
+    """The first two jobs, if they are a shallow unpadded convolution and a window that alone reads it."""
     match jobs:
-        case [Convolution() as first, Windows() as second, *_] if fixed_sizes(first):
-            x, packed, hidden, cells = first.arguments
+        case [Convolution() as first, SlidingWindow() as second, *_] if fixed_sizes(first):
+            x, packed, hidden = first.arguments.x, first.arguments.weights, first.arguments.out
             dtype, sizes = x.pointer.dtype, (x.down.size, x.across.size)
             runs = sizes in ((1, 1), (2, 1), (4, 1)) and not (x.down.overhangs or x.across.overhangs)
-            dense = packed.groups == 1 and not cells and x.down.dilation == 1
-            shallow = x.down.size * power_above(packed.span) * dtype.itemsize <= _DEEPEST_BYTES
+            dense = packed.groups == 1 and not first.arguments.cells and x.down.dilation == 1
+            shallow = x.down.size * next_power_of_2(packed.span) * dtype.itemsize <= _DEEPEST_BYTES
             aligned = all(
-                each.pitch * each.pointer.dtype.itemsize % 16 == 0 for each in (x, second.arguments[-1])
+                each.pitch * each.pointer.dtype.itemsize % 16 == 0 for each in (x, second.arguments.out)
             )
             typed = dtype in (INT8, FLOAT16, BFLOAT16) and hidden.pointer.dtype == dtype
-            window = second.arguments[0]
+            window = second.arguments.x
             close = window.down.dilation == window.across.dilation == 1
             plain = all(same_at_each_pixel(job.layers[0].epilogue) for job in (first, second))
             if runs and dense and shallow and aligned and typed and close and plain:
@@ -115,29 +144,44 @@ def _pair(jobs: Sequence[Job]) -> tuple[Convolution, Windows] | None:
     return None
 
 
-def _strips(
-    kernel: str, first: Convolution, second: Windows, down: Axis, rest: tuple[Any, ...],
-    tiles: tuple[tuple[int, int], ...], target: Target,
-) -> Strips:  # fmt: skip
-    x, packed, hidden, _ = first.arguments
-    conv, across = cast(Conv, first.layers[0]), second.arguments[0].across
-    out = cast(Output, second.arguments[-1])
+def _shared_arguments(first: Convolution, second: SlidingWindow, target: Target) -> dict[str, Any]:
+    x, packed, hidden = first.arguments.x, first.arguments.weights, first.arguments.out
+    conv, out = cast(Conv, first.layers[0]), second.arguments.out
+    down, across = second.arguments.x.down, second.arguments.x.across
     if x.direct:
         x = geometry.image(first.storage, conv.input, conv.window, (down.extent, across.extent))
-    span = max(power_above(packed.span), 32 // first.itemsize)
+    span = max(next_power_of_2(packed.span), 32 // first.itemsize)
     # Fusing must not change an answer. Longer lines of floats would change the order of a sum, except that
     # Hopper adds 16 products at once.
-    length = min(span, 64) if first.itemsize == 1 else 16 if target.name in ("sm_90", INTERPRETER) else 8
+    length = min(span, 64) if first.itemsize == 1 else 16 if target.capability == 90 else 8
     x, packed = x._replace(width=packed.span), weights.for_lines(packed, length, x.down.size, span)
-    # The hidden tensor has the input's type, but its channels are dealt as the output's are.
+    # The hidden tensor has the input's type, but its channels are permuted as the output's are.
     hidden = hidden._replace(pointer=out.pointer, zero_fill=False)
+    return {
+        "x": x,
+        "weights": packed,
+        "length": length,
+        "hidden": hidden,
+        "down": down,
+        "across": across,
+        "out": out,
+    }
+
+
+def _strips(
+    kernel: str,
+    first: Convolution,
+    second: SlidingWindow,
+    arguments: ConvPoolArguments | ConvDepthwiseArguments,
+    tiles: tuple[tuple[int, int], ...],
+) -> Strips:
     return Strips(
         kernel=f"strips.{kernel}",
         storage=first.storage,
         layers=first.layers + second.layers,
-        arguments=(x, packed, length, hidden, down, across, out, *rest),
+        arguments=arguments,
         rows=second.rows,
-        shape=f"{first.shape}, then {second.shape}",
+        workload=f"{first.workload}, then {second.workload}",
         tiles=tiles,
     )
 
@@ -150,7 +194,7 @@ def _stored_alike(first: Job, second: Job) -> bool:
 
 
 def _rises(epilogue: Expression) -> bool:
-    """Whether a larger result never gives a smaller value, even with each step rounded."""
+    """Whether the epilogue is monotonically non-decreasing, even with each step rounded."""
 
     def visit(node: Expression, operands: list[bool]) -> bool:
         match node:

@@ -1,11 +1,17 @@
 """The global average of an int8 image. Its sums are exact, so any tactic gives the same answer."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorgraft.backends.cuda.arguments import Output, Rows, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import (
+    Output,
+    Rows,
+    Tactic,
+    value_of,
+)
 from tensorgraft.backends.cuda.jobs import cost, reductions
+from tensorgraft.backends.cuda.jobs.fusibility import fixed_sizes
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
-from tensorgraft.backends.cuda.jobs.links import fixed_sizes
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Pool
@@ -14,12 +20,18 @@ from tensorgraft.ir.tensor import INT8
 _MOST_PIXELS = 2**31 // 128  # whose sum fits in 32 bits
 
 
+class SumArguments(NamedTuple):
+    x: Rows
+    pixels: int  # in one image
+    out: Output
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Sums(Job):
-    arguments: tuple[Rows, int, Output]
+class Int8GlobalAverage(Job):
+    arguments: SumArguments
 
     def tactics(self, target: Target) -> list[Tactic]:
-        _, pixels, out = self.arguments
+        pixels, out = self.arguments.pixels, self.arguments.out
         # A block of one warp needs no shared memory to finish its sums. Each thread loads 16 bytes.
         tiles = [(128, 1), (64, 1), (16, 1)]
         if pixels > 256:
@@ -33,10 +45,10 @@ class Sums(Job):
         return found
 
     def grid(self, tactic: Tactic) -> Grid:
-        return Grid(value_of(self.rows), 1, -(-self.arguments[2].channels // tactic.columns))
+        return Grid(value_of(self.rows), 1, -(-self.arguments.out.channels // tactic.columns))
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        block = cost.sums(tactic, turns=-(-self.arguments[1] // (tactic.rows * tactic.depth)))
+        block = cost.sums(tactic, turns=-(-self.arguments.pixels // (tactic.rows * tactic.depth)))
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
@@ -46,11 +58,11 @@ def global_pool(storage: Storage, pool: Pool) -> Job:
     x, pixels = storage.rows(pool.input), pool.window.taps
     if pool.kind != "average" or x.pointer.dtype != INT8 or not fixed_sizes(general) or pixels > _MOST_PIXELS:
         return general
-    return Sums(
+    return Int8GlobalAverage(
         kernel="gates.sum_pixels",
         storage=storage,
         layers=(pool,),
-        arguments=(x, pixels, general.arguments[-1]),
+        arguments=SumArguments(x, pixels, general.arguments.out),
         rows=general.rows,
-        shape=f"exact {general.shape}",
+        workload=f"exact {general.workload}",
     )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda.arguments import BORDER_COPIES, Filter, Packed, Supplied
 from tensorgraft.backends.cuda.codegen.function import per_channel
-from tensorgraft.backends.cuda.storage import Cells, Storage
+from tensorgraft.backends.cuda.storage import SpaceToDepth, Storage
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
 from tensorgraft.ir.tensor import FLOAT32
@@ -22,8 +22,8 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
     source = storage.program.tensors[conv.input]
     merged = [_merge_groups(phase, conv.groups) for phase in phases]
     weight, groups = np.concatenate([phase for phase, _ in merged]), merged[0][1]
-    if cells := storage.cells.get(conv.input):
-        weight = _over_cells(weight, conv.window.stride, cells)
+    if cells := storage.space_to_depth.get(conv.input):
+        weight = _space_to_depth(weight, conv.window.stride, cells)
     span = storage.width(conv.input) if groups == 1 else weight.shape[-1]
     rows = _pad_last(weight, span).reshape(len(weight), -1)
     rows = _pad_last(rows, aligned(rows.shape[1], source))
@@ -34,7 +34,7 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
 
 
 def with_border(storage: Storage, conv: Conv, packed: Filter) -> Filter:
-    """The filter of a convolution whose window overhangs its input."""
+    """The filter with rows of zero points to read in place of padding, if any of them is not 0."""
     pixel = _pad_last(stored_zero(storage.program.tensors[conv.input]), storage.width(conv.input))
     if not pixel.any():
         return packed
@@ -80,7 +80,7 @@ def _merge_groups(weight: NDArray[Any], groups: int) -> tuple[NDArray[Any], int]
     return merged.reshape(*weight.shape[:-1], -1), groups // together
 
 
-def _over_cells(weight: NDArray[Any], stride: tuple[int, int], cells: Cells) -> NDArray[Any]:
+def _space_to_depth(weight: NDArray[Any], stride: tuple[int, int], cells: SpaceToDepth) -> NDArray[Any]:
     outputs, height, width, channels = weight.shape
     down, across = cells.window
     padded = np.zeros((outputs, down * stride[0], across * stride[1], channels), weight.dtype)
@@ -90,7 +90,7 @@ def _over_cells(weight: NDArray[Any], stride: tuple[int, int], cells: Cells) -> 
 
 
 def for_lines(packed: Filter, line: int, taps: int = 1, span: int | None = None) -> Filter:
-    """Weights for a left side that four threads hold in lines of so many elements, a quarter each.
+    """Weights reordered for an A operand whose runs of `line` elements are split among four threads.
 
     The span of each tap is first padded with zeros to the one given.
     """

@@ -1,15 +1,22 @@
 """Pools and depthwise convolutions."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorgraft.backends.cuda.arguments import Image, Rows, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import (
+    Image,
+    Output,
+    Packed,
+    Rows,
+    Tactic,
+    value_of,
+)
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
-from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.backends.scales import Affine, accumulator_decoding, decoding, stored_zero
@@ -17,34 +24,43 @@ from tensorgraft.ir.layer import Conv, Pool
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8
 
 
+class WindowArguments(NamedTuple):
+    x: Image
+    padding: Packed  # what each channel stores outside the image
+    weights: Rows | None  # of a depthwise convolution
+    kind: str
+    count_padding: bool
+    out: Output
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Windows(Job):
-    arguments: tuple[Image, *tuple[Any, ...]]
+class SlidingWindow(Job):
+    arguments: WindowArguments
     width: int
 
     def tactics(self, target: Target) -> list[Tactic]:
-        x = self.arguments[0]
+        x = self.arguments.x
         itemsize, taps = x.pointer.dtype.itemsize, x.down.size * x.across.size
         run_sizes = (4, 8) if itemsize == 1 else (4, 8, 16)
-        runs = {min(run_bytes // itemsize, power_above(self.width)) for run_bytes in run_sizes}
+        runs = {min(run_bytes // itemsize, next_power_of_2(self.width)) for run_bytes in run_sizes}
         lines = (1, 2, 4, 7) if taps <= 49 else (1,)
         most = 64 if itemsize == 1 and taps <= 25 else 32  # results for each thread
         return [Tactic(128, run, depth) for run in sorted(runs) for depth in lines if run * depth <= most]
 
     def grid(self, tactic: Tactic) -> Grid:
-        x = self.arguments[0]
+        x = self.arguments.x
         pixels = -(-value_of(x.down.steps) // tactic.depth) * value_of(x.across.steps)
         return Grid(self.images * pixels * -(-self.width // tactic.columns), tactic.rows, 1)
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        x = self.arguments[0]
+        x = self.arguments.x
         lines = min(tactic.depth * x.down.size, (tactic.depth - 1) * x.down.stride + x.down.size)
         taps = x.down.size * x.across.size
         block = cost.window(tactic, x.pointer.dtype.itemsize, lines * x.across.size + taps, taps)
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
-def depthwise(storage: Storage, conv: Conv) -> Windows:
+def depthwise(storage: Storage, conv: Conv) -> SlidingWindow:
     packed = weights.pack_depthwise(conv, conv.weight)
     pitch = packed.array.shape[1]
     return _windows(
@@ -56,13 +72,15 @@ def depthwise(storage: Storage, conv: Conv) -> Windows:
     )
 
 
-def pool(storage: Storage, layer: Pool) -> Windows:
+def pool(storage: Storage, layer: Pool) -> SlidingWindow:
     decode = decoding(storage.program.tensors[layer.input])
     # The kernel takes the zero point off a mean itself, as padding counts in some means and not others.
     return _windows(storage, layer, layer.kind, None, decode if layer.kind == "max" else Affine(decode.scale))
 
 
-def _windows(storage: Storage, layer: Conv | Pool, kind: str, packed: Rows | None, result: Affine) -> Windows:
+def _windows(
+    storage: Storage, layer: Conv | Pool, kind: str, packed: Rows | None, result: Affine
+) -> SlidingWindow:
     source, output = (storage.program.tensors[name] for name in (layer.input, layer.output))
     padding = stored_zero(source)
     if kind == "max":
@@ -72,12 +90,14 @@ def _windows(storage: Storage, layer: Conv | Pool, kind: str, packed: Rows | Non
     x = x._replace(down=x.down._replace(overhangs=True))
     count_padding = isinstance(layer, Pool) and layer.count_padding
     out = epilogue.output(storage, layer, result)
-    return Windows(
+    return SlidingWindow(
         kernel="windows.window",
         storage=storage,
         layers=(layer,),
-        arguments=(x, per_channel(padding.astype(source.dtype)), packed, kind, count_padding, out),
+        arguments=WindowArguments(
+            x, per_channel(padding.astype(source.dtype)), packed, kind, count_padding, out
+        ),
         rows=storage.size(output.image[0]),
-        shape=f"{kind} {geometry.outline(storage, layer)}",
+        workload=f"{kind} {geometry.outline(storage, layer)}",
         width=storage.width(layer.output),
     )

@@ -12,10 +12,10 @@ def work(job: Job, tactic: Tactic) -> Work:
     writes = tuple(layer.output for layer in job.layers)
     largest = max(job.layers, key=program.macs)
     if not program.macs(largest):  # of a table, such a job reads no more than it writes
-        return Work(job.shape, tiles, writes, job.traffic)
+        return Work(job.workload, tiles, writes, job.traffic)
     dtype = program.tensors[largest.reads[0]].dtype
     return Work(
-        job.shape,
+        job.workload,
         tiles,
         writes,
         job.traffic,

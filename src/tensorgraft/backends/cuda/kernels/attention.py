@@ -1,4 +1,4 @@
-"""Attention in one pass over the keys, with a running softmax. The scores never leave the registers."""
+"""FlashAttention: one pass over the keys with an online softmax. The scores never leave the registers."""
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ def load_head(
 def load_keys(
     x: Heads, place: tl.tuple, first: tl.tensor, count: tl.constexpr, ragged: tl.constexpr, tactic: Tactic
 ) -> tuple[tl.tensor, ...]:
-    """So many keys, and their values."""
+    """Load `count` keys and their values."""
     sequence, head, _ = place
     key = first + tl.arange(0, count)[:, None]
     row, exists = sequence * x.keys + key, (key < x.keys) if ragged else True
@@ -44,7 +44,7 @@ def attend(
     x: Heads, scores: Scores, state: tl.tuple, queries: tl.tensor, place: tl.tuple, first: tl.tensor,
     loaded: tl.tuple, ragged: tl.constexpr, tactic: Tactic,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Take more keys into each query's highest score, sum of weights and weighted sum of values."""
+    """One online-softmax step: update each query's running maximum, denominator and weighted sum."""
     highest, weight, total = state
     sequence, head, query = place
     keys, values = loaded
@@ -94,7 +94,7 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
     place = sequence, head, query
     await_inputs(run)
 
-    # A block is brief, so it asks for all that it can before it waits for anything.
+    # Blocks are short-lived, so keys and values are prefetched into L2 before the first load stalls.
     if not INTERPRETING:
         early = sequence * x.keys + tl.minimum(tl.arange(0, 32 * tactic.warps), x.keys - 1)
         prefetch(x.key.pointer + (early * x.key.pitch + head * x.depth))

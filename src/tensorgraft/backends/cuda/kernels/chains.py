@@ -1,19 +1,19 @@
-"""Consecutive convolutions in one kernel, each multiplying the last one's tile where it lies in registers."""
+"""Back-to-back GEMM fusion: each convolution's result stays in registers as the next one's A operand."""
 
 import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Run, Tactic
+from tensorgraft.backends.cuda.kernels.gemm import implicit_gemm, load_weights, zeros
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow
 from tensorgraft.backends.cuda.kernels.operands import before_operand, to_operand
-from tensorgraft.backends.cuda.kernels.products import correlate, load_weights, zeros
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
     block_number,
-    deal,
     finish,
     load_side,
     load_vectors,
+    permute_channels,
     places,
     store,
     to_lines,
@@ -44,8 +44,8 @@ def multiply_columns(
     operand: tl.tensor, weights: Filter, out: Output, side: tl.tensor, start: tl.tensor, row: tl.tensor,
     exists: tl.tensor, tactic: Tactic,
 ) -> tl.tensor:  # fmt: skip
-    """The finished tile of a 1x1 convolution's channels from `start` on. Its vectors are already dealt."""
-    column = start + deal(out, tl.arange(0, tactic.columns), tactic)
+    """One N tile of a 1x1 convolution, from channel `start`, with its epilogue. Its vectors come permuted."""
+    column = start + permute_channels(out, tl.arange(0, tactic.columns), tactic)
     filters = load_weights(weights, column, True, 0, weights.pitch)
     result = multiply_add(operand, filters, zeros(weights, tactic.rows, tactic.columns), False)
     vectors = [
@@ -72,7 +72,7 @@ def chain(
     consecutive = tl.arange(0, first.channels)
     channel = before_operand(consecutive, dtype)
     await_inputs(run)
-    result = correlate(x, first, 0, first_row, rows, channel, True, tactic)
+    result = implicit_gemm(x, first, 0, first_row, rows, channel, True, tactic)
     vectors = [
         before_operand(tl.load(vector + consecutive), dtype)[None, :] for vector in hidden.epilogue.vectors
     ]
@@ -81,7 +81,7 @@ def chain(
 
     if length == 3:
         last_consecutive = tl.arange(0, third.channels)
-        last_channel = deal(last, last_consecutive, tactic)
+        last_channel = permute_channels(last, last_consecutive, tactic)
         total = zeros(third, tactic.rows, third.channels)
     at_row, at_channel = places(out, tactic.columns, tactic)
     at_row += first_row

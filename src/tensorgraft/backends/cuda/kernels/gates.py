@@ -1,11 +1,11 @@
-"""Squeeze-and-excitation: summing an image's pixels, and scaling them by two small products of the sums."""
+"""Squeeze-and-excitation: the global average pool, and the two small GEMMs with the scaling."""
 
 import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Rows, Run, Tactic
+from tensorgraft.backends.cuda.kernels.gemm import implicit_gemm, load_weights, zeros
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, multiply_each, narrow
-from tensorgraft.backends.cuda.kernels.products import correlate, load_weights, zeros
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
     block_number,
@@ -46,10 +46,10 @@ def gated(
     x: Image, first: Filter, hidden: Output, second: Filter, gate: Output, product: Tactic, out: Output,
     pixels: tl.constexpr, images: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
-    """Two products of one row for each image, and a pointwise layer that loads the second's output.
+    """Two GEMMs of one row per image, and the pointwise layer that reads the second's output as its gate.
 
-    A block takes some channels of some pixels of one image, and first computes the part of the gate that they
-    need. `product` is the tile of the first product.
+    A block takes a tile of one image, and first computes the gate for the tile's channels. `product` is the
+    tile of the first GEMM.
     """
     across: tl.constexpr = (out.channels + tactic.columns - 1) // tactic.columns
     down: tl.constexpr = (pixels + tactic.rows - 1) // tactic.rows
@@ -70,7 +70,7 @@ def gated(
     await_inputs(run)
     side = load_side(out, row, channel, exists, True)
 
-    result = correlate(x, first, 0, image, image + 1, inner, real, product)
+    result = implicit_gemm(x, first, 0, image, image + 1, inner, real, product)
     result = finish(hidden, result, 0.0, hidden_vectors, line, inner[None, :], line == image, tactic)
     operand = narrow(tl.where(real, result, 0.0), filters.dtype, False)
     result = multiply_add(operand, filters, zeros(second, product.rows, tactic.columns), False)

@@ -1,44 +1,48 @@
-"""Normalising rows that are held whole in registers, as a few parts of `tactic.columns` channels."""
+"""Normalisation rows that are held whole in registers, as a few parts of `tactic.columns` channels."""
 
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import Formula, Output, Run, Spread, Tactic
+from tensorgraft.backends.cuda.arguments import Formula, NormOperand, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import fma, widen
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, write
 
 
 @triton.jit
 def channels_of(part: tl.constexpr, tactic: Tactic) -> tl.tensor:
-    """For every row. So loaded, a vector is laid out as the tile is, and avoids shared memory.
+    """The channel indices of one part, for every row. Vectors loaded with them have the tile's layout.
 
-    A thread holds eight channels of any type, or it would have to trade them before storing bytes.
+    Each thread holds eight adjacent channels in any type, so that 8-bit stores need no layout conversion.
     """
     channel = part * tactic.columns + tl.max_contiguous(tl.arange(0, tactic.columns), 8)
     return tl.broadcast_to(channel[None, :], (tactic.rows, tactic.columns))
 
 
 @triton.jit
-def vectors_at(x: Spread, formula: Formula, channel: tl.tensor) -> tl.tuple:
+def vectors_at(x: NormOperand, formula: Formula, channel: tl.tensor) -> tl.tuple:
     mask = channel < (x.length + 15) // 16 * 16
     return [tl.load(vector + channel, mask, 0.0) for vector in formula.vectors]
 
 
 @triton.jit
-def both_vectors(x: Spread, out: Output, again: Output, twice: tl.constexpr, channel: tl.tensor) -> tl.tuple:
+def both_vectors(
+    x: NormOperand, out: Output, again: Output, twice: tl.constexpr, channel: tl.tensor
+) -> tl.tuple:
     first = vectors_at(x, out.epilogue, channel)
     return first, vectors_at(x, again.epilogue, channel) if twice else first
 
 
 @triton.jit
-def clipped(x: Spread, value: tl.tensor, part: tl.constexpr, tactic: Tactic) -> tl.tensor:
+def clipped(x: NormOperand, value: tl.tensor, part: tl.constexpr, tactic: Tactic) -> tl.tensor:
     if (part + 1) * tactic.columns > x.length:
         value = tl.where(channels_of(part, tactic) < x.length, value, 0.0)
     return value
 
 
 @triton.jit
-def load_part(x: Spread, part: tl.constexpr, row: tl.tensor, exists: tl.tensor, tactic: Tactic) -> tl.tensor:
+def load_part(
+    x: NormOperand, part: tl.constexpr, row: tl.tensor, exists: tl.tensor, tactic: Tactic
+) -> tl.tensor:
     channel = channels_of(part, tactic)
     vectors = vectors_at(x, x.operand, channel)
     value = evaluate(x.operand, 0.0, 0.0, vectors, row, channel, exists & (channel < x.length))
@@ -47,13 +51,13 @@ def load_part(x: Spread, part: tl.constexpr, row: tl.tensor, exists: tl.tensor, 
 
 @triton.jit
 def normalise(
-    x: Spread, out: Output, again: Output, twice: tl.constexpr, rows: tl.tensor, tactic: Tactic, run: Run
+    x: NormOperand, out: Output, again: Output, twice: tl.constexpr, rows: tl.tensor, tactic: Tactic, run: Run
 ) -> None:
-    """With `twice`, `again` stores a function of what `out` stored: the same in 8 bits, as a rule."""
+    """With `twice`, `again` is a second output computed from what `out` stored, usually its 8-bit form."""
     row = block_number(run) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
     exists = row < rows * run.batch
     early = ()  # type: tuple[tl.tuple, ...]
-    for part in tl.static_range(x.parts if tactic.early else 0):
+    for part in tl.static_range(x.parts if tactic.preload else 0):
         early += (both_vectors(x, out, again, twice, channels_of(part, tactic)),)
     await_inputs(run)
     parts = ()  # type: tuple[tl.tensor, ...]
@@ -76,7 +80,7 @@ def normalise(
 
     for part in tl.static_range(x.parts):
         channel = channels_of(part, tactic)
-        first, second = early[part] if tactic.early else both_vectors(x, out, again, twice, channel)
+        first, second = early[part] if tactic.preload else both_vectors(x, out, again, twice, channel)
         stored = write(out, parts[part] * factor, first, row, channel, exists, tactic)
         if twice:
             write(again, widen(stored), second, row, channel, exists, tactic)

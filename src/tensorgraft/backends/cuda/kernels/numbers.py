@@ -123,7 +123,7 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rough_tanh(x: tl.tensor) -> tl.tensor:
+def approx_tanh(x: tl.tensor) -> tl.tensor:
     """One instruction, right to 5e-4."""
     if INTERPRETING:
         value = 2 / (1 + tl.exp(-2 * x)) - 1
@@ -133,24 +133,26 @@ def rough_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rough_sigmoid(x: tl.tensor) -> tl.tensor:
-    return fma(rough_tanh(x * 0.5), real(0.5), real(0.5))
+def approx_sigmoid(x: tl.tensor) -> tl.tensor:
+    return fma(approx_tanh(x * 0.5), real(0.5), real(0.5))
 
 
 @triton.jit
-def rough_swish(x: tl.tensor) -> tl.tensor:
+def approx_swish(x: tl.tensor) -> tl.tensor:
     half = x * 0.5
-    return fma(half, rough_tanh(half), half)
+    return fma(half, approx_tanh(half), half)
 
 
 @triton.jit
 def twice_gelu(x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr) -> tl.tensor:
     """`x * (1 + tanh(linear * x + cubic * x**3))`."""
-    return fma(x, rough_tanh(x * fma(x * x, real(cubic), real(linear))), x)
+    return fma(x, approx_tanh(x * fma(x * x, real(cubic), real(linear))), x)
 
 
 @triton.jit
-def close_gelu(x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr, quintic: tl.constexpr) -> tl.tensor:
+def accurate_gelu(
+    x: tl.tensor, linear: tl.constexpr, cubic: tl.constexpr, quintic: tl.constexpr
+) -> tl.tensor:
     """Half of `twice_gelu` with one more term, and a tanh that is right to float32's last few bits."""
     base_2: tl.constexpr = -2 * 1.4426950408889634
     square = x * x

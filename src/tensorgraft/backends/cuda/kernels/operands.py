@@ -1,4 +1,4 @@
-"""The left side of a product, kept in registers. Each function here only renames them."""
+"""Layout changes that make a tile in registers the A operand of an MMA. None of them moves data."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from tensorgraft.backends.cuda.kernels.tiles import from_lines
 
 @triton.jit
 def to_operand(tile: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A tile as the left side of the next product, in the same registers. In 8 bits its columns move."""
+    """An accumulator tile as the next GEMM's A operand. In INT8 that permutes its columns."""
     if dtype == tl.int8:
         split = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 16, 2, 4, 2))
         tile = tl.reshape(tl.permute(split, (0, 1, 3, 2, 4)), tile.shape)
@@ -27,13 +27,13 @@ def before_operand(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def line_to_operand(line: tl.tensor, tactic: Tactic) -> tl.tensor:
-    """One line for each row, as loaded at its `places`. The weights must have been packed `for_lines`."""
+    """A tile loaded at its `places` as an A operand. The weights must have been packed by `for_lines`."""
     return to_operand(from_lines(line, tactic), line.dtype)
 
 
 @triton.jit
 def side_by_side(tiles: tl.tuple, first: tl.constexpr, count: tl.constexpr) -> tl.tensor:
-    """A power of two of tiles as one, whose product needs one wait instead of many."""
+    """Concatenate a power-of-two number of tiles along K, so that their MMAs share one wait."""
     if count == 1:
         tile = tiles[first]
     else:

@@ -4,18 +4,18 @@ import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Filter, Output, Run, Tactic
+from tensorgraft.backends.cuda.kernels.gemm import load_weights, zeros
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow, widen
 from tensorgraft.backends.cuda.kernels.operands import line_to_operand, side_by_side
-from tensorgraft.backends.cuda.kernels.products import load_weights, zeros
 from tensorgraft.backends.cuda.kernels.tiles import (
     along_line,
     await_inputs,
     block_number,
-    deal,
     evaluate,
     finish,
     load_side,
     load_vectors,
+    permute_channels,
     places,
     store,
 )
@@ -43,7 +43,7 @@ def with_prologue(
         first_row + tl.arange(0, tactic.rows)[:, None],
         first_channel + tl.arange(0, tactic.columns),
     )
-    channel = deal(out, consecutive, tactic)
+    channel = permute_channels(out, consecutive, tactic)
     at_row, at_channel = places(out, tactic.columns, tactic)
     at_row, at_channel = first_row + at_row, first_channel + at_channel
     await_inputs(run)

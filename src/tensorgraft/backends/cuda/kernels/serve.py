@@ -20,19 +20,17 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra.cuda import libdevice
-from triton.runtime.interpreter import TensorHandle
 
 from tensorgraft.backends.cuda.arguments import Number, Packed, Run, describe
-from tensorgraft.backends.cuda.kernels import numbers, overlap
+from tensorgraft.backends.cuda.kernels import async_wgmma, numbers, triton_internals
 
 Path = tuple[int, ...]
 
 
 def compile_kernel(description: str, target: str) -> dict[str, Any]:
     capability = int(target.removeprefix("sm_"))
-    kernel, arguments = _parse(description, overlaps=capability >= 90)
+    kernel, arguments = _parse(description, dependent_launch=capability >= 90)
     constants: dict[Path, Any] = {}
     hints: dict[Path, Any] = {}
 
@@ -49,8 +47,10 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
     tactic = arguments[-2]["fields"]
     options = {"num_warps": tactic["warps"], "num_stages": tactic["stages"], "enable_fp_fusion": False}
     options["maxnreg"] = json.loads(description)["registers"]
-    triton.knobs.runtime.add_stages_inspection_hook = overlap.add_to_stages
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
+    triton.knobs.runtime.add_stages_inspection_hook = async_wgmma.add_to_stages
+    source = (triton_internals.GluonASTSource if kernel.is_gluon() else ASTSource)(
+        kernel, signature, constants, hints
+    )
     done = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     return {
         "entry": done.metadata.name,
@@ -64,7 +64,7 @@ def interpret(file: str, launches: list[tuple[str, int, list[int]]]) -> None:
     """Run kernels on the memory in a file. A launch is a description, a block count and arguments."""
     memory = np.memmap(file, mode="r+")
     for description, blocks, values in launches:
-        kernel, arguments = _parse(description, overlaps=False)
+        kernel, arguments = _parse(description, dependent_launch=False)
         passed = functools.partial(_scalar, memory.ctypes.data, iter(values).__next__)
         with np.errstate(all="ignore"):
             kernel[(blocks,)](*map(_opaque, _rebuild(arguments, (), passed, lambda _, value: value)))
@@ -76,7 +76,7 @@ def _scalar(base: int, take: Callable[[], int], path: Path, kind: str) -> Any:
     else:
         data = np.array(take(), np.uint32).view(np.float32 if kind == "fp32" else np.int32)
     dtype = tl.str_to_ty(kind, None)
-    return tl.tensor(TensorHandle(data, dtype), dtype)
+    return tl.tensor(triton_internals.TensorHandle(data, dtype), dtype)
 
 
 class _NumpyDevice:
@@ -85,7 +85,7 @@ class _NumpyDevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
             data = getattr(np, name)(*(operand.handle.data for operand in operands))
-            return tl.tensor(TensorHandle(np.asarray(data), tl.float32), operands[0].type)
+            return tl.tensor(triton_internals.TensorHandle(np.asarray(data), tl.float32), operands[0].type)
 
         return call
 
@@ -97,14 +97,14 @@ def _opaque(argument: Any) -> Any:
     return list(map(_opaque, argument)) if isinstance(argument, tuple) else argument
 
 
-def _parse(description: str, overlaps: bool) -> tuple[Any, list[Any]]:
+def _parse(description: str, dependent_launch: bool) -> tuple[Any, list[Any]]:
     parsed = json.loads(description)
     module, name = parsed["kernel"].split(".")
     kernel = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return kernel, [
-        *parsed["arguments"],
-        describe(Run(overlaps, Packed(np.empty(0, np.uint8)), *[Number(0)] * 4)),
-    ]
+    if list(parsed["arguments"]) != kernel.arg_names[:-3]:
+        raise TypeError(f"{name} takes {kernel.arg_names[:-3]}; its job gives {list(parsed['arguments'])}")
+    run = Run(dependent_launch, Packed(np.empty(0, np.uint8)), *[Number(0)] * 4)
+    return kernel, [*parsed["arguments"].values(), parsed["rows"], parsed["tactic"], describe(run)]
 
 
 def _rebuild(
@@ -148,6 +148,8 @@ def serve() -> None:
         action, arguments = json.loads(line)
         try:
             reply = {"value": actions[action](**arguments)}
+        except triton_internals.MissingFromTritonError as error:
+            reply = {"missing": str(error)}
         except Exception:
             reply = {"error": traceback.format_exc()}
         print(json.dumps(reply), file=replies, flush=True)

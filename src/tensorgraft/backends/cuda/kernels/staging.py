@@ -1,6 +1,6 @@
-"""The epilogue of the Gluon product: side inputs arrive in shared memory, and results leave from there.
+"""The epilogue of the TMA GEMM. Side inputs arrive and results leave by TMA, through shared memory.
 
-A tile passes in two halves, left and right. A *room* holds the side input of one tile, and then its result.
+A staging buffer holds one tile's side input, and then its result. A tile passes in two column halves.
 """
 
 import triton.experimental.gluon.language as gl
@@ -9,8 +9,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tensorgraft.backends.cuda.arguments import Output, Tactic
-from tensorgraft.backends.cuda.kernels.shared import barriers, buffers, drain, fetch, send
+from tensorgraft.backends.cuda.kernels.shared_memory import await_tma_stores, barriers, buffers
 from tensorgraft.backends.cuda.kernels.tiles import finish
+from tensorgraft.backends.cuda.kernels.triton_internals import tma_load, tma_store
 
 # A tensor core leaves each thread with pairs of columns. Bytes are converted in such pairs.
 ROUND_PAIR = gl.constexpr("""{
@@ -39,31 +40,34 @@ def widen_pairs(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
+def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.jit
-def stage(out: Output, rooms: gl.constexpr) -> gl.tuple:
-    """Shared memory for two groups of warps. With no side input, each has half a tile and no rooms."""
-    results = buffers(out.pointer, 2 * rooms if rooms > 0 else 2)
+def stage(out: Output, count: gl.constexpr) -> gl.tuple:
+    """Allocate `count` staging buffers. With no side input, each of the two warpgroups gets half a tile."""
+    results = buffers(out.pointer, 2 * count if count > 0 else 2)
     sides = results
     if out.side is not None and out.side.pointer.dtype != out.pointer.dtype:
-        sides = buffers(out.side.pointer, 2 * rooms)
+        sides = buffers(out.side.pointer, 2 * count)
     shape: gl.constexpr = 4 * len(out.epilogue.vectors) + 1, out.pointer.block_shape[1]
     vectors = gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return barriers(4), sides, results, vectors
 
 
 @gluon.jit
-def fetch_side(out: Output, staged: gl.tuple, room: gl.tensor, place: gl.tuple, exists: gl.tensor) -> None:
+def load_side_async(
+    out: Output, staged: gl.tuple, buffer: gl.tensor, place: gl.tuple, exists: gl.tensor
+) -> None:
+    """Issue the TMA load of a tile's side input into a staging buffer, once its last store has left."""
     arrivals, sides, _, _ = staged
-    drain()
+    await_tma_stores()
     if out.side is not None and exists:
-        mbarrier.expect(arrivals.index(room), 2 * out.side.pointer.block_type.nbytes)
+        mbarrier.expect(arrivals.index(buffer), 2 * out.side.pointer.block_type.nbytes)
         for half in gl.static_range(2):
             start = [place[0], place[1] + half * out.pointer.block_shape[1]]
-            fetch(out.side.pointer, start, arrivals.index(room), sides.index(2 * room + half))
+            tma_load(out.side.pointer, start, arrivals.index(buffer), sides.index(2 * buffer + half))
 
 
 @gluon.jit
@@ -79,34 +83,35 @@ def load_vectors(out: Output, channel: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def write_tile(
-    group: gl.constexpr, out: Output, staged: gl.tuple, room: gl.tensor, phase: gl.tensor, total: gl.tensor,
+    group: gl.constexpr, out: Output, staged: gl.tuple, buffer: gl.tensor, phase: gl.tensor, total: gl.tensor,
     loaded: gl.tuple, place: gl.tuple, rows: gl.tensor, tactic: Tactic,
 ) -> None:  # fmt: skip
+    """Apply the epilogue to an accumulator, and store it by TMA from its staging buffer."""
     arrivals, sides, results, kept = staged
     width: gl.constexpr = out.pointer.block_shape[1]
     count: gl.constexpr = len(out.epilogue.vectors)
-    layout: gl.constexpr = product_layout(width, 256 // total.type.layout.instr_shape[2])
+    layout: gl.constexpr = accumulator_layout(width, 256 // total.type.layout.instr_shape[2])
     if out.side is not None:
-        mbarrier.wait(arrivals.index(room), phase)
+        mbarrier.wait(arrivals.index(buffer), phase)
     for index in gl.static_range(2 * count):
         kept.index(group * 2 * count + index).store(loaded[index])
     left, right = gl.split(total.reshape((tactic.rows, 2, width)).permute((0, 2, 1)))
     result = gl.convert_layout(left, layout, assert_trivial=True)
     row = place[0] + gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None]
-    for half in range(2):  # unrolled, the two groups' code would outgrow the instruction cache
+    for half in range(2):  # unrolled, the two warpgroups' code would outgrow the instruction cache
         first = place[1] + half * width
         channel = first + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
         vectors = ()  # type: tuple[gl.tensor, ...]
         for index in gl.static_range(count):
             vector = kept.index((group * count + index) * 2 + half)
             vectors += (vector.load(gl.SliceLayout(0, layout))[None, :],)
-        slot = group if out.side is None else 2 * room + half
+        slot = group if out.side is None else 2 * buffer + half
         side = 0.0 if out.side is None else widen_pairs(sides.index(slot).load(layout))
         value = finish(out, result.to(gl.float32), side, vectors, row, channel, row < rows, tactic)
         stored = narrow_pairs(value, out.pointer.dtype)
         if out.side is None:
-            drain()
+            await_tma_stores()
         results.index(slot).store(stored)
         hopper.fence_async_shared()
-        send(out.pointer, [place[0], first], results.index(slot))
+        tma_store(out.pointer, [place[0], first], results.index(slot))
         result = gl.convert_layout(right, layout, assert_trivial=True)

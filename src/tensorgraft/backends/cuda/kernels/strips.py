@@ -1,27 +1,27 @@
-"""A convolution of few channels, and a window that slides over its output, in one kernel.
+"""A shallow convolution fused with a max pool or a depthwise convolution over its output.
 
-Each row of a tile is a *strip* of `tactic.depth` final pixels, one below the other. Each pixel under the
-window is a product of its own, so the window is applied element by element, in registers. Going down, a strip
-keeps the lines that the next window shares. Neighbouring strips both compute the columns that they share.
+Each row of a tile is a *strip*: `tactic.depth` final pixels, one below the other. Each position of the window
+is a GEMM of its own, so the window is applied elementwise, in registers. Going down, a strip keeps the lines
+that the next window shares. Neighbouring strips each recompute the columns that they share.
 """
 
 import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Rows, Run, Tactic
+from tensorgraft.backends.cuda.kernels.dp4a import dp4a, round_to_word
+from tensorgraft.backends.cuda.kernels.gemm import load_weights, zeros
 from tensorgraft.backends.cuda.kernels.numbers import fma, maximum, multiply_add, narrow, widen
 from tensorgraft.backends.cuda.kernels.operands import line_to_operand, side_by_side
-from tensorgraft.backends.cuda.kernels.products import load_weights, zeros
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
     block_number,
-    deal,
     finish,
     load_vectors,
+    permute_channels,
     places,
     store,
 )
-from tensorgraft.backends.cuda.kernels.words import multiply_words, round_to_word
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def within(position: tl.tensor, axis: Axis) -> tl.tensor:
 def load_taps(
     x: Image, weights: Filter, start: tl.tensor, k: tl.tensor, count: tl.constexpr, tactic: Tactic
 ) -> tl.tuple:
-    """The convolution's taps in so many lines of the input, as operands. `k` counts along a loaded line."""
+    """Load the convolution's taps in `count` input lines, as A operands. `k` indexes a loaded line."""
     taps = ()  # type: tuple[tl.tensor, ...]
     for tap in tl.static_range(count):
         parts = ()  # type: tuple[tl.tensor, ...]
@@ -73,7 +73,7 @@ def lowest(weights: Filter, tactic: Tactic) -> tl.tensor:
 def raise_maxima(
     x: Image, weights: Filter, across: Axis, place: tl.tuple, top: tl.tensor, maxima: tl.tuple, tactic: Tactic
 ) -> tl.tuple:
-    """Take the products across the window into the maxima of consecutive lines."""
+    """Convolve at each column of the pool's window, and update the running maximum of each line."""
     filters, image_start, left, k = place
     for column in tl.range(across.size):
         # A column outside the image repeats its neighbour, which changes no maximum.
@@ -90,19 +90,19 @@ def raise_maxima(
 
 
 @triton.jit
-def pooled(
+def conv_max_pool(
     x: Image, weights: Filter, length: tl.constexpr, hidden: Output, down: Axis, across: Axis, out: Output,
     converts: tl.constexpr, images: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
-    """The window is a max pool that steps down two lines. It comes before the convolution's rising epilogue.
+    """Convolution and a max pool of vertical stride 2. The pool is applied before the monotonic epilogue.
 
-    `length` is that of a loaded line. Unless it `converts`, the pool stores the values that it is given.
+    `length` is that of a loaded line. `converts` says that the pool has an epilogue of its own.
     """
     images = images * run.batch
     first_strip, first_channel = block_start(weights, tactic, run)
     consecutive = first_channel + tl.arange(0, tactic.columns)
-    channel = deal(out, consecutive, tactic)[None, :]
-    filters = load_weights(weights, deal(out, consecutive, tactic), True, 0, weights.pitch)
+    channel = permute_channels(out, consecutive, tactic)[None, :]
+    filters = load_weights(weights, permute_channels(out, consecutive, tactic), True, 0, weights.pitch)
     strip, k = places(x, length, tactic)
     image, _, top, left = locate(first_strip + strip, down, across, tactic)
     place = filters, tl.minimum(image, images - 1) * (x.down.extent * x.across.extent * x.pitch), left, k
@@ -167,20 +167,20 @@ def expand_lines(
 
 
 @triton.jit
-def expanded(
+def conv_depthwise(
     x: Image, weights: Filter, length: tl.constexpr, hidden: Output, down: Axis, across: Axis, out: Output,
     padding: tl.tensor, depthwise: Rows, images: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
-    """The window is a depthwise convolution, three columns wide.
+    """Convolution and a 3x3 depthwise convolution.
 
-    In int8, its `padding` and each line of its weights are words.
+    In INT8, `padding` and each line of the depthwise weights are packed as dp4a words.
     """
     images = images * run.batch
     first_strip, first_channel = block_start(weights, tactic, run)
     consecutive = first_channel + tl.arange(0, tactic.columns)
-    channel = deal(out, consecutive, tactic)
+    channel = permute_channels(out, consecutive, tactic)
     filters = load_weights(weights, channel, channel[None, :] < weights.channels, 0, weights.pitch)
-    outside = deal(out, tl.load(padding + consecutive), tactic)[None, :]
+    outside = permute_channels(out, tl.load(padding + consecutive), tactic)[None, :]
     hidden_vectors = load_vectors(hidden, consecutive, tactic)
 
     strip, k = places(x, length, tactic)
@@ -208,11 +208,11 @@ def expanded(
         # Weights and vectors are loaded at each step: holding them would take too many registers.
         vectors = load_vectors(out, consecutive, tactic)
         for tap in tl.static_range(len(values)):
-            factor = deal(out, tl.load(depthwise.pointer + tap * depthwise.pitch + consecutive), tactic)[
-                None, :
-            ]
+            factor = permute_channels(
+                out, tl.load(depthwise.pointer + tap * depthwise.pitch + consecutive), tactic
+            )[None, :]
             if filters.dtype == tl.int8:
-                total = multiply_words(values[tap], factor, total)
+                total = dp4a(values[tap], factor, total)
             else:
                 total = fma(values[tap], widen(factor), total)
         result = finish(out, total.to(tl.float32), 0.0, vectors, 0, channel[None, :], True, tactic)

@@ -1,9 +1,9 @@
-"""Moving tiles of results to memory, through the epilogue.
+"""What every portable kernel shares: block indices, dependent launch, the epilogue and the store.
 
-A tensor core leaves each thread with pairs of adjacent columns, and storing those takes a trip through
-shared memory. A *dealt* tile avoids the trip: its columns compute channels in such an order that each
-thread ends with 16 adjacent bytes, or fewer in a narrow tile. Four threads make a *line*. The reshapes
-between tiles and lines only rename registers.
+An MMA leaves each thread with pairs of adjacent columns, and storing those takes a layout conversion through
+shared memory. A `permuted` tactic avoids it: the tile's columns compute the channels in such an order that
+each thread ends with 16 adjacent bytes, or fewer in a narrow tile. The bytes of four threads make a *line*.
+The reshapes between tiles and lines move no data.
 """
 
 import triton
@@ -13,7 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from tensorgraft.backends.cuda.arguments import Formula, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import fma, narrow, real, widen
 
-# The first thread of each block asks for every so-manyth 16 KiB.
+# An L2 prefetch in chunks of 16 KiB, shared out among the first threads of all blocks.
 PREFETCH = tl.constexpr("""{
     .reg .pred done; .reg .u32 thread, blocks, size; .reg .u64 at;
     mov.u32 thread, %tid.x; mov.u32 $0, %ctaid.x; mov.u32 blocks, %nctaid.x; min.u32 $0, $0, 65536;
@@ -28,14 +28,16 @@ PREFETCH = tl.constexpr("""{
 
 @triton.jit
 def await_inputs(run: Run) -> None:
-    """Wait for the writes of the kernel before. No tensor may be touched until then.
+    """Programmatic dependent launch: wait for the previous kernel's writes, before touching any activation.
 
-    The next kernel starts as this one's blocks end, or from here on if this one `beckons`.
+    The next kernel starts as this one's blocks exit, or from here on if this one `launches_dependents`.
     """
-    if run.overlap:
-        tl.inline_asm_elementwise(PREFETCH, "=&r,l,r", [run.ahead, run.ahead_bytes], tl.int32, False, pack=1)
+    if run.dependent_launch:
+        tl.inline_asm_elementwise(
+            PREFETCH, "=&r,l,r", [run.prefetch, run.prefetch_bytes], tl.int32, False, pack=1
+        )
         gdc_wait()
-        if run.beckons != 0:
+        if run.launches_dependents != 0:
             gdc_launch_dependents()
 
 
@@ -47,9 +49,9 @@ def block_number(run: Run) -> tl.tensor:
 
 
 @triton.jit
-def deal(out: Output, values: tl.tensor, tactic: Tactic) -> tl.tensor:
-    """Values for consecutive channels, in the order of a tile's columns."""
-    if tactic.dealt:
+def permute_channels(out: Output, values: tl.tensor, tactic: Tactic) -> tl.tensor:
+    """Reorder values for consecutive channels into the order of a tile's columns."""
+    if tactic.permuted:
         pairs: tl.constexpr = min(64 // out.pointer.dtype.element_ty.primitive_bitwidth, values.shape[0] // 8)
         split = tl.reshape(values, (values.shape[0] // (8 * pairs), 4, pairs, 2))
         values = tl.reshape(tl.permute(split, (0, 2, 1, 3)), values.shape)
@@ -58,7 +60,7 @@ def deal(out: Output, values: tl.tensor, tactic: Tactic) -> tl.tensor:
 
 @triton.jit
 def along_line(out: Output, length: tl.constexpr) -> tl.tensor:
-    """The places in one line."""
+    """The channel offsets within one line."""
     place = tl.arange(0, length)
     if length * out.pointer.dtype.element_ty.primitive_bitwidth < 512:
         # The same numbers. Seeing them all consecutive, Triton would give the line to fewer threads.
@@ -69,7 +71,7 @@ def along_line(out: Output, length: tl.constexpr) -> tl.tensor:
 @triton.jit
 def places(out: Output, width: tl.constexpr, tactic: Tactic) -> tuple[tl.tensor, tl.tensor]:
     """The row and the channel within its tile of each element that is loaded or stored."""
-    if tactic.dealt:
+    if tactic.permuted:
         length: tl.constexpr = min(512 // out.pointer.dtype.element_ty.primitive_bitwidth, width)
         lines: tl.constexpr = width // length
         line = tl.arange(0, tactic.rows * lines)
@@ -84,7 +86,7 @@ def places(out: Output, width: tl.constexpr, tactic: Tactic) -> tuple[tl.tensor,
 
 @triton.jit
 def to_lines(out: Output, tile: tl.tensor, tactic: Tactic) -> tl.tensor:
-    if tactic.dealt:
+    if tactic.permuted:
         length: tl.constexpr = min(512 // out.pointer.dtype.element_ty.primitive_bitwidth, tile.shape[1])
         bands: tl.constexpr = tactic.rows // (16 * tactic.warps)
         lines: tl.constexpr = tile.shape[1] // length
@@ -95,7 +97,7 @@ def to_lines(out: Output, tile: tl.tensor, tactic: Tactic) -> tl.tensor:
 
 @triton.jit
 def from_lines(tile: tl.tensor, tactic: Tactic) -> tl.tensor:
-    if tactic.dealt:
+    if tactic.permuted:
         length: tl.constexpr = tile.shape[1]
         bands: tl.constexpr = tactic.rows // (16 * tactic.warps)
         lines: tl.constexpr = tile.shape[0] // tactic.rows
@@ -113,7 +115,10 @@ def load_vector(out: Output, vector: tl.tensor, channel: tl.tensor) -> tl.tensor
 @triton.jit
 def load_vectors(out: Output, channel: tl.tensor, tactic: Tactic) -> tl.tuple:
     """The epilogue's vectors for consecutive channels."""
-    return [deal(out, load_vector(out, vector, channel), tactic)[None, :] for vector in out.epilogue.vectors]
+    return [
+        permute_channels(out, load_vector(out, vector, channel), tactic)[None, :]
+        for vector in out.epilogue.vectors
+    ]
 
 
 @triton.jit
@@ -188,7 +193,7 @@ def write(
     out: Output, result: tl.tensor, vectors: tl.tuple, row: tl.tensor, channel: tl.tensor, exists: tl.tensor,
     tactic: Tactic,
 ) -> tl.tensor:  # fmt: skip
-    """Finish and store a result that is not dealt, and return it as it was written."""
+    """Apply the epilogue to an unpermuted tile, store it, and return it as it was stored."""
     tile = finish(
         out, result, load_side(out, row, channel, exists, True), vectors, row, channel, exists, tactic
     )

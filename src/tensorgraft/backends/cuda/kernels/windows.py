@@ -1,12 +1,12 @@
-"""Sliding windows, and the kernel for those that work on each channel apart."""
+"""Sliding-window addressing, and the kernel for pools and depthwise convolutions."""
 
 import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Run, Tactic
+from tensorgraft.backends.cuda.kernels.dp4a import dp4a, to_word
 from tensorgraft.backends.cuda.kernels.numbers import maximum, multiply_each, widen
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, load_vector, write
-from tensorgraft.backends.cuda.kernels.words import multiply_words, to_word
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def corner(x: Image, image: tl.tensor, down: tl.tensor, across: tl.tensor) -> tu
 def reach(
     x: Image, top: tl.tensor, left: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The offset of a pixel so far from the corner, and whether it lies inside the image."""
+    """The offset of the pixel `down` and `across` from a window's corner, and whether it is in the image."""
     inside = tl.full(top.shape, True, tl.int1)
     if x.down.overhangs:
         inside &= (top + down).to(tl.uint32) < x.down.extent
@@ -94,7 +94,7 @@ def add_taps(
             values = ()  # type: tuple[tl.tensor, ...]
             for tap in tl.static_range(first, first + count):
                 values += (load_tap(x, place, line, tap),)
-            updated += (multiply_words(to_word(values), factor, totals[line]),)
+            updated += (dp4a(to_word(values), factor, totals[line]),)
         totals = updated
     return totals
 

@@ -1,4 +1,4 @@
-"""Hopper's int8 convolution. The interpreter cannot run it, so without a GPU it is only compiled."""
+"""The warp-specialised convolution. The interpreter cannot run it, so without a GPU it is only compiled."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from tensorgraft.backends.cuda import targets
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
-from tensorgraft.backends.cuda.jobs.taped import Taped
+from tensorgraft.backends.cuda.jobs.warp_specialised import WarpSpecialisedConv
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.ir import reference
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
@@ -25,11 +25,11 @@ def weights_that_outgrow_the_ring(b):
     return b.conv(b.input(5, 7, 256), 384, window(3, before=1), epilogue=plus(b.input(5, 7, 384)))
 
 
-def taps_of_a_quarter_piece(b):
+def taps_of_a_quarter_fragment(b):
     return b.conv(b.input(6, 7, 3), 21, window(3, before=1), epilogue=RELU)
 
 
-def taps_that_straddle_pieces(b):
+def taps_that_straddle_fragments(b):
     return b.conv(b.input(6, 9, 96, zero_points=False), 200, window(3, stride=2, before=1))
 
 
@@ -79,8 +79,8 @@ CASES = {
     programs.padding_above_and_below_alone: 1,
     programs.residual_with_ragged_channels: 1,
     weights_that_outgrow_the_ring: 1,
-    taps_of_a_quarter_piece: 1,
-    taps_that_straddle_pieces: 1,
+    taps_of_a_quarter_fragment: 1,
+    taps_that_straddle_fragments: 1,
     gated_product_into_float16: 1,
     float8_side_and_result: 1,
     constant_for_each_pixel: 1,
@@ -96,7 +96,12 @@ CASES = {
 def longest(case):
     storage = Storage(programs.make(case, "int8"), flexible=False)
     starts = options(storage, HOPPER)
-    placed = ((position, job) for position, jobs in enumerate(starts) for job in jobs if type(job) is Taped)
+    placed = (
+        (position, job)
+        for position, jobs in enumerate(starts)
+        for job in jobs
+        if type(job) is WarpSpecialisedConv
+    )
     return starts, *max(placed, key=lambda pair: len(pair[1].layers))
 
 
@@ -107,7 +112,7 @@ def test_every_tactic_gives_the_bits_of_the_portable_kernels(case):
         pytest.skip("needs Hopper")
     starts, position, job = longest(case)
     plain, program = [(jobs[0], jobs[0].tactics(HOPPER)[0]) for jobs in starts], job.storage.program
-    # At the first, some groups have no rows. At the second, every block has several tiles.
+    # At the first, some warpgroups have no rows. At the second, every block has several tiles.
     for batch in 1, 4001:
         inputs = programs.inputs(program, batch)
         expected = answer(plain, inputs, "cuda")
@@ -133,4 +138,4 @@ def test_it_compiles_and_fits_hopper():
 @pytest.mark.parametrize(("name", "dtype"), [("sm_89", "int8"), ("sm_120", "int8"), ("sm_90", "float16")])
 def test_other_gpus_and_types_are_not_offered_it(name, dtype):
     starts = options(Storage(programs.make(deep_bottleneck, dtype), flexible=False), targets.find(name))
-    assert not any(type(job) is Taped for jobs in starts for job in jobs)
+    assert not any(type(job) is WarpSpecialisedConv for jobs in starts for job in jobs)

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from tensorgraft.backends.concat_layout import with_concats_in_place
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.backends.joins import with_joins_in_place
 from tensorgraft.ir import reference
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
 from tensorgraft.ir.layer import Concat, Pointwise, Resample, Taps
@@ -67,7 +67,7 @@ def joining(program):
 def test_arranged_channels_need_no_kernel_to_join_them(case, dtype):
     program = made(case, dtype)
     assert joining(program)
-    assert not joining(with_joins_in_place(program))
+    assert not joining(with_concats_in_place(program))
     inputs = programs.inputs(program, 2)
     (plan,) = build([program], target="interpreter", gpu=None, batches=(2, 2, 2))
     programs.assert_matches(program, run(plan, inputs, "interpreter"), reference.run(program, inputs))
@@ -94,4 +94,4 @@ def test_arranged_channels_need_no_kernel_to_join_them(case, dtype):
 )
 def test_channels_stay_where_their_order_matters(after):
     program = made(lambda b: after(b, doubled(b, b.input(3, 5, 16))), "int8")
-    assert with_joins_in_place(program) is program
+    assert with_concats_in_place(program) is program

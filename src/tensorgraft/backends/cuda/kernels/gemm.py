@@ -1,17 +1,25 @@
-"""Kernels on the tensor cores: matrix products, and convolution as one."""
+"""The portable tensor-core kernels: convolution as an implicit GEMM, and batched GEMM."""
 
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import BORDER_COPIES, Factors, Filter, Image, Output, Run, Tactic
+from tensorgraft.backends.cuda.arguments import (
+    BORDER_COPIES,
+    Filter,
+    Image,
+    MatMulOperands,
+    Output,
+    Run,
+    Tactic,
+)
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
     block_number,
-    deal,
     finish,
     load_side,
     load_vectors,
+    permute_channels,
     places,
     store,
     write,
@@ -37,7 +45,7 @@ def load_weights(
 
 
 @triton.jit
-def correlate(
+def implicit_gemm(
     x: Image,
     weights: Filter,
     group: tl.tensor,
@@ -47,7 +55,7 @@ def correlate(
     real: tl.tensor,
     tactic: Tactic,
 ) -> tl.tensor:
-    """Multiply the windows of some output rows by the weights of some channels."""
+    """The main loop: the im2col rows of a tile of output pixels times the weights of some channels."""
     row = first_row + tl.arange(0, tactic.rows)[:, None]
     if x.direct:
         top, left, start = row, row, row * x.pitch
@@ -86,7 +94,7 @@ def correlate(
 
 @triton.jit
 def output_rows(cells: tl.tuple, phase: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Where rows of the product go, and which exist. In a transposed convolution each is a cell of pixels."""
+    """The output row of each GEMM row, and whether it exists. Transposed convolutions scatter by phase."""
     exists = row < rows
     if len(cells) > 0:
         down, across = cells
@@ -114,12 +122,12 @@ def convolution(
     first_row = block // (across * weights.groups * phases) * tactic.rows
     first_channel = group * width + block % across * tactic.columns
     consecutive = first_channel + tl.arange(0, tactic.columns)
-    channel = deal(out, consecutive, tactic)
+    channel = permute_channels(out, consecutive, tactic)
     at_row, at_channel = places(out, tactic.columns, tactic)
     at_row, inside = output_rows(cells, phase, first_row + at_row, rows)
     at_channel += first_channel
 
-    early: tl.constexpr = tactic.early and not out.epilogue.supplied
+    early: tl.constexpr = tactic.preload and not out.epilogue.supplied
     if early:
         vectors = load_vectors(out, consecutive, tactic)
     await_inputs(run)
@@ -127,7 +135,7 @@ def convolution(
     real = (
         True if weights.channels % tactic.columns == 0 else channel[None, :] < (group + 1) * weights.channels
     )
-    result = correlate(x, weights, group, first_row, rows, phase * channels + channel, real, tactic)
+    result = implicit_gemm(x, weights, group, first_row, rows, phase * channels + channel, real, tactic)
     if not early:
         vectors = load_vectors(out, consecutive, tactic)
     row, exists = output_rows(cells, phase, first_row + tl.arange(0, tactic.rows)[:, None], rows)
@@ -138,7 +146,7 @@ def convolution(
 
 
 @triton.jit
-def matmul(x: Factors, out: Output, stack: tl.tensor, tactic: Tactic, run: Run) -> None:
+def matmul(x: MatMulOperands, out: Output, stack: tl.tensor, tactic: Tactic, run: Run) -> None:
     across = (out.width + tactic.columns - 1) // tactic.columns
     down = (x.height + tactic.rows - 1) // tactic.rows
     block = block_number(run)

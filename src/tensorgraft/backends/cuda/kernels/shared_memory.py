@@ -1,16 +1,10 @@
-"""Shared memory, its barriers and the copy engine that fills it. For Gluon kernels."""
+"""Allocating mbarriers and TMA buffers in shared memory, and stepping through a ring. For Gluon."""
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tensorgraft.backends.cuda.arguments import Tactic
-
-# Triton 3.6 has the second names.
-fetch = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-send = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-Shared = gl.shared_memory_descriptor
-reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 
 
 @gluon.jit
@@ -29,13 +23,13 @@ def buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def following(slot: gl.tensor, phase: gl.tensor, tactic: Tactic) -> tuple[gl.tensor, ...]:
-    """The next slot of a ring, and the phase of its barriers."""
+def next_stage(slot: gl.tensor, phase: gl.tensor, tactic: Tactic) -> tuple[gl.tensor, ...]:
+    """The next stage of a ring buffer, and the phase of its mbarriers."""
     wraps = slot == tactic.stages - 1
     return gl.where(wraps, 0, slot + 1), gl.where(wraps, phase ^ 1, phase)
 
 
 @gluon.jit
-def drain() -> None:
-    """Wait until every result has left shared memory."""
+def await_tma_stores() -> None:
+    """Wait until every TMA store has finished reading shared memory."""
     tma.store_wait(0)

@@ -1,6 +1,7 @@
-"""What a kernel does to let the next one start sooner.
+"""Programmatic dependent launch (PDL) and weight prefetching between consecutive kernels.
 
-Both measures pay between brief kernels, where latency is all, and cost a little between long ones.
+A kernel can trigger the launch of the next one early, and prefetch its weights into L2. Both hide latency
+between short kernels and cost a little between long ones, so they are enabled for each pair apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,10 +13,10 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.runtime.plan import Pointer
 
 _BRIEF_MICROSECONDS = 10
-_MOST_AHEAD = 8 << 20
+_MOST_PREFETCH_BYTES = 8 << 20
 
 
-def handovers(
+def dependent_launch_arguments(
     route: Sequence[tuple[Job, Tactic]], batch: int, target: Target, offset: Callable[[Packed], int]
 ) -> list[tuple[Pointer | int, ...]]:
     """For each launch, its `run_arguments`."""
@@ -25,15 +26,19 @@ def handovers(
     for step in range(len(route)):
         following = (step + 1) % len(route)
         (start, size), hurried = spans[following], brief[step] and brief[following]
-        found.append(run_arguments(step, Pointer("weights", start), size if hurried else 0, beckons=hurried))
+        found.append(
+            run_arguments(
+                step, Pointer("weights", start), size if hurried else 0, launches_dependents=hurried
+            )
+        )
     return found
 
 
 def _span(job: Job, offset: Callable[[Packed], int]) -> tuple[int, int]:
-    """The start and size of the longest run of a job's arrays in the weights, but for huge tables."""
+    """The offset and size of a job's longest contiguous run of weights that is small enough to prefetch."""
     arrays = (leaf for leaf in pointers(job.arguments) if type(leaf) is Packed)
     runs = [(0, 0)]
     for start, size in sorted({(offset(leaf), round_up(leaf.array.nbytes, CACHE_LINE)) for leaf in arrays}):
         first, length = runs[-1]
         runs.append((first, length + size) if first + length == start else (start, size))
-    return max((run for run in runs if run[1] <= _MOST_AHEAD), key=lambda run: run[1])
+    return max((run for run in runs if run[1] <= _MOST_PREFETCH_BYTES), key=lambda run: run[1])

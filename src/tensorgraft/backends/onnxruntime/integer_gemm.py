@@ -1,8 +1,8 @@
-"""Int8 convolutions and matrix products on ONNX Runtime's integer kernels.
+"""Int8 convolutions and GEMMs on ONNX Runtime's integer kernels.
 
 Without VNNI, x86 sums pairs of unsigned-by-signed products in 16 bits and saturates. Unsigned weights are
-exact there, and slower elsewhere. So each product is written both ways, under an `If` on a probe of the
-processor. ONNX Runtime folds that away as it loads the model, and a saved engine is right on any machine.
+exact there, and slower elsewhere. So each operator is written both ways, under an `If` on a probe of the
+CPU. ONNX Runtime folds that away as it loads the model, and a saved engine is right on any machine.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from tensorgraft.graph.opset import CONTRIB
 ONE = np.float32(1)
 
 
-class Products:
+class IntegerGemm:
     def __init__(self, emit: Nodes) -> None:
         self.emit = emit
 

@@ -1,16 +1,16 @@
-"""Jobs whose time goes on moving their tensors: pointwise layers and data movement."""
+"""Jobs that are bound by memory bandwidth: pointwise layers, data movement, reductions and normalisation."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from tensorgraft.backends.cuda.arguments import Tactic, value_of
+from tensorgraft.backends.cuda.arguments import Axis, NormOperand, Output, Packed, Reduction, Tactic, value_of
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry
-from tensorgraft.backends.cuda.jobs.job import Grid, Job, power_above
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.backends.scales import stored_zero
@@ -18,10 +18,35 @@ from tensorgraft.ir.layer import Copy, Layer, Window
 from tensorgraft.ir.size import Size
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Streaming(Job):
-    """Its blocks tile the output."""
+class PointwiseArguments(NamedTuple):
+    out: Output
 
+
+class SpaceToDepthArguments(NamedTuple):
+    down: Axis
+    across: Axis
+    padding: Packed  # what each channel stores outside the image
+    out: Output
+
+
+class ReductionArguments(NamedTuple):
+    x: Reduction
+    kind: str
+    out: Output
+
+
+class NormalisationArguments(NamedTuple):
+    x: NormOperand
+    out: Output
+    again: Output | None  # a second output, computed from the first
+    twice: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MemoryBound(Job):
+    """A job whose blocks tile the output."""
+
+    arguments: PointwiseArguments | SpaceToDepthArguments | ReductionArguments | NormalisationArguments
     choices: tuple[Tactic, ...]
     width: int
     work: int = 1  # values read for each one written
@@ -34,11 +59,11 @@ class Streaming(Job):
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
         elements = tactic.rows * tactic.columns
-        block = cost.stream(tactic, results=elements, loads=elements * self.work, taps=self.work)
+        block = cost.memory_bound(tactic, results=elements, loads=elements * self.work, taps=self.work)
         return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
 
 
-def pointwise(storage: Storage, layer: Layer) -> Streaming:
+def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
     name, tensors = layer.output, storage.program.tensors
     tensor, axes = tensors[name], _axes_as_channels(storage, layer)
     out, repeats = epilogue.output(storage, layer, axes=axes), math.prod(tensor.shape[-axes:-1])
@@ -47,27 +72,29 @@ def pointwise(storage: Storage, layer: Layer) -> Streaming:
     order = f" by {layer.order}" if isinstance(layer, Copy) else ""
     shape = f"{sources} > {tensor.dtype} {tensor.shape[1:]}{order}"
 
-    arguments: tuple[Any, ...]
-    if cells := storage.cells.get(name):
+    arguments: PointwiseArguments | SpaceToDepthArguments
+    if cells := storage.space_to_depth.get(name):
         reader = cells.reader.window
         window = Window(reader.stride, reader.stride, before=reader.before)
         down, across = geometry.axes(storage, window, tensor.image[1:3], (cells.height, cells.width))
         padding = per_channel(stored_zero(tensor).astype(np.float32))
-        kernel, arguments, shape = "elements.space_to_depth", (down, across, padding, out), f"cells {shape}"
+        kernel, shape = "elements.space_to_depth", f"space to depth {shape}"
+        arguments = SpaceToDepthArguments(down, across, padding, out)
         choices = [Tactic(rows, 16) for rows in (128, 256)]
     else:
-        kernel, arguments, shape = "elements.pointwise", (out,), f"{type(layer).__name__.lower()} {shape}"
+        kernel, shape = "elements.pointwise", f"{type(layer).__name__.lower()} {shape}"
+        arguments = PointwiseArguments(out)
         # As wide as a row, or as a divisor of it. A transposition reads along the rows, and needs many.
-        widths = {min(power_above(width), 128), min(max(width & -width, 32), power_above(width), 128)}
+        widths = {min(next_power_of_2(width), 128), min(max(width & -width, 32), next_power_of_2(width), 128)}
         if not isinstance(out.width, int) or (
             isinstance(layer, Copy) and layer.order[-1] < len(layer.order) - 1
         ):
-            widths = {min(power_above(width), 32) if isinstance(out.width, int) else 32}
+            widths = {min(next_power_of_2(width), 32) if isinstance(out.width, int) else 32}
         choices = [Tactic(count // n, n) for n in sorted(widths) for count in (1024, 2048, 4096)]
-    return Streaming(
+    return MemoryBound(
         kernel=kernel,
         arguments=arguments,
-        shape=shape,
+        workload=shape,
         choices=tuple(choices),
         width=width,
         storage=storage,
@@ -77,7 +104,7 @@ def pointwise(storage: Storage, layer: Layer) -> Streaming:
 
 
 def _axes_as_channels(storage: Storage, layer: Layer) -> int:
-    """Where a copy moves the channels forward, all the axes after them, so that a tile spans both."""
+    """How many of the output's last axes a tile's columns span. A transposition to NCHW needs several."""
     tensors = storage.program.tensors
     # A vector for several axes is repeated, which takes the number of channels.
     if (

@@ -1,4 +1,4 @@
-"""What has to hold between the layers that one kernel computes."""
+"""Conditions under which consecutive layers can be fused into one kernel."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
-"""Choosing each job's tactic.
+"""Autotuning: choosing each job's tactic.
 
-The cost model makes a short list, the GPU times it, and the cache keeps the winner. With no GPU to ask,
-the shipped table answers for the shapes it holds, and the cost model for the rest.
+The cost model makes a short list, the GPU times it, and the disk cache keeps the winner. Without a GPU, the
+shipped table answers for the workloads that it holds, and the cost model for the rest.
 """
 
 import json
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
 SHORT_LIST = 4  # for each batch size, or twice that if there is only one
-_CONFIRMING = 3  # where the shipped table has timed the same work, and its winner leads the list
-_HOPELESS = 1.5  # times the estimate for the plain jobs of the same layers
+_CONFIRMING = 3  # the short list where the shipped table has timed the same work
+_HOPELESS = 1.5  # a fused job is not timed if it is estimated this much slower than its separate layers
 _SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
-_FARTHEST = 4  # times more or fewer images than a shipped timing's, at which it still says something
+_FARTHEST = 4  # a shipped timing is used for up to this many times more or fewer images
 _FILLING = 64  # images; beyond so many, the best tactic hardly changes
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
@@ -42,12 +42,12 @@ class Choice:
 
     @classmethod
     def from_json(cls, numbers: list[Any]) -> Self:
-        *sizes, dealt, early, microseconds = numbers
-        return cls(Tactic(*sizes)._replace(dealt=bool(dealt), early=bool(early)), microseconds)
+        *sizes, permuted, preload, microseconds = numbers
+        return cls(Tactic(*sizes)._replace(permuted=bool(permuted), preload=bool(preload)), microseconds)
 
 
 class Table:
-    """Tactics timed on one card of an architecture: by `Job.shape`, then by number of images."""
+    """Tactics timed on one card of an architecture: by `Job.workload`, then by number of images."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -55,7 +55,7 @@ class Table:
         self._entries = json.loads(self._path.read_text()) if self._path.exists() else {}
 
     def lookup(self, job: Job, batch: int) -> Choice | None:
-        images, timed = job.images * batch, self._entries.get(job.shape)
+        images, timed = job.images * batch, self._entries.get(job.workload)
         if not timed:
             return None
         nearest = min(timed, key=lambda count: abs(math.log(int(count) / images)))
@@ -70,19 +70,20 @@ class Table:
         return Choice(choice.tactic, choice.microseconds * here / there)
 
     def has(self, job: Job, batch: int) -> bool:
-        return str(job.images * batch) in self._entries.get(job.shape, {})
+        return str(job.images * batch) in self._entries.get(job.workload, {})
 
     def update(self, timed: Mapping[tuple[str, int], Choice]) -> None:
-        """Write these timings into the shipped file, a shape on each line."""
-        for (shape, images), choice in sorted(timed.items()):
-            self._entries.setdefault(shape, {})[str(images)] = choice.to_json()
+        """Write these timings into the shipped file, a workload to a line. Its fastest job sets the entry."""
+        for (key, images), choice in sorted(timed.items(), key=lambda item: -item[1].microseconds):
+            workload, _ = key.rsplit(" ", 1)
+            self._entries.setdefault(workload, {})[str(images)] = choice.to_json()
         lines = (json.dumps({k: v}, separators=(",", ":"))[1:-1] for k, v in sorted(self._entries.items()))
         with replacing(self._path) as file:
             file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> Iterator[Choice]:
-    """Every tactic, the likeliest first. One that is `known` from a timing leads, if this job can use it."""
+    """Every tactic, the fastest first. One `known` from a timing comes first, if the job offers it."""
     tactics = job.tactics(target)
     if known and known.tactic in tactics:
         yield known
@@ -90,14 +91,14 @@ def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> Iterat
     yield from sorted(choices, key=lambda choice: choice.microseconds)
 
 
-def contenders(
+def candidates(
     starts: Sequence[Sequence[Job]], batches: Sequence[int], target: Target, table: Table
 ) -> Iterator[tuple[Job, list[int]]]:
     """Each of a program's `options`, with the batch sizes at which it is worth timing."""
     expected: dict[tuple[str, int], float] = {}
 
     def time(job: Job, batch: int) -> float:
-        key = job.shape, job.images * batch
+        key = job.timing_key, job.images * batch
         if key not in expected:
             best = next(ranked(job, batch, target, table.lookup(job, batch)), None)
             expected[key] = best.microseconds if best else math.inf
@@ -105,7 +106,7 @@ def contenders(
 
     for position, jobs in enumerate(starts):
         for job in jobs:
-            plain = [rivals[0] for rivals in starts[position : position + len(job.layers)]]
+            plain = [offered[0] for offered in starts[position : position + len(job.layers)]]
             limit = _SLOW_HOPELESS if job.slow_to_compile else _HOPELESS
             yield job, [n for n in batches if time(job, n) <= limit * sum(time(p, n) for p in plain)]
 
@@ -113,13 +114,13 @@ def contenders(
 def measure(
     jobs: Iterable[tuple[Job, Sequence[int]]], target: Target, table: Table, gpu: "Gpu"
 ) -> Mapping[tuple[str, int], Choice]:
-    """The fastest tactic by shape and number of images, for each job at each of its batch sizes."""
+    """The fastest tactic by timing key and number of images, for each job at each of its batch sizes."""
     best: dict[tuple[str, int], Choice] = {}
     trials: dict[tuple[str, int], tuple[Job, int]] = {}
     for job, batches in jobs:
         for batch in batches:
-            key = job.shape, job.images * batch
-            if entry := cache.get(f"{gpu.name} {key}"):
+            key = job.timing_key, job.images * batch
+            if entry := cache.get(_cache_key(gpu, target, key)):
                 best[key] = Choice.from_json(json.loads(entry))
             else:
                 trials.setdefault(key, (job, batch))
@@ -127,8 +128,13 @@ def measure(
         if times:
             tactic = min(times, key=times.__getitem__)
             best[key] = Choice(tactic, round(times[tactic], 2))
-            cache.put(f"{gpu.name} {key}", json.dumps(best[key].to_json()).encode())
+            cache.put(_cache_key(gpu, target, key), json.dumps(best[key].to_json()).encode())
     return best
+
+
+def _cache_key(gpu: "Gpu", target: Target, key: tuple[str, int]) -> str:
+    """A MIG slice has its card's name and fewer SMs."""
+    return f"{gpu.name} {target} {key}"
 
 
 def _time_short_lists(
@@ -136,7 +142,7 @@ def _time_short_lists(
 ) -> dict[tuple[str, int], dict[Tactic, float]]:
     if not trials:
         return {}
-    from tensorgraft.backends.cuda.timing import footprint, stopwatch  # these need the driver
+    from tensorgraft.backends.cuda.timing import footprint, kernel_timer  # these need the driver
 
     # Compiling costs far more than timing, so a kernel listed for one batch size is timed at the others too.
     sizes = Counter(job for job, _ in trials.values())
@@ -153,7 +159,7 @@ def _time_short_lists(
 
     largest = max(sum(footprint(job, trial_batch(job, batch)).values()) for job, batch in trials.values())
     timings = {}
-    with stopwatch(gpu, largest) as watch:
+    with kernel_timer(gpu, largest) as watch:
         for key, (job, batch) in track(trials.items(), "Timing tactics"):
             fitting = {tactic: kernels[text] for tactic, text in listed[job].items() if text in kernels}
             timed = trial_batch(job, batch)
@@ -163,7 +169,7 @@ def _time_short_lists(
 
 
 def _varied(choices: Iterable[Choice]) -> list[Choice]:
-    """The same, with no tile a third time before every tile has had its turn: estimates err by the tile."""
+    """The choices with at most two of a tile size before every other size: the model's errors go by tile."""
     seen: Counter[tuple[int, ...]] = Counter()
 
     def turn(choice: Choice) -> int:

@@ -1,17 +1,18 @@
-"""Plain matrix products on Hopper's copy engine."""
+"""The job of the persistent TMA GEMM, for Hopper (sm_90)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from tensorgraft.backends.cuda.arguments import (
-    Copies,
+    GemmOperands,
     Image,
     Output,
     Rows,
     Supplied,
     Tactic,
-    Tiled,
-    tiled,
+    TmaMatrix,
+    tma_matrix,
     value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost
@@ -19,39 +20,47 @@ from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.targets import Target
 
-_TILE = 128, 128  # smaller ones wait for the cache, and a larger one has too few registers
+_TILE = 128, 128  # smaller tiles are bound by L2 bandwidth, and a larger one runs out of registers
 _STEP_BYTES = 128
 _MOST_STAGES = 6
 _SHALLOW = 4  # steps
 
 
+class GemmArguments(NamedTuple):
+    operands: GemmOperands
+    out: Output
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Resident(Job):
-    arguments: tuple[Copies, Output]
+class PersistentGemm(Job):
+    arguments: GemmArguments
     tactic: Tactic
-    processors: int
+    sm_count: int
+    optional: ClassVar[bool] = True
 
     def tactics(self, target: Target) -> list[Tactic]:
         return [self.tactic]
 
     def grid(self, tactic: Tactic) -> Grid:
-        across = -(-self.arguments[1].width // tactic.columns)
-        return Grid(value_of(self.rows), tactic.rows, across, most=self.processors)
+        across = -(-self.arguments.out.width // tactic.columns)
+        return Grid(value_of(self.rows), tactic.rows, across, most=self.sm_count)
 
     def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        copies, out = self.arguments
+        operands, out = self.arguments.operands, self.arguments.out
         tiles = self.grid(tactic).tiles(batch)
-        return cost.resident(tactic, copies.steps, out.side is not None, tiles, self.traffic * batch, target)
+        return cost.tma_gemm(
+            tactic, operands.steps, out.side is not None, tiles, self.traffic * batch, target
+        )
 
 
-def product(plain: Job, target: Target) -> Iterator[Resident]:
-    """The same work, if it is a matrix product between tensors in the arena that is wide and deep enough."""
+def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
+    """The TMA GEMM for the same layer, if that is a wide and deep enough GEMM between arena tensors."""
     if target.name != "sm_90" or plain.storage.flexible or not isinstance(plain, Convolution):
         return
     rows, columns = _TILE
-    storage, (x, weights, out, cells) = plain.storage, plain.arguments
+    storage, x, weights, out = plain.storage, plain.arguments.x, plain.arguments.weights, plain.arguments.out
     tensors: list[Image | Output | Rows] = [x, out, *([out.side] if out.side else [])]
-    if not x.direct or cells or weights.groups > 1 or isinstance(weights.pointer, Supplied):
+    if not plain.is_gemm or isinstance(weights.pointer, Supplied):
         return
     if any(each.pointer.buffer in storage.ports or each.pointer.dtype.itemsize > 2 for each in tensors):
         return
@@ -60,22 +69,22 @@ def product(plain: Job, target: Target) -> Iterator[Resident]:
     depth, height, half = _STEP_BYTES // plain.itemsize, value_of(plain.rows), (rows, columns // 2)
     steps = -(-weights.pitch // depth)
     result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in tensors[1:]})
-    # A shallow product ends before its side input could arrive, so that is fetched a tile ahead.
+    # With few K steps the side input would arrive late, so it is loaded one tile ahead.
     sides = 0 if not out.side else 2 if steps <= _SHALLOW and result_bytes == 1 else 1
     fixed_bytes = 2 * rows * (sides * columns or columns // 2) * result_bytes
     fixed_bytes += (2 * len(out.epilogue.vectors) + 1) * columns * 4 + 256  # and the barriers
     stages = min((target.shared_bytes - fixed_bytes) // ((rows + columns) * _STEP_BYTES), _MOST_STAGES)
     whole_tiles = stages // steps * steps
-    matrix = Tiled(weights.pointer, weights.channels, weights.pitch, weights.pitch, (columns, depth))
-    copies = Copies(tiled(x, height, (rows, depth)), matrix, steps, sides)
-    side = out.side and out.side._replace(pointer=tiled(out.side, height, half))
-    yield Resident(
-        kernel="hopper.product",
+    matrix = TmaMatrix(weights.pointer, weights.channels, weights.pitch, weights.pitch, (columns, depth))
+    operands = GemmOperands(tma_matrix(x, height, (rows, depth)), matrix, steps, sides)
+    side = out.side and out.side._replace(pointer=tma_matrix(out.side, height, half))
+    yield PersistentGemm(
+        kernel="tma_gemm.tma_gemm",
         storage=storage,
         layers=plain.layers,
-        arguments=(copies, out._replace(pointer=tiled(out, height, half), side=side)),
+        arguments=GemmArguments(operands, out._replace(pointer=tma_matrix(out, height, half), side=side)),
         rows=plain.rows,
-        shape=f"resident {plain.shape}",
+        workload=f"tma gemm {plain.workload}",
         tactic=Tactic(rows, columns, depth, 4, whole_tiles if whole_tiles >= 3 else stages),
-        processors=target.processors,
+        sm_count=target.sm_count,
     )

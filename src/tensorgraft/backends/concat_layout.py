@@ -1,8 +1,8 @@
-"""Arranges channels so that more concatenations need no kernel.
+"""Pads and reorders channels so that more concatenations are aliases of one buffer and need no kernel.
 
-Each part grows to an aligned size, by repeating its last channel, and the cut edge of a slice is turned away
-from the other parts. Layers that treat channels alike follow suit, up to the convolutions on either side,
-whose weights make up for it. No answer changes.
+Each part is padded to an aligned size by repeating its last channel, and a slice is placed so that its cut
+edge faces away from the other parts. Channel-wise layers take the same order, up to the convolutions on
+either side, whose weights are permuted to compensate. No result changes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ Change = dict[str, Channels]
 _WORTH = 2  # bytes of added traffic for each that a concatenation moved: it is slow, and a launch
 
 
-def with_joins_in_place(program: Program) -> Program:
+def with_concats_in_place(program: Program) -> Program:
     needing = _needing_kernels(program)
     if not needing:
         return program

@@ -1,4 +1,4 @@
-"""Words of four bytes from one channel. One instruction multiplies two words and sums the four products."""
+"""Packing four INT8 pixels of one channel into a word, and the dp4a dot product of two such words."""
 
 import triton
 import triton.language as tl
@@ -47,8 +47,8 @@ def round_to_word(values: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def multiply_words(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """The total and the four products of their bytes."""
+def dp4a(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total` plus the dot product of the four bytes of `a` and `b`."""
     if INTERPRETING:
         for i in tl.static_range(4):
             total += (a << 24 - 8 * i >> 24) * (b << 24 - 8 * i >> 24)
