@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tensorgraft.partition.segmenter import Stage, Vertex, _grow, segment
+from tensorgraft.partition.segmenter import Stage, Vertex, _contract, segment
 
 
 def dag(kinds, edges):
@@ -103,7 +103,7 @@ def test_stages_of_random_graphs_can_run_in_order(min_size):
 def test_no_two_neighbouring_segments_of_random_graphs_could_be_joined():
     for seed in range(200):
         graph = random_dag(seed)
-        owner = {node: index for index, group in enumerate(_grow(graph)) for node in group.nodes}
+        owner = {node: index for index, group in enumerate(_contract(graph)) for node in group.nodes}
         assert not has_cycle(graph, owner)
         for node, vertex in enumerate(graph):
             for source in vertex.sources:
