@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from tensorgraft.compiler.compare import compare
     from tensorgraft.compiler.compile import compile
     from tensorgraft.compiler.export import export
+    from tensorgraft.preprocessing import Preprocessing
     from tensorgraft.quantize.calibration import Calibration
-    from tensorgraft.quantize.data.images import Preprocessing
     from tensorgraft.reporting.write import report
     from tensorgraft.runtime.engine.engine import Engine
     from tensorgraft.runtime.engine.file import load
@@ -65,7 +65,7 @@ _HOMES = {
     "Calibration": "quantize.calibration",
     "Engine": "runtime.engine.engine",
     "LiveCalibration": "compiler.calibrate",
-    "Preprocessing": "quantize.data.images",
+    "Preprocessing": "preprocessing",
     "Summary": "summary",
     "calibrate": "compiler.calibrate",
     "compare": "compiler.compare",

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from tensorgraft import sources
 from tensorgraft.errors import FileError
 from tensorgraft.limits import Error, Limit
 
@@ -18,6 +19,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @contextmanager
 def reading(path: str | os.PathLike[str], limit: Limit, error: Error = FileError) -> Iterator[BinaryIO]:
+    sources.note(path)
     try:
         status = Path(path).stat()
         if not stat.S_ISREG(status.st_mode):  # a device or a pipe may never end

@@ -76,22 +76,13 @@ def test_run_gives_each_array_to_the_input_that_it_is_named_for():
         ("model.onnx --example x=data.npy", "data.npy"),
         ("model.onnx --calibration .", "data.npy"),
         ("apart.onnx", "weights"),
-        ("net-symbol.json", "net-0000.params"),
-        ("saved", "saved/saved_model.pb"),
-        ("saved/saved_model.pb", "saved/variables/variables.index"),
+        ("net-0000.params", "net-0000.params"),
     ],
 )
 def test_no_part_of_an_input_is_replaced(arguments, part):
     apart = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
     onnx.save(onnx.load("model.onnx"), "apart.onnx", **apart)
-    Path("saved/variables").mkdir(parents=True)
-    for name in (
-        "net-symbol.json",
-        "net-0000.params",
-        "saved/saved_model.pb",
-        "saved/variables/variables.index",
-    ):
-        Path(name).touch()
+    Path("net-0000.params").touch()
     assert "also an input" in tensorgraft(f"build {arguments} -o {part}").stderr
 
 

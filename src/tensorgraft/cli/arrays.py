@@ -12,7 +12,7 @@ from tensorgraft.files import replacing
 from tensorgraft.quantize.data.arrays import StoredArray, open_arrays
 
 
-def split_argument(argument: str) -> tuple[str, Path]:
+def _split_argument(argument: str) -> tuple[str, Path]:
     """The name, if any, and the file of `[NAME=]FILE`."""
     name, _, path = ("", "", argument) if Path(argument).exists() else argument.rpartition("=")
     return name, Path(path)
@@ -22,7 +22,7 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | tuple[Any, ...]:
     """One batch, from `FILE` or `NAME=FILE` arguments. A .npz file names its arrays itself."""
     by_name: dict[str, Any] = {}
     in_order: list[Any] = []
-    for name, path in map(split_argument, arguments):
+    for name, path in map(_split_argument, arguments):
         if not path.is_file():
             raise FileError(f"The input file '{path}' does not exist. Give a .npy or .npz file.")
         with open_arrays(path) as (unnamed, named):
@@ -39,7 +39,7 @@ def read_inputs(arguments: Sequence[str]) -> dict[str, Any] | tuple[Any, ...]:
 
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
     """A .npy file for a path that ends so, and otherwise a .npz file."""
-    arrays = {name: _storable(name, value) for name, value in outputs.items()}
+    arrays = {name: storable(name, value) for name, value in outputs.items()}
     with replacing(path) as file:
         if path.suffix == ".npy":
             (array,) = arrays.values()
@@ -59,7 +59,7 @@ def _only(arrays: Sequence[StoredArray], name: str, path: Path) -> StoredArray:
     return arrays[0]
 
 
-def _storable(name: str, value: Any) -> np.ndarray:
+def storable(name: str, value: Any) -> np.ndarray:
     if not isinstance(value, np.ndarray):
         raise FileError(f"Output '{name}' is a {type(value).__name__}, which NumPy's files cannot hold.")
     if value.dtype.hasobject:

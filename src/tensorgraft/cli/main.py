@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tensorgraft.cli import cache, doctor, making, using
+from tensorgraft.cli.commands import bench, build, cache, calibrate, check, doctor, export, inspect, run
 from tensorgraft.cli.terminal import logging_at, reported
 
 app = typer.Typer(
@@ -16,13 +16,13 @@ app = typer.Typer(
 )
 
 for command in (
-    making.build,
-    using.run,
-    using.bench,
-    using.inspect,
-    using.check,
-    making.calibrate,
-    making.export,
+    build.build,
+    run.run,
+    bench.bench,
+    inspect.inspect,
+    check.check,
+    calibrate.calibrate,
+    export.export,
     cache.cache,
     doctor.doctor,
 ):

@@ -1,6 +1,7 @@
 """Options that several commands take, and their translation into the library's arguments."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,8 +41,12 @@ Resize = Annotated[str | None, Option(metavar="SIZE", help="Images: the shorter 
 Crop = Annotated[
     str | None, Option(metavar="SIZE", help="Images: the centre crop; by default the model's size.")
 ]
-Mean = Annotated[str | None, Option(metavar="R,G,B", help="Images: subtracted from pixels in [0, 1].")]
-Std = Annotated[str | None, Option(metavar="R,G,B", help="Images: what they are then divided by.")]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Images: subtracted from pixels in [0, 1]; 0 for none.")
+]
+Std = Annotated[
+    str | None, Option(metavar="R,G,B", help="Images: what they are then divided by; 1 for none.")
+]
 Uint8 = Annotated[
     bool, Option("--uint8-images", help="Take uint8 images, channels last, and normalise inside.")
 ]
@@ -69,7 +74,14 @@ def pins(texts: Texts) -> dict[str, Any]:
     return {node: precision for node, _, precision in (text.rpartition("=") for text in texts or ())}
 
 
-def preprocessing(resize: str | None, crop: str | None, mean: str | None, std: str | None) -> Any:
+def preprocessing(
+    resize: str | None,
+    crop: str | None,
+    mean: str | None,
+    std: str | None,
+    base: "tg.Preprocessing | None" = None,
+) -> "tg.Preprocessing | None":
+    """The image options that were given, and for the others those of `base`."""
     given: dict[str, Any] = {}
     for name, text in (("resize", resize), ("crop", crop)):
         if text is not None:
@@ -81,7 +93,7 @@ def preprocessing(resize: str | None, crop: str | None, mean: str | None, std: s
                 given[name] = tuple(map(float, text.split(",")))
             except ValueError:
                 raise tg.InputError(f"--{name} is '{text}'; give numbers, as in 0.485,0.456,0.406.") from None
-    return tg.Preprocessing(**given) if given else None
+    return replace(base or tg.Preprocessing(), **given) if given else base
 
 
 def _sizes(text: str, option: str) -> tuple[int, ...]:

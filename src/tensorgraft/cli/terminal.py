@@ -59,6 +59,12 @@ def show(text: object, fields: object, *, as_json: bool) -> None:
     print(json.dumps(_finite(fields), indent=2) if as_json else text)
 
 
+def number(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
 @contextmanager
 def working(description: str) -> Iterator[None]:
     """Draw a bar for each stretch of long work, if a person is watching."""

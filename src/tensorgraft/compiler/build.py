@@ -11,6 +11,7 @@ from tensorgraft.compiler.building.options import Ranges
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.prepared_model import PreparedModel
 from tensorgraft.graph.signature import signature
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime.device import Device, resolve
 from tensorgraft.runtime.engine.contents import Built, Policy
 from tensorgraft.runtime.engine.engine import Engine
@@ -21,13 +22,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """Where an engine runs, and what it does about new shapes. `tensorgraft.compile` describes the fields."""
+    """Where an engine runs and how it takes calls. `tensorgraft.compile` describes the fields."""
 
     device: str = "auto"
     target: str | None = None
     cache_size: int = 8
     build_at_runtime: bool = True
     fallback: bool = True
+    preprocessing: Preprocessing | None = None
 
     def __post_init__(self) -> None:
         require_count("cache_size", self.cache_size)
@@ -50,7 +52,7 @@ class Placement:
 
     def engine(self, recipe: Recipe, built: Sequence[Built], ranges: Ranges | None = None) -> Engine:
         policy = Policy(ranges or {}, self.cache_size, self.build_at_runtime, self.fallback)
-        return Engine(recipe, self.place, *signature(recipe.model), built, policy)
+        return Engine(recipe, self.place, *signature(recipe.model), built, policy, self.preprocessing)
 
 
 def build(prepared: PreparedModel, placement: Placement) -> Engine:

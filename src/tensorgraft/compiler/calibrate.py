@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from tensorgraft import sources
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.check_data import collector_for, read_batches
 from tensorgraft.compiler.compile import compile
@@ -12,8 +13,8 @@ from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.prepared_model import Model, open_model
 from tensorgraft.compiler.request import Names, Request
 from tensorgraft.graph.signature import signature
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.recording.collect import Recorder, is_recordable
 from tensorgraft.runtime import fork
 from tensorgraft.runtime.device import CPU
@@ -22,6 +23,7 @@ from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import host_inputs
 
 
+@sources.recording()
 def calibrate(
     model: Model | Any,
     calibration: Any,

@@ -17,7 +17,6 @@ from tensorgraft.graph.signature import signature
 from tensorgraft.quantize import saved
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, batches, count_samples
-from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS
 from tensorgraft.quantize.recording.collect import Delegated, collect
 from tensorgraft.runtime.inputs import Shapes, shapes_of
@@ -103,8 +102,8 @@ def read_batches(
     if isinstance(data, Delegated):
         data = data.data(inputs)
     steps = request.preprocessing
-    if steps and request.uint8_images:  # the mean and deviation are in the model by now
-        steps = Preprocessing(steps.resize, steps.crop) if steps.resize or steps.crop else None
+    if steps and request.uint8_images and not (steps.resize or steps.crop):
+        steps = None  # the mean and deviation are in the model by now, so arrays may be given too
     return batches(data, inputs, steps, purpose)
 
 

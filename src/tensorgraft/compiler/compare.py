@@ -17,9 +17,9 @@ from tensorgraft.compiler.checking.scorer import Metric, Scorer, require_numbers
 from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
 from tensorgraft.graph.signature import signature
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.progress import track
 from tensorgraft.quantize.data.batches import Batch, count_samples
-from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.runtime import host
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import shapes_of
@@ -67,7 +67,7 @@ def compare(
     The arguments are as in `compile`. Inner tensors are simulated, as an engine does not keep them.
     """
     engine, recipe = reopen(engine)
-    request = Request(preprocessing=preprocessing, metric=metric, tolerance=tolerance)
+    request = Request(preprocessing=preprocessing or engine.preprocessing, metric=metric, tolerance=tolerance)
     samples = samples_from(data, signature(recipe.model)[0], request)
     answers = []
     for batch in track(samples, "Running the engine"):

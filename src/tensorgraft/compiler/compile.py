@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from tensorgraft import sources
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.checking.scorer import Metric
 from tensorgraft.compiler.frameworks import hosting
 from tensorgraft.compiler.prepared_model import Model, prepare
 from tensorgraft.compiler.request import Names, Request
-from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.precision import Precision
 from tensorgraft.quantize.scaling.ranges import Method
 from tensorgraft.runtime.engine.engine import Engine
 
 
+@sources.recording()
 def compile(
     model: Model | Any,
     example_inputs: Any = None,
@@ -62,7 +64,7 @@ def compile(
         layer_precisions: By node name, a precision that the check will not change.
         metric: "auto", "top1", "relative", or `metric(expected, actual)`, which returns an error.
         tolerance: The largest error that passes.
-        preprocessing: How image files become inputs.
+        preprocessing: How image files become inputs. The engine keeps it.
         uint8_images: Make the image inputs, or the named ones, uint8 with channels last. The engine then
             applies the mean and deviation of `preprocessing`.
         cache_size: How many builds for undeclared shapes the engine keeps.
@@ -82,6 +84,7 @@ def compile(
         cache_size=cache_size,
         build_at_runtime=build_at_runtime,
         fallback=fallback,
+        preprocessing=preprocessing,
     )
     if host := hosting(model):
         engine: Engine = host.compile(model, request, placement)

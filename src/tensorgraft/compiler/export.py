@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
+from tensorgraft import sources
 from tensorgraft.backends.onnxruntime import graft
 from tensorgraft.backends.onnxruntime.backend import CPU_BACKEND, TENSORRT_BACKEND
 from tensorgraft.compiler.build_cache import BuildCache
@@ -41,10 +42,11 @@ def export(
     """
     require_choice("format", format, get_args(Format))
     for_tensorrt = symmetric or format == "tensorrt-cache"
-    if isinstance(source, Engine):
-        recipe, builds = _from_engine(source, options, for_tensorrt)
-    else:
-        recipe, builds = _from_model(source, options, for_tensorrt)
+    with sources.recording(path):
+        if isinstance(source, Engine):
+            recipe, builds = _from_engine(source, options, for_tensorrt)
+        else:
+            recipe, builds = _from_model(source, options, for_tensorrt)
     if recipe.scales is None:
         raise CalibrationError("The engine has no scales to export. Build it with calibration data.")
 
@@ -70,6 +72,7 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
             f"`{next(iter(options))}` applies to a model; an engine is exported as it was built."
         )
     engine, recipe = reopen(engine)
+    sources.note(*engine.made_from)
     built = engine.summary()
     return recipe, BuildCache(TENSORRT_BACKEND.target if for_tensorrt else built.device, built.shapes_at(1))
 

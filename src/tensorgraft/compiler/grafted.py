@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
 
+from tensorgraft import sources
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.check_data import collector_for, read_batches, stand_in
 from tensorgraft.compiler.hosted import Hosted, HostedBuilds, collect, skeleton
@@ -37,6 +39,7 @@ class Grafted:
     summary: Summary
     standalone: Callable[[], Engine] | None  # builds one engine for all of it; None if `engines` is that
     closed: bool = False
+    made_from: set[Path] = field(default_factory=sources.current)
 
     @property
     def is_whole(self) -> bool:
@@ -49,6 +52,7 @@ class Grafted:
         self.require_open()
         with self.standalone() if self.standalone else nullcontext(self.engines[0]) as engine:
             engine.inputs = restrict(engine.inputs)
+            engine.made_from = self.made_from
             engine.save(path)
 
     def whole(self) -> Engine:

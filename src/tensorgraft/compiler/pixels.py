@@ -9,7 +9,7 @@ from tensorgraft.errors import InputError
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import require_known
 from tensorgraft.graph.signature import spec
-from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.preprocessing import Preprocessing
 
 _CHANNELS = (1, 3, 4)
 
@@ -44,12 +44,9 @@ def _prepend(editor: Editor, image: ir.Value, steps: Preprocessing) -> None:
             "of rank 4 with 1, 3 or 4 channels, that are not also an output."
         )
     dims, dtype = list(image.shape), image.dtype
-    for what, values in (("mean", steps.mean), ("std", steps.std)):
-        if len(values) not in (1, dims[axis]):
-            raise InputError(
-                f"{what} has {len(values)} values, and '{found.name}' has {dims[axis]} channels."
-            )
-    mean, std = (np.reshape(values, (-1, 1, 1) if axis == 1 else -1) for values in (steps.mean, steps.std))
+    channels = dims[axis]
+    assert isinstance(channels, int)
+    mean, std = (values.reshape((-1, 1, 1) if axis == 1 else -1) for values in steps.normalisation(channels))
     first, readers = editor.graph[0], image.uses()
 
     def then(op: str, source: ir.Value, *constants: np.ndarray, **attributes: object) -> ir.Value:

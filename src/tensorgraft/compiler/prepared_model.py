@@ -28,7 +28,7 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.names import select
 from tensorgraft.graph.signature import signature
 from tensorgraft.partition.onnx import exclusions
-from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.interchange import qdq
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.runtime.inputs import Shapes, host_inputs, shapes_of

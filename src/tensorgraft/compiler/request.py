@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorgraft.compiler.checking.scorer import Metric, MetricName, Tolerance
 from tensorgraft.errors import InputError
-from tensorgraft.quantize.data.images import Preprocessing
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS, Precision
 from tensorgraft.quantize.scaling.ranges import Method
 from tensorgraft.validation import require_choice, require_count

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft import limits
+from tensorgraft import limits, sources
 from tensorgraft.errors import ModelError
 
 _SHARED_STORE = ".huggingface-shared-blobs"
@@ -29,6 +29,7 @@ def load_weights(model: ir.Model, path: Path | None) -> None:
     external = [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
     folders = list(_folders(path)) if path else []
     files = {tensor.location: _locate(tensor, path, folders) for tensor in external}
+    sources.note(*files.values())
     stored = sum(file.stat().st_size for file in set(files.values()))
     limits.FILE.require(needed := sum(tensor.nbytes for tensor in external), f"The data of '{path}'")
     limits.require_growth(stored, needed, f"The data of '{path}'")  # many tensors may name the same bytes

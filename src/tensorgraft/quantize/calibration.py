@@ -11,13 +11,14 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import safetensors.numpy
 
-from tensorgraft import files, limits
+from tensorgraft import files, limits, sources
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.ir.tensor import Origin, Tensor
 from tensorgraft.quantize.fingerprint import fingerprint
@@ -34,6 +35,9 @@ class Calibration:
     model: str  # the model's fingerprint
     samples: int
     statistics: Mapping[Origin, Statistics]
+    made_from: set[Path] = field(
+        default_factory=sources.current, kw_only=True
+    )  # files that `save` must spare
 
     def __repr__(self) -> str:
         return f"<Calibration of model {self.model}: {len(self.statistics)} tensors, {self.samples} samples>"
@@ -68,9 +72,11 @@ class Calibration:
             for origin, ours in self.statistics.items()
             if (theirs := other.statistics.get(origin)) and theirs.channels == ours.channels
         }
-        return Calibration(self.model, self.samples + other.samples, statistics)
+        made_from = self.made_from | other.made_from
+        return Calibration(self.model, self.samples + other.samples, statistics, made_from=made_from)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        sources.require_apart(path, self.made_from)
         with files.replacing(path) as file:
             file.write(self.to_bytes())
 

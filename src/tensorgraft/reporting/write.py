@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from tensorgraft import sources
 from tensorgraft.compiler.build_cache import BuildCache
 from tensorgraft.compiler.check_data import samples_from, stand_in
 from tensorgraft.compiler.compare import layer_errors
@@ -14,9 +15,9 @@ from tensorgraft.compiler.request import Request
 from tensorgraft.errors import InputError
 from tensorgraft.files import replacing
 from tensorgraft.graph.signature import signature
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.profile import Profile
 from tensorgraft.quantize.data.batches import Batch, count_samples
-from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.reporting import lanes, steps
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import Shapes
@@ -43,8 +44,10 @@ def report(
     if batch is not None:
         require_count("batch", batch)
     shapes = summary.shapes_at(batch or recipe.options.batches[1])
-    request = Request(preprocessing=preprocessing)
-    samples = () if data is None else samples_from(data, signature(recipe.model)[0], request)
+    request = Request(preprocessing=preprocessing or engine.preprocessing)
+    with sources.recording(path):
+        sources.note(*engine.made_from)
+        samples = () if data is None else samples_from(data, signature(recipe.model)[0], request)
 
     builds = BuildCache(summary.device, shapes)
     cut = builds.outline(recipe)

@@ -3,13 +3,14 @@ import pytest
 from PIL import ExifTags, Image
 
 from tensorgraft.errors import CalibrationError
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.data.batches import batches
-from tensorgraft.quantize.data.images import Preprocessing
 from tensorgraft.runtime.variant import Spec
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
 IMAGE = Image.fromarray(PIXELS)
-PLAIN = Preprocessing()
+UNIT = {"mean": 0, "std": 1}
+PLAIN = Preprocessing(**UNIT)
 
 
 def read(folder, shape, preprocessing=PLAIN, dtype="float32"):
@@ -30,8 +31,8 @@ def test_pixels_are_cropped_normalised_and_laid_out_as_the_model_wants(tmp_path)
     ("steps", "size", "crop"),
     [
         (PLAIN, (8, 6), np.s_[:, 1:7]),
-        (Preprocessing(resize=9), (12, 9), np.s_[1:7, 3:9]),
-        (Preprocessing(resize=(6, 6)), (6, 6), np.s_[:]),
+        (Preprocessing(resize=9, **UNIT), (12, 9), np.s_[1:7, 3:9]),
+        (Preprocessing(resize=(6, 6), **UNIT), (6, 6), np.s_[:]),
     ],
 )
 def test_images_are_resized_and_then_cropped_to_the_models_size(tmp_path, steps, size, crop):
@@ -77,10 +78,19 @@ def test_steps_may_be_arrays_that_are_shaped_to_broadcast(tmp_path):
     np.testing.assert_allclose(found, (PIXELS.transpose(2, 0, 1) / 255 - mean) / 0.5, atol=1e-6)
 
 
-def test_a_grey_model_gets_one_channel_and_unstated_preprocessing_a_warning(tmp_path):
+@pytest.mark.parametrize(
+    "steps", [None, Preprocessing(resize=9), Preprocessing(mean=0.5), Preprocessing(std=0.5)]
+)
+def test_a_float_input_needs_the_mean_and_the_std_stated(tmp_path, steps):
     IMAGE.save(tmp_path / "a.png")
-    with pytest.warns(UserWarning, match="No mean or std"):
-        found = read(tmp_path, ("batch", 1, 12, 16), None)
+    with pytest.raises(CalibrationError, match="that the model was trained with"):
+        read(tmp_path, ("batch", 3, 8, 8), steps)
+    assert read(tmp_path, ("batch", 3, 8, 8), steps, "uint8").max() > 1
+
+
+def test_a_grey_model_gets_one_channel(tmp_path):
+    IMAGE.save(tmp_path / "a.png")
+    found = read(tmp_path, ("batch", 1, 12, 16))
     np.testing.assert_allclose(found[0, 0], PIXELS @ [0.299, 0.587, 0.114] / 255, atol=1 / 255)
 
 
@@ -89,7 +99,7 @@ def test_options_and_models_that_do_not_suit_images_get_a_message(tmp_path):
     with pytest.raises(CalibrationError, match="1, 3 or 4 channels"):
         read(tmp_path, ("batch", 128))
     with pytest.raises(CalibrationError, match="mean has 2 values"):
-        read(tmp_path, ("batch", 3, 8, 8), Preprocessing(mean=(0, 0)))
+        read(tmp_path, ("batch", 3, 8, 8), Preprocessing(mean=(0, 0), std=1))
     with pytest.raises(CalibrationError, match="cannot be 0"):
         Preprocessing(std=(0,))
 
@@ -97,7 +107,7 @@ def test_options_and_models_that_do_not_suit_images_get_a_message(tmp_path):
 def test_a_link_back_to_the_folder_repeats_nothing(tmp_path):
     IMAGE.save(tmp_path / "a.png")
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert len(read(tmp_path, ("batch", 8, 8, 3), Preprocessing(np.int64(9), np.int64(8)))) == 1
+    assert len(read(tmp_path, ("batch", 8, 8, 3), Preprocessing(np.int64(9), np.int64(8), **UNIT))) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorgraft import files, limits
+from tensorgraft import files, limits, sources
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.bounds import require_graph, require_no_files
 from tensorgraft.frontends.tensorflow.frozen import Frozen, cpu_session, upstream
@@ -67,6 +67,7 @@ def _captured(value: Any) -> Any:
 def _parse(folder: Path) -> Sequence[Any]:
     if not is_saved_model(folder):
         raise ModelError(f"'{folder}' is not a SavedModel: it holds no saved_model.pb. Check the path.")
+    sources.note(*folder.glob("variables/*"), *folder.glob("assets/*"), folder / "fingerprint.pb")
     for path in filter(Path.is_file, (folder / name for name in SAVED_MODEL_FILES)):
         with files.reading(path, limits.PROTOBUF, ModelError):
             pass  # TensorFlow reads it, once it is known to be fit

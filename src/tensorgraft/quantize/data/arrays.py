@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from tensorgraft import limits
+from tensorgraft import limits, sources
 from tensorgraft.errors import FileError
 
 SUFFIXES = (".npy", ".npz")
@@ -68,6 +68,7 @@ class Stored(NamedTuple):
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[Stored]:
+    sources.note(path)
     with ExitStack() as stack:
         with _explaining(path):
             if path.suffix.lower() == ".npz":

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft import sources
 from tensorgraft.errors import CalibrationError, InputError
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.data import arrays
-from tensorgraft.quantize.data.images import Preprocessing, is_image, read_images
+from tensorgraft.quantize.data.images import is_image, read_images
 from tensorgraft.runtime.foreign import host_view
 from tensorgraft.runtime.inputs import host_inputs, named
 from tensorgraft.runtime.variant import Spec
@@ -75,11 +77,6 @@ def fixed_batch(inputs: Sequence[Spec]) -> int | None:
     return size if len(sizes) == 1 and isinstance(size := sizes.pop(), int) else None
 
 
-def is_data(file: Path) -> bool:
-    """Whether a file of this name is read with the folder that holds it."""
-    return is_image(file) or file.suffix.lower() in arrays.SUFFIXES
-
-
 def _items(
     source: object, inputs: Sequence[Spec], preprocessing: Preprocessing | None, purpose: str
 ) -> Iterator[Item]:
@@ -125,7 +122,7 @@ def _files(
 ) -> Iterator[Item]:
     if not path.exists():
         raise CalibrationError(f"The {purpose} data '{path}' does not exist.")
-    files = _visible_files(path) if path.is_dir() else [path]
+    files = visible_files(path) if path.is_dir() else [path]
     images = [file for file in files if is_image(file)]
     stored = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
     if not images and not stored:
@@ -135,11 +132,12 @@ def _files(
             else "is not a saved calibration, an image or one of NumPy's"
         )
         raise CalibrationError(f"'{path}' {found} .npy or .npz files.")
+    sources.note(*images, *stored)
     # The rarer kind is stray: labels beside images, or a preview beside arrays.
     if len(images) > len(stored):
         yield from ((f"'{file}'", sample) for file, sample in read_images(images, inputs, preprocessing))
         return
-    if preprocessing is not None:
+    if preprocessing is not None and purpose == "calibration":  # other data may be arrays beside its images
         raise CalibrationError(f"Resize, crop, mean and std apply to images, and '{path}' holds arrays.")
     for file in stored:
         with arrays.open_arrays(file) as opened:
@@ -155,7 +153,7 @@ def _matched(stored: arrays.Stored, inputs: Sequence[Spec]) -> object:
     return dict(zip(unclaimed, in_order, strict=False)) | by_name
 
 
-def _visible_files(folder: Path) -> list[Path]:
+def visible_files(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         # A link to a folder that the walk is already in would repeat every file.

@@ -2,8 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,54 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from tensorgraft.errors import CalibrationError
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime.variant import Spec
 
 _MODES: dict[int | str, str] = {1: "L", 3: "RGB", 4: "RGBA"}
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """How an image becomes an input: resized, cropped at its centre, then `(pixel / 255 - mean) / std`.
-
-    The crop defaults to the model's size. Without a resize or a crop, the image is scaled to cover that.
-    """
-
-    resize: int | tuple[int, int] | None = None  # the shorter side, or height and width
-    crop: int | tuple[int, int] | None = None
-    mean: Sequence[float] = (0.0,)  # one value, or one for each channel
-    std: Sequence[float] = (1.0,)
-
-    def __post_init__(self) -> None:
-        settle = partial(object.__setattr__, self)
-        settle("resize", _sides("resize", self.resize))
-        settle("crop", _sides("crop", self.crop))
-        settle("mean", _by_channel("mean", self.mean))
-        settle("std", _by_channel("std", self.std))
-        if max(map(abs, self.mean)) > 1:
-            raise CalibrationError(
-                f"mean is {self.mean}, and pixels run from 0 to 1 here. Divide the mean and the std by 255."
-            )
-        if not all(self.std):
-            raise CalibrationError(f"std is {self.std}; pixels are divided by it, so it cannot be 0.")
-
-
-def _sides(name: str, given: object) -> int | tuple[int, ...] | None:
-    if given is None:
-        return None
-    sides = np.asarray(given)
-    if sides.dtype.kind not in "iu" or sides.shape not in ((), (2,)) or sides.min() < 1:
-        raise CalibrationError(
-            f"{name} is {given!r}; give a number of pixels, or a height and a width, in whole numbers."
-        )
-    return tuple(sides.tolist()) if sides.ndim else int(sides)
-
-
-def _by_channel(name: str, given: Any) -> tuple[float, ...]:
-    """Programs often keep these shaped to broadcast, as (3, 1, 1)."""
-    values = np.ravel(given)
-    if values.dtype.kind not in "iuf" or not values.size or not np.isfinite(values).all():
-        raise CalibrationError(f"{name} is {given!r}; give a finite number, or one for each channel.")
-    return tuple(values.astype(float).tolist())
 
 
 def is_image(path: Path) -> bool:
@@ -71,17 +25,8 @@ def read_images(
 ) -> Iterator[tuple[Path, NDArray[Any]]]:
     """Each readable image as one sample, in the model's own layout."""
     spec, channels, size, channels_first = _layout(inputs)
-    normalises = not np.issubdtype(spec.dtype, np.integer)
-    if preprocessing is None and normalises:
-        warnings.warn(
-            "No mean or std was given for the images, so pixels run from 0 to 1. "
-            "Calibration needs the preprocessing that the model is served with.",
-            stacklevel=2,
-        )
     steps = preprocessing or Preprocessing()
-    for name, values in (("mean", steps.mean), ("std", steps.std)):
-        if len(values) not in (1, channels):
-            raise CalibrationError(f"{name} has {len(values)} values for the model's {channels} channels.")
+    normalisation = None if np.issubdtype(spec.dtype, np.integer) else steps.normalisation(channels)
     for path in paths:
         try:
             image = _decode(path, _MODES[channels])
@@ -89,8 +34,9 @@ def read_images(
             warnings.warn(f"Skipped '{path}', which is not a readable image: {error}", stacklevel=2)
             continue
         pixels = np.atleast_3d(np.asarray(_fit(image, steps, size)))
-        if normalises:
-            pixels = (pixels / 255 - steps.mean) / steps.std
+        if normalisation:
+            mean, std = normalisation
+            pixels = (pixels / 255 - mean) / std
         yield path, pixels.transpose(2, 0, 1) if channels_first else pixels
 
 

@@ -6,10 +6,13 @@ import json
 import os
 import zipfile
 from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from tensorgraft import files, limits
-from tensorgraft.errors import FileError
+from tensorgraft.errors import CalibrationError, FileError
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime.engine import codec
 from tensorgraft.runtime.engine.contents import Built, Contents, Policy, damaged
 from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
@@ -43,6 +46,7 @@ def write(path: str | os.PathLike[str], contents: Contents, kind: str = FORMAT) 
         "inputs": codec.encode(contents.inputs, store),
         "outputs": codec.encode(contents.outputs, store),
         "policy": codec.encode(contents.policy, store),
+        "preprocessing": contents.preprocessing and asdict(contents.preprocessing),
         "recipe": list(contents.recipe_files),
         "built": [
             {
@@ -72,6 +76,7 @@ def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
                 return _contents(path, archive, os.fstat(file.fileno()).st_size, kind)
         except (
             zipfile.BadZipFile,
+            CalibrationError,
             OSError,
             EOFError,
             RuntimeError,
@@ -87,9 +92,11 @@ def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
 def is_engine_file(path: str | os.PathLike[str]) -> bool:
     """PyTorch, Keras and MXNet write zip archives too."""
     try:
-        with files.reading(path, limits.FILE) as file, zipfile.ZipFile(file) as archive:
+        if not Path(path).is_file():
+            return False
+        with zipfile.ZipFile(path) as archive:
             return _MANIFEST in archive.namelist()
-    except (FileError, zipfile.BadZipFile, RuntimeError, ValueError):
+    except (OSError, zipfile.BadZipFile, RuntimeError, ValueError):
         return False
 
 
@@ -121,6 +128,7 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str)
         recipe_files={
             name: fetch(f"recipe/{name}") for name in codec.decode(tuple[str, ...], manifest["recipe"], fetch)
         },
+        preprocessing=(steps := manifest.get("preprocessing")) and Preprocessing(**steps),
     )
 
 

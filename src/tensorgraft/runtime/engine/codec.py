@@ -27,7 +27,7 @@ def encode(value: Any, store: Callable[[str, Blob], str], field: str = "") -> An
 
 
 def decode(kind: Any, data: Any, fetch: Callable[[str], bytes]) -> Any:
-    """A value of the annotated kind. Raises ValueError or KeyError if the data is anything else."""
+    """A value of the annotated kind. Raises ValueError or TypeError if the data is anything else."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         kind = next((option for option in arguments if _holds(data, option)), arguments[0])
@@ -40,7 +40,8 @@ def decode(kind: Any, data: Any, fetch: Callable[[str], bytes]) -> Any:
     if origin in (Mapping, dict):
         return {key: decode(arguments[1], item, fetch) for key, item in data.items()}
     if isinstance(data, dict):
-        return kind(**{name: decode(hint, data[name], fetch) for name, hint in _fields(kind).items()})
+        stored = {name: hint for name, hint in _fields(kind).items() if name in data}  # others have defaults
+        return kind(**{name: decode(hint, data[name], fetch) for name, hint in stored.items()})
     return fetch(data) if kind is bytes else data
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensorgraft.errors import FileError
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime import fork
 from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
@@ -98,3 +99,4 @@ class Contents:
     policy: Policy
     built: tuple[Built, ...]
     recipe_files: Mapping[str, Blob]
+    preprocessing: Preprocessing | None = None

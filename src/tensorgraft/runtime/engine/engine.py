@@ -3,9 +3,12 @@
 import os
 from abc import ABC
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
+from tensorgraft import sources
 from tensorgraft.errors import DeviceError, ModelError
+from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine import archive
@@ -32,11 +35,15 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
         outputs: Sequence[Spec],
         built: Sequence[tuple[str, Variant, Summary]] = (),
         policy: Policy | None = None,
+        preprocessing: Preprocessing | None = None,
     ) -> None:
         self.recipe = recipe
         self.device = device
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
+        self.preprocessing = preprocessing  # how image files become its input, if that was stated
+        self.made_from = sources.current()  # the files that were read to make it
+        self.file: Path | None = None  # the one that it was loaded from
         self._output_names = [spec.name for spec in outputs]
         self._policy = policy or Policy()
         self._dispatcher: Dispatcher | None = Dispatcher(
@@ -97,8 +104,12 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything built so far, and the recipe for other devices and shapes."""
-        built = self._open().variants.built
-        archive.write(path, Contents(self.inputs, self.outputs, self._policy, built, self.recipe.to_files()))
+        built, recipe = self._open().variants.built, self.recipe.to_files()
+        if not (self.file and sources.is_same(path, self.file)):  # it holds all that its own file does
+            sources.require_apart(path, self.made_from)
+        archive.write(
+            path, Contents(self.inputs, self.outputs, self._policy, built, recipe, self.preprocessing)
+        )
 
     def close(self) -> None:
         """Finish submitted work and free all device memory. Results stay valid."""

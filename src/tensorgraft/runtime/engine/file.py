@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tensorgraft import sources
 from tensorgraft.errors import DeviceError
 from tensorgraft.runtime.device import Device, choose, resolve, why_unbuildable
 from tensorgraft.runtime.engine import archive
@@ -16,6 +17,7 @@ from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.summary import Summary
 
 
+@sources.recording()
 def load(
     path: str | os.PathLike[str],
     device: str = "auto",
@@ -39,7 +41,11 @@ def load(
     policy = replace(contents.policy, **{name: value for name, value in options.items() if value is not None})
     recipe = StoredRecipe(contents.recipe_files, path)
     place = _place(path, device, {item.target for item in contents.built}, policy)
-    return Engine(recipe, place, contents.inputs, contents.outputs, contents.built, policy)
+    engine = Engine(
+        recipe, place, contents.inputs, contents.outputs, contents.built, policy, contents.preprocessing
+    )
+    engine.file = Path(located(path)).absolute()
+    return engine
 
 
 def _start_cuda(device: str) -> None:

@@ -1,4 +1,4 @@
-"""The command that shows and clears the cache of kernels and timings."""
+"""`tensorgraft cache`."""
 
 from typing import Annotated
 

@@ -1,0 +1,72 @@
+"""`tensorgraft build`."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+import tensorgraft as tg
+from tensorgraft.cli import options as o
+from tensorgraft.cli.output import producing
+from tensorgraft.cli.terminal import show, working
+
+
+def build(
+    model: o.Model,
+    output: o.Output,
+    calibration: o.Calibration = None,
+    precision: Annotated[str, Option(help="auto, fp32, fp16, bf16, int8 or fp8.")] = "auto",
+    device: o.Device = "auto",
+    target: Annotated[str | None, Option(help="Build for this GPU, such as sm_90, without one here.")] = None,
+    example: Annotated[o.Texts, Option(metavar="[NAME=]FILE", help="An example input, .npy or .npz.")] = None,
+    shape: o.Shape = None,
+    input_tensor: o.InputTensor = None,
+    output_tensor: o.OutputTensor = None,
+    tag: o.Tag = None,
+    signature: o.Signature = None,
+    min_segment_size: o.MinSegmentSize = 3,
+    exclude_op: o.ExcludeOp = None,
+    exclude_node: o.ExcludeNode = None,
+    method: o.Method = "auto",
+    pin: o.Pin = None,
+    check: o.Check = True,
+    check_data: o.CheckData = None,
+    metric: o.Metric = "auto",
+    tolerance: o.Tolerance = None,
+    resize: o.Resize = None,
+    crop: o.Crop = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    uint8_images: o.Uint8 = False,
+    as_json: o.Json = False,
+) -> None:
+    """Compile a model into an engine file."""
+    from tensorgraft.cli.arrays import read_inputs
+
+    unchecked: dict[str, Any] = {"precision": precision, "method": method, "metric": metric}
+    with producing(output), working("Building"):
+        engine = tg.compile(
+            o.model(model, tag, signature),
+            read_inputs(example) if example else None,
+            calibration=calibration,
+            device=device,
+            target=target,
+            shapes=o.shapes(shape),
+            inputs=input_tensor,
+            outputs=output_tensor,
+            min_segment_size=min_segment_size,
+            check=check and (check_data or True),
+            exclude_ops=exclude_op or (),
+            exclude_nodes=exclude_node or (),
+            layer_precisions=o.pins(pin),
+            tolerance=tolerance,
+            preprocessing=o.preprocessing(resize, crop, mean, std),
+            uint8_images=uint8_images,
+            **unchecked,
+        )
+        engine.save(output)
+    try:
+        summary = engine.summary()
+    except tg.ModelError:
+        show(f"Wrote {output}. {o.NOT_BUILT}", {"notes": [o.NOT_BUILT]}, as_json=as_json)
+    else:
+        show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)

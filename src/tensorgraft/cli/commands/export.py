@@ -1,0 +1,57 @@
+"""`tensorgraft export`."""
+
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+from typer import Argument, Option
+
+import tensorgraft as tg
+from tensorgraft.cli import options as o
+from tensorgraft.cli.output import producing
+from tensorgraft.cli.terminal import show, working
+
+
+def export(
+    source: Annotated[Path, Argument(metavar="MODEL|ENGINE", help="A model, or an INT8 engine.")],
+    output: o.Output,
+    calibration: o.Calibration = None,
+    form: Annotated[str, Option("--format", help="onnx (Q/DQ) or tensorrt-cache.")] = "onnx",
+    symmetric: Annotated[bool, Option("--symmetric", help="The form that TensorRT requires.")] = False,
+    shape: o.Shape = None,
+    tag: o.Tag = None,
+    signature: o.Signature = None,
+    exclude_op: o.ExcludeOp = None,
+    exclude_node: o.ExcludeNode = None,
+    method: o.Method = "auto",
+    pin: o.Pin = None,
+    check: o.Check = True,
+    check_data: o.CheckData = None,
+    metric: o.Metric = "auto",
+    tolerance: o.Tolerance = None,
+    resize: o.Resize = None,
+    crop: o.Crop = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    as_json: o.Json = False,
+) -> None:
+    """Write Q/DQ ONNX or a TensorRT calibration cache."""
+    from tensorgraft.compiler.request import Request
+    from tensorgraft.runtime.engine.archive import is_engine_file
+
+    arguments: dict[str, Any] = {
+        "calibration": calibration,
+        "shapes": o.shapes(shape),
+        "exclude_ops": exclude_op or (),
+        "exclude_nodes": exclude_node or (),
+        "method": method,
+        "layer_precisions": o.pins(pin),
+        "check": check and (check_data or True),
+        "metric": metric,
+        "tolerance": tolerance,
+        "preprocessing": o.preprocessing(resize, crop, mean, std),
+    }
+    given = {name: value for name, value in arguments.items() if value != getattr(Request(), name)}
+    with producing(output), working("Exporting"):
+        loaded = tg.load(source, "cpu") if is_engine_file(source) else o.model(source, tag, signature)
+        summary = tg.export(loaded, output, format=cast(Any, form), symmetric=symmetric, **given)
+    show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)
