@@ -21,6 +21,14 @@ def device(request, toy_interpreter):
     return resolve(request.param)
 
 
+@pytest.fixture(params=["standin", GPU])
+def cuda(request):
+    """A device that runs the CUDA runtime's own executors and graphs."""
+    if request.param == "standin":
+        request.getfixturevalue("standin")
+    return resolve("cuda")
+
+
 @pytest.fixture
 def allocations(device, monkeypatch):
     """The size of each block that is allocated on the device and not yet freed, by address."""

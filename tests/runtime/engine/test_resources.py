@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tensorgraft.errors import DeviceError, OutOfMemoryError
-from tensorgraft.runtime.device import resolve
+from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.transfer import TransferManager
 from tests.runtime.engine import toy
 
@@ -79,8 +79,7 @@ def test_the_engine_works_after_running_out_of_memory(device, monkeypatch):
     assert_array_equal(engine(toy.batch()), 6 * toy.batch())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("device", ["standin", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_shapes_share_their_weights_and_arena(device, allocations):
     engine = toy.engine(device, fallback=False)
     engine(toy.batch(3, 5))
@@ -89,20 +88,18 @@ def test_shapes_share_their_weights_and_arena(device, allocations):
     assert allocations == before
 
 
-@pytest.mark.gpu
-def test_graphs_are_recorded_again_once_they_have_been_dropped(monkeypatch):
+def test_graphs_are_recorded_again_once_they_have_been_dropped(cuda, monkeypatch):
     monkeypatch.setattr("tensorgraft.runtime.cuda.executor.SHAPES_PER_STREAM", 2)
-    engine = toy.engine(resolve("cuda"))
+    engine = toy.engine(cuda)
     for size in (4, 3, 2, 4, 2, 3):
         assert_array_equal(engine(toy.batch(size)), 6 * toy.batch(size))
 
 
-@pytest.mark.gpu
-def test_a_call_leaves_the_threads_context_as_it_was():
+def test_a_call_leaves_the_threads_context_as_it_was(cuda):
     from tensorgraft.runtime.cuda.driver import check, cu
 
     def context_after_a_call():
-        with toy.engine(resolve("cuda")) as engine:
+        with toy.engine(cuda) as engine:
             engine(toy.batch())
         return int(check(cu.cuCtxGetCurrent()))
 
@@ -110,10 +107,19 @@ def test_a_call_leaves_the_threads_context_as_it_was():
         assert thread.submit(context_after_a_call).result() == 0
 
 
-@pytest.mark.gpu
-def test_more_addresses_than_graphs_are_all_served():
-    engine, inputs = toy.engine(resolve("cuda")), [toy.batch(seed=seed) for seed in range(7)]
+def test_more_addresses_than_graphs_are_all_served(cuda):
+    engine, inputs = toy.engine(cuda), [toy.batch(seed=seed) for seed in range(7)]
     with TransferManager("cuda") as manager:
         resident = manager.to_device(tuple(inputs))
         for x, y in zip(inputs * 2, [engine(x) for x in resident * 2], strict=True):
             assert_array_equal(manager.from_device(y), 6 * x)
+
+
+def test_a_plan_is_launched_kernel_by_kernel_with_no_graph(cuda):
+    resources = Resources(cuda)
+    transfers, executor = resources.transfers, resources.executor(toy.plan(cuda.target, 5), direct=True)
+    for size in (3, 40):
+        x, y = transfers.to_device(toy.batch(size)), transfers.empty((size, 5), np.float32)
+        with transfers.copier.streams.borrow() as stream:
+            executor.run([x.address, y.address], size, resources.workspace(stream))
+        assert_array_equal(transfers.from_device(y), 6 * toy.batch(size))
