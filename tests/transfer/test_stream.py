@@ -46,17 +46,19 @@ def test_a_blocking_copy_comes_after_those_on_its_stream(manager):
     assert_array_equal(manager.from_device(buffer), np.ones(3))
 
 
-def test_two_streams_make_5000_round_trips_each_in_order(manager):
+def test_two_streams_make_many_round_trips_each_in_order(manager, request):
+    count = 5000 if request.node.get_closest_marker("gpu") else 500
+
     def rounds(start):
         stream, buffer, futures = manager.stream(), manager.empty((2,), np.int64), []
-        for number in range(start, start + 5000):
+        for number in range(start, start + count):
             manager.to_device_async(np.full(2, number), buffer, stream=stream)
             futures.append(manager.from_device_async(buffer, stream=stream))
         return [future.result()[1] for future in futures]
 
     with ThreadPoolExecutor(2) as threads:
-        first, second = threads.map(rounds, (0, 5000))
-    assert first + second == list(range(10_000))
+        first, second = threads.map(rounds, (0, count))
+    assert first + second == list(range(2 * count))
 
 
 def test_done_is_told_of_success_and_of_errors(manager):

@@ -53,7 +53,7 @@ class Platform(Protocol):
         """Whether the stream's work is being recorded into a CUDA graph, and not run."""
 
     def collect(self) -> None:
-        """Free what was kept only for captured graphs that have since been destroyed."""
+        """Free what was kept only for stream captures that have ended, or for graphs since destroyed."""
 
     def current(self) -> AbstractContextManager[None]:
         """Make the device's context current, as `copy` requires."""

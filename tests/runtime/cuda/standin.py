@@ -81,6 +81,7 @@ class StandIn:
         # What is collected after the test must not hand our handles to the real driver.
         patch.setattr(platform, "_release", lambda *arguments: self._installed and release(*arguments))
         patch.setattr(capture, "_retained", {})
+        patch.setattr(capture, "_deferred", [])
         self._installed = True
         self.restart()
 

@@ -1,7 +1,7 @@
 """Calls captured in a caller's CUDA graph: PyTorch's and CuPy's on a GPU, and the stand-in's without one."""
 
-import gc
 import sys
+import time
 import weakref
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -65,6 +65,7 @@ def on_standin(standin, monkeypatch):
         empty=lambda shape, offset=0: Array(shape, np.float32, 4 * offset),
         fill=lambda array, x: np.copyto(view(array), x),
         get=lambda array: view(array).copy(),
+        stream=stream,
         capture=capture,
     )
 
@@ -156,8 +157,29 @@ def test_a_graph_outlives_its_engine_whose_weights_are_freed_after_it(library):
         toy.engine(device).close()
         if executor() is None:
             break
-        gc.collect()
+        time.sleep(0.01)
     assert executor() is None
+
+
+def test_an_engine_that_is_collected_meanwhile_does_not_invalidate_the_capture(library):
+    device, x = resolve("cuda"), library.empty((3, 5))
+    engine, garbage = toy.engine(device), toy.engine(device)
+    garbage(x)
+    with library.capture() as graph:
+        del garbage
+        y = engine(x)
+    assert_replays(library, graph, x, y)
+
+
+def test_what_was_dropped_during_a_capture_is_freed_later(standin, monkeypatch):
+    library, device = on_standin(standin, monkeypatch), resolve("cuda")
+    garbage = toy.engine(device)
+    garbage(toy.batch())
+    with library.capture():
+        del garbage
+    assert standin.memory
+    toy.engine(device).close()
+    assert (standin.memory, standin.objects.keys() - {library.stream}) == ({}, set())
 
 
 def test_what_a_graph_cannot_replay_is_refused_and_the_capture_goes_on(library):

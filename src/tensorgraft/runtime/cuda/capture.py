@@ -1,12 +1,14 @@
-"""Stream capture: keeping what a caller's CUDA graph uses alive for as long as that graph exists."""
+"""Lifetimes under stream capture: a caller's graph keeps what it uses, and nothing is freed meanwhile."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tensorgraft.runtime import fork
-from tensorgraft.runtime.cuda.driver import check, cu, entry_point
+from tensorgraft.runtime.cuda.driver import Gpu, check, cu, entry_point
 
 _NO_SYNC = int(cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
 _MOVE = int(cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
@@ -25,6 +27,7 @@ _RELEASE_LOCK = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_voi
 
 _retained: dict[int, object] = {}  # by the lock that the graph holds
 _collecting = fork.safe(threading.Lock())
+_deferred: list[tuple[Gpu, Callable[[], object]]] = []
 
 
 def is_capturing(stream: int) -> bool:
@@ -44,9 +47,33 @@ def retain(stream: int, owner: object) -> None:
     check(cu.cuGraphRetainUserObject(graph.value, user_object, 1, _MOVE))
 
 
+def release(gpu: Gpu, free: Callable[[], object]) -> None:
+    """Call `free` once all queued work has ended, or defer that to `collect` if this thread is capturing.
+
+    The garbage collector may call this at any time, and synchronising would invalidate the capture.
+    """
+    with gpu.current():
+        if _framework_is_capturing(gpu):
+            _deferred.append((gpu, free))
+        else:
+            check(cu.cuCtxSynchronize())
+            free()
+
+
+def _framework_is_capturing(gpu: Gpu) -> bool:
+    torch_cuda, cupy = sys.modules.get("torch.cuda"), sys.modules.get("cupy")
+    with suppress(AttributeError):  # it is still being imported
+        if torch_cuda and torch_cuda.is_initialized() and torch_cuda.is_current_stream_capturing():
+            return True
+        return bool(cupy and is_capturing(cupy.cuda.get_current_stream(gpu.index).ptr))
+    return False
+
+
 def collect() -> None:
-    """Drop what only destroyed graphs were keeping. Freeing synchronises, so not during a capture."""
+    """Free what was deferred, and what only destroyed graphs were keeping."""
     with _collecting:
+        for _ in range(len(_deferred)):
+            release(*_deferred.pop(0))
         for lock in list(_retained):
             if _acquire_lock(lock, 0):
                 del _retained[lock]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorgraft.errors import DeviceError
+from tensorgraft.runtime.cuda import capture
 from tensorgraft.runtime.cuda.driver import Gpu, check, cu, cuda_version
 from tensorgraft.runtime.plan import Kernel, Mapped
 
@@ -152,7 +153,4 @@ class Graph:
 
 def release(gpu: Gpu, resources: Callable[[], Iterable[Graph | Function]]) -> None:
     """Close graphs and functions, once the launches that are queued on any stream have ended."""
-    with gpu.current():
-        check(cu.cuCtxSynchronize())
-        for resource in resources():
-            resource.close()
+    capture.release(gpu, lambda: [resource.close() for resource in resources()])

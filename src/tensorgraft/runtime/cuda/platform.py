@@ -11,7 +11,7 @@ _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 class CudaPlatform:
     def __init__(self, gpu: Gpu) -> None:
-        self.current = gpu.current
+        self._gpu, self.current = gpu, gpu.current
 
     def allocate(self, size: int, pinned: bool) -> int:
         with self.current():
@@ -20,9 +20,8 @@ class CudaPlatform:
             return int(check(cu.cuMemAlloc(size)))
 
     def free(self, address: int, pinned: bool) -> None:
-        with self.current():
-            check(cu.cuCtxSynchronize())
-            check(cu.cuMemFreeHost(address) if pinned else cu.cuMemFree(address))
+        free = cu.cuMemFreeHost if pinned else cu.cuMemFree
+        capture.release(self._gpu, lambda: check(free(address)))
 
     def create_stream(self) -> int:
         with self.current():
