@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 from tensorgraft import sources
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.check_data import collector_for, read_batches, stand_in
-from tensorgraft.compiler.hosted import Hosted, HostedBuilds, collect, skeleton
+from tensorgraft.compiler.hosted import Hosted, HostedBuilds, collect, in_region, skeleton
 from tensorgraft.compiler.prepared_model import PreparedModel, plan
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import DeviceError, InputError, ModelError
@@ -26,8 +26,6 @@ from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary
 from tensorgraft.transfer.future import Future, in_order
 from tensorgraft.validation import require_count
-
-_OPS_SHOWN = 5
 
 
 @dataclass(eq=False)
@@ -76,7 +74,7 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     _require_no_rewrites(hosted, request)
     request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # the cut has seen to it
     if _is_whole(hosted):
-        engine = build(plan(hosted.cut.models[0], request, placement.wanted), placement)
+        engine = in_region(0, build, plan(hosted.cut.models[0], request, placement.wanted), placement)
         return Grafted(hosted, [engine], engine.summary(), None)
 
     prepared = plan(skeleton(hosted), request, placement.wanted, collect=partial(collect, hosted))
@@ -85,7 +83,7 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     recipe = prepared.decide(builds)
     # ONNX Runtime answering for a new shape would move the tensors through the host.
     regions = replace(placement, fallback=placement.fallback and not placement.build_at_runtime)
-    engines = [regions.engine(own, [cache.built(own)]) for cache, own in builds.regions(recipe)]
+    engines = builds.each(recipe, lambda cache, own: regions.engine(own, [cache.built(own)]))
     standalone = partial(_standalone, hosted, replace(prepared, recipe=recipe, alternatives=()), placement)
     return Grafted(hosted, engines, builds.summary(recipe), standalone)
 
@@ -113,15 +111,15 @@ def _example(hosted: Hosted, request: Request, prepared: PreparedModel) -> Batch
 
 def _standalone(hosted: Hosted, prepared: PreparedModel, placement: Placement) -> Engine:
     """The same regions and scales, checked again, with ONNX Runtime in the framework's place."""
-    if (whole := hosted.to_onnx()) is None:
-        ops = list(dict.fromkeys(fallback.op for fallback in hosted.cut.fallbacks))[:_OPS_SHOWN]
+    try:
+        whole, kept = hosted.to_onnx()
+    except ModelError as error:
         raise ModelError(
-            f"The model cannot be saved: part of what {hosted.framework} runs has no ONNX form. It runs "
-            f"{', '.join(ops) or 'the changes of state'}; see the summary. Compile the model in each "
-            "process, or compile and save its parts."
-        )
+            f"The model cannot be saved, since a file runs without {hosted.framework}: {error}. "
+            "Compile the model in each process, or compile and save its parts."
+        ) from None
     model = clean(whole)
-    left = {str(node.name) for node in hosted.cut.left} & {str(node.name) for node in model.graph}
+    left = {str(node.name) for node in model.graph}.intersection(kept)
     options = replace(prepared.recipe.options, exclude_nodes=tuple(sorted(left)))
     return build(replace(prepared, recipe=replace(prepared.recipe, model=model, options=options)), placement)
 

@@ -1,10 +1,11 @@
 """Calibrating and checking, as one model, the compiled regions of a model that a framework runs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +13,7 @@ import onnx_ir as ir
 from tensorgraft.backends.base import Segments
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache, float_model
-from tensorgraft.compiler.building.describe import compiled_fraction, host_macs, mac_fraction
+from tensorgraft.compiler.building.describe import compiled_fraction, mac_fraction
 from tensorgraft.compiler.building.outline import Outline, fixed_inputs
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.graph.editor import Editor
@@ -30,6 +31,7 @@ from tensorgraft.runtime.variant import Spec
 from tensorgraft.summary import Summary
 
 Region = Callable[[Batch], Batch]
+T = TypeVar("T")
 
 
 class Hosted(Protocol):
@@ -46,8 +48,28 @@ class Hosted(Protocol):
     def run(self, regions: Sequence[Region], batch: Batch) -> Batch:
         """Run the whole model, calling these in place of its regions."""
 
-    def to_onnx(self) -> ir.Model | None:
-        """The whole model as one ONNX graph, or None if part of it has no ONNX form."""
+    def host_macs(self) -> Counter[str]:
+        """The multiply-accumulates of the operations that the framework keeps, by precision."""
+
+    def to_onnx(self) -> tuple[ir.Model, Collection[str]]:
+        """The whole model as one graph, and the names of the nodes that the framework runs.
+
+        If there is no such graph, raises a ModelError with a clause that says why.
+        """
+
+
+def failed_region(error: BaseException) -> int | None:
+    """The number of the region that was being built or run when the error was raised."""
+    return vars(error).get("failed_region")
+
+
+def in_region(number: int, function: Callable[..., T], *args: Any) -> T:
+    """Call the function, and mark an error that it raises for `failed_region`."""
+    try:
+        return function(*args)
+    except Exception as error:
+        vars(error)["failed_region"] = number
+        raise
 
 
 def skeleton(hosted: Hosted) -> ir.Model:
@@ -82,27 +104,30 @@ class HostedBuilds:
         self.scheme = self.backend.scheme
         self.shapes: Shapes = shapes_of(example)
         self._hosted = hosted
-        self._floats = [float_model(Recipe(model)) for model in hosted.cut.models]
+        self._host_macs = hosted.host_macs()
+        self._floats = [in_region(n, float_model, Recipe(model)) for n, model in enumerate(hosted.cut.models)]
         self._caches = [
             BuildCache(target, shapes, device, tune=tune) for shapes in self._region_shapes(example)
         ]
 
-    def regions(self, recipe: Recipe) -> list[tuple[BuildCache, Recipe]]:
-        recipes = (replace(recipe, model=model) for model in self._hosted.cut.models)
-        return list(zip(self._caches, recipes, strict=True))
+    def each(self, recipe: Recipe, step: Callable[[BuildCache, Recipe], T]) -> list[T]:
+        """Apply a step to each region's cache and to the recipe with that region as its model."""
+        pairs = enumerate(zip(self._caches, self._hosted.cut.models, strict=True))
+        return [in_region(n, step, cache, replace(recipe, model=model)) for n, (cache, model) in pairs]
 
     def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline:
-        segments = tuple(s for cache, own in self.regions(recipe) for s in cache.outline(own).segments)
+        segments = tuple(s for cut in self.each(recipe, BuildCache.outline) for s in cut.segments)
         inputs = fixed_inputs(self._hosted.inputs, self.shapes)
         return Outline(recipe.model, inputs, self.backend, Partition((), ()), segments)
 
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
-        return [s for cache, own in self.regions(recipe) for s in cache.segments(own, cache.outline(own))]
+        parts = self.each(recipe, lambda cache, own: cache.segments(own, cache.outline(own)))
+        return [segment for part in parts for segment in part]
 
     def summary(self, recipe: Recipe) -> Summary:
-        cut, hosted = self.outline(recipe), self._hosted
+        cut = self.outline(recipe)
         summary = recipe.summarise(cut, self.segments(recipe, cut), self.target)
-        host, fallbacks = host_macs(hosted.cut.left), hosted.cut.fallbacks
+        host, fallbacks = self._host_macs, self._hosted.cut.fallbacks
         return replace(
             summary,
             fallbacks=fallbacks,
@@ -114,14 +139,14 @@ class HostedBuilds:
         return self.device is not None
 
     def engine(self, recipe: Recipe) -> Any:
-        return _Trial(self._hosted, [cache.engine(own) for cache, own in self.regions(recipe)])
+        return _Trial(self._hosted, self.each(recipe, BuildCache.engine))
 
     def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
-        return [self._hosted.run(self._floats, sample) for sample in samples]
+        return [_run(self._hosted, self._floats, sample) for sample in samples]
 
     def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
-        simulators = [cache.simulator(own) for cache, own in self.regions(recipe)]
-        return [self._hosted.run(simulators, sample) for sample in samples]
+        simulators = self.each(recipe, BuildCache.simulator)
+        return [_run(self._hosted, simulators, sample) for sample in samples]
 
     def _region_shapes(self, example: Batch) -> list[Shapes]:
         found: dict[int, Shapes] = {}
@@ -130,7 +155,7 @@ class HostedBuilds:
             found[index] = shapes_of(batch)
             return self._floats[index](batch)
 
-        self._hosted.run([partial(noting, index) for index in range(len(self._floats))], example)
+        _run(self._hosted, [partial(noting, index) for index in range(len(self._floats))], example)
         return [found[index] for index in range(len(self._floats))]
 
 
@@ -139,7 +164,11 @@ class _Trial(ExitStack):
 
     def __init__(self, hosted: Hosted, engines: Sequence[Engine]) -> None:
         super().__init__()
-        self.run = partial(hosted.run, [partial(_prepared_run, self.enter_context(e)) for e in engines])
+        self.run = partial(_run, hosted, [partial(_prepared_run, self.enter_context(e)) for e in engines])
+
+
+def _run(hosted: Hosted, regions: Sequence[Region], batch: Batch) -> Batch:
+    return hosted.run([partial(in_region, *numbered) for numbered in enumerate(regions)], batch)
 
 
 def _prepared_run(engine: Engine, batch: Mapping[str, Any]) -> Batch:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -35,6 +36,13 @@ class Translation:
     shapes: Mapping[str, tuple[int | str, ...]]  # of its inputs; a first dimension may be BATCH
     owners: Mapping[str, int]  # the host node that an ONNX node or value comes from, by name
 
+    @cached_property
+    def cleaned(self) -> ir.Model:
+        return clean(self.model)
+
+    def specialised(self) -> ir.Model:
+        return specialise(self.cleaned, self.shapes)
+
 
 class Untranslatable(Exception):
     """These host nodes have no ONNX form."""
@@ -49,7 +57,6 @@ class Cut:
     stages: Sequence[Stage]  # in running order
     models: Sequence[ir.Model]  # a clean model for each compiled stage
     fallbacks: tuple[Fallback, ...]
-    left: Sequence[ir.Node]  # the fallbacks as ONNX, where they have a form, so that their work is counted
 
 
 def find_regions(
@@ -83,8 +90,12 @@ def find_regions(
     fallbacks = (
         Fallback(nodes[i].name, nodes[i].op, reasons.get(i, too_small(min_segment_size))) for i in left
     )
-    forms = [node for index in left for node in support.forms.get(index, ())]
-    return Cut(stages, [support.accepted[region] for region in regions], tuple(fallbacks), forms)
+    return Cut(stages, [support.accepted[region] for region in regions], tuple(fallbacks))
+
+
+def region_failed(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"compiling its region failed with {type(error).__name__}: {first_line:.200}"
 
 
 def _reason(node: HostNode, ops: Collection[str], names: Collection[str]) -> str | None:
@@ -101,7 +112,6 @@ class _SupportCheck:
     ) -> None:
         self._translate, self._exclude_ops = translate, exclude_ops
         self.accepted: dict[tuple[int, ...], ir.Model] = {}
-        self.forms: dict[int, list[ir.Node]] = {}
 
     def refusals(self, region: tuple[int, ...]) -> dict[int, str]:
         """The nodes of the region that must stay in the framework, and why."""
@@ -109,28 +119,25 @@ class _SupportCheck:
             return {}
         try:
             translation = self._translate(region)
-            model = clean(translation.model)
-            fixed = specialise(model, translation.shapes)
+            fixed = translation.specialised()
+            fallbacks = partition(fixed, min_segment_size=1, exclude_ops=self._exclude_ops).fallbacks
         except Untranslatable as error:
             return dict.fromkeys(set(error.nodes).intersection(region) or region, str(error))
         except (ModelError, InputError) as error:
             return dict.fromkeys(region, f"its region is not valid as ONNX: {error}")
+        except Exception as error:  # the framework can run the region, whatever went wrong here
+            return dict.fromkeys(region, region_failed(error))
 
-        fallbacks = partition(fixed, min_segment_size=1, exclude_ops=self._exclude_ops).fallbacks
         why = {fallback.node: f"{fallback.op}: {fallback.reason}" for fallback in fallbacks}
         refused: dict[int, str] = {}
-        forms: dict[int, list[ir.Node]] = {}
         for node in fixed.graph:
             names = names_of(node) | {str(value.name) for value in node.outputs}
             owners = sorted({translation.owners.get(name, -1) for name in names}.intersection(region))
-            if owners:
-                forms.setdefault(owners[0], []).append(node)
             # What follows a refused node may lack only its shape, which the next round supplies.
             if node.name in why and (not refused or all(map(known_shape, reads(node)))):
                 refused = dict.fromkeys(owners, why[node.name]) | refused
-        self.forms = forms | self.forms
         if why and not refused:  # the refused ONNX node maps to no host node
             return dict.fromkeys(region, next(iter(why.values())))
         if not refused:
-            self.accepted[region] = model
+            self.accepted[region] = translation.cleaned
         return refused

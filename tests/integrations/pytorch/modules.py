@@ -34,6 +34,14 @@ class Net(nn.Module):
         return self.head(self.second(hidden).relu().mean((2, 3)).view(x.shape[0], -1))
 
 
+def module_of(forward, **parts):
+    """A module with these submodules and this `forward(self, ...)`."""
+    module = type("Model", (nn.Module,), {"forward": forward})()
+    for name, part in parts.items():
+        setattr(module, name, part)
+    return module.eval()
+
+
 def images(count, seed=0, size=8):
     return torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(seed))
 

@@ -31,6 +31,11 @@ def test_they_are_compiled_in_other_terms():
             (x.abs() + 1e-8).log(),
             1 / (x - 1e-12),
             functional.scaled_dot_product_attention(x, x, x, scale=-0.3),
+            *(
+                functional.interpolate(torch.cat([x, other, x], 3)[..., :14], mode=mode, **size)
+                for mode in ("nearest", "nearest-exact")
+                for size in ({"size": (6, 2)}, {"size": (10, 46)}, {"scale_factor": 1.7})
+            ),
             *((1 / x).diagonal(*given) + 1 for given in ((0, 2, 3), (3, 2, 3), (1, -1, -2), (-1, 3, 2))),
         ]
 

@@ -140,3 +140,41 @@ def test_weights_are_followed_however_the_code_reaches_them():
         last.bias = nn.Parameter(torch.randn(3))
         with pytest.warns(UserWarning, match="weights have changed"):
             torch.testing.assert_close(fast(x, last), function(x, last))
+
+
+def test_a_region_that_fails_to_build_is_left_to_pytorch_and_the_others_are_compiled(monkeypatch):
+    from tensorgraft.compiler.build_cache import BuildCache
+
+    def built(cache, recipe, original=BuildCache.built):
+        if any(node.op_type == "Gemm" for node in recipe.model.graph):
+            raise KeyError("a bug")
+        return original(cache, recipe)
+
+    monkeypatch.setattr(BuildCache, "built", built)
+    model, x = Net(mirror), images(2)
+    with pytest.warns(UserWarning, match="leaves a region to PyTorch"):
+        assert_close(compiled(model)(x), model(x))
+    assert segments() == [1]
+    assert "KeyError: 'a bug'" in tg.pytorch.summaries()[0].fallbacks[-1].reason
+
+
+def test_an_engine_that_fails_on_a_call_gives_way_but_a_bad_input_is_pytorchs_own_error(monkeypatch):
+    model, ids = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.Tanh()).eval(), torch.tensor([[1, 2]])
+    fast = compiled(model)
+    with pytest.raises(IndexError):
+        fast(ids) + fast(ids + 9)
+    monkeypatch.setattr(tg.Engine, "__call__", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="engine failed"):
+        assert_close(fast(ids), model(ids))
+
+
+def test_the_exporters_names_do_not_clash_with_those_of_the_graph(monkeypatch):
+    def export(*args, original=torch.onnx.export, **kwargs):
+        program = original(*args, **kwargs)
+        next(iter(program.model.graph.initializers.values())).name = "x"  # as a folded constant may be named
+        return program
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    model, x = Net(), images(2)
+    assert_close(compiled(model)(x), model(x))
+    assert segments() == [1]

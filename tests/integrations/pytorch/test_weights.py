@@ -70,9 +70,72 @@ def test_a_weight_that_moves_within_a_flat_buffer_is_seen():
 
 
 def test_a_module_added_to_an_empty_container_is_seen():
-    from tensorgraft.integrations.pytorch.weights import Structure
+    from tensorgraft.integrations.pytorch.structure import Structure
 
     model = Net(nn.Sequential(nn.Sequential()))
     structure = Structure(model)
     model.middle[0].append(nn.Tanh())
     assert not structure.unchanged()
+
+
+def mapped(model, folder):
+    torch.save(model.state_dict(), folder / "weights.pt")
+    model.load_state_dict(torch.load(folder / "weights.pt", mmap=True), assign=True)
+
+
+def borrowed(model, _):
+    array = model.head.weight.detach().numpy().copy()
+    model.head.weight = nn.Parameter(torch.from_numpy(array))
+    return array
+
+
+MEMORIES = {
+    "a mapped file": mapped,
+    "shared": lambda model, _: model.share_memory() and None,
+    "NumPy's": borrowed,
+    "lent to NumPy": lambda model, _: model.head.weight.detach().numpy(),
+    "no longer lent": lambda model, _: model.head.weight.detach().numpy().any() and None,
+}
+
+
+@pytest.mark.parametrize("private_names", [True, False])
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_write_is_seen_whatever_memory_holds_the_weight(memory, private_names, tmp_path, monkeypatch):
+    from tensorgraft.integrations.pytorch import internals, weights
+
+    for name in () if private_names else ("is_copy_on_write", "lazy_clone", "TensorGuards"):
+        monkeypatch.setattr(internals, name, None)
+    model = Net()
+    array = MEMORIES[memory](model, tmp_path)
+    weights.own_memory(tensors(model))
+    watching = watch(model)
+    torch.testing.assert_close(model.state_dict(), Net().state_dict())
+    assert model.head.weight.is_shared() == (memory == "shared")
+    assert watching.unchanged(tensors(model)) and watching.unchanged(tensors(model))
+    if private_names and memory in ("a mapped file", "no longer lent"):
+        assert model.head.weight.untyped_storage().resizable()  # so no call compares values
+
+    (model.head.weight.data if array is None else array)[0, 0] = 7
+    assert model.head.weight[0, 0] == 7
+    assert not watching.unchanged(tensors(model))
+
+
+def test_a_write_through_a_numpy_view_is_seen_calls_after_it_was_taken():
+    model = Net()
+    watching = watch(model)
+    array = model.head.weight.detach().numpy()
+    assert watching.unchanged(tensors(model)) and watching.unchanged(tensors(model))
+    array[0, 0] = 7
+    assert not watching.unchanged(tensors(model))
+
+
+def test_a_state_dict_stays_tied_to_mapped_weights(tmp_path):
+    from tensorgraft.integrations.pytorch.weights import own_memory
+
+    mapped(model := Net(), tmp_path)
+    state = model.state_dict()
+    own_memory(tensors(model))
+    watching = watch(model)
+    state["head.weight"].data.zero_()
+    assert not model.head.weight.any()
+    assert not watching.unchanged(tensors(model))

@@ -46,6 +46,13 @@ def test_both_engines_are_calibrated_and_checked_as_one_model(module, path):
     assert_close(engine(X), module(X)["y"], 0.05)
 
 
+def test_the_work_that_tensorflow_keeps_is_counted(path):
+    summary = tg.compile(path, exclude_ops="Conv2D").summary()
+    assert (summary.mac_fraction, summary.compiled_fraction) == ({"fp32": 1}, 0)
+    first = next(fallback for fallback in summary.fallbacks if fallback.op == "Conv2D")
+    assert tg.compile(path, exclude_nodes=first.node).summary().compiled_fraction == 0.5
+
+
 @pytest.mark.parametrize("where", [tf.where, tf.compat.v1.where])
 def test_a_nan_in_the_choice_that_is_not_taken_stays_out(where):
     given, x = keras.Input((3,)), np.float32([[2, -1, 0]])

@@ -47,7 +47,12 @@ def layer_precision(program: Program, layer: Layer) -> str:
     multiplies = isinstance(layer, MatMul) or (isinstance(layer, Conv) and not layer.depthwise)
     if name == "float32" and program.tf32 and multiplies:
         return "tf32"
-    return _PRECISIONS.get(name, name)
+    return precision_name(name)
+
+
+def precision_name(dtype: str) -> str:
+    """The summary's name for a NumPy type."""
+    return _PRECISIONS.get(dtype, dtype)
 
 
 def _rounded(program: Program, names: Iterable[str]) -> list[np.dtype[Any]]:
@@ -60,8 +65,7 @@ def host_macs(nodes: Iterable[ir.Node]) -> Counter[str]:
     """The multiply-accumulates of nodes that are left to the host, by precision."""
     macs: Counter[str] = Counter()
     for dtype, count in count_macs(nodes).items():
-        name = dtype.numpy().name
-        macs[_PRECISIONS.get(name, name)] += count
+        macs[precision_name(dtype.numpy().name)] += count
     return macs
 
 

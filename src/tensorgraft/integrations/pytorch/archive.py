@@ -19,6 +19,7 @@ import torch
 
 from tensorgraft import files, limits
 from tensorgraft.errors import ModelError
+from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.replay import DTYPES, Replay, Unreadable, tagged
 from tensorgraft.integrations.pytorch.sizes import at_least_two, plain
 from tensorgraft.runtime.conditions import is_readable, size_text
@@ -109,9 +110,9 @@ class Archived(torch.nn.Module):
             symbol = declared["as_expr"]["expr_str"].removeprefix("Symbol('").partition("'")[0]
             bounds = self._ranges.get(symbol, {})
             if (bounds.get("min_val") or 0) > 2:  # PyTorch writes 2 for a size that has no least
-                torch._check(size >= bounds["min_val"])
+                internals.assume(size >= bounds["min_val"])
             if bounds.get("max_val") is not None:
-                torch._check(size <= bounds["max_val"])
+                internals.assume(size <= bounds["max_val"])
 
 
 def read(path: Path, device: torch.device) -> Archived:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.editor import Names
+from tensorgraft.integrations.pytorch.internals import pytree
 from tensorgraft.integrations.pytorch.trace import Function
 
 _VARIADIC = inspect.Parameter.VAR_KEYWORD

@@ -20,8 +20,9 @@ from tensorgraft.integrations.pytorch.calls import Convention
 from tensorgraft.integrations.pytorch.domain import small_size_conditions
 from tensorgraft.integrations.pytorch.graft import Program
 from tensorgraft.integrations.pytorch.regions import Division, HostedTrace, Tensors, as_tensor
+from tensorgraft.integrations.pytorch.structure import Structure
 from tensorgraft.integrations.pytorch.trace import Trace, tensor_places
-from tensorgraft.integrations.pytorch.weights import Structure
+from tensorgraft.integrations.pytorch.weights import own_memory
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.conditions import Conditions
@@ -73,6 +74,7 @@ def _divided(
     if example is None:
         raise InputError("A torch.nn.Module does not declare its inputs. Pass `example_inputs`.")
 
+    own_memory([*model.parameters(), *model.buffers()])
     args = example if isinstance(example, tuple | list) else (example,)
     convention = (
         Convention(model, (), example) if isinstance(example, Mapping) else Convention(model, args, {})

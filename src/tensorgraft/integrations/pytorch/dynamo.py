@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
+from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.lookups import defer
 from tensorgraft.integrations.pytorch.sizes import expression, free_axes
 from tensorgraft.integrations.pytorch.trace import Function
@@ -37,6 +37,7 @@ class Capture:
         self._inputs = {i: _name(nodes[i]) for i in self._tensors if i not in weights}
 
         self.arguments = tuple if len(self._tensors) == len(nodes) else getter(self._tensors)
+        self.weights = getter(weights)
         self.names = {self._tensors.index(i): name for i, name in self._inputs.items()}  # of the inputs
         self.free = [free_axes(traced[i].shape) for i in self._tensors]
         # Dynamo serves every instance of a class with one graph. Their first weights tell them apart.
@@ -57,15 +58,17 @@ class Capture:
 
         self.operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
         self.is_outermost = _is_outermost()
-        self.is_fragment = not self.is_outermost or graph.compile_subgraph_reason.graph_break
+        self.is_fragment = not self.is_outermost or internals.ends_at_graph_break(graph)
 
     def refusal(self) -> str | None:
         """Why no engine may stand in for any of the graph."""
         nodes = self.eager.graph.nodes
-        results = pytree.tree_leaves([n.meta.get("example_value") for n in nodes if n.op != "placeholder"])
+        results = internals.pytree.tree_leaves(
+            [n.meta.get("example_value") for n in nodes if n.op != "placeholder"]
+        )
         if any(isinstance(result, torch.Tensor) and result.grad_fn for result in results):
             return NEEDS_GRADIENTS
-        modes = [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
+        modes = [node.args[0] for node in nodes if node.target is internals.set_grad_enabled]
         return "It turns gradients on or off." if modes and modes[-1] != torch.is_grad_enabled() else None
 
     def defer_weights(self) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

@@ -4,6 +4,7 @@ The operations that stay in PyTorch are cut out, and their results become inputs
 an output, which tells the ONNX value of each node whatever the exporter decomposes or renames.
 """
 
+import logging
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,22 @@ from torch import fx
 
 from tensorgraft.graph.nodes import standard_op
 from tensorgraft.integrations.pytorch.operations import Operations
-from tensorgraft.integrations.pytorch.respelling import RESPELLED
+from tensorgraft.integrations.pytorch.respelling import RESPELLED, ExportedWrongly
 from tensorgraft.integrations.pytorch.sizes import Dim, Sizes, Speller, evaluate, free_axes
 from tensorgraft.integrations.pytorch.trace import Function, aten, export, last_shapes, quietly, value
-from tensorgraft.partition.regions import Untranslatable
+
+log = logging.getLogger(__name__)
 
 _PERMUTING = (aten.permute.default, aten.transpose.int)
 _CONTIGUOUS = {"memory_format": torch.contiguous_format}
+
+
+class Refused(Exception):
+    """Some operations must stay in PyTorch. `reasons` has each one's, by its index."""
+
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        super().__init__()
+        self.reasons = reasons
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,23 +54,25 @@ class Exporter:
         self._constants: dict[fx.Node, Any] = dict(weights)
 
     def export(self, indices: Sequence[int]) -> Exported:
-        """Raises Untranslatable, for the operations at fault, if the exporter fails."""
-        if exported := self._attempt(indices):
+        """Raises Refused, for the operations at fault, if the exporter fails."""
+        if isinstance(exported := self._attempt(indices), Exported):
             return exported
         kinds: dict[str, list[int]] = {}
         for index in indices:
             kinds.setdefault(kind(self._operations.nodes[index]), []).append(index)
         alike = {members[0]: members for members in kinds.values()}
-        faulty = [index for first in self._faulty(list(alike)) for index in alike[first]]
-        raise Untranslatable("PyTorch's exporter cannot write it as ONNX", faulty or indices)
+        faulty = {index: why for first, why in self._faulty(list(alike)).items() for index in alike[first]}
+        together = "PyTorch's exporter fails on the graph as a whole, though on none of its operations alone"
+        raise Refused(faulty or dict.fromkeys(indices, together))
 
-    def _faulty(self, indices: Sequence[int]) -> list[int]:
-        if self._attempt(indices):
-            return []
+    def _faulty(self, indices: Sequence[int]) -> dict[int, str]:
+        if isinstance(why := self._attempt(indices), Exported):
+            return {}
         half = len(indices) // 2
-        return self._faulty(indices[:half]) + self._faulty(indices[half:]) if half else list(indices)
+        return self._faulty(indices[:half]) | self._faulty(indices[half:]) if half else {indices[0]: why}
 
-    def _attempt(self, indices: Sequence[int]) -> Exported | None:
+    def _attempt(self, indices: Sequence[int]) -> Exported | str:
+        """The export, or why there is none."""
         members = self._operations.members(indices)
         inside = set(members)
         inputs = [node for node in self._operations.reads(members) if node not in inside]
@@ -73,8 +85,11 @@ class Exporter:
             module = self._module(inputs, members, outputs)
             try:
                 program = torch.onnx.export(export(module, examples, free), verbose=False)
+            except ExportedWrongly:
+                return "PyTorch's exporter is known to write it wrongly"
             except Exception:  # a translation may raise anything
-                return None
+                log.debug("The export of %d operations failed.", len(indices), exc_info=True)
+                return "PyTorch's exporter cannot write it as ONNX"
         graph = program.model.graph
         values = dict(zip([*inputs, *outputs], map(_source, [*graph.inputs, *graph.outputs]), strict=True))
         return Exported(program.model, values, inputs, last_shapes(program.exported_program, len(inputs)))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tensorgraft.integrations.pytorch import internals
+
 _PADDING = 1  # the `mask_type` of a mask with one row for each sample
 
 
@@ -50,6 +52,6 @@ def _encoder_layer(
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten._native_multi_head_attention.default: _attention,
-    torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    **dict.fromkeys(internals.operators("_native_multi_head_attention.default"), _attention),
+    **dict.fromkeys(internals.operators("_transformer_encoder_layer_fwd.default"), _encoder_layer),
 }

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import source as sources
 
-_MARKS = (
-    sources.NNModuleSource,
-    sources.UnspecializedNNModuleSource,
-    sources.UnspecializedBuiltinNNModuleSource,
+from tensorgraft.integrations.pytorch import internals
+
+_WRAPPERS = internals.dynamo_sources(
+    "NNModuleSource", "UnspecializedNNModuleSource", "UnspecializedBuiltinNNModuleSource"
 )
-_ATTRIBUTES = (sources.AttrSource, sources.UnspecializedParamBufferSource)
+_ATTRIBUTES = internals.dynamo_sources("AttrSource", "UnspecializedParamBufferSource")
+_ITEMS = internals.dynamo_sources("DictGetItemSource")
 
 
 def defer(
@@ -29,12 +29,12 @@ def defer(
 
     def reach(source: Any, place: int) -> tuple[Any, fx.Node]:
         """The start of the walk to a source, and the source's value. Unknown kinds of step stay Dynamo's."""
-        if type(source) in _MARKS:
+        if type(source) in _WRAPPERS:
             return reach(source.base, place)
         step: Callable[[Any, Any], Any]
         if type(source) in _ATTRIBUTES:
             step, key = getattr, source.member
-        elif type(source) is sources.DictGetItemSource and isinstance(source.index, str):
+        elif type(source) in _ITEMS and isinstance(source.index, str):
             step, key = operator.getitem, source.index
         else:
             if source not in reached:
@@ -47,8 +47,7 @@ def defer(
 
     values = []
     for place, node in enumerate(placeholders):
-        if place in places:
-            argument = node.meta["grapharg"]
+        if place in places and (argument := internals.graph_argument(node)):
             argument.source, value = reach(argument.source, place)
         else:
             value = walk.call_function(operator.getitem, (given, place))

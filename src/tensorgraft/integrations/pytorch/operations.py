@@ -5,19 +5,21 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
 from tensorgraft.errors import ModelError
+from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.trace import Trace, aten, is_item, share_memory, value
 from tensorgraft.partition.regions import HostNode
+
+RETURNED_VIEW = "the model returns it as a view of another tensor"
 
 _TYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_TRAINING = (aten._native_batch_norm_legit_functional.default, aten.native_dropout.default)
+_TRAINING = internals.operators("_native_batch_norm_legit_functional.default", "native_dropout.default")
+_RANDOM_SWITCHES = ("train", "training", "dropout", "dropout_p")
 
 
 class Operations:
@@ -42,7 +44,7 @@ class Operations:
         aliases = self._shared_results()
 
         def describe(node: fx.Node) -> HostNode:
-            shared = "a result that shares another tensor's memory" if node in aliases else None
+            shared = RETURNED_VIEW if node in aliases else None
             sources = {self.index[source] for source in self.reads([node]) if source in self.index}
             op = str(getattr(node.target, "overloadpacket", getattr(node.target, "__name__", node.target)))
             moves_data = not getattr(node.target, "is_view", False)
@@ -87,21 +89,29 @@ class Operations:
             self.nodes.append(node)
 
     def _reason(self, node: fx.Node) -> str | None:
-        """Why the node cannot go to ONNX, as far as that shows without trying."""
-        if getattr(node.target, "namespace", None) not in ("aten", "prims"):
-            return "it has no ONNX form"
-        if torch.Tag.nondeterministic_seeded in node.target.tags and not _is_plain_attention(node):
-            return "it may draw random numbers"
+        """Why the node cannot be part of a region, as far as that shows without exporting it."""
+        namespace = getattr(node.target, "namespace", None)
+        if namespace is None:
+            return "it is Python arithmetic on a number that depends on the data"
+        if namespace not in ("aten", "prims"):
+            return "it is control flow" if namespace == "higher_order" else "it is a custom operator"
+        if is_random(node):
+            return "it draws random numbers"
+        if value(node) is None:
+            return "it is an assertion"
         operands = [value(source) for source in node.all_input_nodes if source not in self.sizes]
-        found = pytree.tree_leaves([value(node), operands])
+        found = [item for item in internals.pytree.tree_leaves([value(node), operands]) if item is not None]
         if not all(isinstance(item, torch.Tensor) for item in found):
-            return "it works on more than tensors"
+            return "it takes or gives a Python number that depends on the data"
         if not all(map(_known, found)):
             return "a shape depends on the data"
-        if any(tensor.device != self.device for tensor in found):
-            return f"it has tensors that are not on {self.device}"
-        if any(tensor.dtype not in _TYPES or tensor.layout != torch.strided for tensor in found):
-            return "it has complex, sparse or 8-bit float tensors"
+        for tensor in found:
+            if tensor.device != self.device:
+                return f"it has a tensor on {tensor.device}, and the model is on {self.device}"
+            if tensor.layout != torch.strided:
+                return f"it has a tensor in the layout {tensor.layout}"
+            if tensor.dtype not in _TYPES:
+                return f"it has a tensor of the type {tensor.dtype}"
         return None
 
     def _shared_results(self) -> set[fx.Node]:
@@ -123,10 +133,13 @@ def with_items(node: fx.Node) -> list[fx.Node]:
     return [node, *filter(is_item, node.users)]
 
 
+def is_random(node: fx.Node) -> bool:
+    """Recurrent layers and attention are tagged as random, which they are only with dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    arguments = internals.named_arguments(node)
+    return all(arguments.get(switch) not in (False, 0) for switch in _RANDOM_SWITCHES)
+
+
 def _known(tensor: Any) -> bool:
-    return not free_unbacked_symbols(tensor)
-
-
-def _is_plain_attention(node: fx.Node) -> bool:
-    dropout = node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")
-    return node.target is aten.scaled_dot_product_attention.default and not dropout
+    return not internals.unbacked_symbols(tensor)

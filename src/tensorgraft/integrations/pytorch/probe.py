@@ -13,10 +13,10 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from tensorgraft.errors import TensorgraftError
 from tensorgraft.graph.nodes import reads
+from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.agreement import agree
 from tensorgraft.integrations.pytorch.exporter import Exported, kind, portable, wide
 from tensorgraft.integrations.pytorch.operations import Operations, with_items
@@ -56,15 +56,15 @@ class Probe:
     ) -> None:
         self._operations, self._exported, self._constant = operations, exported, constant
         self._forms = list(_forms(operations, exported))
-        self._wrong_kinds: set[str] = set()
+        self._faults: dict[str, str] = {}  # the reason for each kind of operation that failed
         self._last_use = {
             node: form.index
             for form in self._forms
             for node in (*operations.reads([operations.nodes[form.index]]), *form.sources.values())
         }
 
-    def wrong(self, inputs: Sequence[Tensor], choices: Sequence[Sizes]) -> list[int]:
-        """The operations whose ONNX form gives other answers, and all others of their kinds.
+    def wrong(self, inputs: Sequence[Tensor], choices: Sequence[Sizes]) -> dict[int, str]:
+        """Why, for each operation whose ONNX form fails or differs, and all others of its kind.
 
         The export's `inputs` are cut to each choice of sizes in turn, until PyTorch runs all operations.
         """
@@ -77,8 +77,8 @@ class Probe:
                     self._try(given | noise, sizes)
                 if ran:
                     break
-        nodes, wrong = self._operations.nodes, self._wrong_kinds
-        return [form.index for form in self._forms if wrong and kind(nodes[form.index]) in wrong]
+        kinds = {form.index: kind(self._operations.nodes[form.index]) for form in self._forms if self._faults}
+        return {index: self._faults[own] for index, own in kinds.items() if own in self._faults}
 
     def _try(self, known: Values, sizes: Sizes) -> bool:
         """Notes the kinds that are wrong. False if PyTorch refused the operands of an operation."""
@@ -94,7 +94,7 @@ class Probe:
             elif not (settled and kind(node) in settled) and (actual := self._onnx_answers(form, known)):
                 compute = partial(_pytorch_answers, node)
                 if not agree(node, operands, expected, actual, compute, copied=form.is_copy):
-                    self._wrong_kinds.add(kind(node))
+                    self._faults[kind(node)] = "its ONNX form gives other answers than PyTorch"
                     if form.is_copy:  # its readers start from its source too, and are not to blame
                         expected = {item: _on_cpu(tensor) for item, tensor in actual.items()}
                 if any(tensor.numel() > _PLENTY for tensor in actual.values()):
@@ -104,13 +104,13 @@ class Probe:
 
     def _operand(self, node: fx.Node, known: Values) -> Any:
         if node in self._operations.constants:
-            return pytree.tree_map_only(Tensor, _on_cpu, self._constant(node))
+            return internals.pytree.tree_map_only(Tensor, _on_cpu, self._constant(node))
         if node in self._operations.sizes:
             return _call(node, {source: self._operand(source, known) for source in node.all_input_nodes})
         return known[node]
 
     def _onnx_answers(self, form: _Form, known: Values) -> Values | None:
-        """None if ONNX Runtime cannot tell, as for an operator that it lacks in this type."""
+        """None, with the fault noted, if ONNX Runtime cannot run it."""
         arrays = {v: known[n].to(wide(value(n).dtype)).contiguous().numpy() for v, n in form.sources.items()}
         stored = {item: item.const_value for item in form.constants if item.const_value is not None}
         results = list(dict.fromkeys(form.results.values()))
@@ -127,7 +127,9 @@ class Probe:
                 session = host.session(model.SerializeToString(), optimise=False)
                 answers = host.run(session, {str(item.name): array for item, array in arrays.items()})
             except TensorgraftError as error:
-                log.info("The export of '%s' is not checked. %s", self._operations.nodes[form.index], error)
+                node = self._operations.nodes[form.index]
+                log.debug("The ONNX form of '%s' does not run. %s", node, error)
+                self._faults[kind(node)] = "ONNX Runtime cannot run its ONNX form, so it cannot be checked"
                 return None
             arrays |= zip(wanted, answers, strict=True)
         return {node: torch.tensor(arrays[result], device="cpu") for node, result in form.results.items()}

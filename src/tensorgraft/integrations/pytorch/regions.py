@@ -1,9 +1,11 @@
 """A trace divided between regions, which have an ONNX form, and PyTorch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,14 @@ from torch import fx
 
 from tensorgraft.compiler.hosted import Region
 from tensorgraft.compiler.request import Request, as_names
-from tensorgraft.errors import InputError
+from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.signature import spec
-from tensorgraft.integrations.pytorch.exporter import Exporter
+from tensorgraft.integrations.pytorch.exporter import Exporter, Refused
 from tensorgraft.integrations.pytorch.host import host_code
-from tensorgraft.integrations.pytorch.operations import Operations
+from tensorgraft.integrations.pytorch.macs import count_macs
+from tensorgraft.integrations.pytorch.operations import RETURNED_VIEW, Operations, is_random
 from tensorgraft.integrations.pytorch.probe import Probe
 from tensorgraft.integrations.pytorch.sizes import (
-    Sizes,
     Speller,
     evaluate,
     expression,
@@ -41,6 +43,7 @@ from tensorgraft.runtime.variant import Spec
 Tensors = tuple[torch.Tensor, ...]
 Example = Mapping[fx.Node, torch.Tensor]  # for each argument of a trace, in order
 
+_REASONS_SHOWN = 3
 _SAMPLES = 2  # the fewest that a trace holds for
 
 
@@ -73,7 +76,13 @@ class Division:
         }
         device = next((tensor.device for tensor in arguments if tensor.is_cuda), torch.device("cpu"))
         self.operations = Operations(trace, self.weights, device)
-        self.cut = self._find_cut(dict(zip(trace.arguments, arguments, strict=True)), request)
+        self.sizes = traced_sizes([value(node).shape for node in self.inputs.values()])
+        self._request, self._nodes = request, self.operations.host_nodes()
+        self._names = {node: name for name, node in (*reversed(self.outputs.items()), *self.inputs.items())}
+        self._misexported: dict[int, str] = {}
+        self._export(dict(zip(trace.arguments, arguments, strict=True)))
+        self._translator = Translator(self.operations, self._exported, self._names, self.sizes)
+        self.cut = self._find_cut()
 
     def holds(self, shapes: Sequence[Shape]) -> bool:
         """Whether the trace and its ONNX form are right for these shapes, with free sizes raised to 2."""
@@ -86,6 +95,16 @@ class Division:
 
     def declare(self, name: str, node: fx.Node) -> Spec:
         return replace(spec(self._translator.declare(node)), name=name)
+
+    def leave_region(self, number: int, reason: str) -> None:
+        """Partition again, with the operations of this region kept in PyTorch."""
+        region = [stage.nodes for stage in self.cut.stages if stage.compiled][number]
+        self._leave(dict.fromkeys(region, reason))
+        self.cut = self._find_cut()
+
+    def left(self) -> list[int]:
+        """The operations that PyTorch runs."""
+        return [index for stage in self.cut.stages if not stage.compiled for index in stage.nodes]
 
     def code(self, wanted: Any) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
         def nodes(values: Sequence[ir.Value]) -> list[fx.Node]:
@@ -100,28 +119,56 @@ class Division:
         kept = self.operations.constants_behind(self.operations.members(compiled))
         return [place for place, node in enumerate(self.trace.arguments) if node in kept]
 
-    def _find_cut(self, example: Example, request: Request) -> Cut:
-        sizes = traced_sizes([value(node).shape for node in self.inputs.values()])
-        nodes, exporter = self.operations.host_nodes(), Exporter(self.operations, self.weights, sizes)
+    def to_onnx(self) -> tuple[ir.Model, Collection[str]]:
+        """The whole trace as ONNX, and the names of the nodes that stand for PyTorch's operations."""
+        operations, everything = self.operations, range(len(self._nodes))
+        if not set(self.trace.changes) <= set(self.inputs.values()):
+            raise ModelError("it changes its own buffers")
+        random = {i: "it draws random numbers" for i in everything if is_random(operations.nodes[i])}
+        try:
+            if faults := random | self._misexported:
+                raise Refused(faults)
+            translator = self._translator
+            if any(node.reason for node in self._nodes):
+                exported = Exporter(operations, self.weights, self.sizes).export(everything)
+                translator = Translator(operations, exported, self._names, self.sizes)
+            model = translator.extract(operations.members(everything), self.outputs, [*self.inputs.values()])
+        except Refused as error:
+            reasons = {self._nodes[index].op: why for index, why in error.reasons.items()}
+            shown = islice(reasons.items(), _REASONS_SHOWN)
+            raise ModelError("; ".join(f"it uses {op}, and {why}" for op, why in shown)) from None
+        except Untranslatable as error:
+            raise ModelError(str(error)) from None
+        left = {index for index in self.left() if self._nodes[index].reason != RETURNED_VIEW}
+        return model, {name for name, index in translator.owners.items() if index in left}
+
+    def _leave(self, reasons: Mapping[int, str]) -> None:
+        self._nodes = [
+            replace(node, reason=reasons.get(i, node.reason)) for i, node in enumerate(self._nodes)
+        ]
+
+    def _export(self, example: Example) -> None:
+        """Export all operations that have no reason to stay, until the exporter gets all of them right."""
+        exporter = Exporter(self.operations, self.weights, self.sizes)
         while True:
             try:
-                self._exported = exporter.export([i for i, node in enumerate(nodes) if not node.reason])
+                self._exported = exporter.export([i for i, node in enumerate(self._nodes) if not node.reason])
+            except Refused as error:
+                faults = error.reasons
+            else:
                 self._settle_conditions(example)
-                if request.check is not False and (wrong := self._exported_wrongly(exporter, example, sizes)):
-                    raise Untranslatable("its ONNX form gives other answers than PyTorch", wrong)
-                break
-            except Untranslatable as error:
-                nodes = [
-                    replace(n, reason=str(error)) if i in error.nodes else n for i, n in enumerate(nodes)
-                ]
-        names = {node: name for name, node in (*reversed(self.outputs.items()), *self.inputs.items())}
-        self._translator = Translator(self.operations, self._exported, names, sizes)
+                if self._request.check is False or not (faults := self._probe(exporter, example)):
+                    return
+            self._misexported |= faults
+            self._leave(faults)
+
+    def _find_cut(self) -> Cut:
         return find_regions(
-            nodes,
+            self._nodes,
             self._translator.region,
-            min_segment_size=request.min_segment_size,
-            exclude_ops=as_names(request.exclude_ops),
-            exclude_nodes=as_names(request.exclude_nodes),
+            min_segment_size=self._request.min_segment_size,
+            exclude_ops=as_names(self._request.exclude_ops),
+            exclude_nodes=as_names(self._request.exclude_nodes),
         )
 
     def _settle_conditions(self, example: Example) -> None:
@@ -132,9 +179,9 @@ class Division:
         if not self.holds(shapes):
             raise InputError(f"The example inputs have the shapes {shapes}, which the model does not take.")
 
-    def _exported_wrongly(self, exporter: Exporter, example: Example, sizes: Sizes) -> list[int]:
+    def _probe(self, exporter: Exporter, example: Example) -> Mapping[int, str]:
         """Tried on the first samples of the example, or on all of it if the model does not run on those."""
-        shapes = [value(node).shape for node in self.inputs.values()]
+        sizes, shapes = self.sizes, [value(node).shape for node in self.inputs.values()]
         few = {**sizes, **{s: _SAMPLES for dims in shapes if dims and (s := expression(dims[0])) in sizes}}
         fits = few != sizes and self.holds([evaluate(dims, few) for dims in shapes])
         probe = Probe(self.operations, self._exported, exporter.constant)
@@ -149,15 +196,6 @@ class Division:
         code = host_code(self.operations, [everything], [], wanted)
         with as_traced(device), same_random_numbers(device):
             return [tensor.detach() for tensor in code([], list(example.values()))]
-
-    def to_onnx(self) -> ir.Model | None:
-        members = self.operations.members(range(len(self.operations.nodes)))
-        if not set(self._exported.inputs) <= set(self.inputs.values()):
-            return None
-        try:
-            return self._translator.extract(members, self.outputs, list(self.inputs.values()))
-        except Untranslatable:
-            return None
 
 
 class HostedTrace:
@@ -180,7 +218,13 @@ class HostedTrace:
             results = self._code(calls, [given[node] for node in division.trace.arguments])
         return dict(zip(division.outputs, map(_array, results), strict=True))
 
-    def to_onnx(self) -> ir.Model | None:
+    def host_macs(self) -> Counter[str]:
+        division = self._division
+        firsts = (expression(dim) for node in division.inputs.values() for dim in value(node).shape[:1])
+        at_batch_1 = division.sizes | dict.fromkeys(islice(filter(division.sizes.__contains__, firsts), 1), 1)
+        return count_macs((division.operations.nodes[index] for index in division.left()), at_batch_1)
+
+    def to_onnx(self) -> tuple[ir.Model, Collection[str]]:
         return self._division.to_onnx()
 
     def _call(self, region: Region, model: ir.Model, *tensors: torch.Tensor) -> Any:

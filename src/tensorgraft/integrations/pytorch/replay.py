@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tensorgraft.integrations.pytorch import internals
+
 # The numbers of torch.export's schema.
 DTYPES = dict(
     enumerate(
@@ -137,7 +139,7 @@ def _function(target: str) -> Callable[..., Any]:
     parts = target.removeprefix("torch.ops.").split(".")
     if len(parts) == 3 and not any(part.startswith("__") for part in (parts[0], parts[2])):
         found = functools.reduce(lambda owner, name: getattr(owner, name, None), parts, torch.ops)
-        if isinstance(found, torch._ops.OpOverload):
+        if isinstance(found, internals.OpOverload):
             return found
     raise Unreadable(f"it calls '{target}', which is no operator, or whose library has not been imported")
 

@@ -8,13 +8,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.trace import aten
 
 _TINY = 1e-8
+_TIE = 1e-3  # how near an integer a source coordinate must be for rounding to decide the pixel
+_EXACT_FACTORS = range(1, 33)  # enlarging by these, both pick the same pixels
+
+
+class ExportedWrongly(Exception):
+    """The exporter is known to write this form of the operator wrongly, and there is no other spelling."""
 
 
 def _attention(
@@ -83,6 +91,28 @@ def _antialiased(op: Any) -> Callable[..., Tensor]:
     return resize
 
 
+def _nearest(op: Any, offset: float) -> Callable[..., Tensor]:
+    def resize(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Tensor:
+        """On a boundary between pixels, PyTorch and ONNX round differently. Those sizes become gathers."""
+        resized = op(x, size, scales)
+        pairs = list(zip(x.shape[2:], resized.shape[2:], strict=True))
+        if not all(isinstance(n, int) for pair in pairs for n in pair):
+            return resized
+        steps = [1 / scale for scale in scales] if scales else [before / after for before, after in pairs]
+        places = [
+            (np.arange(after, dtype=np.float32) + offset) * np.float32(step)
+            for (_, after), step in zip(pairs, steps, strict=True)
+        ]
+        exact = (math.log2(step).is_integer() or 1 / step in _EXACT_FACTORS for step in steps)
+        if all(e or (abs(p - p.round()) > _TIE)[p > 0].all() for e, p in zip(exact, places, strict=True)):
+            return resized
+        for axis, ((before, _), place) in enumerate(zip(pairs, places, strict=True), start=2):
+            x = x.index_select(axis, torch.tensor(place.astype(np.int64).clip(max=before - 1).tolist()))
+        return x
+
+    return resize
+
+
 def _keeping_tiny_terms(op: Any) -> Callable[..., Tensor]:
     def add(x: Tensor, other: Any, **options: Any) -> Tensor:
         """The exporter takes a scalar as small as most epsilons for 0, and drops it."""
@@ -107,11 +137,17 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str
 
 
 def _refuse(*_: Any) -> NoReturn:
-    raise NotImplementedError
+    raise ExportedWrongly
 
+
+_ANTIALIASED = internals.operators("_upsample_bicubic2d_aa.vec", "_upsample_bilinear2d_aa.vec")
+_NEAREST = internals.operators(*(f"upsample_nearest{rank}d.vec" for rank in (1, 2, 3)))
+_NEAREST_EXACT = internals.operators(*(f"_upsample_nearest_exact{rank}d.vec" for rank in (1, 2, 3)))
 
 RESPELLED: dict[Any, Callable[..., Any]] = {
-    **{op.vec: _antialiased(op.vec) for op in (aten._upsample_bicubic2d_aa, aten._upsample_bilinear2d_aa)},
+    **{op: _antialiased(op) for op in _ANTIALIASED},
+    **{op: _nearest(op, 0.0) for op in _NEAREST},
+    **{op: _nearest(op, 0.5) for op in _NEAREST_EXACT},
     **{op: _keeping_tiny_terms(op) for op in (aten.add.Tensor, aten.sub.Tensor)},
     aten.atan2.default: _angle,
     aten.avg_pool2d.default: _average_pool,

@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
+from tensorgraft.integrations.pytorch import internals
 from tensorgraft.runtime.conditions import is_readable, size_text
 from tensorgraft.runtime.inputs import Shape
 
@@ -19,7 +19,7 @@ _PREFIXES = re.compile(r"\b(math\.|torch\._?sym_)(?=\w+\()")
 
 
 def expression(dim: Dim) -> sympy.Expr:
-    return dim.node.expr if isinstance(dim, torch.SymInt) else sympy.Integer(dim)
+    return internals.symbolic(dim, "expr") if isinstance(dim, torch.SymInt) else sympy.Integer(dim)
 
 
 def is_free(dim: Dim) -> bool:
@@ -47,7 +47,8 @@ def resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
 
 def traced_sizes(traced: Sequence[Sequence[Dim]]) -> dict[sympy.Symbol, int]:
     """The size that each symbol had while it was traced."""
-    return {expression(dim): dim.node.hint for dim in _symbolic(traced) if expression(dim).is_Symbol}
+    symbols = (dim for dim in _symbolic(traced) if expression(dim).is_Symbol)
+    return {expression(dim): internals.symbolic(dim, "hint") for dim in symbols}
 
 
 def spell(name: str, shape: Sequence[Dim]) -> list[str]:
@@ -65,7 +66,7 @@ def plain(text: str) -> str:
     return _PREFIXES.sub("", text)
 
 
-class Speller(PythonPrinter):
+class Speller(internals.PythonPrinter):
     """Writes formulas over a trace's symbols, given the shapes of its inputs as traced and as spelled."""
 
     def __init__(self, traced: Sequence[Sequence[Dim]], spelled: Spelled) -> None:
@@ -97,15 +98,14 @@ class Speller(PythonPrinter):
     def _guards(self) -> Iterator[sympy.Basic]:
         if not (dims := _symbolic(self._traced)):
             return
-        tracer = dims[0].node.shape_env
+        shape_env = internals.symbolic(dims[0], "shape_env")
         for symbol in self._symbols:
-            bounds = tracer.var_to_range[symbol]
+            bounds = internals.value_range(shape_env, symbol)
             if bounds.lower > 2:
                 yield sympy.Ge(symbol, bounds.lower)
             if bounds.upper.is_Integer:
                 yield sympy.Le(symbol, bounds.upper)
-        for guard in (*tracer.guards, *tracer.deferred_runtime_asserts.get(None, ())):
-            yield tracer.replace(guard.expr)
+        yield from internals.guards(shape_env)
 
     def _text(self, formula: sympy.Basic) -> str:
         return plain(self.doprint(formula))

@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -15,12 +16,15 @@ import torch
 from torch import fx
 
 from tensorgraft.compiler.build import Placement
+from tensorgraft.compiler.hosted import failed_region
 from tensorgraft.compiler.request import Request
-from tensorgraft.errors import CalibrationError, ModelError
+from tensorgraft.errors import CalibrationError, FileError, InputError, TensorgraftError
 from tensorgraft.integrations.pytorch.dynamo import NEEDS_GRADIENTS, Capture
 from tensorgraft.integrations.pytorch.graft import Program
 from tensorgraft.integrations.pytorch.regions import Division
 from tensorgraft.integrations.pytorch.trace import tensor_places, trace
+from tensorgraft.integrations.pytorch.weights import is_capturing, own_memory
+from tensorgraft.partition.regions import region_failed
 from tensorgraft.quantize.data.batches import count_samples
 from tensorgraft.runtime import fork
 from tensorgraft.summary import Summary
@@ -29,6 +33,7 @@ from tensorgraft.validation import require_choice, require_count
 log = logging.getLogger(__name__)
 
 _MOST_BUILDS = 8  # of one graph for one model, before PyTorch is left to run it
+_USERS_ERRORS = (CalibrationError, FileError, InputError)  # in the options or their data
 _PLAIN = (type(None), bool, str, os.PathLike)
 _programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
 
@@ -71,7 +76,7 @@ class _Data:
 @dataclass(frozen=True)
 class _Settings:
     request: Request
-    placement: Placement
+    placing: Mapping[str, Any]  # the options that are fields of `Placement`
     live_calibration: int | None  # how many samples
 
     @classmethod
@@ -87,7 +92,14 @@ class _Settings:
             options[name] = data = given[name] if isinstance(given[name], _Data) else _Data(given[name])
             given[name] = data.source
         request = Request(**given)
-        return cls(request, Placement(**{name: options[name] for name in placing & options.keys()}), live)
+        settings = cls(request, {name: options[name] for name in placing & options.keys()}, live)
+        settings.placement(torch.device("cpu"))  # an option that names a missing device is an error at once
+        return settings
+
+    def placement(self, device: torch.device) -> Placement:
+        """Unless the options name a device, it is that of the graph's tensors."""
+        asked = self.placing.get("device", "auto")
+        return Placement(**{**self.placing, "device": str(device) if asked == "auto" else asked})
 
     def require_data_to_reach(self, capture: Capture) -> None:
         advice = "Or pass the option live_calibration=128 in its place, and call the model on real data."
@@ -131,7 +143,10 @@ class _Compiled:
         instance = self._instances.get(id(capture.owner(given)))
         program = instance and instance.programs.get(capture.signature(given))
         # First, so that the GPU works while the weights are found and checked.
-        outputs = program(capture.arguments(given)) if program and program.repeatable else None
+        outputs = None
+        if program and program.repeatable:
+            with suppress(Exception):  # it is tried again below
+                outputs = program(capture.arguments(given))
         given = self._with_weights(given)
         arguments = capture.arguments(given)
         if capture.is_thawed(given):
@@ -140,10 +155,18 @@ class _Compiled:
         if outputs is not None and program and program.is_current(arguments):
             return outputs
         with self._lock:
-            program = self._program(self._instance(capture.owner(given)), given)
+            instance = self._instance(capture.owner(given))
+            program = self._program(instance, given)
         if program is None or program.changes_shared_memory(arguments):
             return capture.eager(*given)
-        return program(arguments)
+        try:
+            return program(arguments)
+        except Exception as error:
+            failure = _message(error)
+        outputs = capture.eager(*given)  # if the inputs are at fault, this raises, and the engine is kept
+        instance.programs[capture.signature(given)] = None
+        _leave(f"Its engine failed on inputs of these sizes. {failure}")
+        return outputs
 
     def _instance(self, owner: object) -> _Instance:
         if id(owner) not in self._instances:
@@ -155,7 +178,7 @@ class _Compiled:
     def _program(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
         arguments, key = self._capture.arguments(given), self._capture.signature(given)
         if key not in instance.programs:
-            if self._is_calibrating(instance, given):
+            if is_capturing(arguments) or self._is_calibrating(instance, given):
                 return None
             instance.programs[key] = self._find(instance, given) or self._build(instance, given)
         program = instance.programs[key]
@@ -180,34 +203,54 @@ class _Compiled:
         )
 
     def _build(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
-        capture, request, placement = self._capture, self._settings.request, self._settings.placement
+        capture = self._capture
         self._settings.require_data_to_reach(capture)
         if instance.builds >= _MOST_BUILDS:
             _leave(f"It has tried {_MOST_BUILDS} builds, for new weights, sizes or numbers.")
             return None
         instance.builds += 1
-        arguments, inputs = capture.arguments(given), capture.inputs(given)
         try:
-            traced = trace(capture.function(given), arguments, capture.free)
-            outputs = {place: f"output_{n}" for n, place in enumerate(tensor_places(traced.outputs))}
-            division = Division(traced, arguments, capture.names, outputs, request)
-        except ModelError as error:
-            _leave(str(error))
+            program = self._compile(instance, given)
+        except _USERS_ERRORS:
+            raise
+        except Exception as error:  # PyTorch can run the graph, whatever went wrong here
+            log.debug("A graph could not be built.", exc_info=True)
+            _leave(_message(error))
             return None
-        if instance.samples:
-            fitting = [batch for batch in instance.samples if division.holds(_shapes(batch))]
-            request = replace(request, calibration=fitting or [inputs])
-        if placement.device == "auto":
-            placement = replace(placement, device=str(division.operations.device))
-        program = Program(division, arguments, replace(request, example_inputs=inputs), placement)
         instance.built.append((capture.numbers(given), program))
         _programs[id(program)] = program
         log.info("Built a graph for torch.compile:\n%s", program.grafted.summary)
         return program
 
+    def _compile(self, instance: _Instance, given: Sequence[Any]) -> Program:
+        capture, request = self._capture, self._settings.request
+        arguments, inputs = capture.arguments(given), capture.inputs(given)
+        device = next((tensor.device for tensor in arguments if tensor.is_cuda), torch.device("cpu"))
+        placement = self._settings.placement(device)
+        own_memory(capture.weights(given))
+        traced = trace(capture.function(given), arguments, capture.free)
+        outputs = {place: f"output_{n}" for n, place in enumerate(tensor_places(traced.outputs))}
+        division = Division(traced, arguments, capture.names, outputs, request)
+        if instance.samples:
+            fitting = [batch for batch in instance.samples if division.holds(_shapes(batch))]
+            request = replace(request, calibration=fitting or [inputs])
+        while True:
+            try:
+                return Program(division, arguments, replace(request, example_inputs=inputs), placement)
+            except Exception as error:
+                if (region := failed_region(error)) is None or isinstance(error, CalibrationError):
+                    raise
+                log.debug("A region could not be built.", exc_info=True)
+                warnings.warn(f"tensorgraft leaves a region to PyTorch. {_message(error)}", stacklevel=2)
+                division.leave_region(region, region_failed(error))
+
 
 def _shapes(tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors.values()]
+
+
+def _message(error: Exception) -> str:
+    return str(error) if isinstance(error, TensorgraftError) else repr(error)
 
 
 def _leave(reason: str) -> None:

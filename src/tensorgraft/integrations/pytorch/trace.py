@@ -14,13 +14,15 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorgraft.errors import ModelError
+from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.fast_paths import DECOMPOSITIONS
 
 aten = torch.ops.aten
 
 # An engine's results are contiguous whatever the trace saw, so nothing may depend on strides.
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_VIEWS = (aten.view.default, *internals.operators("_unsafe_view.default"))
 _STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default, aten.sym_stride.int)
+_LAYOUT_CHECKS = internals.operators("_assert_tensor_metadata.default")
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
 
@@ -189,5 +191,5 @@ def _forget_strides(graph: fx.Graph) -> None:
             raise ModelError(f"The model depends on how tensors lie in memory ({node.target}).")
         if node.target in _VIEWS:
             node.target = aten.reshape.default
-        elif node.target is aten._assert_tensor_metadata.default:
+        elif node.target in _LAYOUT_CHECKS:
             graph.erase_node(node)

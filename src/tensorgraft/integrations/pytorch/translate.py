@@ -35,11 +35,21 @@ class Translator:
         firsts = (expression(value(n).shape[0]) for n in names if n.op == "placeholder" and value(n).ndim)
         self._batch = next((dim for dim in firsts if dim.is_Symbol), sympy.Dummy())
         self._origins: dict[ir.Value, fx.Node] = {}
-        self._owners: dict[str, int] = {}
+        self.owners: dict[str, int] = {}
         for node, result in exported.values.items():
             if result not in self._origins:
                 self._origins[result] = node
                 self._name(node, result)
+        # The exporter's names for the other values come from a second trace, and may be taken by now.
+        graph = exported.model.graph
+        others = [*graph.initializers.values(), *(item for node in graph for item in node.outputs)]
+        self._fresh = Names([*self.nodes, *(item.name for item in others)]).fresh
+        taken = set(self.nodes)
+        for item in others:
+            if item.name and (item.is_initializer() or item not in self._origins):
+                if item.name in taken:
+                    item.name = self._fresh(item.name)
+                taken.add(item.name)
 
     def region(self, indices: Sequence[int]) -> Translation:
         operations, inside = self._operations, set(indices)
@@ -50,7 +60,7 @@ class Translator:
         model = self.extract(members, outputs)
         inputs = signature(model)[0]
         shapes = {spec.name: evaluate(value(self.nodes[spec.name]).shape, self._sizes) for spec in inputs}
-        return Translation(model, {s.name: s.shape or () for s in fixed_inputs(inputs, shapes)}, self._owners)
+        return Translation(model, {s.name: s.shape or () for s in fixed_inputs(inputs, shapes)}, self.owners)
 
     def extract(
         self, members: Sequence[fx.Node], outputs: Mapping[str, fx.Node], inputs: Sequence[fx.Node] = ()
@@ -97,7 +107,7 @@ class Translator:
             for output in producer.outputs:
                 if output.name and output is not result:
                     output.name = self._fresh(producer.name)
-            self._owners |= {producer.name: index, self.names[node]: index}
+            self.owners |= {producer.name: index, self.names[node]: index}
             stack += reads(producer)
 
     def _copy(

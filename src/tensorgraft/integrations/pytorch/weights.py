@@ -1,67 +1,99 @@
-"""Noticing that tensors no longer hold the values that an engine was built from."""
+"""Detecting that weights no longer hold the values that an engine was built from.
 
-import itertools
+Version counters miss writes through `.data`, to batch norm's statistics and to inference tensors. PyTorch's
+copy-on-write flag misses none: any access that could write clears it, and once the lazy clone that set it is
+gone, that access copies nothing. So a call checks flags, and compares values only where one was cleared.
+
+Memory that can be written from outside PyTorch has no such flag. `own_memory` replaces it where nothing else
+could write to it, and what remains is compared on every call.
+"""
+
 import operator
+import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
-# Version counters miss writes through `.data`, to batch norm's statistics and to inference tensors. The
-# copy-on-write mark is cleared by any access that could write, and once the lazy clone that set it is gone,
-# that access copies nothing.
-_is_marked = torch._C._is_cow_tensor
-_version = operator.attrgetter("_version")
-_CONTAINERS = torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential
+from tensorgraft.integrations.pytorch import internals
+
+_NOTICEABLE = 2**22  # bytes: comparing more on every call costs about a millisecond
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Watch:
     """Watches some places in a sequence of tensors. It keeps their memory alive, but not the tensors."""
 
-    # Watches may share a tensor, and one that marks it again would hide the write from the others.
-    _markings: ClassVar[WeakKeyDictionary[torch.UntypedStorage, object]] = WeakKeyDictionary()
-    _latest_marking = object()
+    # Watches may share a tensor, and one that flags it again would hide the write from the others.
+    _flaggings: ClassVar[WeakKeyDictionary[torch.UntypedStorage, object]] = WeakKeyDictionary()
+    _latest_flagging = object()
 
     def __init__(self, tensors: Sequence[torch.Tensor], places: Sequence[int]) -> None:
-        self._places, self._watched = places, getter(places)
-        self._digests = list(map(_digest, self._watched(tensors)))
-        self._note(tensors)
+        self._watched = getter(places)
+        watched = self._watched(tensors)
+        self._digests = list(map(_digest, watched))
+        self._aliases = [tensor.detach() for tensor in watched]
+        # Where NumPy may already hold a view, no count of users shows that it has let go.
+        self._users = [0 if _is_lent(tensor) else _users(tensor) for tensor in watched]
+        self._copies: dict[int, torch.Tensor] = {}
+        self._record(watched)
 
     def unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Takes microseconds, unless some tensor was open to a write: then its values are compared."""
+        watched = self._watched(tensors)
         if (
-            self._seen is Watch._latest_marking
-            and self._views.unchanged(self._watched(tensors))
-            and all(map(_is_marked, self._marked))
-            and list(map(_version, self._counted(tensors))) == self._versions
+            self._seen is Watch._latest_flagging
+            and self._views.unchanged(watched)
+            and all(map(internals.is_copy_on_write or bool, self._flagged))
         ):
+            return not self._copies or self._same_as_copies(watched)
+        if is_capturing(watched):
             return True
-        known = zip(self._watched(tensors), self._aliases, self._states, self._digests, strict=True)
-        for tensor, alias, state, digest in known:
-            if not (tensor.is_set_to(alias) and _state(tensor) == state) and _digest(tensor) != digest:
+        known = zip(watched, self._aliases, self._states, self._digests, strict=True)
+        for place, (tensor, alias, state, digest) in enumerate(known):
+            untouched = place not in self._copies and tensor.is_set_to(alias) and _state(tensor) == state
+            if not untouched and _digest(tensor) != digest:
                 return False
-        self._note(tensors)
+        self._aliases = [tensor.detach() for tensor in watched]
+        self._record(watched)
         return True
 
-    def _note(self, tensors: Sequence[torch.Tensor]) -> None:
-        aliases = [tensor.detach() for tensor in self._watched(tensors)]
-        for alias in aliases:
-            if not _is_marked(alias):
-                with suppress(RuntimeError):  # the memory is NumPy's, a mapped file's or shared
-                    torch._lazy_clone(alias)
-                    Watch._markings[alias.untyped_storage()] = Watch._latest_marking = object()
-        self._aliases, self._marked = aliases, list(filter(_is_marked, aliases))
-        self._views = _Views(self._watched(tensors))
-        self._states = list(map(_state, self._watched(tensors)))
-        self._counted = getter(
-            [i for i in self._places if not (_is_marked(t := tensors[i]) or t.is_inference())]
-        )
-        self._versions = list(map(_version, self._counted(tensors)))
-        self._seen = Watch._latest_marking
+    def _same_as_copies(self, watched: Sequence[torch.Tensor]) -> bool:
+        if is_capturing(watched):
+            return True
+        if not all(torch.equal(_bits(watched[place]), copy) for place, copy in self._copies.items()):
+            return False
+        if not all(self._is_exposed(place) for place in self._copies):
+            self._record(watched)
+        return True
+
+    def _record(self, watched: Sequence[torch.Tensor]) -> None:
+        for alias in self._aliases:
+            if not _is_flagged(alias) and _flag(alias):
+                Watch._flaggings[alias.untyped_storage()] = Watch._latest_flagging = object()
+        exposed = [place for place in range(len(watched)) if self._is_exposed(place)]
+        before = sum(copy.nbytes for copy in self._copies.values())
+        self._copies = {place: _bits(watched[place]).clone() for place in exposed}
+        self._flagged = [alias for place, alias in enumerate(self._aliases) if place not in self._copies]
+        self._views, self._states = _Views(watched), list(map(_state, watched))
+        self._seen = Watch._latest_flagging
+        if before <= _NOTICEABLE < (size := sum(copy.nbytes for copy in self._copies.values())):
+            warnings.warn(
+                f"{size / 1e6:.0f} MB of weights share their memory with NumPy, a state dict or another "
+                "process, so every call compares their values. To save that time, compile a "
+                "copy.deepcopy of the model.",
+                stacklevel=2,
+            )
+
+    def _is_exposed(self, place: int) -> bool:
+        """Whether the tensor could be written without its flag being cleared."""
+        alias = self._aliases[place]
+        return not _is_flagged(alias) or (_is_lent(alias) and _users(alias) > self._users[place])
 
 
 class _Views:
@@ -69,7 +101,12 @@ class _Views:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._storages = list(map(torch.Tensor.untyped_storage, tensors))
-        self._layouts = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        if internals.TensorGuards:
+            guards = internals.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._same_layouts = guards.check
+        else:
+            layouts = list(map(_layout, tensors))
+            self._same_layouts = lambda *now: list(map(_layout, now)) == layouts
         # A tensor that fills its storage has no room to move in it.
         filled = (t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() for t in tensors)
         self._movable = getter([place for place, full in enumerate(filled) if not full])
@@ -78,7 +115,7 @@ class _Views:
     def unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
         return (
             list(map(torch.Tensor.untyped_storage, tensors)) == self._storages
-            and self._layouts.check(*tensors)
+            and self._same_layouts(*tensors)
             and self._offsets_of(tensors) == self._offsets
         )
 
@@ -86,28 +123,27 @@ class _Views:
         return list(map(torch.Tensor.storage_offset, self._movable(tensors)))
 
 
-class Structure:
-    """Watches which submodules and tensors a module has, and their modes."""
+def own_memory(weights: Iterable[torch.Tensor]) -> None:
+    """Move weights into ordinary memory if theirs cannot be watched, and only they can write to it.
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        modules = list(model.modules())
-        tables = (table for m in modules for table in (m._modules, m._parameters, m._buffers))
-        empty = (m._modules for m in modules if isinstance(m, _CONTAINERS) and not m._modules)
-        self._views = [table.values() for table in (*filter(None, tables), *empty)]
-        slots = [
-            (own, name)
-            for own in map(vars, modules)
-            for name, item in own.items()
-            if name == "training" or isinstance(item, torch.Tensor)
-        ]
-        self._owners, self._names = zip(*slots, strict=True)
-        self._items = list(self._now())
-
-    def unchanged(self) -> bool:
-        return all(map(operator.is_, self._now(), self._items))
-
-    def _now(self) -> Iterator[object]:
-        return itertools.chain(*self._views, map(dict.get, self._owners, self._names))
+    That is so for a private mapping of a file, as `from_pretrained` and `torch.load(mmap=True)` leave, and
+    for memory that NumPy no longer has a view of.
+    """
+    by_storage = defaultdict(list)
+    for weight in dict.fromkeys(weights):
+        if weight.layout == torch.strided and _is_lent(weight):
+            by_storage[weight.untyped_storage()].append(weight)
+    mappings = _private_file_mappings() if by_storage else []
+    while by_storage:  # one at a time, so that the old memory is freed as the new is taken
+        storage, users = by_storage.popitem()
+        if internals.tensors_sharing(storage) == len(users) and (
+            _flag(users[0].detach()) or any(storage.data_ptr() in mapping for mapping in mappings)
+        ):
+            copy = storage.clone()
+            for weight in users:
+                with torch.inference_mode(weight.is_inference()), torch.no_grad():
+                    layout = weight.storage_offset(), weight.shape, weight.stride()
+                    weight.data = weight.new_empty(0).set_(copy, *layout)
 
 
 def getter(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -117,9 +153,52 @@ def getter(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     return lambda items: (items[places[0]],) if places else ()
 
 
+def _private_file_mappings() -> list[range]:
+    """Their addresses. Only Linux lists them; elsewhere mapped weights are compared on every call."""
+    with suppress(OSError):
+        rows = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
+        spans = (span for span, access, _, _, inode, *_ in rows if access.endswith(b"p") and int(inode))
+        return [range(*(int(end, 16) for end in span.split(b"-"))) for span in spans]
+    return []
+
+
+def _is_lent(tensor: torch.Tensor) -> bool:
+    """PyTorch forbids resizing host memory that it has borrowed, or has ever lent to NumPy."""
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
+def _users(tensor: torch.Tensor) -> float:
+    return internals.tensors_sharing(tensor.untyped_storage()) or 0.5  # unknown, but more than none
+
+
+def _is_flagged(tensor: torch.Tensor) -> bool:
+    return bool(internals.is_copy_on_write and internals.is_copy_on_write(tensor))
+
+
+def _flag(tensor: torch.Tensor) -> bool:
+    """Set the copy-on-write flag, if the memory is PyTorch's own."""
+    if internals.lazy_clone:
+        with suppress(RuntimeError):
+            internals.lazy_clone(tensor)
+    return _is_flagged(tensor)
+
+
+def is_capturing(tensors: Sequence[torch.Tensor]) -> bool:
+    """Values cannot be read while a CUDA graph is captured."""
+    return any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()
+
+
 def _state(tensor: torch.Tensor) -> object:
-    version = None if tensor.is_inference() else tensor._version
-    return _is_marked(tensor), Watch._markings.get(tensor.untyped_storage()), version
+    return _is_flagged(tensor), Watch._flaggings.get(tensor.untyped_storage()), internals.version(tensor)
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers, so that NaN equals itself."""
+    return tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
 def _digest(tensor: torch.Tensor) -> object:

@@ -50,6 +50,7 @@ class Function:
         self.structured_input_signature = ((), self._inputs)
         self.structured_outputs = self._output_specs(self._inputs)
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(self, *inputs: Any, **by_name: Any) -> Tensors:
         specs = self._specs
         if len(inputs) == 1 and isinstance(inputs[0], Mapping):

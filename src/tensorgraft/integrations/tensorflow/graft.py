@@ -1,13 +1,15 @@
 """A frozen graph with engines in place of its regions."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NoReturn
 
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import GraftedModel, graft
 from tensorgraft.compiler.hosted import Region
 from tensorgraft.compiler.request import Request
-from tensorgraft.errors import InputError
+from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.quiet import problem, tf
 from tensorgraft.integrations.tensorflow.regions import Division
 from tensorgraft.integrations.tensorflow.stages import Stage, Staged
@@ -16,6 +18,8 @@ from tensorgraft.runtime import foreign
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import arguments, host_inputs, named
 from tensorgraft.runtime.variant import Spec
+
+_OPS_SHOWN = 5
 
 
 class HostedGraph:
@@ -29,6 +33,7 @@ class HostedGraph:
         # A last stage supplies the outputs that are constants, inputs or repeats of other outputs.
         known = {name: tensor for tensor, name in division.names.items() if tensor in frozen.outputs.values()}
         self.staged = Staged(frozen, [*stages, Stage(False, known, frozen.outputs)])
+        self._host_macs = division.host_macs()
         self.inputs: Sequence[Spec] = frozen.specs()
         self.outputs: Sequence[Spec] = frozen.output_specs()
 
@@ -40,8 +45,13 @@ class HostedGraph:
         except tf.errors.OpError as error:
             raise InputError(f"TensorFlow cannot run its part on these inputs: {problem(error)}.") from error
 
-    def to_onnx(self) -> None:
+    def host_macs(self) -> Counter[str]:
+        return self._host_macs
+
+    def to_onnx(self) -> NoReturn:
         """A graph that has an ONNX form is compiled as that, and is never hosted."""
+        ops = dict.fromkeys(fallback.op for fallback in self.cut.fallbacks)
+        raise ModelError(f"it runs {', '.join(islice(ops, _OPS_SHOWN))}, not all of which have an ONNX form")
 
 
 @Engine.register

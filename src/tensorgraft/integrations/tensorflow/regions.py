@@ -1,13 +1,18 @@
 """A frozen graph divided between regions and TensorFlow."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from tensorgraft.compiler.building.describe import host_macs
 from tensorgraft.compiler.building.outline import fixed_inputs
 from tensorgraft.compiler.request import Request, as_names
+from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.frozen import Frozen
 from tensorgraft.frontends.tensorflow.probe import Probe
 from tensorgraft.frontends.tensorflow.quiet import tf
@@ -18,6 +23,7 @@ from tensorgraft.partition.regions import HostNode, Translation, Untranslatable,
 from tensorgraft.runtime.inputs import shapes_of
 
 _WEIGHTLESS = ("Identity", "Snapshot", "StopGradient")
+_MULTIPLYING = re.compile("Conv|MatMul|Einsum|LSTM|GRU|RNN|While$|If$")
 Ports = dict[str, str]
 
 
@@ -47,6 +53,15 @@ class Division:
         taken = (t.name for op in ops for t in op.inputs if t.op not in inside and t.name in self.names)
         given = (t.name for op in ops for t in op.outputs if t.name in results or set(t.consumers()) - inside)
         return {self.names[name]: name for name in taken}, {self.names[name]: name for name in given}
+
+    def host_macs(self) -> Counter[str]:
+        """Of the ops that TensorFlow keeps, each counted in its own ONNX form. One without counts as none."""
+        macs: Counter[str] = Counter()
+        for index in (index for stage in self.cut.stages if not stage.compiled for index in stage.nodes):
+            if _MULTIPLYING.search(self._ops[index].type):
+                with suppress(Untranslatable, ModelError, InputError):
+                    macs += host_macs(self._region([index]).specialised().graph)
+        return macs
 
     def _host_node(self, op: Any) -> HostNode:
         sources = {self._index[t.op.name] for t in op.inputs if t.op.name in self._index}
