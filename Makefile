@@ -7,7 +7,7 @@ DEMO_EXTRAS := demo $(if $(shell command -v nvidia-smi),cuda)
 # `make test EXTRAS=...` adds extras of pyproject.toml, whose tests skip without them.
 TEST_EXTRAS := dev cuda $(EXTRAS)
 
-.PHONY: demo test lint
+.PHONY: demo test lint triton-server
 
 demo: $(DEMO_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,14 @@ lint: $(TEST_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/deptry src
+
+# Triton Inference Server and its client, for the tests and the benchmark that start it (Linux on x86-64).
+# Both pin old releases of packages that we need, so they are unpacked apart.
+triton-server: $(VENV)/triton-server
+$(VENV)/triton-server: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check geventhttpclient grpcio python-rapidjson
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ \
+		nvidia-pytriton==0.7.0 tritonclient==2.76.0
 
 $(VENV)/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'

@@ -1,12 +1,15 @@
-"""Serve an engine over HTTP with Ray Serve, which gathers concurrent requests into batches.
+"""Serve any engine over HTTP with Ray Serve, which gathers concurrent requests into batches.
 
     serve run --app-dir examples ray_serve:application engine=model.tge
 
-A request is one sample, without the batch axis, as a .npy file. The answer is a .npz file of the outputs.
+A request is a .npz file with an array for each input, or a .npy file for a model of one input. The answer is
+a .npz file of the outputs. The batch axis may be left out of a request of one sample.
 """
 
+import asyncio
 import io
-from collections import defaultdict
+import zipfile
+import zlib
 
 import numpy as np
 from ray import serve
@@ -18,48 +21,46 @@ import tensorgraft as tg
 MOST_BATCHED = 32
 MOST_BYTES = 64 << 20
 
+Arrays = dict[str, np.ndarray]
+
 
 # Serve admits 5 requests at a time unless told otherwise, and no batch could then be larger.
 @serve.deployment(max_ongoing_requests=2 * MOST_BATCHED)
 class Model:
-    """For an engine with one input and a free batch size."""
-
     def __init__(self, path: str, device: str) -> None:
         # A stranger's odd shapes must not set off builds.
-        self.engine = tg.load(path, device, build_at_runtime=False, fallback=False)
+        engine = tg.load(path, device, build_at_runtime=False, fallback=False)
+        engine.prepare(engine.summary().shapes_at(1))
+        self.inputs, self.batcher = engine.inputs, tg.serving.Batcher(engine)
 
     async def __call__(self, request: Request) -> Response:
         if int(request.headers.get("content-length", MOST_BYTES + 1)) > MOST_BYTES:
             return PlainTextResponse(f"Send at most {MOST_BYTES} bytes, with a Content-Length.", 413)
         try:
-            sample = np.lib.format.read_array(io.BytesIO(await request.body()), allow_pickle=False)
-        except (ValueError, EOFError, MemoryError):
-            return PlainTextResponse("The body is not a .npy file of numbers.", 400)
-        return await self.answer(sample)
+            arrays = self.parse(await request.body())
+        except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error):
+            return PlainTextResponse(f"Send a .npy or .npz file of numbers, up to {MOST_BYTES} bytes.", 400)
+        single = all(np.ndim(arrays.get(spec.name)) + 1 == len(spec.shape or ()) for spec in self.inputs)
+        outputs, batched = await self.answer({k: v[None] for k, v in arrays.items()} if single else arrays)
+        if isinstance(outputs, tg.TensorgraftError):
+            return PlainTextResponse(str(outputs), 400 if isinstance(outputs, tg.InputError) else 500)
+        if single and self.batcher.batching.by_rows:
+            outputs = {name: array[0] for name, array in outputs.items()}
+        np.savez(file := io.BytesIO(), **outputs)
+        return Response(file.getvalue(), headers={"x-batch-size": str(batched)})
+
+    def parse(self, body: bytes) -> Arrays:
+        if not body.startswith(b"PK"):
+            return {self.inputs[0].name: np.lib.format.read_array(io.BytesIO(body))}
+        with zipfile.ZipFile(io.BytesIO(body)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+                raise ValueError("it expands past the limit")
+            names = archive.namelist()
+            return {name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name)) for name in names}
 
     @serve.batch(max_batch_size=MOST_BATCHED, batch_wait_timeout_s=0.005)
-    async def answer(self, samples: list[np.ndarray]) -> list[Response]:
-        # Only alike samples run together, so that one of the wrong shape or type fails alone.
-        alike = defaultdict(list)
-        for place, sample in enumerate(samples):
-            alike[sample.shape, sample.dtype].append(place)
-        responses = {}
-        for places in alike.values():
-            responses.update(zip(places, await self.run([samples[place] for place in places]), strict=True))
-        return [responses[place] for place in range(len(samples))]
-
-    async def run(self, samples: list[np.ndarray]) -> list[Response]:
-        try:
-            outputs = await self.engine.submit({self.engine.inputs[0].name: np.stack(samples)})
-        except tg.InputError as error:
-            if len(samples) > 1:  # perhaps the values of only one do not fit
-                return [response for sample in samples for response in await self.run([sample])]
-            return [PlainTextResponse(str(error), 400)]
-        responses = []
-        for row in range(len(samples)):
-            np.savez(file := io.BytesIO(), **{name: output[row] for name, output in outputs.items()})
-            responses.append(Response(file.getvalue(), headers={"x-batch-size": str(len(samples))}))
-        return responses
+    async def answer(self, requests: list[Arrays]) -> list[tuple[Arrays | tg.TensorgraftError, int]]:
+        return [(answer, len(requests)) for answer in await asyncio.to_thread(self.batcher.run, requests)]
 
 
 def application(arguments: dict[str, str]) -> serve.Application:

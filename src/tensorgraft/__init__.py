@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tensorgraft import ops, transfer
     from tensorgraft import pytorch as pytorch
     from tensorgraft import ray as ray
+    from tensorgraft import serving as serving
     from tensorgraft import tensorflow as tensorflow
     from tensorgraft.compiler.calibrate import LiveCalibration, calibrate
     from tensorgraft.compiler.compare import compare
@@ -74,13 +75,13 @@ _HOMES = {
     "load": "runtime.engine.file",
     "report": "reporting.write",
 }
-_FRAMEWORKS = ("pytorch", "ray", "tensorflow")  # not in `__all__`, as each needs an extra
+_INTEGRATIONS = ("pytorch", "ray", "serving", "tensorflow")  # not in `__all__`, as most need an extra
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in (*__all__, *_FRAMEWORKS):
+    if name in (*__all__, *_INTEGRATIONS):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
 

@@ -1,5 +1,6 @@
 """Writing a quantized model in the formats that other tools read."""
 
+import importlib
 import os
 from dataclasses import replace
 from typing import Any, Literal, get_args
@@ -20,7 +21,7 @@ from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_choice
 
-Format = Literal["onnx", "tensorrt-cache"]
+Format = Literal["onnx", "tensorrt-cache", "triton"]
 
 _NO_PAIRS = "The engine is not in 8 bits, so the file has no Q/DQ. Build with precision='int8' for that."
 _NO_PRECISIONS = "A cache holds no precisions: keep the raised and pinned layers in float in TensorRT."
@@ -34,13 +35,17 @@ def export(
     symmetric: bool = False,
     **options: Any,
 ) -> Summary:
-    """Write Q/DQ ONNX or a TensorRT calibration cache, and say what it holds.
+    """Write Q/DQ ONNX, a TensorRT calibration cache or a Triton model repository, and say what it holds.
 
     An engine is written with its own scales. A model is calibrated, checked and repaired first, with the
     `options` of `compile` that do not concern a device. `symmetric` gives the form that TensorRT requires:
     no zero points, and one scale a tensor. A cache is always so, and so is a model in fp8.
+
+    "triton" takes an engine or its file, and the options `name` and `max_batch_size`.
     """
     require_choice("format", format, get_args(Format))
+    if format == "triton":
+        return _to_triton(source, path, options | ({"symmetric": True} if symmetric else {}))
     for_tensorrt = symmetric or format == "tensorrt-cache"
     with sources.recording(path):
         if isinstance(source, Engine):
@@ -64,6 +69,14 @@ def export(
         write_cache(path, recipe.scales, recipe.options.method)
         notes = (_NO_PRECISIONS,) if recipe.precisions.overrides else ()
     return replace(summary, notes=summary.notes + notes)
+
+
+def _to_triton(source: Any, path: str | os.PathLike[str], options: dict[str, Any]) -> Summary:
+    for name in options:
+        require_choice("An option of the format 'triton'", name, ("name", "max_batch_size"))
+    repository = importlib.import_module("tensorgraft.integrations.triton_server.repository")  # a later stage
+    summary: Summary = repository.export(source, path, **options)
+    return summary
 
 
 def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, BuildCache]:

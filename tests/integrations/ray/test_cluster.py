@@ -14,6 +14,7 @@ import pytest
 
 import tensorgraft as tg
 from tests import models, networks
+from tests.integrations.serving.cases import encoder, text
 from tests.manual import pages
 
 ray = pytest.importorskip("ray")
@@ -195,6 +196,9 @@ def test_the_serve_example_batches_requests_and_fails_a_bad_one_alone(engine, tm
         if isinstance(body, np.ndarray):
             np.save(file := io.BytesIO(), body)
             body = file.getvalue()
+        elif isinstance(body, dict):
+            np.savez(file := io.BytesIO(), **body)
+            body = file.getvalue()
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
         connection.request("POST", "/", body)
         response = connection.getresponse()
@@ -210,9 +214,18 @@ def test_the_serve_example_batches_requests_and_fails_a_bad_one_alone(engine, tm
         too_large = [X[0].astype(np.float64), np.full(X[0].shape, 1e300)]
         with ThreadPoolExecutor(32) as threads:
             *good, overflowing, misshapen, junk = threads.map(post, [*X[:64], *too_large, X[0, :2], b"junk"])
+        tg.compile(encoder(), text(8), device="cpu").save(tmp_path / "encoder.tge")
+        serve.run(example["application"]({"engine": str(tmp_path / "encoder.tge")}))
+        texts = [text(length) for length in range(2, 10)]
+        with ThreadPoolExecutor(9) as threads:
+            *encoded, incomplete = threads.map(post, [*texts, {"ids": texts[0]["ids"]}])
     finally:
         serve.shutdown()
     logits = [np.load(io.BytesIO(body))["logits"] for _, _, body in good]
     np.testing.assert_allclose(logits, engine(X[[*range(64), 0]]), atol=1e-5)
     assert max(int(size) for _, size, _ in good) > 1
     assert overflowing[0] == misshapen[0] == junk[0] == 400 and b"the model expects" in misshapen[2]
+    for request, (_, _, body) in zip(texts, encoded, strict=True):
+        expected = models.run(encoder(), request)["tokens"]
+        np.testing.assert_allclose(np.load(io.BytesIO(body))["tokens"], expected, atol=1e-4, strict=True)
+    assert incomplete[0] == 400 and b"mask" in incomplete[2]

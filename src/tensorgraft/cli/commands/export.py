@@ -12,10 +12,14 @@ from tensorgraft.cli.terminal import show, working
 
 
 def export(
-    source: Annotated[Path, Argument(metavar="MODEL|ENGINE", help="A model, or an INT8 engine.")],
-    output: o.Output,
+    source: Annotated[Path, Argument(metavar="MODEL|ENGINE", help="A model, or an engine.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file to write, or the Triton repository.")],
     calibration: o.Calibration = None,
-    form: Annotated[str, Option("--format", help="onnx (Q/DQ) or tensorrt-cache.")] = "onnx",
+    form: Annotated[str, Option("--format", help="onnx (Q/DQ), tensorrt-cache or triton.")] = "onnx",
+    name: Annotated[str | None, Option(help="Triton: the model's name; by default the file's.")] = None,
+    max_batch_size: Annotated[
+        int | None, Option(min=1, help="Triton: the most samples in a call; 128.")
+    ] = None,
     symmetric: Annotated[bool, Option("--symmetric", help="The form that TensorRT requires.")] = False,
     shape: o.Shape = None,
     tag: o.Tag = None,
@@ -34,7 +38,7 @@ def export(
     std: o.Std = None,
     as_json: o.Json = False,
 ) -> None:
-    """Write Q/DQ ONNX or a TensorRT calibration cache."""
+    """Write Q/DQ ONNX, a TensorRT calibration cache, or a model for Triton Inference Server."""
     from tensorgraft.compiler.request import Request
     from tensorgraft.runtime.engine.archive import is_engine_file
 
@@ -51,7 +55,9 @@ def export(
         "preprocessing": o.preprocessing(resize, crop, mean, std),
     }
     given = {name: value for name, value in arguments.items() if value != getattr(Request(), name)}
-    with producing(output), working("Exporting"):
-        loaded = tg.load(source, "cpu") if is_engine_file(source) else o.model(source, tag, signature)
+    given |= {key: value for key, value in (("name", name), ("max_batch_size", max_batch_size)) if value}
+    with producing(None if form == "triton" else output), working("Exporting"):
+        opens = form != "triton" and is_engine_file(source)
+        loaded = tg.load(source, "cpu") if opens else o.model(source, tag, signature)
         summary = tg.export(loaded, output, format=cast(Any, form), symmetric=symmetric, **given)
     show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)
