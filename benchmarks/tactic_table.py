@@ -13,6 +13,7 @@ import numpy as np
 
 import tensorgraft as tg
 from tensorgraft.backends.cuda import autotune, targets
+from tensorgraft.backends.cuda.build import storage_for
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.registry import backend_for
@@ -35,7 +36,7 @@ def storages(model: Path, precisions: list[str]) -> list[Storage]:
         {name: array.shape for name, array in noise.items()},
     )
     segments = [replace(recipe, precisions=Precisions(name)).quantize(cut) for name in precisions]
-    return [Storage(program, flexible=False) for each in segments for _, program in each]
+    return [storage_for(program, flexible=False) for each in segments for _, program in each]
 
 
 def main() -> None:
@@ -49,7 +50,7 @@ def main() -> None:
     table = autotune.Table(target)
     every = [storage for model in arguments.models for storage in storages(model, arguments.precisions)]
     jobs = [(job, BATCHES) for storage in every for start in options(storage, target) for job in start]
-    table.update(autotune.measure(jobs, target, table, gpu))
+    table.update(autotune.measure(jobs, target, table, gpu).best)
 
 
 if __name__ == "__main__":

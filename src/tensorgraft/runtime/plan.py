@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 INTERPRETER = "interpreter"
+_MOST_BLOCKS = 2**31 - 1
 
 Sizes = Sequence[int]
 
@@ -86,13 +87,15 @@ class Grid:
     rows: int  # at batch 1
     tile_rows: int
     tiles_across: int
-    most: int = 2**31 - 1  # a persistent kernel sets it to the SM count, and loops over the tiles
+    most: int = _MOST_BLOCKS  # less for a persistent kernel: the SM count that it was tuned for
 
     def tiles(self, batch: int, sizes: Sizes = ()) -> int:
         return -(-resolve(self.rows, sizes) * batch // self.tile_rows) * resolve(self.tiles_across, sizes)
 
-    def blocks(self, batch: int, sizes: Sizes = ()) -> int:
-        return min(self.tiles(batch, sizes), self.most)
+    def blocks(self, batch: int, sizes: Sizes = (), sm_count: int | None = None) -> int:
+        """A persistent kernel gets a block for each SM of the GPU that runs it, and loops over the tiles."""
+        persistent = self.most < _MOST_BLOCKS
+        return min(self.tiles(batch, sizes), sm_count if persistent and sm_count else self.most)
 
 
 @dataclass(frozen=True)

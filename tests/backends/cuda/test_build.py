@@ -120,7 +120,7 @@ def test_unknown_target_is_refused_with_the_known_ones():
 
 def test_worker_reports_a_failure_and_goes_on():
     pytest.importorskip("triton")
-    worker = Worker(interpret=False)
+    worker = Worker()
     try:
         for _ in range(2):
             with pytest.raises(WorkerError, match="missing"):

@@ -59,4 +59,4 @@ def test_softmax_normalisation_and_interpolation_keep_their_own_operators():
     x = b.op("Resize", b.conv(x, 8, 4), "", [1.0, 1.0, 2.0, 2.0], mode="linear")
     found = operators(assert_written_rightly(b.model(b.op("Softmax", x, axis=1)), CPU, graft))
     assert {"InstanceNormalization", "Resize", "Softmax"} <= set(found)
-    assert "ReduceSum" not in found
+    assert found.count("ReduceSum") == 1  # which tests the input for NaN

@@ -140,7 +140,7 @@ def test_memory_follows_the_length_and_kernels_keep_their_channels():
     [plan] = variants(engine)[0].steps
     short, long = (plan.schedules[0].arena(1, plan.sizes(length)) for length in (7, POSITIONS))
     assert long > 8 * short
-    products = [k.code.decode() for k in plan.kernels.values() if b"products.convolution" in k.code]
+    products = [k.code.decode() for k in plan.kernels.values() if b"gemm.convolution" in k.code]
     assert products
     assert not any('"pitch": {"type"' in text or '"channels": {"type"' in text for text in products)
 

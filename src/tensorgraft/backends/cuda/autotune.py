@@ -5,10 +5,11 @@ shipped table answers for the workloads that it holds, and the cost model for th
 """
 
 import json
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,16 +18,22 @@ from tensorgraft.backends.cuda.arguments import Tactic
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.backends.cuda.timing import NoTimerError, footprint, timer_for
+from tensorgraft.backends.cuda.worker import WorkerError
+from tensorgraft.errors import DeviceError
 from tensorgraft.files import replacing
 from tensorgraft.progress import track
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
+_log = logging.getLogger(__name__)
+
 SHORT_LIST = 4  # for each batch size, or twice that if there is only one
 _CONFIRMING = 3  # the short list where the shipped table has timed the same work
 _HOPELESS = 1.5  # a fused job is not timed if it is estimated this much slower than its separate layers
 _SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
+_MOST_FAILURES = 4  # more kernels than this that fault or hang point to the GPU or its driver
 _FARTHEST = 4  # a shipped timing is used for up to this many times more or fewer images
 _FILLING = 64  # images; beyond so many, the best tactic hardly changes
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
@@ -111,25 +118,33 @@ def candidates(
             yield job, [n for n in batches if time(job, n) <= limit * sum(time(p, n) for p in plain)]
 
 
-def measure(
-    jobs: Iterable[tuple[Job, Sequence[int]]], target: Target, table: Table, gpu: "Gpu"
-) -> Mapping[tuple[str, int], Choice]:
-    """The fastest tactic by timing key and number of images, for each job at each of its batch sizes."""
-    best: dict[tuple[str, int], Choice] = {}
+@dataclass
+class Timings:
+    best: dict[tuple[str, int], Choice] = field(default_factory=dict)  # by timing key and number of images
+    # The description of each kernel that faulted or hung. For an optional one, its name: none is trusted.
+    failed: set[str] = field(default_factory=set)
+
+    def rules_out(self, job: Job, tactic: Tactic) -> bool:
+        return bool(self.failed) and (job.kernel in self.failed or job.description(tactic) in self.failed)
+
+
+def measure(jobs: Iterable[tuple[Job, Sequence[int]]], target: Target, table: Table, gpu: "Gpu") -> Timings:
+    """The fastest tactic of each job at each of its batch sizes."""
+    timings = Timings()
     trials: dict[tuple[str, int], tuple[Job, int]] = {}
     for job, batches in jobs:
         for batch in batches:
             key = job.timing_key, job.images * batch
             if entry := cache.get(_cache_key(gpu, target, key)):
-                best[key] = Choice.from_json(json.loads(entry))
+                timings.best[key] = Choice.from_json(json.loads(entry))
             else:
                 trials.setdefault(key, (job, batch))
-    for key, times in _time_short_lists(trials, target, table, gpu).items():
-        if times:
-            tactic = min(times, key=times.__getitem__)
-            best[key] = Choice(tactic, round(times[tactic], 2))
-            cache.put(_cache_key(gpu, target, key), json.dumps(best[key].to_json()).encode())
-    return best
+    try:
+        if trials:
+            _time_short_lists(trials, target, table, gpu, timings)
+    except NoTimerError as error:
+        _log.warning("Tactics are chosen without timing, as the timing process cannot use the GPU. %s", error)
+    return timings
 
 
 def _cache_key(gpu: "Gpu", target: Target, key: tuple[str, int]) -> str:
@@ -138,12 +153,12 @@ def _cache_key(gpu: "Gpu", target: Target, key: tuple[str, int]) -> str:
 
 
 def _time_short_lists(
-    trials: Mapping[tuple[str, int], tuple[Job, int]], target: Target, table: Table, gpu: "Gpu"
-) -> dict[tuple[str, int], dict[Tactic, float]]:
-    if not trials:
-        return {}
-    from tensorgraft.backends.cuda.timing import footprint, kernel_timer  # these need the driver
-
+    trials: Mapping[tuple[str, int], tuple[Job, int]],
+    target: Target,
+    table: Table,
+    gpu: "Gpu",
+    timings: Timings,
+) -> None:
     # Compiling costs far more than timing, so a kernel listed for one batch size is timed at the others too.
     sizes = Counter(job for job, _ in trials.values())
     listed: dict[Job, dict[Tactic, str]] = {}
@@ -152,20 +167,34 @@ def _time_short_lists(
         choices = _varied(ranked(job, batch, target, table.lookup(job, batch)))
         for choice in choices[: _SLOW_LIST if job.slow_to_compile else length]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
-    kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
 
     def trial_batch(job: Job, batch: int) -> int:
         return max(1, min(batch, _LARGEST_TRIAL_BYTES * batch // sum(footprint(job, batch).values())))
 
     largest = max(sum(footprint(job, trial_batch(job, batch)).values()) for job, batch in trials.values())
-    timings = {}
-    with kernel_timer(gpu, largest) as watch:
+    timer = timer_for(gpu)
+    with timer.session(int(largest)):  # its process starts while the kernels compile
+        kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
         for key, (job, batch) in track(trials.items(), "Timing tactics"):
-            fitting = {tactic: kernels[text] for tactic, text in listed[job].items() if text in kernels}
-            timed = trial_batch(job, batch)
-            times = watch.microseconds(job, timed, fitting)
-            timings[key] = {tactic: time * batch / timed for tactic, time in times.items()}
-    return timings
+            timed, times = trial_batch(job, batch), {}
+            for tactic, text in listed[job].items():
+                if text in kernels and not timings.rules_out(job, tactic):
+                    try:
+                        times[tactic] = timer.microseconds(job, timed, tactic, kernels[text]) * batch / timed
+                    except WorkerError as error:
+                        _rule_out(job, tactic, error, timings)
+            if times:
+                tactic = min(times, key=times.__getitem__)
+                timings.best[key] = best = Choice(tactic, round(times[tactic], 2))
+                cache.put(_cache_key(gpu, target, key), json.dumps(best.to_json()).encode())
+
+
+def _rule_out(job: Job, tactic: Tactic, error: WorkerError, timings: Timings) -> None:
+    timings.failed.add(job.kernel if job.optional else job.description(tactic))
+    problem = f"Kernel {job.kernel} failed in autotuning, for '{job.workload}' with {tactic}. {error}"
+    if len(timings.failed) > _MOST_FAILURES:
+        raise DeviceError(f"{problem} So did {_MOST_FAILURES} others: run 'tensorgraft doctor'.") from error
+    _log.warning("%s The engine is built without it. Please report this.", problem)
 
 
 def _varied(choices: Iterable[Choice]) -> list[Choice]:

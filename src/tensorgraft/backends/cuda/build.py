@@ -13,6 +13,8 @@ from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.non_finite import find_checks
+from tensorgraft.errors import DeviceError
 from tensorgraft.ir.family import Family
 from tensorgraft.ir.program import Program
 from tensorgraft.runtime.plan import Kernel, Plan
@@ -40,26 +42,28 @@ def build(
     if gpu:
         card = replace(card, sm_count=gpu.processors)
     table, kernels = autotune.Table(card), dict(stock or {})
-    storages = [Storage(with_concats_in_place(program), flexible=stock is not None) for program in programs]
+    storages = [storage_for(program, flexible=stock is not None) for program in programs]
     work = [
         (each, options(each, card), _ladder(*batches) if each.program.batched else [1]) for each in storages
     ]
     unfit: set[tuple[Job, Tactic]] = set()
     for (_, starts, _), others in zip(work, ends, strict=False):
-        stored = (Storage(with_concats_in_place(program), flexible=False) for program in others)
+        stored = (storage_for(program, flexible=False) for program in others)
         unfit |= lengths.unfit(starts, (options(each, card) for each in stored), card)
     jobs = (each for _, starts, sizes in work for each in autotune.candidates(starts, sizes, card, table))
-    timed = autotune.measure(jobs, card, table, gpu) if gpu and stock is None else {}
+    timed = autotune.measure(jobs, card, table, gpu) if gpu and stock is None else autotune.Timings()
     unusable: set[str] = set()
 
     def choose(job: Job, batch: int) -> autotune.Choice | None:
-        known = timed.get((job.timing_key, job.images * batch)) or table.lookup(job, batch)
+        known = timed.best.get((job.timing_key, job.images * batch)) or table.lookup(job, batch)
         choices = partial(autotune.ranked, job, batch, card, known)
         if stock:
             stocked = next((c for c in choices() if kernel_key(job.description(c.tactic)) in stock), None)
             if stocked or len(job.layers) > 1:  # fusing is not worth a compilation
                 return stocked
-        fitting = (c for c in choices() if (job, c.tactic) not in unfit)
+        fitting = (
+            c for c in choices() if (job, c.tactic) not in unfit and not timed.rules_out(job, c.tactic)
+        )
         return next((c for c in fitting if job.description(c.tactic) not in unusable), None)
 
     # How much shared memory a kernel needs is only known for certain once it is compiled.
@@ -98,6 +102,11 @@ def build_for_lengths(
     return [lengths.tabulated(plan, served, tuned) for plan in plans]
 
 
+def storage_for(program: Program, *, flexible: bool) -> Storage:
+    program = with_concats_in_place(program)
+    return Storage(program, flexible, find_checks(program))
+
+
 def _ladder(smallest: int, usual: int, largest: int) -> list[int]:
     """The batch sizes to autotune for: the three given, and the powers of two between them."""
     powers = (1 << n for n in range(largest.bit_length()))
@@ -115,6 +124,10 @@ def _fastest_route(
             for job in starts[position]
             if (choice := choose(job, batch))
         ]
+        if not ways:
+            raise DeviceError(
+                f"No kernel for '{starts[position][0].workload}' can run on this GPU. Use device='cpu'."
+            )
         time_from[position], first[position] = min(ways, key=lambda way: way[0])
     route, position = [], 0
     while position < len(starts):

@@ -59,7 +59,7 @@ def _compile(descriptions: list[str], target: Target) -> dict[str, bytes | None]
     count = min(len(descriptions), cpus.thread_count(), _MOST_WORKERS)
     with ThreadPoolExecutor(count) as threads, ExitStack() as workers:
         for _ in range(count):
-            idle.put(worker := Worker(interpret=False))
+            idle.put(worker := Worker())
             workers.callback(worker.close)
         workers.callback(threads.shutdown, wait=False, cancel_futures=True)
         entries = track(threads.map(compile_one, descriptions), "Compiling kernels", len(descriptions))

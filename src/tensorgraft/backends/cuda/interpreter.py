@@ -1,8 +1,8 @@
 """Running a plan on the CPU in Triton's interpreter: the same kernels, launches and arena, very slowly."""
 
-import atexit
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Sequence
 from tempfile import NamedTemporaryFile
@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.worker import Worker
+from tensorgraft.runtime import fork
 from tensorgraft.runtime.plan import Plan
 
-_turn = threading.Lock()
+_turn = fork.safe(threading.Lock())
 
 
 @functools.cache
-def _worker() -> Worker:
-    worker = Worker(interpret=True)
-    atexit.register(worker.close)
-    return worker
+def _worker(process: int) -> Worker:
+    """A forked child has another process id, and so a worker of its own."""
+    return Worker(interpret=True)
 
 
 class InterpretedPlan:
@@ -57,9 +57,9 @@ class InterpretedPlan:
                 memory[start : start + len(data)] = np.frombuffer(data, np.uint8)
             with _turn:
                 try:
-                    _worker().call("interpret", file=file.name, launches=launches)
+                    _worker(os.getpid()).call("interpret", file=file.name, launches=launches)
                 except BaseException:  # its reply may still be on the way, and is not the next caller's
-                    _worker().close()
+                    _worker(os.getpid()).close()
                     _worker.cache_clear()
                     raise
             for start, array in zip(ports[len(inputs) :], outputs, strict=True):

@@ -4,16 +4,20 @@ Ports are dense. The rows of every other tensor are padded to 16 bytes, so that 
 meets weights of zero, so in a float tensor it has to be finite: its writer clears it.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
-from tensorgraft.ir.expression import loads
+from tensorgraft.backends.non_finite import Check
+from tensorgraft.ir.expression import constant, loads
 from tensorgraft.ir.layer import Attention, Conv, Copy, Normalise, Pointwise, Pool
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.size import Size
+from tensorgraft.ir.tensor import Tensor, unused_name
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,22 @@ class SpaceToDepth:
     channels: int
 
 
+def _with_flags(program: Program, flags: Mapping[Check, str]) -> Program:
+    """The program with the tensors of `codegen.non_finite`, and first the layers that clear them."""
+    tensors = {name: Tensor((check.samples, 1), np.dtype(np.int32), None) for check, name in flags.items()}
+    clearing = (
+        Pointwise(nodes=(), output=name, epilogue=constant(0))
+        for check, name in flags.items()
+        if not check.source
+    )
+    return replace(program, tensors={**program.tensors, **tensors}, layers=(*clearing, *program.layers))
+
+
 class Storage:
-    def __init__(self, program: Program, flexible: bool) -> None:
-        self.program = program
+    def __init__(self, program: Program, flexible: bool, checks: Sequence[Check] = ()) -> None:
+        # For each check for NaN and infinity, the tensor of its flags.
+        self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
+        self.program = program = _with_flags(program, self.flags)
         self.flexible = flexible
         self.ports = program.inputs + program.outputs
         self.space_to_depth = {

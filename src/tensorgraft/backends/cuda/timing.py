@@ -1,7 +1,11 @@
-"""Timing kernels on the GPU, for autotuning."""
+"""Timing kernels for autotuning. They run in `timer_process`, so one that faults or hangs ends only that."""
 
+import base64
+import functools
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,13 +20,21 @@ from tensorgraft.backends.cuda.arguments import (
     run_arguments,
 )
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.runtime.cuda.driver import Gpu, check, cu, elapsed_microseconds
-from tensorgraft.runtime.cuda.graph import Call, Function, Graph
-from tensorgraft.runtime.plan import Kernel, Mapped, Pointer
+from tensorgraft.backends.cuda.worker import Worker, WorkerError
+from tensorgraft.errors import DeviceError, OutOfMemoryError
+from tensorgraft.runtime.plan import Kernel
 
-# Zeros draw less power than real data, and run faster. With this bit clear, bytes are finite in any type.
-_NOISE = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8) & 0xBF
-_ROUNDS = 3
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+PROCESS = f"{__package__}.timer_process"
+HUNG_SECONDS = 20.0  # a trial takes milliseconds, unless other processes hold the GPU
+_STARTING_SECONDS = 120.0
+_IDLE_SECONDS = 3.0  # for which the process keeps its context, in case another build follows
+
+
+class NoTimerError(DeviceError):
+    """The timing process cannot use the GPU: its compute mode may be exclusive, or its memory full."""
 
 
 def footprint(job: Job, batch: int) -> dict[Stored | Packed, int]:
@@ -42,71 +54,97 @@ def _turns(nbytes: int) -> int:
 
 
 class KernelTimer:
-    """Times kernels on random data. Its GPU resources are freed when `cleanup` closes."""
+    """Times kernels on random data. After a failure, the next timing starts a new process."""
 
-    def __init__(self, gpu: Gpu, nbytes: int, cleanup: ExitStack) -> None:
-        self._gpu, self._cleanup = gpu, cleanup
-        self._functions: dict[Kernel, Function] = {}
-        self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        cleanup.callback(cu.cuStreamDestroy, self._stream)
-        self._events = [check(cu.cuEventCreate(0)) for _ in range(_ROUNDS + 1)]
-        for event in self._events:
-            cleanup.callback(cu.cuEventDestroy, event)
-        self._memory = int(check(cu.cuMemAlloc(nbytes + len(_NOISE))))
-        cleanup.callback(cu.cuMemFree, self._memory)
-        check(cu.cuMemcpyHtoDAsync(self._memory, _NOISE.ctypes.data, len(_NOISE), self._stream))
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self._lock = threading.Lock()
+        self._worker: Worker | None = None
+        self._idle: threading.Timer | None = None
+        self._nbytes = 0
+        self._loaded: dict[Kernel, str] | None = None  # None until the process has opened the GPU
+        self._filled: tuple[Job, int] | None = None
+        self._launches: list[list[Any]] = []
 
-    def microseconds(self, job: Job, batch: int, kernels: dict[Tactic, Kernel]) -> dict[Tactic, float]:
-        addresses, end = {}, self._memory + len(_NOISE)
-        for leaf, nbytes in footprint(job, batch).items():
-            addresses[leaf], end = end, end + nbytes
-        self._spread_noise(end - self._memory)
-        for leaf, address in addresses.items():  # tables of indices cannot be noise
-            if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:
-                check(cu.cuMemcpyHtoDAsync(address, leaf.array.ctypes.data, leaf.array.nbytes, self._stream))
+    @contextmanager
+    def session(self, nbytes: int) -> Iterator[None]:
+        """Start the process, for trials of at most `nbytes`. It frees its memory when the block ends."""
+        # This process takes its context first: where the GPU allows only one, the engine needs it more.
+        with self._gpu.current(), self._lock:
+            if self._idle:
+                self._idle.cancel()
+            self._worker, self._nbytes = self._worker or Worker(PROCESS), nbytes
+            try:
+                yield
+                if self._worker and self._loaded is not None:
+                    self._worker.call("close", timeout=HUNG_SECONDS)
+            except BaseException:
+                self._stop()
+                raise
+            self._loaded = self._filled = None
+            self._idle = threading.Timer(_IDLE_SECONDS, self._stop_if_idle)
+            self._idle.daemon = True
+            self._idle.start()
 
-        def value(leaf: Stored | Packed | TmaMatrix | int) -> int | Mapped:
-            if isinstance(leaf, TmaMatrix):
-                space = Pointer("arena" if isinstance(leaf.pointer, Stored) else "weights", 0)
-                return leaf.map(space).at(addresses[leaf.pointer], batch)
-            return leaf if isinstance(leaf, int) else addresses[leaf]
-
-        arguments = list(map(value, passed((job.arguments, job.rows))))
-        turns = range(_turns(end - self._memory))
-        calls = [[*arguments, *run_arguments(turn, self._memory), batch] for turn in turns]
-        times = {}
-        for tactic, kernel in kernels.items():
-            function, blocks = self._function(kernel), job.grid(tactic).blocks(batch)
-            times[tactic] = self._time([Call(function, blocks, each) for each in calls])
-        return times
-
-    def _spread_noise(self, nbytes: int) -> None:
-        filled = len(_NOISE)
-        while filled < nbytes:
-            size = min(filled, nbytes - filled)
-            check(cu.cuMemcpyDtoDAsync(self._memory + filled, self._memory, size, self._stream))
-            filled += size
-
-    def _function(self, kernel: Kernel) -> Function:
-        if kernel not in self._functions:
-            self._functions[kernel] = Function(kernel)
-            self._cleanup.callback(self._functions[kernel].close)
-        return self._functions[kernel]
-
-    def _time(self, calls: list[Call]) -> float:
-        graph = Graph(self._gpu, calls)
+    def microseconds(self, job: Job, batch: int, tactic: Tactic, kernel: Kernel) -> float:
+        """Raises `WorkerError` if the kernel faults or hangs."""
+        worker, loaded = self._opened()
         try:
-            for event in self._events:
-                graph.launch(self._stream)
-                check(cu.cuEventRecord(event, self._stream))
-            check(cu.cuStreamSynchronize(self._stream))
-        finally:
-            graph.close()
-        pairs = zip(self._events, self._events[1:], strict=False)
-        return min(elapsed_microseconds(*pair) for pair in pairs) / len(calls)
+            if self._filled != (job, batch):
+                self._filled, self._launches = (job, batch), _fill(worker, job, batch)
+            if kernel not in loaded:
+                loaded[kernel] = str(len(loaded))
+                fields = vars(kernel) | {"code": base64.b64encode(kernel.code).decode()}
+                worker.call("load", timeout=HUNG_SECONDS, key=loaded[kernel], **fields)
+            trial = {"key": loaded[kernel], "blocks": int(job.grid(tactic).blocks(batch))}
+            return float(worker.call("time", timeout=HUNG_SECONDS, launches=self._launches, **trial))
+        except WorkerError:
+            self._stop()
+            raise
+
+    def _opened(self) -> tuple[Worker, dict[Kernel, str]]:
+        self._worker = self._worker or Worker(PROCESS)
+        if self._loaded is None:
+            gpu = {"index": self._gpu.index, "dependent_launch": self._gpu.dependent_launch}
+            try:
+                self._worker.call("open", timeout=_STARTING_SECONDS, nbytes=self._nbytes, **gpu)
+            except (WorkerError, OutOfMemoryError) as error:
+                raise NoTimerError(str(error)) from error
+            self._loaded = {}
+        return self._worker, self._loaded
+
+    def _stop(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._loaded = self._filled = None
+
+    def _stop_if_idle(self) -> None:
+        with self._lock:
+            if self._idle is threading.current_thread():
+                self._stop()
 
 
-@contextmanager
-def kernel_timer(gpu: Gpu, nbytes: int) -> Iterator[KernelTimer]:
-    with gpu.current(), ExitStack() as cleanup:
-        yield KernelTimer(gpu, nbytes, cleanup)
+def _fill(worker: Worker, job: Job, batch: int) -> list[list[Any]]:
+    """Lay out the job's operands in the worker's memory, and return the arguments of each launch."""
+    offsets, end, tables = {}, 0, []
+    for leaf, nbytes in footprint(job, batch).items():
+        if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:  # indices cannot be noise
+            tables.append((end, base64.b64encode(leaf.array.tobytes()).decode()))
+        offsets[leaf], end = end, end + int(nbytes)
+    worker.call("fill", timeout=HUNG_SECONDS, nbytes=end, tables=tables)
+
+    def value(leaf: Stored | Packed | TmaMatrix | int) -> Any:
+        if isinstance(leaf, TmaMatrix):
+            rows = int(leaf.rows) * (batch if isinstance(leaf.pointer, Stored) else 1)
+            sizes = {"itemsize": leaf.dtype.itemsize, "width": int(leaf.width), "pitch": int(leaf.pitch)}
+            return {"offset": offsets[leaf.pointer], "matrix": {"rows": rows, "tile": leaf.tile, **sizes}}
+        return {"offset": offsets[leaf]} if isinstance(leaf, Stored | Packed) else int(leaf)
+
+    arguments = list(map(value, passed((job.arguments, job.rows))))
+    return [[*arguments, *run_arguments(turn, {"offset": 0}), batch] for turn in range(_turns(end))]
+
+
+@functools.cache
+def timer_for(gpu: "Gpu") -> KernelTimer:
+    """Builds on one GPU take turns with its timer, so that they do not disturb each other's timings."""
+    return KernelTimer(gpu)

@@ -29,9 +29,11 @@ MOST_PIXELS = 2**23  # that int32 can sum
 
 
 class IntegerWriter(Simulator):
+    checks_non_finite = True
+
     def layer(self, layer: Layer) -> Placed:
         output = self.tensors[layer.output]
-        if output.encoding is None:
+        if output.encoding is None or self.checks.tests(layer.output):
             return super().layer(layer)
         bounded = clamped(layer.epilogue, output)
         stored = self._integer(layer, bounded.expression)

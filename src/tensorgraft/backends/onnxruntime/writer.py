@@ -1,19 +1,21 @@
 """Any program as standard ONNX: each layer reads real values, computes in float32, and rounds its output."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensorgraft.backends.non_finite import find_checks
 from tensorgraft.backends.onnxruntime import epilogue, movement, transformers, windows
 from tensorgraft.backends.onnxruntime.encodings import clamped, factors, shifted_bias
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
 from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand, integers
+from tensorgraft.backends.onnxruntime.non_finite import Checks
 from tensorgraft.ir.expression import Constant, Expression, Load, Result, loads
 from tensorgraft.ir.layer import (
     Attention,
@@ -41,12 +43,15 @@ _PASS_SCALES_ON = ("Gather", "MaxPool", "Reshape", "Resize", "Slice", "Tile", "T
 class Writer:
     """Writes one program. Subclasses make it quick, or fit for other tools."""
 
+    checks_non_finite = False
+
     def __init__(self, emit: Nodes, program: Program, values: Mapping[str, ir.Value]) -> None:
         """`values` are the model's, by name."""
         self.emit = emit
         self.values = values
         self.program = program
         self.tensors = program.tensors
+        self.checks = Checks(emit, program, find_checks(program) if self.checks_non_finite else ())
         self.stored = {name: Placed(values[name], self.tensors[name].shape) for name in program.inputs}
 
     def write(self) -> dict[str, ir.Value]:
@@ -58,7 +63,13 @@ class Writer:
 
     def layer(self, layer: Layer) -> Placed:
         output, expression = self.tensors[layer.output], layer.epilogue
-        if output.dtype == INT8 and output.encoding and (bounded := clamped(expression, output)).saturates:
+        tested = self.checks.tests(layer.output)  # a clamp makes an infinity finite, so it has to stay
+        if (
+            output.dtype == INT8
+            and output.encoding
+            and not tested
+            and (bounded := clamped(expression, output)).saturates
+        ):
             expression = bounded.expression
         if isinstance(layer, Normalise):
             affine, expression = transformers.leading_affine(expression, output.channels)
@@ -66,8 +77,11 @@ class Writer:
             result: Placed | None = self.normalise(rows, layer, affine)
         else:
             result = self.result(layer)
-        result = result and result.reshaped(output.shape, self.emit)
-        return self.store(self.evaluate(expression, result, output.shape), output)
+        poison = partial(self.checks.poisoned, layer.output)
+        result = result and poison(result.reshaped(output.shape, self.emit), None)
+        real = self.evaluate(expression, result, output.shape, poison)
+        self.checks.test(layer.output, real)
+        return self.store(real, output)
 
     def result(self, layer: Layer) -> Placed | None:
         """What the layer computes before its epilogue."""
@@ -215,8 +229,14 @@ class Writer:
     def image(self, placed: Placed, tensor: Tensor, layout: Layout = Layout.NCHW) -> ir.Value:
         return placed.reshaped(tensor.image, self.emit).to(layout, self.emit)
 
-    def evaluate(self, expression: Expression, result: Placed | None, shape: tuple[int, ...]) -> Placed:
-        loaded = {name: self.real(name) for name in loads(expression)}
+    def evaluate(
+        self,
+        expression: Expression,
+        result: Placed | None,
+        shape: tuple[int, ...],
+        on_load: Callable[[Placed, str], Placed] = lambda placed, name: placed,
+    ) -> Placed:
+        loaded = {name: on_load(self.real(name), name) for name in loads(expression)}
         whole = [placed for placed in (result, *loaded.values()) if placed and placed.shape == shape]
         layout = whole[0].layout if whole else Layout.NHWC
 

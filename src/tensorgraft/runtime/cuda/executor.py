@@ -68,7 +68,9 @@ class GraphExecutor(Executor):
         bases = self._weights.address, workspace.arena(schedule.arena(batch, sizes)), addresses
         return [
             Call(
-                self._function(each.kernel), each.grid.blocks(batch, sizes), each.values(*bases, batch, sizes)
+                self._function(each.kernel),
+                each.grid.blocks(batch, sizes, self._gpu.processors),
+                each.values(*bases, batch, sizes),
             )
             for each in schedule.launches
         ]

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Formula, Number, Output
-from tensorgraft.backends.cuda.codegen import movement
+from tensorgraft.backends.cuda.codegen import movement, non_finite
 from tensorgraft.backends.cuda.codegen.function import FormulaWriter
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.non_finite import is_real
 from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
 from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Lookup, Resample
@@ -60,11 +61,13 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
     translator = _Translator(
         f, lambda: _result(f, layer, result or Affine()), side, _BY_OUTPUT.get(tensor.dtype, _EXACT)
     )
+    translator.failures = {c.dependents: non_finite.failed(f, c) for c in storage.flags if name in c.poisoned}
     if tensor.encoding is None:
         value = translator.real(layer.epilogue)
     else:
         encode = Affine(1 / tensor.encoding.scale.astype(np.float64), tensor.encoding.zero)
         value = translator.encoded(layer.epilogue, encode, tensor.dtype)
+    non_finite.test(f, layer, translator.real)
 
     repeats = math.prod(tensor.shape[f.split : -1])
     sizes = storage.pitch(name), storage.width(name), tensor.channels
@@ -130,6 +133,7 @@ class _Translator:
     ) -> None:
         self._f, self._result, self._side, self._templates = f, result, side, templates
         self._values: dict[Expression | str, str] = {}
+        self.failures: Mapping[frozenset[str], str] = {}  # code for each failed check, by what it poisons
 
     def real(self, node: Expression) -> str:
         """Code for the node's real value."""
@@ -146,7 +150,7 @@ class _Translator:
             elif isinstance(node, Constant):
                 value = self._f.constant(node.value)
             else:
-                value = self._f.mapped(*self._stored(node))
+                value = self._poisoned(node, self._f.mapped(*self._stored(node)))
             self._values[key] = value
         return self._values[key]
 
@@ -168,6 +172,13 @@ class _Translator:
             terms.append((value, decode.scale * encode.scale))
             offset = offset + decode.offset * encode.scale
         return self._f.linear(terms, offset)
+
+    def _poisoned(self, leaf: Result | Load, value: str) -> str:
+        tensors = self._f.storage.program.tensors
+        for dependents, failed in self.failures.items():
+            if isinstance(leaf, Result) or (leaf.tensor in dependents and is_real(tensors[leaf.tensor])):
+                value = self._f.assign(f"tl.where({failed}, {self._f.operand(Number(math.nan))}, {value})")
+        return value
 
     def _term(self, node: Expression) -> tuple[str, Affine]:
         """As `_stored`, for any node: what is left to do can fold into the output's scale."""

@@ -35,11 +35,12 @@ class FormulaWriter:
     def __init__(self, storage: Storage, shape: tuple[int, ...], split: int, *, exact: bool) -> None:
         self.storage, self.shape, self.split, self.exact = storage, shape, split, exact
         self._lines: list[str] = []
+        self._loaded: dict[tuple[Stored | Packed, str, str], str] = {}
         self._vectors: list[Packed] = []
         self._operands: list[Stored | Packed | Number] = []
 
     def returning(self, value: str) -> Formula:
-        head = "def formula(result, side, vectors, operands, row, channel, mask):"
+        head = "def formula(result, side, vectors, operands, row, channel, mask, exists):"
         text = "\n    ".join([head, *self._lines, f"return {value}\n"])
         supplied = any(isinstance(vector, Supplied) for vector in self._vectors)
         return Formula(Source(text), tuple(self._vectors), tuple(self._operands), supplied)
@@ -59,7 +60,9 @@ class FormulaWriter:
         return self.operand(self.storage.size(value))
 
     def load(self, pointer: Stored | Packed, address: str, mask: str = "mask") -> str:
-        return self.assign(f"gather({self.operand(pointer)}, {address}, {mask})")
+        if (key := (pointer, address, mask)) not in self._loaded:
+            self._loaded[key] = self.assign(f"gather({self.operand(pointer)}, {address}, {mask})")
+        return self._loaded[key]
 
     def constant(self, factor: Factor) -> str:
         value = np.asarray(factor, np.float32)

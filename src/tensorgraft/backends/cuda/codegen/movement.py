@@ -14,14 +14,20 @@ from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.layer import Concat, Copy, Lookup, Resample, Taps
 
 
+def copy_address(f: FormulaWriter, copy: Copy) -> str:
+    """The offset in the input of the element that is copied."""
+    shape = f.storage.program.tensors[copy.input].shape
+    return _reordered(f, shape, copy.order, strides_of(shape, f.storage.pitch(copy.input)))
+
+
 def copied(f: FormulaWriter, copy: Copy) -> tuple[str, Affine]:
     source = f.storage.program.tensors[copy.input]
-    strides, decode = strides_of(source.shape, f.storage.pitch(copy.input)), decoding(source)
-    value = f.load(f.storage.pointer(copy.input), _reordered(f, source.shape, copy.order, strides))
+    value = f.load(f.storage.pointer(copy.input), copy_address(f, copy))
+    decode = decoding(source)
     same_channels = copy.order[-1] == len(copy.order) - 1 and source.channels == f.shape[-1]
     if source.encoding is None or same_channels:
         return value, decode
-    channel = _reordered(f, source.shape, copy.order, [0] * (len(strides) - 1) + [1], repeats=True)
+    channel = _reordered(f, source.shape, copy.order, [0] * (len(source.shape) - 1) + [1], repeats=True)
     scale, offset = (
         f.load(Packed(np.asarray(v, np.float32)), channel) for v in (decode.scale, decode.offset)
     )

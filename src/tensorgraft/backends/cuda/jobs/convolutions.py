@@ -10,7 +10,6 @@ from tensorgraft.backends.cuda.arguments import (
     Filter,
     Image,
     Output,
-    Stored,
     Tactic,
     value_of,
 )
@@ -21,6 +20,7 @@ from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.backends.scales import accumulator_decoding
 from tensorgraft.ir import phases
+from tensorgraft.ir.expression import loads
 from tensorgraft.ir.layer import Conv, Window
 
 # Tiles as M, N and warps. Eight warps need 128 rows, since each warpgroup computes 64.
@@ -71,7 +71,7 @@ class Convolution(Job):
     @property
     def gathers(self) -> bool:
         """Whether its epilogue loads tensors other than the side input."""
-        return any(isinstance(operand, Stored) for operand in self.arguments.out.epilogue.operands)
+        return len(loads(self.layers[0].epilogue)) > (self.arguments.out.side is not None)
 
     def grid(self, tactic: Tactic) -> Grid:
         across = -(-self.width // tactic.columns) * self.arguments.weights.groups * self.phases

@@ -30,6 +30,23 @@ def independent(jobs: Sequence[Job]) -> bool:
     )
 
 
+def sets_flags(job: Job) -> bool:
+    """Whether an epilogue tests for NaN and infinity. The Gluon kernels cannot."""
+    return any(layer.output in check.tested for check in job.storage.flags for layer in job.layers)
+
+
+def uses_flags(job: Job) -> bool:
+    """Whether an epilogue tests for NaN and infinity or reads the outcome. Both need the row."""
+    names = {layer.output for layer in job.layers}
+    return any(not names.isdisjoint({*check.tested, *check.poisoned}) for check in job.storage.flags)
+
+
+def races_on_flags(job: Job) -> bool:
+    """Whether it would read a check's flags in the kernel that sets them, before other blocks have."""
+    names = {layer.output for layer in job.layers}
+    return any(names & {*check.tested} and names & check.poisoned for check in job.storage.flags)
+
+
 def fixed_sizes(job: Job) -> bool:
     """Whether the sizes of the tensors that it reads and writes are compiled in."""
     names = (name for layer in job.layers for name in (layer.output, *layer.reads))

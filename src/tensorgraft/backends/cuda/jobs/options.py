@@ -16,6 +16,7 @@ from tensorgraft.backends.cuda.jobs import (
     warp_specialised,
     windows,
 )
+from tensorgraft.backends.cuda.jobs.fusibility import races_on_flags, sets_flags
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
@@ -57,9 +58,18 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
     found = []
     for start, single in enumerate(singles):
         fused = (job for fuse in _FUSIONS for job in fuse(singles[start : start + _MOST_FUSED], target))
-        jobs = [single, *fused]
+        jobs = [single, *(job for job in fused if not races_on_flags(job))]
         found.append(
-            [*jobs, *(other for job in jobs for offer in _SPECIALISED for other in offer(job, target))]
+            [
+                *jobs,
+                *(
+                    other
+                    for job in jobs
+                    if not sets_flags(job)
+                    for offer in _SPECIALISED
+                    for other in offer(job, target)
+                ),
+            ]
         )
     return found
 

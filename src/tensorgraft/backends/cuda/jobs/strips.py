@@ -11,7 +11,13 @@ from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Pac
 from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
-from tensorgraft.backends.cuda.jobs.fusibility import feeds, fixed_sizes, private, same_at_each_pixel
+from tensorgraft.backends.cuda.jobs.fusibility import (
+    feeds,
+    fixed_sizes,
+    private,
+    same_at_each_pixel,
+    uses_flags,
+)
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.jobs.windows import SlidingWindow
 from tensorgraft.backends.cuda.targets import Target
@@ -138,7 +144,9 @@ def _pair(jobs: Sequence[Job]) -> tuple[Convolution, SlidingWindow] | None:
             typed = dtype in (INT8, FLOAT16, BFLOAT16) and hidden.pointer.dtype == dtype
             window = second.arguments.x
             close = window.down.dilation == window.across.dilation == 1
-            plain = all(same_at_each_pixel(job.layers[0].epilogue) for job in (first, second))
+            plain = all(
+                same_at_each_pixel(job.layers[0].epilogue) and not uses_flags(job) for job in (first, second)
+            )
             if runs and dense and shallow and aligned and typed and close and plain:
                 return (first, second) if feeds(first, second) and private(first, second) else None
     return None

@@ -9,6 +9,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 from tensorgraft.backends.cuda.kernels import triton_internals
+from tensorgraft.backends.cuda.worker import UnsupportedTritonError
 
 _LOOP = re.compile(
     r"^    (?P<results>%\w+):\d+ = scf\.for .*\n(?P<body>(?:      .*\n)+)    \}.*\n", re.MULTILINE
@@ -25,7 +26,7 @@ def add_to_stages(backend: Any = None, stages: Any = None, *_: Any) -> tuple[str
     if stages is not None and "ttir" in stages:  # a Gluon kernel places its own waits
         try:
             parse, lower = triton_internals.parse_ir, stages["ttgir"]
-        except triton_internals.MissingFromTritonError:
+        except UnsupportedTritonError:
             return __name__, __name__  # the kernel is right without this pass, and a few percent slower
 
         def lower_and_overlap(source: Any, metadata: Any) -> Any:

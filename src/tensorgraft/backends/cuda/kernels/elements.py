@@ -30,7 +30,7 @@ def space_to_depth(
 ) -> None:
     """Compute an image, pad it, and store each cell of `stride` by `stride` pixels as one row."""
     cell, lane, exists = block_places(out, rows, tactic, run)
-    # SpaceToDepth run along the last axis, so that neighbouring threads read neighbouring pixels.
+    # Cells run along the last axis, so that neighbouring threads read neighbouring pixels.
     cell, lane, exists = tl.trans(cell), lane[:, None], tl.trans(exists)
     channel, pixel = lane % out.channels, lane // out.channels
     y = cell // across.steps % down.steps * down.stride - down.before + pixel // across.stride

@@ -5,14 +5,14 @@ import collections
 import functools
 import hashlib
 import importlib
+import io
 import json
 import linecache
 import os
-import signal
-import sys
-import traceback
+import tempfile
 import types
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,12 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 
 from tensorgraft.backends.cuda.arguments import Number, Packed, Run, describe
-from tensorgraft.backends.cuda.kernels import async_wgmma, numbers, triton_internals
+from tensorgraft.backends.cuda.kernels import async_wgmma, flags, numbers, triton_internals
+from tensorgraft.backends.cuda.worker import serve, unwritable
 
 Path = tuple[int, ...]
+
+_SCRATCH_BYTES = 16 << 20  # more than the intermediate files of any kernel
 
 
 def compile_kernel(description: str, target: str) -> dict[str, Any]:
@@ -51,13 +54,31 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
     source = (triton_internals.GluonASTSource if kernel.is_gluon() else ASTSource)(
         kernel, signature, constants, hints
     )
-    done = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    if capability < 100 and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ:
+        # Triton 3.9 would assemble sm_90 with CUDA 13, whose cubins need driver 580. Its other ptxas is 12.
+        triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
+    try:
+        with redirect_stdout(io.StringIO()):  # when ptxas fails, Triton prints all of the PTX
+            done = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    except Exception:
+        _require_room()
+        raise
     return {
         "entry": done.metadata.name,
         "code": base64.b64encode(done.asm["cubin"]).decode(),
         "threads": 32 * done.metadata.num_warps,
         "shared_bytes": done.metadata.shared,
     }
+
+
+def _require_room() -> None:
+    """Raise if a failed write may be why a compilation failed. Triton and ptxas report one in many ways."""
+    scratch = os.environ["TMPDIR"]
+    try:
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            file.write(bytes(_SCRATCH_BYTES))
+    except OSError as error:
+        raise unwritable(error, f"'{os.path.dirname(scratch)}'") from error  # noqa: PTH120
 
 
 def interpret(file: str, launches: list[tuple[str, int, list[int]]]) -> None:
@@ -134,26 +155,10 @@ def _function(text: str) -> Any:
     name = f"formula_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     text = text.replace("formula", name, 1)
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
-    scope = vars(numbers) | {"libdevice": _NumpyDevice() if numbers.INTERPRETING else libdevice}
+    scope = vars(numbers) | vars(flags) | {"libdevice": _NumpyDevice() if numbers.INTERPRETING else libdevice}
     exec(compile(text, name, "exec"), scope)
     return triton.jit(scope[name])
 
 
-def serve() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # if the parent was killed, end quietly
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever Triton prints is not a reply
-    actions: dict[str, Callable[..., Any]] = {"compile": compile_kernel, "interpret": interpret}
-    for line in sys.stdin:
-        action, arguments = json.loads(line)
-        try:
-            reply = {"value": actions[action](**arguments)}
-        except triton_internals.MissingFromTritonError as error:
-            reply = {"missing": str(error)}
-        except Exception:
-            reply = {"error": traceback.format_exc()}
-        print(json.dumps(reply), file=replies, flush=True)
-
-
 if __name__ == "__main__":
-    serve()
+    serve({"compile": compile_kernel, "interpret": interpret})

@@ -138,7 +138,7 @@ def evaluate(
     formula: Formula, result: tl.tensor, side: tl.tensor, vectors: tl.tuple, row: tl.tensor,
     channel: tl.tensor, mask: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    return formula.function(result, side, vectors, formula.operands, row, channel, mask)
+    return formula.function(result, side, vectors, formula.operands, row, channel, mask, mask)
 
 
 @triton.jit
@@ -158,7 +158,8 @@ def finish(
     # Triton would turn `product + bias` into a sum that starts from the bias, in some tactics and not others.
     # This changes no value and compiles to nothing, but keeps the two apart.
     result = fma(result, real(1.0), tl.cast(-(2**31), tl.int32).to(tl.float32, bitcast=True))
-    value = evaluate(out.epilogue, result, side, vectors, row, channel, exists & (channel < out.channels))
+    mask = exists & (channel < out.channels)
+    value = out.epilogue.function(result, side, vectors, out.epilogue.operands, row, channel, mask, exists)
     value, _ = tl.broadcast(value, result)
     if out.zero_fill:
         value = tl.where(channel < out.channels, value, 0.0)

@@ -9,6 +9,8 @@ from typing import Any
 
 import triton
 
+from tensorgraft.backends.cuda.worker import UnsupportedTritonError
+
 _HOPPER = "triton.experimental.gluon.language.nvidia.hopper"
 _GLUON = "triton.experimental.gluon.language"
 
@@ -26,10 +28,6 @@ _PLACES = {
 }
 
 
-class MissingFromTritonError(Exception):
-    """The installed Triton lacks a name that a kernel needs."""
-
-
 def __getattr__(name: str) -> Any:
     if name not in _PLACES:
         raise AttributeError(name)
@@ -39,4 +37,7 @@ def __getattr__(name: str) -> Any:
             return functools.reduce(getattr, path.split("."), importlib.import_module(module))
         except (ImportError, AttributeError):
             continue
-    raise MissingFromTritonError(f"Triton {triton.__version__} has no {_PLACES[name][0].replace(':', '.')}")
+    raise UnsupportedTritonError(
+        f"Triton {triton.__version__} has no {_PLACES[name][0].replace(':', '.')}, which tensorgraft's "
+        "kernels need. Install a release from 3.6 to 3.9."
+    )
