@@ -46,7 +46,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     gpu = open_gpu(0)
-    target = replace(targets.find(gpu.target), sm_count=gpu.processors)
+    target = replace(targets.find(gpu.target), sm_count=gpu.sm_count)
     table = autotune.Table(target)
     every = [storage for model in arguments.models for storage in storages(model, arguments.precisions)]
     jobs = [(job, BATCHES) for storage in every for start in options(storage, target) for job in start]

@@ -48,7 +48,7 @@ def _gpus() -> dict[str, str]:
         facts["Driver"] = "supports CUDA {}.{}".format(*driver.cuda_version())
         for gpu in map(driver.open_gpu, range(driver.gpu_count())):
             size = driver.check(driver.cu.cuDeviceTotalMem(driver.check(driver.cu.cuDeviceGet(gpu.index))))
-            facts[f"cuda:{gpu.index}"] = f"{gpu.name}, {gpu.target}, {gpu.processors} SMs, {size >> 20:,} MiB"
+            facts[f"cuda:{gpu.index}"] = f"{gpu.name}, {gpu.target}, {gpu.sm_count} SMs, {size >> 20:,} MiB"
     except DeviceError as error:
         facts["GPU"] = str(error)
     return facts

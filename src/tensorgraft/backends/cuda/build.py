@@ -40,7 +40,7 @@ def build(
     """
     card = targets.find(target)
     if gpu:
-        card = replace(card, sm_count=gpu.processors)
+        card = replace(card, sm_count=gpu.sm_count)
     table, kernels = autotune.Table(card), dict(stock or {})
     storages = [storage_for(program, flexible=stock is not None) for program in programs]
     work = [

@@ -38,5 +38,5 @@ class DirectExecutor(Executor):
             for launch, launcher in self._launchers:
                 values: Any = launch.values(self._weights.address, arena, addresses, batch)
                 launcher.values[: len(values)] = values
-                launcher.config.gridDimX = launch.grid.blocks(batch, (), self._gpu.processors)
+                launcher.config.gridDimX = launch.grid.blocks(batch, (), self._gpu.sm_count)
                 launcher.launch(workspace.stream)

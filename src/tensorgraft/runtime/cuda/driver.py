@@ -68,7 +68,7 @@ class Gpu:
     index: int
     name: str
     target: str
-    processors: int
+    sm_count: int
     forked: bool = False  # opened by a parent process
 
     @functools.cached_property
@@ -166,7 +166,7 @@ def open_gpu(index: int) -> Gpu:
         index=index,
         name=check(cu.cuDeviceGetName(256, check(cu.cuDeviceGet(index)))).partition(b"\0")[0].decode(),
         target=f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
-        processors=attribute("MULTIPROCESSOR_COUNT"),
+        sm_count=attribute("MULTIPROCESSOR_COUNT"),
     )
     return fork.reset_in_child(gpu, lambda gpu: setattr(gpu, "forked", True))
 

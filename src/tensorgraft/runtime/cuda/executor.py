@@ -69,7 +69,7 @@ class GraphExecutor(Executor):
         return [
             Call(
                 self._function(each.kernel),
-                each.grid.blocks(batch, sizes, self._gpu.processors),
+                each.grid.blocks(batch, sizes, self._gpu.sm_count),
                 each.values(*bases, batch, sizes),
             )
             for each in schedule.launches

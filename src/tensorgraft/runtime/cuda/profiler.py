@@ -33,7 +33,7 @@ def peaks(gpu: Gpu) -> Peaks:
         for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
     )
     # Memory transfers twice in a cycle.
-    return Peaks(gpu.target, gpu.processors * kilohertz / 1000, 2 * memory_kilohertz / 1000 * bus_bits / 8)
+    return Peaks(gpu.target, gpu.sm_count * kilohertz / 1000, 2 * memory_kilohertz / 1000 * bus_bits / 8)
 
 
 def microseconds(gpu: Gpu, calls: Sequence[Call], stream: int, seconds: float) -> tuple[list[float], float]:
