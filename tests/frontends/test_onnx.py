@@ -184,3 +184,10 @@ def test_invalid_graphs_get_one_message(damage, message, capfd):
     with pytest.raises(ModelError, match=message):
         clean(read(proto))
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("name", ["model.ort", "renamed.onnx"])
+def test_onnx_runtimes_own_format_is_refused_by_name(tmp_path, name):
+    (tmp_path / name).write_bytes(b"\x14\0\0\0ORTM" + bytes(40))
+    with pytest.raises(ModelError, match=r"own \.ort format"):
+        read(tmp_path / name)

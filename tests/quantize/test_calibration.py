@@ -61,7 +61,7 @@ def test_the_fingerprint_notices_another_activation():
         (lambda data: data[:-1], "truncated"),
         (lambda data: data[:40], "truncated"),
         (lambda data: data[:500] + bytes([data[500] ^ 1]) + data[501:], "damaged"),
-        (lambda data: data.replace(b" 1\n", b" 2\n", 1), "version 2"),
+        (lambda data: data.replace(b" 2\n", b" 3\n", 1), "version 3"),
         (lambda data: data.replace(b"\n", b"\r\n"), "copied as text"),
         (lambda data: b"", "not a calibration"),
     ],

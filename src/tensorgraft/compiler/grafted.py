@@ -44,14 +44,18 @@ class Grafted:
         return self.standalone is None
 
     def save(
-        self, path: str | os.PathLike[str], restrict: Callable[[Sequence[Spec]], tuple[Spec, ...]] = tuple
+        self,
+        path: str | os.PathLike[str],
+        restrict: Callable[[Sequence[Spec]], tuple[Spec, ...]] = tuple,
+        *,
+        lean: bool = False,
     ) -> None:
         """`restrict` adds to the file's inputs what only the framework knows of them."""
         self.require_open()
         with self.standalone() if self.standalone else nullcontext(self.engines[0]) as engine:
             engine.inputs = restrict(engine.inputs)
             engine.made_from = self.made_from
-            engine.save(path)
+            engine.save(path, lean=lean)
 
     def whole(self) -> Engine:
         """The engine of a model that compiled as a single region."""
@@ -176,9 +180,9 @@ class GraftedModel(Protocol):
     def profile(self, inputs: Any, *, seconds: float = 0.5) -> Profile:
         return self.grafted.whole().profile(inputs, seconds=seconds)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, lean: bool = False) -> None:
         """Write an ordinary engine file, which runs without the framework."""
-        self.grafted.save(path)
+        self.grafted.save(path, lean=lean)
 
     def close(self) -> None:
         self.grafted.close()

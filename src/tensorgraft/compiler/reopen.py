@@ -3,8 +3,8 @@
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.grafted import GraftedModel
 from tensorgraft.errors import InputError
-from tensorgraft.runtime.engine.contents import StoredRecipe
 from tensorgraft.runtime.engine.engine import Engine
+from tensorgraft.runtime.engine.stored import StoredRecipe
 
 
 def reopen(engine: object) -> tuple[Engine, Recipe]:

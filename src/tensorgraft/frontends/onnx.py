@@ -14,6 +14,8 @@ from tensorgraft.errors import ModelError
 from tensorgraft.frontends import bounds
 from tensorgraft.frontends.weights import load_weights
 
+_ORT_FORMAT = b"ORTM"  # the identifier of its flatbuffer
+
 
 def read(model: str | os.PathLike[str] | onnx.ModelProto) -> ir.Model:
     """The model in topological order with its weights in memory. It shares nothing with `model`."""
@@ -54,6 +56,11 @@ def _parse(path: Path) -> onnx.ModelProto:
     data = files.read(path, limits.PROTOBUF, ModelError)
     if not data:
         raise ModelError(f"The model file '{path}' is empty. Export or download it again.")
+    if data[4:8] == _ORT_FORMAT or path.suffix.lower() == ".ort":
+        raise ModelError(
+            f"'{path}' is in ONNX Runtime's own .ort format, which is not ONNX. "
+            "Give the .onnx file that it was converted from."
+        )
     if data.startswith(b"PK\x03\x04"):
         raise ModelError(
             f"'{path}' is a zip archive, not an ONNX model. Open an engine file with `tensorgraft.load`; "

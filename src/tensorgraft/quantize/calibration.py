@@ -15,17 +15,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import safetensors.numpy
+from numpy.typing import NDArray
 
-from tensorgraft import files, limits, sources
+from tensorgraft import byte_planes, files, limits, sources
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.ir.tensor import Origin, Tensor
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
 
 MAGIC = b"tensorgraft calibration"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,21 +90,20 @@ class Calibration:
         arrays = {
             f"{field}/{origin.axis}/{origin.value}": array
             for origin, statistics in self.statistics.items()
-            for field, array in vars(statistics.anonymous() if anonymous else statistics).items()
-            if array is not None
+            for field, array in _packed(statistics.anonymous() if anonymous else statistics).items()
         }
         header = json.dumps({"model": self.model, "samples": self.samples}).encode()
         content = header + b"\n" + safetensors.numpy.save(arrays)
-        return b"%s %d\n%d\n" % (MAGIC, VERSION, len(content)) + zlib.compress(content, 1)
+        return b"%s %d\n%d\n" % (MAGIC, VERSION, len(content)) + byte_planes.compress(content)
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "The calibration") -> "Calibration":
         first_line = re.match(MAGIC + rb" (\d{1,9})(\r?)\n", data)
         if not first_line:
             raise FileError(f"{name} is not a calibration file. `tensorgraft calibrate` writes one.")
-        if (version := int(first_line[1])) != VERSION:
+        if not 1 <= (version := int(first_line[1])) <= VERSION:
             raise FileError(
-                f"{name} has format version {version}, and this tensorgraft reads version {VERSION}. "
+                f"{name} has format version {version}, and this tensorgraft reads up to version {VERSION}. "
                 "Upgrade tensorgraft, or calibrate again."
             )
         if first_line[2]:
@@ -113,7 +114,7 @@ class Calibration:
             for key, array in sorted(safetensors.numpy.load(body).items()):
                 field, axis, value = key.split("/", 2)
                 fields[Origin(value, int(axis))][field] = array
-            statistics = {origin: Statistics(**arrays) for origin, arrays in fields.items()}
+            statistics = {origin: _unpacked(arrays) for origin, arrays in fields.items()}
             loaded = cls(**json.loads(header), statistics=statistics)
             if not loaded._is_sound():
                 raise ValueError("no data gives these statistics")
@@ -135,6 +136,30 @@ class Calibration:
             and isinstance(self.model, str)
             and all(map(Statistics.is_sound, self.statistics.values()))
         )
+
+
+def _packed(statistics: Statistics) -> dict[str, NDArray[Any]]:
+    """The large arrays in forms that compress well. Most tensors have no negative values."""
+    arrays = dict(vars(statistics))
+    histogram, signs, products = map(arrays.pop, ("histogram", "signs", "products"))
+    arrays["counts"] = byte_planes.split(np.stack([histogram + signs, histogram - signs]) // 2)
+    if products is not None:
+        arrays["triangle"] = byte_planes.split(products[np.triu_indices(len(products))])
+    return arrays
+
+
+def _unpacked(arrays: dict[str, Any]) -> Statistics:
+    """Format 1 has every array as it is in memory."""
+    if "counts" in arrays:
+        positive, negative = byte_planes.join(arrays.pop("counts"), np.int64)
+        arrays |= {"histogram": positive + negative, "signs": positive - negative}
+    if "triangle" in arrays:
+        values, size = byte_planes.join(arrays.pop("triangle"), np.float64), len(arrays["low"])
+        if values.shape != (size * (size + 1) // 2,):
+            raise ValueError("the products do not match the channels")
+        arrays["products"], upper = np.empty((size, size)), np.triu_indices(size)
+        arrays["products"][upper] = arrays["products"].T[upper] = values
+    return Statistics(**arrays)
 
 
 def _inflate(data: bytes, name: str) -> bytes:

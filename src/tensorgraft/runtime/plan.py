@@ -169,7 +169,7 @@ class Plan:
         int  # kernels index with 32 bits: larger batches run in slices of this size, which stay aligned
     )
     kernels: Mapping[str, Kernel]
-    weights: bytes
+    weights: bytes | memoryview
     schedules: tuple[Schedule, ...]
     lengths: Lengths | None = None  # without them, the length is always 0
 

@@ -1,5 +1,6 @@
 """Thread pools that still work after a fork."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tensorgraft.runtime import fork
@@ -12,6 +13,10 @@ class Threads(ThreadPoolExecutor):
         self._arguments = count, f"tensorgraft-{job}"
         self._reset()
         fork.reset_in_child(self, Threads._reset)
+
+    def is_current(self) -> bool:
+        """Whether the caller is one of these threads."""
+        return threading.current_thread() in self._threads
 
     def _reset(self) -> None:
         super().__init__(*self._arguments)

@@ -37,6 +37,7 @@ def build(
     mean: o.Mean = None,
     std: o.Std = None,
     uint8_images: o.Uint8 = False,
+    lean: Annotated[bool, Option("--lean", help="Leave the float weights out of the file.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Compile a model into an engine file."""
@@ -63,7 +64,7 @@ def build(
             uint8_images=uint8_images,
             **unchecked,
         )
-        engine.save(output)
+        engine.save(output, lean=lean)
     try:
         summary = engine.summary()
     except tg.ModelError:

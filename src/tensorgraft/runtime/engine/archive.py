@@ -13,18 +13,17 @@ from typing import Any
 from tensorgraft import files, limits
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.preprocessing import Preprocessing
-from tensorgraft.runtime.engine import codec
+from tensorgraft.runtime.engine import codec, container
 from tensorgraft.runtime.engine.contents import Built, Contents, Policy, damaged
 from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
 from tensorgraft.summary import Summary
 
 FORMAT = "tensorgraft-engine"
 TENSORFLOW = "tensorgraft-tensorflow"  # the same container, around a graph and several engine files
-VERSION = 2
+VERSION = 3
 
 _MANIFEST = "engine.json"
 _MEMBER_NAMES = {"code": "kernels/{}.cubin", "weights": "weights/{}.bin", "onnx": "host/{}.onnx"}
-_ZIP_MAGIC = b"PK\x03\x04"
 
 
 class NeedsTensorFlowError(FileError):
@@ -61,19 +60,17 @@ def write(path: str | os.PathLike[str], contents: Contents, kind: str = FORMAT) 
     # What could not be loaded again is not written.
     limits.TEXT.require(len(members[_MANIFEST]), f"The manifest for '{path}'", FileError)
     limits.FILE.require(sum(map(len, members.values())), f"The engine for '{path}'", FileError)
-    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal engines give equal files
+    with files.replacing(path) as file:
+        container.write(file, members)
 
 
 def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
-    """All of a file, checked, so that nothing depends on the file afterwards."""
+    """All of a file, checked. The weights of a large one are views of its mapping."""
     with files.reading(path, limits.FILE) as file:
         try:
-            if file.read(len(_ZIP_MAGIC)) != _ZIP_MAGIC:
+            if file.read(len(container.MAGIC)) != container.MAGIC:
                 raise _foreign(path)
-            with zipfile.ZipFile(file) as archive:
-                return _contents(path, archive, os.fstat(file.fileno()).st_size, kind)
+            return _contents(path, container.Reader(file, path), kind)
         except (
             zipfile.BadZipFile,
             CalibrationError,
@@ -100,18 +97,12 @@ def is_engine_file(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str) -> Contents:
-    if _MANIFEST not in archive.namelist():
+def _contents(path: object, archive: container.Reader, kind: str) -> Contents:
+    if _MANIFEST not in archive.sizes:
         raise _foreign(path)
-    members = archive.infolist()
-    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-        raise ValueError("its members have been compressed")
-    if sum(max(member.file_size, member.compress_size) for member in members) > file_size:
-        raise ValueError("its members are larger than the file")
-
-    limits.TEXT.require(archive.getinfo(_MANIFEST).file_size, f"The manifest of '{path}'", FileError)
-    fetch = functools.cache(archive.read)  # which verifies the member's checksum
-    manifest = json.loads(archive.read(_MANIFEST))
+    limits.TEXT.require(archive.sizes[_MANIFEST], f"The manifest of '{path}'", FileError)
+    fetch = functools.cache(archive.read)
+    manifest = json.loads(bytes(archive.read(_MANIFEST)))
     _check_format(path, manifest, kind)
     return Contents(
         inputs=codec.decode(tuple[Spec | SpecWithConditions | SpecWithGaps, ...], manifest["inputs"], fetch),
@@ -129,6 +120,7 @@ def _contents(path: object, archive: zipfile.ZipFile, file_size: int, kind: str)
             name: fetch(f"recipe/{name}") for name in codec.decode(tuple[str, ...], manifest["recipe"], fetch)
         },
         preprocessing=(steps := manifest.get("preprocessing")) and Preprocessing(**steps),
+        mapped=archive.mapped,
     )
 
 

@@ -26,9 +26,11 @@ def encode(value: Any, store: Callable[[str, Blob], str], field: str = "") -> An
     return store(field, value) if isinstance(value, bytes | memoryview) else value
 
 
-def decode(kind: Any, data: Any, fetch: Callable[[str], bytes]) -> Any:
+def decode(kind: Any, data: Any, fetch: Callable[[str], Blob]) -> Any:
     """A value of the annotated kind. Raises ValueError or TypeError if the data is anything else."""
     origin, arguments = get_origin(kind), get_args(kind)
+    if kind == Blob and isinstance(data, str):
+        return fetch(data)
     if origin in (Union, UnionType):
         kind = next((option for option in arguments if _holds(data, option)), arguments[0])
         return decode(kind, data, fetch)
@@ -42,7 +44,7 @@ def decode(kind: Any, data: Any, fetch: Callable[[str], bytes]) -> Any:
     if isinstance(data, dict):
         stored = {name: hint for name, hint in _fields(kind).items() if name in data}  # others have defaults
         return kind(**{name: decode(hint, data[name], fetch) for name, hint in stored.items()})
-    return fetch(data) if kind is bytes else data
+    return bytes(fetch(data)) if kind is bytes else data
 
 
 def _holds(data: Any, kind: Any) -> bool:

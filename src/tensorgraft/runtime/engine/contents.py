@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensorgraft.errors import FileError
 from tensorgraft.preprocessing import Preprocessing
-from tensorgraft.runtime import fork
+from tensorgraft.runtime.engine.container import MappedFile
 from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
 from tensorgraft.summary import Summary
@@ -26,41 +26,6 @@ class Recipe(Protocol):
     def host(self) -> Variant: ...
 
     def to_files(self) -> Mapping[str, Blob]: ...
-
-
-class StoredRecipe:
-    """A recipe from a file. Parsing it takes the whole compiler, so that waits until a build needs it."""
-
-    def __init__(self, files: Mapping[str, Blob], path: object) -> None:
-        self._files, self._path = files, path
-        self._parsed: Recipe | None = None
-
-    @property
-    def parsed(self) -> Recipe:
-        with fork.postponed():  # or a child would find the compiler half imported
-            self._parsed = self._parsed or self._parse()
-        return self._parsed
-
-    def _parse(self) -> Recipe:
-        from tensorgraft.compiler.building import recipe
-
-        try:
-            return recipe.Recipe.from_files({name: bytes(blob) for name, blob in self._files.items()})
-        except MemoryError:
-            raise
-        except Exception as error:  # its parts' parsers share no narrower base
-            raise damaged(self._path, f"its recipe: {error!r:.200}") from error
-
-    def build(
-        self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
-    ) -> tuple[Variant, Summary]:
-        return self.parsed.build(target, gpu, shapes)
-
-    def host(self) -> Variant:
-        return self.parsed.host()
-
-    def to_files(self) -> Mapping[str, Blob]:
-        return self._files
 
 
 def damaged(path: object, problem: object) -> FileError:
@@ -100,3 +65,4 @@ class Contents:
     built: tuple[Built, ...]
     recipe_files: Mapping[str, Blob]
     preprocessing: Preprocessing | None = None
+    mapped: MappedFile | None = field(default=None, compare=False)  # the file that its weights are views of

@@ -1,5 +1,6 @@
 """The path of a call: check the inputs, choose a variant, run it, and hand back the results."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -99,6 +100,9 @@ class Dispatcher:
             return profiling.profile(self.variants.prepare(shapes), call, shapes, self._resources, seconds)
 
     def close(self) -> None:
+        if self._workers.is_current():  # a future's callback: its thread cannot wait for itself
+            threading.Thread(target=self.close, name="tensorgraft-close").start()
+            return
         self._workers.shutdown()
         self.variants.stop(wait=True)
         self._resources.transfers.close()

@@ -11,9 +11,10 @@ from tensorgraft.errors import DeviceError, ModelError
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.engine import archive
+from tensorgraft.runtime.engine import archive, weights
 from tensorgraft.runtime.engine.contents import Built, Contents, Policy, Recipe
 from tensorgraft.runtime.engine.dispatch import Dispatcher
+from tensorgraft.runtime.engine.stored import StoredRecipe
 from tensorgraft.runtime.inputs import arguments, as_shape, check_shapes, named
 from tensorgraft.runtime.variant import Spec, Variant
 from tensorgraft.summary import Summary
@@ -102,20 +103,47 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
         """Time each kernel of a call on these inputs, for about so long, beside the least it could take."""
         return self._open().profile(named(inputs, self.inputs), seconds)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write everything built so far, and the recipe for other devices and shapes."""
+    def load_builds(self) -> None:
+        """Put the weights and kernels on the device now, and not in the first call."""
+        self._open().variants.load_all()
+
+    def save(self, path: str | os.PathLike[str], *, lean: bool = False) -> None:
+        """Write everything built so far, and the recipe for other devices and shapes.
+
+        A `lean` file has the same builds, but its recipe holds rounded weights in place of the float ones.
+        """
         built, recipe = self._open().variants.built, self.recipe.to_files()
-        if not (self.file and sources.is_same(path, self.file)):  # it holds all that its own file does
+        if lean or not (self.file and sources.is_same(path, self.file)):  # else nothing of its file is lost
             sources.require_apart(path, self.made_from)
-        archive.write(
-            path, Contents(self.inputs, self.outputs, self._policy, built, recipe, self.preprocessing)
-        )
+        contents = Contents(self.inputs, self.outputs, self._policy, built, recipe, self.preprocessing)
+        archive.write(path, weights.stored(contents, lean=lean))
 
     def close(self) -> None:
         """Finish submitted work and free all device memory. Results stay valid."""
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher:
             dispatcher.close()
+
+    def __deepcopy__(self, memo: object) -> "Engine":
+        """An engine with device memory of its own. The recipe and the builds never change, and are shared."""
+        built = self._open().variants.built
+        if isinstance(self.recipe, StoredRecipe):
+            self.recipe.require_intact()
+        copy = Engine(
+            self.recipe, self.device, self.inputs, self.outputs, built, self._policy, self.preprocessing
+        )
+        copy.file, copy.made_from = self.file, set(self.made_from)
+        copy.load_builds()
+        return copy
+
+    def __copy__(self) -> "Engine":
+        return self.__deepcopy__({})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An engine goes to another process as the bytes of its file."""
+        from tensorgraft.runtime.engine.file import from_bytes, to_bytes  # which import this module
+
+        return from_bytes, (to_bytes(self), str(self.device))
 
     def __enter__(self) -> Self:
         return self

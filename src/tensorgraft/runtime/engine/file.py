@@ -12,8 +12,9 @@ from tensorgraft import sources
 from tensorgraft.errors import DeviceError
 from tensorgraft.runtime.device import Device, choose, resolve, why_unbuildable
 from tensorgraft.runtime.engine import archive
-from tensorgraft.runtime.engine.contents import Policy, StoredRecipe
+from tensorgraft.runtime.engine.contents import Policy
 from tensorgraft.runtime.engine.engine import Engine
+from tensorgraft.runtime.engine.stored import StoredRecipe
 from tensorgraft.summary import Summary
 
 
@@ -39,12 +40,14 @@ def load(
         "fallback": fallback,
     }
     policy = replace(contents.policy, **{name: value for name, value in options.items() if value is not None})
-    recipe = StoredRecipe(contents.recipe_files, path)
+    recipe = StoredRecipe(contents, path)
     place = _place(path, device, {item.target for item in contents.built}, policy)
     engine = Engine(
         recipe, place, contents.inputs, contents.outputs, contents.built, policy, contents.preprocessing
     )
     engine.file = Path(located(path)).absolute()
+    if contents.mapped:  # from now on, only rebuilding and saving read the file
+        engine.load_builds()
     return engine
 
 
@@ -85,7 +88,9 @@ def from_bytes(data: bytes, device: str, **options: Any) -> Engine:
     """`options` are those of `load`."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.tge")).write_bytes(data)
-        return load(path, device, **options)
+        engine = load(path, device, **options)
+    engine.file, engine.made_from = None, set()
+    return engine
 
 
 def located(path: str | os.PathLike[str]) -> str | os.PathLike[str]:

@@ -10,6 +10,7 @@ from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.executor import Executor, HostExecutor, Workspace
 from tensorgraft.runtime.plan import Plan
+from tensorgraft.runtime.variant import Blob
 from tensorgraft.transfer.manager import TransferManager
 
 
@@ -19,7 +20,7 @@ class Resources:
         device.platform.collect()
         self.transfers = TransferManager(device)
         self._workspaces: dict[int, Workspace] = {}
-        self._weights: weakref.WeakValueDictionary[bytes, DeviceArray] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[Blob, DeviceArray] = weakref.WeakValueDictionary()
         self._uploading = fork.safe(threading.Lock())
 
     def workspace(self, stream: int) -> Workspace:
@@ -39,7 +40,7 @@ class Resources:
 
         return HostExecutor(plan, InterpretedPlan(plan).run)
 
-    def _upload(self, weights: bytes) -> DeviceArray:
+    def _upload(self, weights: Blob) -> DeviceArray:
         with self._uploading:
             array = self._weights.get(weights)
             if array is None:

@@ -94,12 +94,20 @@ class Variants:
         """The variant for these shapes, if one is built."""
         for entry in self._entries:
             if entry.built.target == self._target and _fits(entry.built.variant, shapes):
-                if entry.runner is None:
-                    with self._loading:
-                        entry.runner = entry.runner or self._load(entry.built.variant)
-                entry.runner.used = time.monotonic()
-                return entry.runner
+                runner = entry.runner or self._runner_of(entry)
+                runner.used = time.monotonic()
+                return runner
         return None
+
+    def load_all(self) -> None:
+        for entry in self._entries:
+            if entry.built.target == self._target:
+                self._runner_of(entry)
+
+    def _runner_of(self, entry: _Entry) -> Runner:
+        with self._loading:
+            entry.runner = entry.runner or self._load(entry.built.variant)
+            return entry.runner
 
     def _load(self, variant: Variant) -> Runner:
         with fork.postponed():

@@ -1,0 +1,55 @@
+"""The recipe of an engine that was loaded from a file."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tensorgraft.runtime.engine import weights
+from tensorgraft.runtime.engine.contents import Contents, Recipe, damaged
+from tensorgraft.runtime.inputs import Shape
+from tensorgraft.runtime.variant import Blob, Variant
+from tensorgraft.summary import Summary
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.cuda.driver import Gpu
+
+_FROM_LEAN = "It was rebuilt from the rounded weights of a lean file."
+
+
+class StoredRecipe:
+    """Parsing it takes the whole compiler, so that waits until a build needs it."""
+
+    def __init__(self, contents: Contents, path: object) -> None:
+        self._files, self._mapped, self._path = contents.recipe_files, contents.mapped, path
+
+    @cached_property
+    def parsed(self) -> Recipe:
+        from tensorgraft.compiler.building import recipe
+
+        files = self.to_files()
+        try:
+            return recipe.Recipe.from_files({name: bytes(blob) for name, blob in weights.unpacked(files)})
+        except MemoryError:
+            raise
+        except Exception as error:  # its parts' parsers share no narrower base
+            raise damaged(self._path, f"its recipe: {error!r:.200}") from error
+
+    def build(
+        self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
+    ) -> tuple[Variant, Summary]:
+        variant, summary = self.parsed.build(target, gpu, shapes)
+        notes = (_FROM_LEAN,) if weights.is_lean(self._files) else ()
+        return variant, replace(summary, notes=summary.notes + notes)
+
+    def host(self) -> Variant:
+        return self.parsed.host()
+
+    def to_files(self) -> Mapping[str, Blob]:
+        self.require_intact()
+        return self._files
+
+    def require_intact(self) -> None:
+        """Call this before reading what is mapped from the file, the weights of its builds too."""
+        if self._mapped:
+            self._mapped.require_unchanged()

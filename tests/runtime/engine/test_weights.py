@@ -1,0 +1,99 @@
+"""How much of a model's weights an engine file holds, and what depends on the file once it is loaded."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tensorgraft as tg
+from tests import models
+
+WIDTH = 512
+
+
+def network():
+    b = models.Builder()
+    gains = np.exp(b.random.normal(size=(WIDTH, 1)))  # which the next layer's small weights undo
+    first, second = (b.random.normal(0, WIDTH**-0.5, (WIDTH, WIDTH)) for _ in range(2))
+    x = b.op("Relu", b.op("Gemm", b.input("x", ("batch", WIDTH)), np.float32(first * gains), transB=1))
+    x = b.op("Relu", b.op("MatMul", x, np.float32(second / gains)))
+    return b.model(b.op("MatMul", x, b.weight(WIDTH, WIDTH, scale=WIDTH**-0.5), name="last", outputs=["y"]))
+
+
+MODEL = network()
+SIZE = MODEL.ByteSize()
+X = models.feeds(MODEL, batch=64)["x"]
+Y = models.run(MODEL, {"x": X})["y"]
+
+
+def error(y):
+    return np.linalg.norm(y - Y) / np.linalg.norm(Y)
+
+
+def float_answer(path):
+    return models.run(tg.load(path, "cpu").recipe.host().steps[0].onnx, {"x": X})["y"]
+
+
+@pytest.fixture(scope="module")
+def int8():
+    return tg.compile(MODEL, calibration=X, precision="int8", device="cpu", check=False)
+
+
+def test_a_default_file_holds_the_float_weights_exactly(int8, tmp_path):
+    int8.save(path := tmp_path / "model.tge")
+    assert path.stat().st_size < 1.2 * SIZE
+    np.testing.assert_array_equal(float_answer(path), Y)
+    tg.load(path, "cpu").save(again := tmp_path / "again.tge")
+    assert again.read_bytes() == path.read_bytes()
+
+
+def test_weights_that_the_host_and_the_recipe_share_are_stored_once(tmp_path):
+    tg.compile(MODEL, device="cpu", exclude_ops=["Gemm", "MatMul"]).save(path := tmp_path / "model.tge")
+    assert path.stat().st_size < 1.01 * SIZE
+
+
+def test_a_lean_file_answers_alike_and_rebuilds_nearly_as_exactly(int8, tmp_path):
+    int8.save(full := tmp_path / "full.tge")
+    int8.save(lean := tmp_path / "lean.tge", lean=True)
+    assert lean.stat().st_size < 0.6 * SIZE
+    np.testing.assert_array_equal(tg.load(lean, "cpu")(X), int8(X))
+    assert error(float_answer(lean)) < error(int8(X)) / 2
+
+    loaded = tg.load(full, "cpu")
+    with pytest.raises(tg.FileError, match="also an input"):
+        loaded.save(full, lean=True)
+    loaded.save(again := tmp_path / "again.tge", lean=True)
+    assert again.read_bytes() == lean.read_bytes()
+
+    variant, summary = tg.load(lean, "cpu").recipe.build("cpu", None, {"x": X.shape})
+    assert "lean file" in summary.notes[-1]
+    assert error(models.run(variant.steps[0].onnx, {"x": X})["y"]) < 1.2 * error(int8(X))
+
+
+def test_a_lean_file_does_not_round_what_runs_in_float32(tmp_path):
+    tg.compile(MODEL, precision="fp32", device="cpu").save(path := tmp_path / "model.tge", lean=True)
+    np.testing.assert_array_equal(float_answer(path), Y)
+
+
+def test_loading_maps_the_weights(tmp_path):
+    tg.compile(MODEL, precision="fp32", device="cpu").save(path := tmp_path / "model.tge")
+    tracemalloc.start()
+    try:
+        engine = tg.load(path, "cpu")
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < SIZE / 10 and error(engine(X)) < 1e-5
+
+
+def test_a_mapped_file_may_be_replaced_and_overwriting_it_stops_only_rebuilds(int8, tmp_path):
+    int8.save(path := tmp_path / "model.tge")
+    renamed_over = tg.load(path, "cpu")
+    int8.save(path)
+    overwritten = tg.load(path, "cpu")
+    path.write_bytes(b"in place")
+    for engine in (renamed_over, overwritten):
+        np.testing.assert_array_equal(engine(X), int8(X))
+    renamed_over.save(tmp_path / "copy.tge")
+    with pytest.raises(tg.FileError, match="written over"):
+        overwritten.save(tmp_path / "copy.tge")
