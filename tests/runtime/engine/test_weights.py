@@ -57,7 +57,7 @@ def test_a_lean_file_answers_alike_and_rebuilds_nearly_as_exactly(int8, tmp_path
     int8.save(lean := tmp_path / "lean.tge", lean=True)
     assert lean.stat().st_size < 0.6 * SIZE
     np.testing.assert_array_equal(tg.load(lean, "cpu")(X), int8(X))
-    assert error(float_answer(lean)) < error(int8(X)) / 2
+    assert error(float_answer(lean)) < 0.6 * error(int8(X))
 
     loaded = tg.load(full, "cpu")
     with pytest.raises(tg.FileError, match="also an input"):

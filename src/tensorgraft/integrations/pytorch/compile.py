@@ -121,9 +121,9 @@ class CompiledModule(GraftedModel):
         results = self._answer(list(named(inputs, self.inputs).values()))
         return {name: results[place] for name, place in self._places.items()}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, lean: bool = False) -> None:
         self._require_current((torch.empty(0),) * len(self.inputs))
-        self.grafted.save(path, self._with_conditions)
+        self.grafted.save(path, self._with_conditions, lean=lean)
 
     def _with_conditions(self, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
         *others, last = inputs

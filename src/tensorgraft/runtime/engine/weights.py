@@ -25,7 +25,7 @@ _EXACT, _ROUNDED = ".exact", ".rounded"  # endings of the names of packed tensor
 
 _LEAST_APART = 1 << 14  # bytes in a tensor; ONNX Runtime needs shapes and axes inside the model
 # The fewest rounding steps in one standard deviation of a weight. INT8 with a scale a row has about 32.
-_STEPS = {"int8": 32, "fp8": 32, "bf16": 2048, "fp16": 2048, "tf32": 2048}
+_STEPS = {"int8": 40, "fp8": 40, "bf16": 2048, "fp16": 2048, "tf32": 2048}
 _SAMPLE = 1 << 16  # bytes of a plane that show whether it compresses
 
 
