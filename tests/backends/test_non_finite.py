@@ -6,6 +6,8 @@ import onnxruntime
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.backends.registry import backend_for
+from tensorgraft.runtime.device import resolve
 
 DEVICES = ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 IMAGE = "float[N, 3, 4, 4] x"
@@ -67,7 +69,7 @@ def test_only_the_faulty_sample_is_nan(batch, device):
 def test_it_shows_in_other_precisions_and_through_a_max_pool(precision, pins, device):
     pool = "  d = MaxPool <kernel_shape = [2, 2]> (c)"
     proto = model(IMAGE, "float[N, 16, 1, 1] d", FEATURES.format("x") + pool)
-    if precision == "fp8" and tg.runtime.device.resolve(device).target in ("sm_80", "sm_86", "sm_87"):
+    if precision == "fp8" and not backend_for(resolve(device).target).scheme.float8:
         pytest.skip("needs fp8")
     engine, feed = compiled(proto, device, precision, layer_precisions=pins), noise(proto, 3)
     for value in np.nan, np.inf:

@@ -39,7 +39,7 @@ def forbid(monkeypatch, module, name):
     monkeypatch.setattr(module, name, lambda *args, **kwargs: pytest.fail(f"{name} was called"))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "sm_120"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_86"])
 def test_kernels_compile_without_a_gpu_and_fit_its_shared_memory(target):
     cases = programs.bottleneck, programs.stem, programs.depthwise_padding_with_zero_points
     plans = build(

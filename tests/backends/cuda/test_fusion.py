@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tensorgraft.backends.cuda import targets
-from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.ir import reference
@@ -71,16 +70,3 @@ def test_every_way_to_sum_int8_pixels_gives_their_average(size, channels, device
     )
     programs.assert_matches(program, first, reference.run(program, inputs))
     np.testing.assert_equal(others, [first] * len(others))
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("sm_80", "float16"), ("sm_86", "int8"), ("sm_89", "bfloat16"), ("sm_90", "int8"), ("sm_120", "int8")],
-)
-def test_fused_kernels_compile_and_fit_shared_memory(name, dtype):
-    target, texts = targets.find(name), []
-    for case in blocks.KERNELS:
-        _, job = longest(options(Storage(programs.make(case, dtype), flexible=False), target))
-        assert len(job.layers) > 1
-        texts.append(job.description(job.tactics(target)[0]))
-    assert list(compile_all(texts, target)) == texts

@@ -38,6 +38,8 @@ def device(request):
     scope="module", params=["int8", "float8_e4m3fn", "float16", "bfloat16", "float32", "tf32", "flexible"]
 )
 def built(request, device):
+    if request.param == "float8_e4m3fn" and not targets.find(resolve(device).target).float8:
+        pytest.skip("needs fp8")
     dtype = {"tf32": "float32", "flexible": "int8"}.get(request.param, request.param)
     made = [programs.make(case, dtype, tf32=request.param == "tf32") for case in programs.CASES]
     plans = plans_for(device, made, stock={} if request.param == "flexible" else None)
@@ -47,6 +49,18 @@ def built(request, device):
 @pytest.mark.parametrize("case", programs.CASES)
 def test_kernel_matches_the_reference(case, built, device):
     assert_runs_right(*built[case], device)
+    if device == "cuda":  # the interpreter would take too long
+        assert_samples_stay_apart(*built[case], device)
+
+
+def assert_samples_stay_apart(program, plan, device):
+    """NaN in the middle sample changes neither of the others."""
+    inputs = programs.inputs(program, BATCH)
+    clean = run(plan, inputs, device)
+    for array in (array for array in inputs if array.dtype.kind == "f"):
+        array.reshape(BATCH, -1)[1] = np.nan
+    for before, after in zip(clean, run(plan, inputs, device), strict=True):
+        np.testing.assert_equal(after.reshape(BATCH, -1)[::2], before.reshape(BATCH, -1)[::2])
 
 
 def each_way(program, device, limit):

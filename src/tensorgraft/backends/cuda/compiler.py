@@ -16,13 +16,14 @@ from tensorgraft.runtime import cpus
 from tensorgraft.runtime.plan import INTERPRETER, Kernel
 
 _log = logging.getLogger(__name__)
+_TENSOR_MEMORY_COLUMNS = 512  # of an SM of sm_100 to sm_110
 _MOST_WORKERS = 32  # each takes some 300 MB
 
 
 def compile_all(descriptions: Iterable[str], target: Target) -> dict[str, Kernel]:
     """The kernel for each description that can run on the target.
 
-    Left out are those that need too much shared memory, and optional ones that this Triton cannot compile.
+    Left out are those that need too much shared or tensor memory, and optional ones that Triton rejects.
     """
     require(target.name)
     if target.name == INTERPRETER:
@@ -33,7 +34,8 @@ def compile_all(descriptions: Iterable[str], target: Target) -> dict[str, Kernel
     for text, entry in entries.items():
         if found := entry or compiled[text]:
             fields = json.loads(found)
-            kernels[text] = Kernel(**fields | {"code": base64.b64decode(fields["code"])})
+            if fields.pop("tensor_memory_columns") <= _TENSOR_MEMORY_COLUMNS:
+                kernels[text] = Kernel(**fields | {"code": base64.b64decode(fields["code"])})
     return {text: kernel for text, kernel in kernels.items() if kernel.shared_bytes <= target.shared_bytes}
 
 

@@ -68,6 +68,7 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
         "code": base64.b64encode(done.asm["cubin"]).decode(),
         "threads": 32 * done.metadata.num_warps,
         "shared_bytes": done.metadata.shared,
+        "tensor_memory_columns": done.metadata.tmem_size or 0,
     }
 
 
