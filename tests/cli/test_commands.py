@@ -131,7 +131,10 @@ def test_a_calibration_file_serves_build_and_export():
         "passed",
         "fp32",
     )
-    assert parsed(f"export {options} --format tensorrt-cache -o cache")["check"]["status"] == "unchecked"
+    assert (
+        parsed(f"export {options} --no-check --format tensorrt-cache -o cache")["check"]["status"]
+        == "unchecked"
+    )
     assert Path("cache").read_text().startswith("TRT-")
     assert parsed("export model.tge -o qdq.onnx") == summary
 

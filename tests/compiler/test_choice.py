@@ -38,7 +38,7 @@ def test_the_summary_gives_the_times():
 def test_without_data_the_models_own_types_stay():
     model = networks.chain(depth=3)
     summary = auto(model, calibration=None, example_inputs=networks.data(model), device="interpreter")
-    assert (summary.precision, summary.check.status) == ("fp32", "not needed")
+    assert (summary.precision, summary.check.status) == ("fp32", "passed")
 
 
 def test_where_nothing_can_be_timed_the_summary_says_so():

@@ -5,7 +5,8 @@ import tensorgraft as tg
 from tests import models, networks
 
 RESNET = models.resnet()
-DATA = networks.data(RESNET)
+# Images differ in colour. White noise alone would average out to nearly the same logits for all.
+DATA = networks.data(RESNET) + np.random.default_rng(0).standard_normal((64, 3, 1, 1), np.float32)
 FREE = networks.chain(depth=2, shape=("batch", 16, "height", "width"))
 
 
@@ -46,7 +47,7 @@ def test_an_engine_for_an_absent_gpu_is_checked_by_simulation_and_still_runs_on_
     assert (engine.summary().device, engine.summary().precision) == ("sm_90", "int8")
     assert engine.summary().check.detail.startswith("a simulation for sm_90")
     assert networks.error(engine, model, x) < 0.05
-    assert (engine.summary().device, engine.summary().check.status) == ("cpu", "unchecked")
+    assert (engine.summary().device, engine.summary().precision) == ("cpu", "fp32")
 
 
 @pytest.mark.parametrize("device", ["cpu", "interpreter"])

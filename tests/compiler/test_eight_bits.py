@@ -17,6 +17,7 @@ from tensorgraft.ir.tensor import FLOAT8, FLOAT16, INT8
 from tests import encoders, models, networks
 
 DATA, NEW = encoders.padded(96), encoders.padded(4, seed=1)
+LOOSE = {"metric": "relative", "tolerance": 0.2}
 
 
 def decided(model, precision, target="sm_90", data=DATA, **options):
@@ -63,7 +64,7 @@ def test_products_read_8_bits_and_the_residual_stream_keeps_16(precision, dtype,
 )
 def test_the_cpu_runs_an_encoder_in_int8(style):
     model = encoders.text(**style)
-    engine = tg.compile(model, calibration=DATA, precision="int8", device="cpu")
+    engine = tg.compile(model, calibration=DATA, precision="int8", device="cpu", metric="relative")
     summary = engine.summary()
     assert (summary.check.status, summary.check.raised) == ("passed", ())
     assert summary.mac_fraction["int8"] > 0.9
@@ -129,7 +130,7 @@ def test_fp8_needs_calibration():
 def test_a_saved_fp8_engine_runs_again_and_is_rebuilt_in_float_for_the_cpu(tmp_path):
     pytest.importorskip("triton")
     model = encoders.text()
-    engine = tg.compile(model, calibration=DATA, precision="fp8", device="interpreter", tolerance=0.2)
+    engine = tg.compile(model, calibration=DATA, precision="fp8", device="interpreter", **LOOSE)
     engine.save(tmp_path / "model.tge")
     assert engine.summary().mac_fraction["fp8"] > 0.9
     assert (
@@ -143,7 +144,7 @@ def test_a_saved_fp8_engine_runs_again_and_is_rebuilt_in_float_for_the_cpu(tmp_p
 @pytest.mark.parametrize("style", [{"norm": "pieces", "opset": 13}, {"opset": 21}], ids=str)
 def test_fp8_is_exported_as_standard_onnx(tmp_path, style):
     model, path = encoders.text(**style), tmp_path / "fp8.onnx"
-    tg.export(model, path, calibration=DATA, precision="fp8", tolerance=0.2)
+    tg.export(model, path, calibration=DATA, precision="fp8", **LOOSE)
     exported = onnx.load(path)
     onnx.checker.check_model(exported, full_check=True)
     weights = [t for t in exported.graph.initializer if len(t.dims) == 2 and t.dims[0] != encoders.WORDS]

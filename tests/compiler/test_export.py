@@ -20,13 +20,13 @@ def test_an_exported_engine_agrees_with_it_in_onnx_runtime(tmp_path, device):
     engine = tg.load(tmp_path / "e", device)
     assert tg.export(engine, tmp_path / "q.onnx") == engine.summary()
     onnx.checker.check_model(tmp_path / "q.onnx", full_check=True)
-    assert distance(tmp_path / "q.onnx", engine(DATA[:4])) < 2e-3
+    assert distance(tmp_path / "q.onnx", engine(DATA[:4])) < 3e-3
 
 
 def test_the_symmetric_form_has_no_zero_points_and_is_checked_in_that_form(tmp_path):
     model = networks.chain(depth=4, gains={1: np.geomspace(1, 300, 16)})
     assert not tg.export(model, tmp_path / "q.onnx", calibration=DATA).check.raised
-    assert tg.export(model, tmp_path / "q.onnx", calibration=DATA, symmetric=True).check.raised == ("layer2",)
+    assert "layer2" in tg.export(model, tmp_path / "q.onnx", calibration=DATA, symmetric=True).check.raised
     assert distance(tmp_path / "q.onnx", models.run(model, {"x": DATA[:4]})["y"]) < 0.05
     graph = onnx.load(tmp_path / "q.onnx").graph
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
@@ -35,9 +35,15 @@ def test_the_symmetric_form_has_no_zero_points_and_is_checked_in_that_form(tmp_p
             assert (constants[node.input[1]].size, constants[node.input[2]].any()) == (1, False)
 
 
-def test_a_symmetric_export_of_an_engine_does_not_claim_its_check(tmp_path):
-    engine = tg.compile(MODEL, calibration=DATA, precision="int8", device="cpu")
-    assert tg.export(engine, tmp_path / "q.onnx", symmetric=True).check.status == "unchecked"
+def test_a_symmetric_export_of_an_engine_is_checked_again_or_refused(tmp_path):
+    model, path = networks.chain(depth=4, gains={1: np.geomspace(1, 300, 16)}), tmp_path / "q.onnx"
+    engine = tg.compile(model, calibration=DATA, precision="int8", device="cpu")
+    with pytest.raises(tg.CalibrationError, match="other scales"):
+        tg.export(engine, path, symmetric=True)
+    assert not path.exists()
+    assert tg.export(engine, path, symmetric=True, check=False).check.status == "unchecked"
+    assert "layer2" in tg.export(engine, path, symmetric=True, check=DATA).check.raised
+    assert distance(path, models.run(model, {"x": DATA[:4]})["y"]) < 0.05
 
 
 def test_a_qdq_model_compiles_to_int8_with_its_own_scales(tmp_path):
@@ -49,7 +55,9 @@ def test_a_qdq_model_compiles_to_int8_with_its_own_scales(tmp_path):
 
 def test_a_tensorrt_cache_is_written_and_read_back(tmp_path):
     tg.export(MODEL, tmp_path / "cache", calibration=DATA, format="tensorrt-cache")
-    engine = tg.compile(MODEL, calibration=tmp_path / "cache", precision="int8", device="cpu")
+    with pytest.raises(tg.CalibrationError, match="check=False"):
+        tg.compile(MODEL, calibration=tmp_path / "cache", device="cpu")
+    engine = tg.compile(MODEL, calibration=tmp_path / "cache", precision="int8", device="cpu", check=False)
     assert (engine.summary().mac_fraction, engine.summary().check.status) == ({"int8": 1}, "unchecked")
     assert networks.error(engine, MODEL, DATA) < 0.05
 

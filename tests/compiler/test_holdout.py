@@ -19,9 +19,11 @@ def sifted(count, batch, width=1, first="batch"):
     return used, [int(n) for piece in held.batches() for n in piece["x"][:, 0]]
 
 
-@pytest.mark.parametrize(("count", "kept"), [(3, 1), (125, 31), (3000, 128)])
-def test_each_sample_either_calibrates_or_judges(count, kept):
-    used, held = sifted(count, 7)
+@pytest.mark.parametrize(
+    ("count", "width", "kept"), [(3, 1, 1), (125, 1, 31), (3000, 4096, 128), (9000, 1, 2048)]
+)
+def test_each_sample_either_calibrates_or_judges(count, width, kept):
+    used, held = sifted(count, 7, width)
     assert sorted(used + held) == list(range(count))
     assert len(held) == kept
 
@@ -37,8 +39,9 @@ def test_sorted_or_periodic_data_is_sampled_evenly():
         assert counts.min() > 0.6 * counts.max()
 
 
-def test_large_samples_are_kept_in_bounded_memory():
-    assert len(sifted(60, 2, width=1 << 20)[1]) == 8
+def test_large_samples_are_kept_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr("tensorgraft.compiler.holdout._MOST_BYTES", 32 << 10)
+    assert len(sifted(60, 2, width=1 << 10)[1]) == 8
 
 
 def test_a_fixed_batch_is_held_out_whole():

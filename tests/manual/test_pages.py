@@ -52,10 +52,10 @@ def test_the_readme_lists_every_page():
 
 def test_the_architecture_lists_the_packages_in_the_order_that_is_enforced():
     (contract,) = pages.PROJECT["tool"]["importlinter"]["contracts"]
-    layers = [name for layer in contract["layers"] for name in layer.split(" | ")]
+    layers = [name for layer in contract["layers"] for name in re.split(r" [|:] ", layer)]
     table = pages.prose(ARCHITECTURE).partition("## Packages")[2].partition("\n## ")[0]
     packages = [name for name in layers if (ROOT / "src" / "tensorgraft" / name).is_dir()]
-    assert re.findall(r"(?m)^\| `(\w+)`", table) == packages
+    assert list(dict.fromkeys(re.findall(r"(?m)^\| `(\w+)[`/]", table))) == packages
 
 
 def test_the_architecture_names_only_files_and_code_that_exist():

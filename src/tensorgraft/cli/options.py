@@ -34,7 +34,7 @@ Pin = Annotated[Texts, Option(metavar="NODE=PRECISION", help="Fix the precision 
 
 Check = Annotated[bool, Option(help="Compare the result with the float model, and repair it.")]
 CheckData = Annotated[Path | None, Option(help="Data to check on, in place of held-out calibration data.")]
-Metric = Annotated[str, Option(help="auto, top1 or relative.")]
+Metric = Annotated[str, Option(help="auto, top1, detection, segmentation, embedding, psnr or relative.")]
 Tolerance = Annotated[float | None, Option(help="The largest error that passes.")]
 
 Resize = Annotated[str | None, Option(metavar="SIZE", help="Images: the shorter side, or HEIGHTxWIDTH.")]

@@ -2,16 +2,18 @@
 
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tensorgraft import sources
 from tensorgraft.compiler.building.recipe import Recipe
-from tensorgraft.compiler.check_data import collector_for, read_batches
+from tensorgraft.compiler.checked_calibration import calibrate_model
 from tensorgraft.compiler.compile import compile
 from tensorgraft.compiler.frameworks import hosting, is_pytorch
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.prepared_model import Model, open_model
 from tensorgraft.compiler.request import Names, Request
+from tensorgraft.compiler.variety import Variety
 from tensorgraft.graph.signature import signature
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.calibration import Calibration
@@ -33,21 +35,22 @@ def calibrate(
     outputs: Names | None = None,
     preprocessing: Preprocessing | None = None,
     uint8_images: bool | Names = False,
+    check: Any = True,
 ) -> Calibration:
     """Statistics of the model on the data, for any number of builds with any method, precision or device.
 
     The arguments are as in `compile`, which must get the same `inputs`, `outputs` and `uint8_images`.
-    Only a `torch.nn.Module` needs `example_inputs`.
+    Only a `torch.nn.Module` needs `example_inputs`. Unless `check` is False, the default int8 builds for the
+    CPU and for GPUs are checked and repaired here, so that they need no data later.
     """
     request = Request(
         example_inputs=example_inputs, calibration=calibration, inputs=inputs, outputs=outputs,
-        preprocessing=preprocessing, uint8_images=uint8_images,
+        preprocessing=preprocessing, uint8_images=uint8_images, check=check,
     )  # fmt: skip
     if is_pytorch(model) and (host := hosting(model)):
         found: Calibration = host.calibrate(model, request)
         return found
-    graph, _ = open_model(model, request)
-    return collector_for(graph, request)(read_batches(calibration, signature(graph)[0], request))
+    return calibrate_model(open_model(model, request)[0], request)
 
 
 class LiveCalibration:
@@ -63,6 +66,7 @@ class LiveCalibration:
         self._float = Engine(Recipe(graph), CPU, self._inputs, outputs, policy=Policy(build_at_runtime=False))
         self._recorder = Recorder(graph)
         self._held = HoldOut(self._inputs)
+        self._variety = Variety()
         self._lock = fork.safe(threading.Lock())
 
     def __call__(self, *inputs: Any) -> Any:
@@ -76,16 +80,18 @@ class LiveCalibration:
         return results
 
     def calibration(self) -> Calibration:
-        """The statistics so far."""
-        return self._recorder.calibration()
+        """The statistics so far. The held-out calls stay with them in memory, to check builds on."""
+        with self._lock:
+            kept = self._held.batches()
+        return replace(self._recorder.calibration(), kept=kept)
 
     def compile(self, **options: Any) -> Engine:
         """The INT8 engine for the traffic so far, which may go on. `options` are those of `compile`."""
-        with self._lock:
-            samples = self._held.batches() if self._held.independent else True
-        defaults: dict[str, Any] = {"calibration": self.calibration(), "precision": "int8", "check": samples}
-        if options.get("check") is True:
-            del options["check"]
+        defaults: dict[str, Any] = {"calibration": self.calibration(), "precision": "int8"}
+        if options.get("check", True) is True:
+            with self._lock:
+                self._variety.require()
+                options["check"] = self._held.batches()
         return compile(self._model, **defaults | self._options | options)
 
     def _record(self, inputs: Any) -> None:
@@ -93,6 +99,6 @@ class LiveCalibration:
         if not is_recordable(batch):
             return
         with self._lock:
-            pieces = list(self._held.sift([batch]))
+            pieces = list(self._held.sift(self._variety.watch([batch])))
         for piece in pieces:
             self._recorder.record(piece)

@@ -1,9 +1,10 @@
-"""What the caller's data yields: scales to build with, and samples to judge by."""
+"""What the caller's data yields: scales to build with, and samples to check on."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from tensorgraft.compiler.building.outline import batched_inputs
 from tensorgraft.compiler.building.recipe import NO_DATA, Scales
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.request import Request
+from tensorgraft.compiler.variety import Variety
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize import saved
@@ -33,7 +35,8 @@ class CheckData:
     shapes: Shapes | None = None  # of the data's first batch
     samples: Sequence[Batch] = ()
     source: str = NO_DATA.detail  # what the samples are, or why there are none
-    real: bool = True  # False for random numbers, which can show an overflow and nothing else
+    # An example may be noise too. Neither is fair to 8-bit ranges, and noise shows only gross errors.
+    kind: Literal["data", "example", "noise"] = "data"
 
 
 def gather(
@@ -41,11 +44,14 @@ def gather(
 ) -> CheckData:
     """Read the calibration data and the data to check on, each once."""
     inputs = signature(model)[0]
-    from_file = saved.read(request.calibration, model)
-    found = CheckData(scales=from_file or own_scales)
+    finished = saved.read(request.calibration, model)
+    found = CheckData(scales=finished or own_scales)
+    if isinstance(finished, Calibration) and finished.kept:
+        samples, source = finished.kept, f"{_count(finished.kept)} of the calibration"
+        found = CheckData(replace(finished, kept=()), shapes_of(samples[0]), samples, source)
     if not isinstance(request.check, bool):
         found = _checked_on(found, request.check, inputs, request)
-    if request.calibration is not None and from_file is None:
+    if request.calibration is not None and finished is None:
         found = _with_data(found, inputs, request, collector or collector_for(model, request))
     if request.needs_scales and found.scales is None:
         raise CalibrationError(
@@ -55,34 +61,63 @@ def gather(
     return replace(found, samples=(), source="the check was turned off") if request.check is False else found
 
 
+def calibrated(inputs: Sequence[Spec], request: Request, collector: Collector) -> Calibration:
+    """Statistics of all of the request's data, with some of its samples kept in memory to check on."""
+    held, variety = HoldOut(inputs, share=1), Variety()
+
+    def keeping(stream: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in variety.watch(stream):
+            held.keep(batch)
+            yield batch
+
+    calibration = collector(keeping(read_batches(request.calibration, inputs, request)))
+    if request.check is True:
+        variety.require()
+        return replace(calibration, kept=held.batches())
+    return (
+        calibration
+        if request.check is False
+        else replace(calibration, kept=samples_from(request.check, inputs, request))
+    )
+
+
 def samples_from(data: object, inputs: Sequence[Spec], request: Request) -> Sequence[Batch]:
     """As much of the data as an accuracy check keeps."""
     return _checked_on(CheckData(), data, inputs, request).samples
 
 
 def with_stand_ins(
-    check_data: CheckData, inputs: Sequence[Spec], example: Batch | None, shapes: Shapes
+    found: CheckData, inputs: Sequence[Spec], example: Batch | None, shapes: Shapes, request: Request
 ) -> CheckData:
-    """Something to try 16 bits on when there is no data. Neither kind would be fair to 8-bit ranges."""
+    """Something to check a float engine on when there is no data: the example, or else noise."""
     if example is not None and count_samples(example):
-        found = _all_judge(check_data, iter([example]), inputs, "the example inputs")
-        return replace(found, source=f"{found.source}; real data could still overflow")
+        found = _all_judge(
+            found, iter([example]), inputs, "the example inputs", few=not request.may_use_16_bits
+        )
+        return replace(found, kind="example")
     small = {name: (_RANDOM_SAMPLES, *shapes[name][1:]) for name in batched_inputs(inputs, shapes)}
-    return replace(check_data, samples=[stand_in(inputs, {**shapes, **small})], real=False)
+    noise = stand_in(inputs, {**shapes, **small})
+    return replace(found, samples=[noise], source="random inputs, as no data was given", kind="noise")
 
 
 def stand_in(inputs: Sequence[Spec], shapes: Shapes, samples: Sequence[Batch] = ()) -> Batch:
-    """A batch of these shapes: real values repeated if there are any, else noise, or zeros for integers."""
+    """A batch of these shapes: real values repeated if there are any, else noise.
+
+    Integers may be indices or masks, so matrices of them hold 0 and 1, and vectors 0.
+    """
     random = np.random.default_rng(0)
 
     def values(spec: Spec) -> np.ndarray:
+        shape = shapes[spec.name]
         if samples:
-            return np.resize(samples[0][spec.name], shapes[spec.name])
+            return np.resize(samples[0][spec.name], shape)
         if "float" in spec.dtype:
-            return np.asarray(random.standard_normal(shapes[spec.name], np.float32), spec.dtype)
+            return np.asarray(random.standard_normal(shape, np.float32), spec.dtype)
         if spec.dtype == "uint8":
-            return random.integers(0, 256, shapes[spec.name], np.uint8)
-        return np.full(shapes[spec.name], "0" if spec.dtype == "object" else 0, spec.dtype)
+            return random.integers(0, 256, shape, np.uint8)
+        if len(shape) > 1 and spec.dtype != "object":
+            return np.broadcast_to(np.arange(shape[-1]) < 0.75 * shape[-1], shape).astype(spec.dtype)
+        return np.full(shape, "0" if spec.dtype == "object" else 0, spec.dtype)
 
     return {spec.name: values(spec) for spec in inputs}
 
@@ -117,8 +152,9 @@ def _with_data(found: CheckData, inputs: Sequence[Spec], request: Request, colle
     if request.may_use_scales and found.scales is None:
         if not must_judge:
             return replace(found, scales=collector(stream))
-        held = HoldOut(inputs)
-        scales = collector(held.sift(stream))
+        held, variety = HoldOut(inputs), Variety()
+        scales = collector(held.sift(variety.watch(stream)))
+        variety.require()
         samples = held.batches()
         kind = "held out from calibration" if held.independent else "of the calibration, for want of more"
         return replace(found, scales=scales, samples=samples, source=f"{_count(samples)} {kind}")
@@ -130,7 +166,7 @@ def _with_data(found: CheckData, inputs: Sequence[Spec], request: Request, colle
         if found.scales is None and (other := next(others, None)) is not None:
             found = replace(found, scales=collector(_then_held(other, others, held)))
         return _judging(found, held, others, "the data")
-    return found
+    return _all_judge(found, iter([first]), inputs, "the data", few=True) if must_judge else found
 
 
 def _then_held(first: Batch, others: Iterator[Batch], held: HoldOut) -> Iterator[Batch]:
@@ -143,8 +179,11 @@ def _checked_on(found: CheckData, data: object, inputs: Sequence[Spec], request:
     return _all_judge(found, read_batches(data, inputs, request, "check"), inputs, "the check data")
 
 
-def _all_judge(found: CheckData, stream: Iterator[Batch], inputs: Sequence[Spec], name: str) -> CheckData:
-    held = HoldOut(inputs, share=1)
+def _all_judge(
+    found: CheckData, stream: Iterator[Batch], inputs: Sequence[Spec], name: str, *, few: bool = False
+) -> CheckData:
+    """`few` samples are enough to show a fault of the compiler's, which is all that fp32 can have."""
+    held = HoldOut(inputs, share=1, most=_RANDOM_SAMPLES if few else None)
     return _judging(found, held, held.sift(stream), name)
 
 

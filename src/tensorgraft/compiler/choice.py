@@ -58,7 +58,7 @@ def fastest(accuracy_check: AccuracyCheck, precisions: Sequence[Precision | None
             if not candidates:
                 raise
             continue
-        if not checked.check.raised:
+        if checked.precisions == best.precisions and not checked.check.raised:
             return replace(checked, notes=checked.notes + notes)
         candidates[candidates.index(best)] = checked
         approved.append(checked)

@@ -75,8 +75,9 @@ def compare(
         answers.append(engine.run(batch))
     scorer = Scorer(recipe.model, float_answers(recipe, samples), request.standard, samples)
     require_numbers(scorer.expected)
+    precisions, _ = recipe.decided_for(engine.device.target)
     layers = tuple(layer_errors(recipe, engine.device.target, samples))
-    return Comparison(sum(map(count_samples, samples)), layers, scorer.scores(answers, recipe.precisions))
+    return Comparison(sum(map(count_samples, samples)), layers, scorer.scores(answers, precisions.bits))
 
 
 def layer_errors(recipe: Recipe, target: str, samples: Sequence[Batch]) -> Iterator[LayerError]:

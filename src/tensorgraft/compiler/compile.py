@@ -62,8 +62,9 @@ def compile(
         exclude_nodes: Names of nodes to leave to the host.
         method: How int8 ranges are chosen: "auto", "minmax", "percentile", "entropy" or "mse".
         layer_precisions: By node name, a precision that the check will not change.
-        metric: "auto", "top1", "relative", or `metric(expected, actual)`, which returns an error.
-        tolerance: The largest error that passes.
+        metric: "auto" recognises the task. "top1", "detection", "segmentation", "embedding", "psnr" or
+            "relative" names it. Or `metric(expected, actual)`, which returns an error.
+        tolerance: The largest error that passes; for "psnr", the fewest decibels.
         preprocessing: How image files become inputs. The engine keeps it.
         uint8_images: Make the image inputs, or the named ones, uint8 with channels last. The engine then
             applies the mean and deviation of `preprocessing`.

@@ -10,6 +10,8 @@ from tensorgraft.backends.onnxruntime import graft
 from tensorgraft.backends.onnxruntime.backend import CPU_BACKEND, TENSORRT_BACKEND
 from tensorgraft.compiler.build_cache import BuildCache
 from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.compiler.check_data import gather
+from tensorgraft.compiler.checking.accuracy import AccuracyCheck
 from tensorgraft.compiler.prepared_model import Model, prepare
 from tensorgraft.compiler.reopen import reopen
 from tensorgraft.compiler.request import Request
@@ -18,11 +20,12 @@ from tensorgraft.graph import serialise
 from tensorgraft.quantize.interchange.tensorrt import write_cache
 from tensorgraft.quantize.precision import EIGHT_BITS
 from tensorgraft.runtime.engine.engine import Engine
-from tensorgraft.summary import Summary
+from tensorgraft.summary import Check, Summary
 from tensorgraft.validation import require_choice
 
 Format = Literal["onnx", "tensorrt-cache", "triton"]
 
+_CHECK_OPTIONS = ("check", "metric", "tolerance", "preprocessing")
 _NO_PAIRS = "The engine is not in 8 bits, so the file has no Q/DQ. Build with precision='int8' for that."
 _NO_PRECISIONS = "A cache holds no precisions: keep the raised and pinned layers in float in TensorRT."
 
@@ -39,7 +42,8 @@ def export(
 
     An engine is written with its own scales. A model is calibrated, checked and repaired first, with the
     `options` of `compile` that do not concern a device. `symmetric` gives the form that TensorRT requires:
-    no zero points, and one scale a tensor. A cache is always so, and so is a model in fp8.
+    no zero points, and one scale a tensor. A cache is always so, and so is a model in fp8. Those are
+    new scales for an engine, which then needs `check`.
 
     "triton" takes an engine or its file, and the options `name` and `max_batch_size`.
     """
@@ -80,14 +84,27 @@ def _to_triton(source: Any, path: str | os.PathLike[str], options: dict[str, Any
 
 
 def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, BuildCache]:
-    if options:
-        raise InputError(
-            f"`{next(iter(options))}` applies to a model; an engine is exported as it was built."
-        )
+    for name in options.keys() - (_CHECK_OPTIONS if for_tensorrt else ()):
+        raise InputError(f"`{name}` applies to a model; an engine is exported as it was built.")
     engine, recipe = reopen(engine)
     sources.note(*engine.made_from)
     built = engine.summary()
-    return recipe, BuildCache(TENSORRT_BACKEND.target if for_tensorrt else built.device, built.shapes_at(1))
+    builds = BuildCache(TENSORRT_BACKEND.target if for_tensorrt else built.device, built.shapes_at(1))
+    if not for_tensorrt or recipe.scales is None:
+        return recipe, builds
+    # TensorRT's symmetric scales are far coarser than those which the engine was checked with.
+    request = Request.of({"preprocessing": engine.preprocessing, **options})
+    if request.check is True and recipe.check.status == "passed" and recipe.precisions.bits == 8:
+        raise CalibrationError(
+            "TensorRT's form has other scales than the engine was checked with. Give some real samples as "
+            "`check` (--check-data), or export the model with its data. check=False writes it unchecked."
+        )
+    unchecked = Check(
+        "unchecked", "it has TensorRT's scales, and no data was given", raised=recipe.check.raised
+    )
+    recipe = replace(recipe, target=builds.target, check=unchecked, notes=())
+    data = gather(recipe.model, replace(request, precision="fp32"), None)
+    return AccuracyCheck(recipe, builds, data, request.standard).approve(recipe), builds
 
 
 def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, BuildCache]:

@@ -10,7 +10,8 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from tensorgraft import sources
 from tensorgraft.compiler.build import Placement, build
-from tensorgraft.compiler.check_data import collector_for, read_batches, stand_in
+from tensorgraft.compiler.check_data import calibrated, stand_in
+from tensorgraft.compiler.checked_calibration import calibrate_model, with_verdicts
 from tensorgraft.compiler.hosted import Hosted, HostedBuilds, collect, in_region, skeleton
 from tensorgraft.compiler.prepared_model import PreparedModel, plan
 from tensorgraft.compiler.request import Request
@@ -95,8 +96,14 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
 def calibrate(hosted: Hosted, request: Request) -> Calibration:
     """The statistics that `graft` would collect, under the name by which it will know them."""
     _require_no_rewrites(hosted, request)
-    data = read_batches(request.calibration, hosted.inputs, request)
-    return collector_for(hosted.cut.models[0], request)(data) if _is_whole(hosted) else collect(hosted, data)
+    if _is_whole(hosted):
+        return calibrate_model(hosted.cut.models[0], replace(request, min_segment_size=1))
+
+    def trial(request: Request, target: str) -> tuple[PreparedModel, HostedBuilds]:
+        prepared = plan(skeleton(hosted), replace(request, min_segment_size=1), target)
+        return prepared, HostedBuilds(hosted, target, _example(hosted, request, prepared), None, tune=False)
+
+    return with_verdicts(calibrated(hosted.inputs, request, partial(collect, hosted)), request, trial)
 
 
 def _require_no_rewrites(hosted: Hosted, request: Request) -> None:

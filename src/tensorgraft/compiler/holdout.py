@@ -13,7 +13,8 @@ from tensorgraft.runtime.variant import Spec
 
 SHARE = 0.25
 _MOST_SAMPLES = 128
-_MOST_BYTES = 32 << 20
+_MOST_ROWS = 2048  # of a table, whose rare classes need more samples, which cost little
+_MOST_BYTES = 160 << 20
 _FEWEST_SAMPLES = 4  # kept whatever their size
 _MOST_SHAPES = 4  # each costs a build
 _BATCH = 4
@@ -27,8 +28,11 @@ class HoldOut:
     have, and the lowest ranks stay. So the choice does not depend on how the stream is cut into batches.
     """
 
-    def __init__(self, inputs: Sequence[Spec], share: float = SHARE) -> None:
+    def __init__(self, inputs: Sequence[Spec], share: float = SHARE, most: int | None = None) -> None:
         self._inputs = inputs
+        is_table = all(s.shape is not None and len(s.shape) <= 2 and _is_narrow(s) for s in inputs)
+        self._most = most or (_MOST_ROWS if is_table else _MOST_SAMPLES)
+        self._bytes = 0
         self._limit = share
         self._seen = 0
         self._held: list[tuple[float, Batch]] = []  # a heap, the highest rank first
@@ -45,8 +49,14 @@ class HoldOut:
         for batch in batches:
             yield from self._joined([free for sample in self._split(batch) for free in self._offer(sample)])
 
+    def keep(self, batch: Batch) -> None:
+        """As `sift`, for a caller who uses the whole batch anyway."""
+        for sample in self._split(batch):
+            list(self._offer(sample))
+
     def batches(self) -> list[Batch]:
-        return list(self._joined([sample for _, sample in sorted(self._held)] or self._first, _BATCH))
+        size = _BATCH * -(-len(self._held) // _MOST_SAMPLES) or _BATCH
+        return list(self._joined([sample for _, sample in sorted(self._held)] or self._first, size))
 
     def _offer(self, sample: Batch) -> Iterator[Batch]:
         # Starting at 3 leaves the first two samples to calibration, which needs them.
@@ -59,14 +69,14 @@ class HoldOut:
             return
         self._shapes.add(_shape(sample))
         heapq.heappush(self._held, (-rank, _copy(sample)))
+        self._bytes += _size(sample)
         while self._full():
             negated, released = heapq.heappop(self._held)
-            self._limit = -negated
+            self._limit, self._bytes = -negated, self._bytes - _size(released)
             yield released
 
     def _full(self) -> bool:
-        size = sum(array.nbytes for _, sample in self._held for array in sample.values())
-        return len(self._held) > (_FEWEST_SAMPLES if size > _MOST_BYTES else _MOST_SAMPLES)
+        return len(self._held) > min(self._most, _FEWEST_SAMPLES if self._bytes > _MOST_BYTES else self._most)
 
     def _separable(self, batch: Batch) -> bool:
         return 0 < len(batched_inputs(self._inputs, shapes_of(batch))) == len(batch)
@@ -84,6 +94,16 @@ class HoldOut:
                 yield {
                     name: np.concatenate([s[name] for s in alike[start : start + size]]) for name in alike[0]
                 }
+
+
+def _is_narrow(spec: Spec) -> bool:
+    """Whether a sample is a short row of numbers. Tokens and audio cost far more than their size."""
+    row = (spec.shape or ())[1:]
+    return "float" in spec.dtype and all(isinstance(size, int) and size <= _MOST_ROWS for size in row)
+
+
+def _size(sample: Batch) -> int:
+    return sum(array.nbytes for array in sample.values())
 
 
 def _shape(sample: Batch) -> tuple[tuple[int, ...], ...]:

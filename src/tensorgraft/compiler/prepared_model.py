@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import TrialBuilds
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.recipe import Recipe, Scales
+from tensorgraft.compiler.building.verdicts import recorded
 from tensorgraft.compiler.check_data import CheckData, Collector, gather, with_stand_ins
 from tensorgraft.compiler.checking.accuracy import AccuracyCheck
 from tensorgraft.compiler.checking.scorer import Tolerance
@@ -21,7 +22,8 @@ from tensorgraft.compiler.frameworks import is_pytorch
 from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
-from tensorgraft.errors import DeviceError, ModelError
+from tensorgraft.compiler.shortfall import shortfall
+from tensorgraft.errors import CalibrationError, DeviceError, ModelError
 from tensorgraft.frontends.read import read
 from tensorgraft.frontends.tensorflow.source import SavedModel
 from tensorgraft.graph.clean import clean
@@ -45,21 +47,17 @@ class PreparedModel:
     alternatives: tuple[Precision | None, ...]  # what "auto" may choose from, the likeliest to be quick first
     shapes: Shapes | None  # None if they are not known before the first call
     check_data: CheckData
-    standard: Tolerance
+    tolerance: Tolerance
 
     def decide(self, builds: TrialBuilds) -> Recipe:
         """The recipe to build: the one asked for or the fastest, repaired if it failed the check."""
-        accuracy_check = AccuracyCheck(self.recipe, builds, self.check_data, self.standard)
+        accuracy_check = AccuracyCheck(self.recipe, builds, self.check_data, self.tolerance)
         if self.alternatives:
             return fastest(accuracy_check, self.alternatives)
         recipe = accuracy_check.approve(self.recipe)
-        asked = recipe.precisions.default
-        if recipe.check.raised and (share := builds.summary(recipe).mac_fraction.get(str(asked), 0)) < 0.5:
-            warnings.warn(
-                f"Only {share:.0%} of the multiply-accumulates run in {asked}: the rest was raised to a "
-                "higher precision to pass the accuracy check. The summary lists the layers.",
-                stacklevel=3,
-            )
+        if why := shortfall(recipe, builds.summary(recipe)):
+            warnings.warn(why, stacklevel=3)
+            return replace(recipe, notes=(*recipe.notes, why))
         return recipe
 
 
@@ -117,9 +115,16 @@ def plan(
     if found := corners(inputs, declared, shapes_of(example) if example else None, check_data.shapes):
         smallest, shapes, largest = found
         ranges = {name: (smallest[name], largest[name]) for name in shapes if declared}
-    only_16_bits = request.may_use_16_bits and not (request.may_use_scales and check_data.scales)
-    if request.check is True and only_16_bits and not check_data.samples and shapes is not None:
-        check_data = with_stand_ins(check_data, inputs, example, shapes)
+    verdict = None
+    if request.check is True and not check_data.samples:
+        if not (request.may_use_scales and check_data.scales):
+            check_data = (
+                with_stand_ins(check_data, inputs, example, shapes, request) if shapes else check_data
+            )
+        elif check_data.scales is own_scales:
+            check_data = replace(check_data, source="the scales are the model's own, and no data was given")
+        else:
+            verdict = _recorded_verdict(check_data, request, target)
 
     alternatives = (
         _alternatives(request, check_data, own_scales, target) if request.precision == "auto" else ()
@@ -133,7 +138,25 @@ def plan(
         target=target,
         check=Check("unchecked", check_data.source),
     )
+    if verdict:
+        recipe, alternatives = replace(recipe, precisions=verdict[0], check=verdict[1]), ()
     return PreparedModel(recipe, alternatives, shapes, check_data, request.standard)
+
+
+def _recorded_verdict(check_data: CheckData, request: Request, target: str) -> tuple[Precisions, Check]:
+    """For an 8-bit build from saved scales, with no data to check it on."""
+    found = recorded(check_data.scales, backend_for(target))
+    if found and request.is_default_int8:
+        return found
+    cause = (
+        "The calibration was checked only for int8 with the default method, metric and precisions"
+        if found
+        else "The saved scales come with no accuracy check for this device"
+    )
+    raise CalibrationError(
+        f"{cause}, and there is no data to check this build on. Give some real samples as `check` "
+        "(--check-data), or calibrate on the data itself. check=False (--no-check) builds it unchecked."
+    )
 
 
 def _alternatives(

@@ -9,7 +9,8 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
-from tensorgraft.compiler.checking.scorer import Metric, MetricName, Tolerance
+from tensorgraft.compiler.checking.scorer import Metric, Tolerance
+from tensorgraft.compiler.checking.tasks.recognition import MetricName
 from tensorgraft.errors import InputError
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS, Precision
@@ -92,6 +93,13 @@ class Request:
             None if names is None else as_names(names) for names in (self.inputs, self.outputs)
         )
         return inputs, outputs
+
+    @property
+    def is_default_int8(self) -> bool:
+        """Whether it asks for the very build that `tensorgraft.calibrate` checks."""
+        defaults = self.method == self.metric == "auto" and self.tolerance is None
+        whole = not (self.layer_precisions or self.exclude_ops or self.exclude_nodes)
+        return self.precision in ("auto", "int8") and defaults and whole
 
     @property
     def needs_scales(self) -> bool:

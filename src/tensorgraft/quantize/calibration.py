@@ -10,8 +10,8 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,14 @@ from numpy.typing import NDArray
 from tensorgraft import byte_planes, files, limits, sources
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.ir.tensor import Origin, Tensor
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
+from tensorgraft.quantize.verdict import Verdict
 
 MAGIC = b"tensorgraft calibration"
 VERSION = 2
+_MOST_KEPT = 32  # batches
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,9 +40,10 @@ class Calibration:
     model: str  # the model's fingerprint
     samples: int
     statistics: Mapping[Origin, Statistics]
-    made_from: set[Path] = field(
-        default_factory=sources.current, kw_only=True
-    )  # files that `save` must spare
+    _: KW_ONLY
+    made_from: set[Path] = field(default_factory=sources.current)  # files that `save` must spare
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)  # by the scheme's name
+    kept: Sequence[Batch] = ()  # samples to check builds on. They are in memory only, and never saved
 
     def __repr__(self) -> str:
         return f"<Calibration of model {self.model}: {len(self.statistics)} tensors, {self.samples} samples>"
@@ -59,7 +63,7 @@ class Calibration:
             )
 
     def merge(self, other: "Calibration") -> "Calibration":
-        """The calibration of both sets of data together."""
+        """The calibration of both sets of data together. Its scales are new, so no verdict holds for it."""
         if not isinstance(other, Calibration):
             raise CalibrationError(
                 f"Cannot merge a {type(other).__name__}. Open a file with Calibration.load."
@@ -75,7 +79,11 @@ class Calibration:
             if (theirs := other.statistics.get(origin)) and theirs.channels == ours.channels
         }
         made_from = self.made_from | other.made_from
-        return Calibration(self.model, self.samples + other.samples, statistics, made_from=made_from)
+        kept = [*self.kept, *other.kept]
+        kept = kept[:: -(-len(kept) // _MOST_KEPT) or 1]
+        return Calibration(
+            self.model, self.samples + other.samples, statistics, made_from=made_from, kept=kept
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         sources.require_apart(path, self.made_from)
@@ -92,7 +100,8 @@ class Calibration:
             for origin, statistics in self.statistics.items()
             for field, array in _packed(statistics.anonymous() if anonymous else statistics).items()
         }
-        header = json.dumps({"model": self.model, "samples": self.samples}).encode()
+        verdicts = {scheme: asdict(verdict) for scheme, verdict in self.verdicts.items()}
+        header = json.dumps({"model": self.model, "samples": self.samples, "verdicts": verdicts}).encode()
         content = header + b"\n" + safetensors.numpy.save(arrays)
         return b"%s %d\n%d\n" % (MAGIC, VERSION, len(content)) + byte_planes.compress(content)
 
@@ -115,7 +124,9 @@ class Calibration:
                 field, axis, value = key.split("/", 2)
                 fields[Origin(value, int(axis))][field] = array
             statistics = {origin: _unpacked(arrays) for origin, arrays in fields.items()}
-            loaded = cls(**json.loads(header), statistics=statistics)
+            facts = dict(json.loads(header))
+            verdicts = {name: Verdict.from_json(v) for name, v in dict(facts.get("verdicts", {})).items()}
+            loaded = cls(facts["model"], facts["samples"], statistics, verdicts=verdicts)
             if not loaded._is_sound():
                 raise ValueError("no data gives these statistics")
         except (

@@ -7,9 +7,10 @@ import numpy as np
 from tensorgraft.ir.layer import Conv, Layer
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, Encoding, Tensor
+from tensorgraft.quantize import outliers
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
-from tensorgraft.quantize.noise import better_in_float8, noisiest
+from tensorgraft.quantize.noise import better_in_float8, noisiest, unbounded
 from tensorgraft.quantize.precision import Precisions, assign_types, worth_sparing
 from tensorgraft.quantize.scaling import float8
 from tensorgraft.quantize.scaling.encodings import choose_encodings
@@ -35,11 +36,13 @@ def quantize(
     tensors = {
         name: replace(tensor, encoding=encodings.get(name)) for name, tensor in program.tensors.items()
     }
+    program = replace(program, tensors=tensors)
+    program = outliers.split_off(program) if precisions.outliers else program
     layers = tuple(
         _with_weights_for(layer, tensors[layer.input], source) if isinstance(layer, Conv) else layer
         for layer in program.layers
     )
-    return replace(program, tensors=tensors, layers=layers)
+    return replace(program, layers=layers)
 
 
 def _calibrated(
@@ -60,9 +63,10 @@ def _calibrated(
         for layer in program.layers
     )
     program = replace(program, layers=tuple(dense)) if precisions.bits == 8 else program
-    tiny = worth_sparing(program)
+    heavy = unbounded(program, calibration) if precisions.default == "int8" else set()
+    tiny = worth_sparing(program) | heavy
     first = encoded(tiny, set())
-    spared = worth_sparing(program, noisiest(*first, calibration))
+    spared = worth_sparing(program, noisiest(*first, calibration)) | heavy
     better = better_in_float8(*first, calibration) if precisions.mixed and scheme.float8 else []
     return first if spared == tiny and not better else encoded(spared, {program.writer[n] for n in better})
 

@@ -12,10 +12,13 @@ from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, INT8, Encoding, Tensor
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.scaling import float8
+from tensorgraft.quantize.scaling.exposure import exposures
+from tensorgraft.quantize.scaling.tails import long_tailed
 from tensorgraft.quantize.scaling.weights import grouped
 from tensorgraft.quantize.statistics import Reals, Statistics
 
 _NOISY = 0.002  # in power, against the signal; an ordinary tensor has a tenth of that
+_TABLE_COLUMNS, _BY_CHANCE = 128, 32  # in every so many channels of features, so many may seem long-tailed
 _ORDINARY = 0.99  # the share of channels that hold no outliers
 
 
@@ -29,6 +32,37 @@ def noisiest(program: Program, encodings: Mapping[str, Encoding], calibration: C
         if noise > _NOISY * (signal := energy @ seen.variance):
             found[layer.output] = signal / noise
     return sorted(found, key=found.__getitem__)
+
+
+def unbounded(program: Program, calibration: Calibration) -> set[Layer]:
+    """The products that a long-tailed feature, such as an amount, reaches with no normalisation between.
+
+    Sums of many features hide its tail from calibration, yet follow it wherever new data takes it.
+    """
+    exposure, found = exposures(program), set[Layer]()
+    reached: set[str] = set()
+    mixed: set[str] = set()  # by a product
+    for layer in program.layers:
+        if isinstance(layer, Conv) and exposure[layer.input] == "exposed":
+            source = program.tensors[layer.input]
+            # Hidden features are left out: among thousands, some look long-tailed by chance.
+            if (
+                layer.input not in mixed
+                and calibration.covers(source)
+                and _has_long_tail(calibration.of(source))
+            ):
+                reached.add(layer.input)
+            found |= {layer} if layer.input in reached else set()
+        if exposure[layer.output] == "exposed" and not reached.isdisjoint(layer.reads):
+            reached.add(layer.output)
+        if isinstance(layer, Conv) or not mixed.isdisjoint(layer.reads):
+            mixed.add(layer.output)
+    return found
+
+
+def _has_long_tail(seen: Statistics) -> bool:
+    """A wide input is more likely another segment's features than a table's columns."""
+    return bool(long_tailed(seen).sum() > seen.channels // _TABLE_COLUMNS * _BY_CHANCE)
 
 
 def better_in_float8(

@@ -67,6 +67,7 @@ class Precisions:
     default: Precision | None  # None keeps the model's own types
     overrides: Mapping[str, Precision] = field(default_factory=dict)  # by node name
     mixed: bool = False  # whether an int8 product may run in fp8, where that is more exact
+    outliers: bool = False  # whether outlier columns of int8 weights are added in float
 
     @property
     def used(self) -> set[Precision | None]:

@@ -11,6 +11,7 @@ ZeroPoints = Literal["channel", "tensor", "none"]  # one for each channel, one i
 
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
+    name: str  # schemes of one name give a model the same int8 scales
     zero_points: ZeroPoints
     spreads_with_zero_point: bool  # if not, the input of a transposed convolution has zero points of 0
     channel_scales: bool  # whether the channels of an activation may differ in scale
@@ -26,6 +27,7 @@ class Scheme:
 
 
 GPU = Scheme(
+    name="gpu",
     zero_points="channel",
     spreads_with_zero_point=False,
     channel_scales=True,
@@ -35,6 +37,7 @@ GPU = Scheme(
 )
 OLDER_GPU = replace(GPU, float8=False)
 CPU = Scheme(
+    name="cpu",
     zero_points="tensor",
     spreads_with_zero_point=True,
     channel_scales=True,
@@ -43,6 +46,7 @@ CPU = Scheme(
     float8=False,
 )
 TENSORRT = Scheme(
+    name="tensorrt",
     zero_points="none",
     spreads_with_zero_point=False,
     channel_scales=False,

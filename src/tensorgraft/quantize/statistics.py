@@ -19,6 +19,7 @@ BINS_AN_OCTAVE = 8
 _BIN_SHIFT = 20  # leaves the exponent and three bits of the fraction
 _EXTREME_MASK = (1 << 18) - 1  # the bits of an extreme that are rounded away
 _FEW_VALUES = 16
+_PILE = 64  # values in the highest bin, which no thinning tail would put there
 _MOST_PAIRED = 256  # channels; wider tensors would cost much time and space for little
 
 
@@ -113,6 +114,11 @@ class Statistics:
     def covariance(self) -> Reals | None:
         mean = self.total / max(self.count, 1)
         return None if self.products is None else self.products / self.count - np.outer(mean, mean)
+
+    def is_capped(self, sign: int) -> bool:
+        """Whether values of this sign pile up at the tensor's extreme, as they do at a clamp."""
+        counts = np.trim_zeros((self.histogram + sign * self.signs)[:, :-1].sum(axis=0) // 2, "f")
+        return bool(len(counts) and counts[0] >= max(4, min(counts[1:2].sum(), _PILE)))
 
     def noise(self, steps: NDArray[np.float32]) -> Reals:
         """The mean squared error of rounding each channel to its step. No value loses more than itself."""

@@ -24,10 +24,20 @@ def test_a_stored_recipe_builds_the_same_engine(recipe):
     )
 
 
-def test_a_build_for_another_kind_of_device_keeps_the_repair_and_does_not_claim_the_check(recipe):
+def test_a_build_for_another_kind_of_device_is_in_float_rather_than_unchecked(recipe):
     _, summary = recipe.build("interpreter", None, SHAPES)
-    assert (recipe.check.status, summary.check.status) == ("passed", "unchecked")
-    assert {layer.name: layer.precision for layer in summary.layers}["layer3"] == "fp32"
+    assert (recipe.check.status, summary.mac_fraction) == ("passed", {"fp32": 1})
+    assert "other scales" in summary.check.detail
+
+
+@pytest.mark.parametrize(("check", "status"), [(True, "passed"), (False, "unchecked")])
+def test_it_is_in_int8_if_the_calibration_has_a_verdict_or_the_check_was_off(check, status):
+    model = networks.hostile()
+    scales = tg.calibrate(model, networks.data(model))
+    recipe = tg.compile(model, calibration=scales, precision="int8", device="cpu", check=check).recipe
+    _, summary = Recipe.from_files(recipe.to_files()).build("interpreter", None, SHAPES)
+    assert (summary.check.status, "layer3" in summary.check.raised) == (status, check)
+    assert summary.mac_fraction["int8"] > 0.5
 
 
 def test_when_the_host_alone_was_faster_every_node_says_so(recipe):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -41,14 +43,11 @@ def test_a_sound_model_is_left_alone():
     assert "16 samples held out" in check.detail
 
 
-@pytest.mark.parametrize(
-    ("options", "status"),
-    [({"calibration": DATA}, "passed"), ({"example_inputs": DATA[:4]}, "passed"), ({}, "unchecked")],
-)
-def test_an_overflow_of_fp16_is_repaired_with_whatever_inputs_there_are(options, status):
+@pytest.mark.parametrize("options", [{"calibration": DATA}, {"example_inputs": DATA[:4]}, {}])
+def test_an_overflow_of_fp16_is_repaired_with_whatever_inputs_there_are(options):
     engine = tg.compile(OVERFLOWING, precision="fp16", device="interpreter", **options)
     assert networks.error(engine, OVERFLOWING, UNSEEN) < 0.01
-    assert engine.summary().check.status == status
+    assert engine.summary().check.status == "passed"
     assert [name for name, precision in precisions(engine).items() if precision != "fp16"] == ["layer3"]
 
 
@@ -101,10 +100,75 @@ def test_a_metric_must_return_a_number():
         int8(metric=np.allclose, tolerance=0)
 
 
-def test_scales_from_a_file_are_unchecked_unless_there_is_data_to_check_on():
-    scales = tg.calibrate(HOSTILE, DATA)
-    assert int8(calibration=scales, example_inputs=UNSEEN).summary().check.status == "unchecked"
-    assert "layer3" in int8(calibration=scales, check=DATA).summary().check.raised
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    tg.calibrate(HOSTILE, DATA).save(path := tmp_path_factory.mktemp("scales") / "model.tgc")
+    return path
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+def test_a_saved_calibration_brings_its_verdict_and_repair_but_no_sample(saved, device):
+    engine = int8(calibration=saved, device=device)
+    assert (engine.summary().check.status, engine.summary().precision) == ("passed", "int8")
+    assert networks.error(engine, HOSTILE, UNSEEN) < 0.05
+    assert not tg.Calibration.load(saved).kept
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "mse"}, {"tolerance": 0.01}, {"layer_precisions": {"layer0": "fp32"}}]
+)
+def test_another_build_from_a_saved_calibration_needs_data_or_no_check(saved, options):
+    with pytest.raises(tg.CalibrationError, match="check=False"):
+        int8(calibration=saved, example_inputs=UNSEEN, **options)
+    assert int8(calibration=saved, check=False, **options).summary().check.status == "unchecked"
+
+
+def test_merged_scales_keep_no_verdict(saved):
+    scales = tg.Calibration.load(saved)
+    with pytest.raises(tg.CalibrationError, match="no accuracy check"):
+        int8(calibration=scales.merge(scales))
+    assert "layer3" in int8(calibration=scales.merge(scales), check=DATA).summary().check.raised
+
+
+def test_a_calibration_in_memory_checks_any_build():
+    assert "layer3" in int8(calibration=tg.calibrate(HOSTILE, DATA), method="mse").summary().check.raised
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"example_inputs": DATA[:1]}, {"calibration": DATA, "precision": "fp32"}]
+)
+def test_a_fault_of_the_compilers_is_caught_in_fp32(monkeypatch, options):
+    from tensorgraft.compiler.building import outline
+
+    def faulty(*arguments, **named):
+        program = fuse(*arguments, **named)
+        layers = (replace(x, bias=x.bias + 0.05) if "layer1" in x.nodes else x for x in program.layers)
+        return replace(program, layers=tuple(layers))
+
+    fuse, model = outline.fuse, networks.chain(depth=3)
+    assert tg.compile(model, device="interpreter", **options).summary().check.status == "passed"
+    monkeypatch.setattr(outline, "fuse", faulty)
+    with pytest.raises(tg.AccuracyError, match="even in fp32"):
+        tg.compile(model, device="interpreter", **options)
+
+
+def test_a_model_that_does_not_repeat_itself_builds_in_float_and_is_refused_in_8_bits():
+    model = networks.chain(depth=3)
+    model.graph.node.append(onnx.helper.make_node("Mul", ["y", "huge"], ["angle"]))
+    model.graph.node.append(onnx.helper.make_node("Sin", ["angle"], ["z"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e7), "huge"))
+    model.graph.output[0].name = "z"
+    assert (
+        "does not repeat" in tg.compile(model, precision="fp16", device="interpreter").summary().check.detail
+    )
+    with pytest.raises(tg.AccuracyError, match="check=False"):
+        int8(model)
+
+
+def test_int8_with_no_int8_says_why():
+    with pytest.warns(UserWarning, match="Only 0% .* the host runs all"):
+        engine = int8(networks.chain(depth=2), exclude_ops=["Conv"])
+    assert "the host runs all" in str(engine.summary())
 
 
 def test_samples_of_many_shapes_are_judged():

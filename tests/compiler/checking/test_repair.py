@@ -2,54 +2,48 @@ import math
 
 import pytest
 
-from tensorgraft.compiler.checking.repair import fewest, most_harmful_first
+from tensorgraft.compiler.checking.repair import cheapest, harms
 
 
-def search(harms, budget):
-    trials = []
+def search(truth, budget, costs=None, allowed=math.inf):
+    """The layers to raise so that the harm of the rest is within the budget, and the number of trials."""
+    trials, everything = [], range(len(truth))
+    costs = dict(enumerate(costs or [1 / len(truth)] * len(truth)))
 
     def harm(layers):
         trials.append(layers)
-        return sum(harms[layer] for layer in layers)
+        return sum(truth[layer] for layer in layers)
 
-    everything = range(len(harms))
-    ranked = most_harmful_first(everything, harm)
-    return sorted(fewest(ranked, lambda raised: harm(set(everything) - set(raised)) <= budget)), len(trials)
+    found = dict(harms(dict.fromkeys(everything, 1.0), costs, harm, allowed))
+    chosen = cheapest(found, costs, lambda raised: math.sqrt(harm(set(everything) - set(raised)) / budget), 1)
+    return chosen and sorted(chosen), len({frozenset(layers) for layers in trials})
 
 
 @pytest.mark.parametrize("damage", [100, math.inf])
 @pytest.mark.parametrize("culprits", [[0], [37], [5, 6, 63]])
 def test_culprits_among_many_layers_are_found_in_few_trials(culprits, damage):
-    raised, trials = search([damage if layer in culprits else 0.1 for layer in range(64)], 10)
+    raised, trials = search([damage if layer in culprits else 0.1 for layer in range(64)], 10, allowed=4)
     assert raised == culprits
-    assert trials <= (13 if len(culprits) == 1 else 64)
+    assert trials <= 18 * len(culprits)
 
 
 def test_a_spread_error_raises_the_worst_layers():
     assert search([3, 1, 4, 1, 5, 9, 2, 6], 11)[0] == [4, 5, 7]
 
 
-def test_a_layer_that_was_ranked_too_high_is_lowered_again():
-    assert fewest(iter("abcd"), lambda raised: "c" in raised) == ["c"]
+def test_two_cheap_layers_are_raised_before_a_dear_one_that_does_more_harm():
+    assert search([3, 5, 3], 5.5, costs=[0.1, 0.8, 0.1])[0] == [0, 2]
 
 
-def test_everything_is_raised_if_nothing_less_will_do():
-    assert fewest(iter("abcde"), lambda raised: len(raised) == 5) == list("abcde")
+def test_a_harmless_layer_is_not_raised_for_being_cheap():
+    assert search([0.01, 5, 0.1], 1, costs=[0.0001, 0.5, 0.5])[0] == [1]
 
 
-def test_once_the_trials_are_spent_runs_come_by_their_harm_for_each_layer():
-    harms, trials = [1, 1, 1, 1, 2, 2, 9, 2], []
-
-    def harm(layers):
-        trials.append(layers)
-        return sum(harms[layer] for layer in layers)
-
-    assert list(most_harmful_first(range(8), harm, trials=4)) == [6, 7, 4, 5, 0, 1, 2, 3]
-    assert len(trials) == 4
+def test_there_is_no_repair_if_raising_everything_fails():
+    assert cheapest({"a": 1, "b": 2}, {"a": 0.5, "b": 0.5}, lambda raised: 2, 1) is None
 
 
-def test_trials_that_close_in_on_a_culprit_are_not_counted():
-    ranked = most_harmful_first(
-        range(64), lambda run: sum(100 if x in (9, 50) else 0.1 for x in run), trials=4
-    )
-    assert sorted([next(ranked), next(ranked)]) == [9, 50]
+def test_once_the_trials_are_spent_a_runs_harm_is_shared_by_the_guesses():
+    truth, costs = dict(zip("abcd", [1, 1, 2, 2], strict=True)), dict.fromkeys("abcd", 0.25)
+    found = harms({"a": 1, "b": 3, "c": 1, "d": 1}, costs, lambda run: sum(map(truth.get, run)), 1)
+    assert dict(found) == {"a": 0.5, "b": 1.5, "c": 2, "d": 2}

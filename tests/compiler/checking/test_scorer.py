@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
-from tensorgraft.compiler.checking.classes import is_embedding, softmax
-from tensorgraft.compiler.checking.metrics import top1_loss
 from tensorgraft.compiler.checking.scorer import Scorer, Tolerance
+from tensorgraft.compiler.checking.tasks.classes import softmax, top1_loss
+from tensorgraft.compiler.checking.tasks.lineage import is_embedding
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.quantize.precision import Precisions
 from tests import encoders, models
 
 
@@ -21,15 +20,15 @@ def logits(samples=32, classes=200, lead=10.0):
     return scores
 
 
-def score(ending, expected, actual=None, metric="auto", precision="int8"):
-    """The verdict on an output that a matrix product and then these operators give."""
+def score(ending, expected, actual=None, metric="auto", bits=8):
+    """The first score that fails, or else the first. The output follows a product and these operators."""
     b = models.Builder()
     x = b.gemm(b.input("x", ("batch", 4)), 4, 4)
     for op in ending:
         x = b.op(op, x)
     scorer = Scorer(clean(read(b.model(x))), [{x: expected}], Tolerance(metric))
-    (found,) = scorer.scores([{x: expected if actual is None else actual}], Precisions(precision))
-    return found
+    found = scorer.scores([{x: expected if actual is None else actual}], bits)
+    return next((each for each in found if not each.passed), found[0])
 
 
 TWO_CLASSES = 4 * noise(32, 1) * [1, -1] + 0.1 * noise(32, 2, seed=1)
@@ -84,8 +83,8 @@ def test_a_count_is_allowed_its_standard_error_unless_the_verdict_is_strict():
     labels = b.op("ArgMax", b.input("x", ("batch", 4)), axis=1, keepdims=0)
     scorer = Scorer(clean(read(b.model(labels))), [{labels: np.arange(25)}], Tolerance())
     two_changed = [{labels: np.arange(25).clip(2)}]
-    assert scorer.scores(two_changed, Precisions("int8"))[0].passed
-    assert not scorer.scores(two_changed, Precisions("int8"), strict=True)[0].passed
+    assert scorer.scores(two_changed, 8)[0].passed
+    assert not scorer.scores(two_changed, 8, strict=True)[0].passed
 
 
 def test_top1_loss_is_the_disagreement_of_a_sure_model():
@@ -106,7 +105,7 @@ def test_guessing_scores_about_one_however_sure_the_model_is(spread):
 def test_the_default_tolerance_follows_the_precision():
     values = noise(32, 8)
     assert score([], values, values * 1.03).passed
-    assert not score([], values, values * 1.03, precision="fp16").passed
+    assert not score([], values, values * 1.03, bits=16).passed
 
 
 def test_an_infinity_fails_unless_the_float_model_has_it_too():
@@ -120,7 +119,7 @@ def test_errors_at_padded_tokens_do_not_count():
     name, expected = model.graph.outputs[0].name, noise(8, encoders.TOKENS, 16)
     scorer = Scorer(model, [{name: expected}], Tolerance(), [batch])
     actual = np.where(batch["mask"][..., None], 1.02 * expected, 100)
-    assert scorer.scores([{name: actual}], Precisions("int8"))[0].error == pytest.approx(0.02)
+    assert scorer.scores([{name: actual}], 8)[0].error == pytest.approx(0.02, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tensorgraft.quantize.statistics import Statistics
 
 
 def extent(rows, clipping=True):
-    return expected(Statistics.measure(rows, 1), np.ones(rows.shape[1]), clipping=clipping)
+    return expected(Statistics.measure(rows, 1), np.ones(rows.shape[1]), averaged_over=784 * clipping)
 
 
 def test_the_rarest_of_many_values_are_given_up_for_less_error_in_all():
@@ -50,7 +50,7 @@ def lost(found, values):
 def test_a_few_huge_channels_do_not_widen_the_others():
     seen, spiked = sparse(0), sparse(0)
     spiked[:, 0, :2] = 100
-    plain, found = (expected(Statistics.measure(x, 2), np.ones(256), clipping=True) for x in (seen, spiked))
+    plain, found = (expected(Statistics.measure(x, 2), np.ones(256), averaged_over=8) for x in (seen, spiked))
     assert found.high[:2].min() >= 100
     assert np.median(found.high) < 2 * np.median(plain.high)
 
@@ -59,5 +59,5 @@ def test_a_few_huge_channels_do_not_widen_the_others():
 def test_channels_that_answer_to_rare_samples_get_room_for_new_ones(copies):
     seen, new = (x[:, :1].repeat(8, axis=1) for x in (sparse(0).repeat(copies, axis=0), sparse(1)))
     statistics = Statistics.measure(seen, 2)
-    found = expected(statistics, np.ones(256), clipping=True)
+    found = expected(statistics, np.ones(256))
     assert lost(found, new) < lost(Extent(statistics.low, statistics.high), new) / 4

@@ -33,14 +33,14 @@ def test_least_error_is_near_the_best_of_a_search(levels):
     assert error(limit(LAPLACE, "mse", levels)) < 1.03 * min(map(error, np.arange(3, 14, 0.5)))
 
 
-@pytest.mark.parametrize("method", ["auto", "percentile", "entropy"])
+@pytest.mark.parametrize("method", ["percentile", "entropy"])
 def test_a_far_outlier_is_clipped(method):
     assert 6 < limit(np.vstack([LAPLACE, [[1000]]]), method) < 100
 
 
 @pytest.mark.parametrize("method", ["auto", "minmax"])
-def test_an_ordinary_tail_is_kept_whole(method):
-    assert limit(LAPLACE, method) == abs(LAPLACE).max()
+def test_a_rare_large_value_is_kept(method):
+    assert limit(np.vstack([LAPLACE, [[1000]]]), method) == 1000
 
 
 def test_the_zeros_of_a_relu_do_not_pull_the_entropy_range_down():

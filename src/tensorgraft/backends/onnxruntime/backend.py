@@ -48,7 +48,9 @@ class CpuBackend(_OnnxBackend):
             return "int8" if precision == "int8" else "fp32"
 
         overrides = {node: widened(precision) for node, precision in precisions.overrides.items()}
-        return Precisions(precisions.default and widened(precisions.default), overrides)
+        return Precisions(
+            precisions.default and widened(precisions.default), overrides, outliers=precisions.outliers
+        )
 
     def why_not(self, precision: Precision) -> str | None:
         if precision in ("fp16", "bf16"):

@@ -24,9 +24,11 @@ def calibrate(
     mean: o.Mean = None,
     std: o.Std = None,
     uint8_images: o.Uint8 = False,
+    check: o.Check = True,
+    check_data: o.CheckData = None,
     as_json: o.Json = False,
 ) -> None:
-    """Collect statistics once, for many builds."""
+    """Collect statistics once, for many builds, and check the default int8 ones."""
     with producing(output), working("Reading the model"):
         found = tg.calibrate(
             o.model(model, tag, signature),
@@ -35,6 +37,7 @@ def calibrate(
             outputs=output_tensor,
             preprocessing=o.preprocessing(resize, crop, mean, std),
             uint8_images=uint8_images,
+            check=check and (check_data or True),
         )
         found.save(output)
     fields = {"model": found.model, "samples": found.samples, "tensors": len(found.statistics)}

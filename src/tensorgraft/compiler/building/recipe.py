@@ -16,6 +16,7 @@ from tensorgraft.compiler.building import describe
 from tensorgraft.compiler.building.lengths import Reach
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.outline import Outline, outline
+from tensorgraft.compiler.building.verdicts import carried_over
 from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
 from tensorgraft.graph.lengths import NotUniform
@@ -39,7 +40,6 @@ Scales = Calibration | FixedScales
 
 _SCALE_FILES: dict[str, type[Scales]] = {"calibration": Calibration, "scales": FixedScales}
 NO_DATA = Check("unchecked", "no data was given to compare it with the float model")
-_NOT_NEEDED = Check("not needed", "no layer has a lower precision than in the model")
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +124,7 @@ class Recipe:
     def quantize(self, cut: Outline) -> Segments:
         if self.host_only:
             return []
-        precisions = cut.backend.supported(self.precisions)
+        precisions = cut.backend.supported(self.decided_for(cut.backend.target)[0])
         return [
             (part, quantize(program, precisions, self.scales, cut.backend.scheme, self.options.method))
             for part, program in cut.segments
@@ -166,7 +166,8 @@ class Recipe:
         shares = describe.mac_fraction(described, host)
 
         used = [*shares, *(layer.precision for segment in described for layer in segment.layers)]
-        precision, notes = self.precisions.default, self.notes if target == self.target else ()
+        precisions, check = self.decided_for(target)
+        precision, notes = precisions.default, self.notes if target == self.target else ()
         if precision is not None and precision not in used:
             why = cut.backend.why_not(precision)
             notes += (f"No layer runs in {precision}: {why}." if why else f"No layer runs in {precision}.",)
@@ -177,7 +178,7 @@ class Recipe:
             segments=described,
             fallbacks=fallbacks,
             mac_fraction=shares,
-            check=self._claim(target, reduced(cut, segments)),
+            check=check,
             notes=notes,
             compiled_fraction=describe.compiled_fraction(described, host, fallbacks),
         )
@@ -189,6 +190,7 @@ class Recipe:
             "default": self.precisions.default,
             "overrides": dict(self.precisions.overrides),
             "mixed": self.precisions.mixed,
+            "outliers": self.precisions.outliers,
             "host_only": self.host_only,
             "target": self.target,
             "check": asdict(self.check),
@@ -215,7 +217,12 @@ class Recipe:
             model=serialise.from_bytes(files["model.onnx"], files),
             options=Options.from_json(decisions["options"]),
             scales=next(scales, None),
-            precisions=Precisions(decisions["default"], decisions["overrides"], decisions["mixed"]),
+            precisions=Precisions(
+                decisions["default"],
+                decisions["overrides"],
+                decisions["mixed"],
+                decisions.get("outliers", False),
+            ),
             host_only=decisions["host_only"],
             target=decisions["target"],
             check=Check.from_json(decisions["check"]),
@@ -224,22 +231,15 @@ class Recipe:
         )
 
     def with_tf32(self, program: Program, target: str) -> Program:
-        own_types = self.precisions.default is None and "fp32" not in self.precisions.overrides.values()
+        precisions, _ = self.decided_for(target)
+        own_types = precisions.default is None and "fp32" not in precisions.overrides.values()
         return replace(program, tf32=own_types and backend_for(target).tf32)
 
-    def _claim(self, target: str, lossy: bool) -> Check:
-        """Other GPUs and shapes get the scales that were checked, fp8 allowing. The CPU's differ."""
-        ours, theirs = backend_for(self.target).scheme, backend_for(target).scheme
-        same_scheme = ours == theirs or (
-            ours == replace(theirs, float8=ours.float8)
-            and not (self.precisions.mixed or "fp8" in self.precisions.used)
+    def decided_for(self, target: str) -> tuple[Precisions, Check]:
+        """The precisions to build in for a target, and what is known of that build's accuracy."""
+        return carried_over(
+            self.precisions, self.check, self.scales, backend_for(self.target), backend_for(target)
         )
-        if not lossy and not (same_scheme and self.check.raised):
-            return _NOT_NEEDED
-        if same_scheme:
-            return self.check
-        detail = f"it was compiled for {self.target}, and is rebuilt for {target} with other scales"
-        return Check("unchecked", detail, raised=self.check.raised)
 
 
 def reduced(cut: Outline, segments: Segments) -> bool:

@@ -1,40 +1,32 @@
 """The accuracy check: a recipe goes in, and one that passed comes out."""
 
-import heapq
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+
+import numpy as np
 
 from tensorgraft.compiler.build_cache import TrialBuilds
-from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Recipe, reduced
+from tensorgraft.compiler.building.verdicts import NOT_NEEDED
 from tensorgraft.compiler.check_data import CheckData
-from tensorgraft.compiler.checking.repair import fewest, most_harmful_first
-from tensorgraft.compiler.checking.scorer import Scorer, Tolerance, require_numbers
-from tensorgraft.errors import AccuracyError, InputError
-from tensorgraft.ir.layer import Conv
-from tensorgraft.ir.tensor import FLOAT16
-from tensorgraft.progress import track
+from tensorgraft.compiler.checking.scorer import Scorer, Tolerance, require_numbers, without_numbers
+from tensorgraft.compiler.checking.search import Nodes, Search, is_free, raised
+from tensorgraft.compiler.checking.trials import Trials
+from tensorgraft.errors import AccuracyError, InputError, ModelError
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch
-from tensorgraft.quantize.noise import suspected
 from tensorgraft.quantize.precision import FLOAT16_MAX, Precision
-from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.summary import Check, Score
 
 log = logging.getLogger(__name__)
 
-Nodes = tuple[str, ...]  # those of one fused layer
-
 # A repair must pass with room to spare, or it would be the one that the samples' noise happened to favour.
-# The second margin is for when the real engine disagrees with the simulation.
-_MARGINS = (0.9, 0.5)
-_RANKING_BATCHES = 2
-# A trial quantizes and loads every weight, so a large model gets fewer for the ranking.
-_WEIGHTS_TRIED, _FEWEST_TRIALS = 2e8, 10
-# On random inputs only a gross error counts. An overflow need not stay infinite: a division makes it 0.
-_NO_OVERFLOW = Tolerance("relative", 0.25)
+# The second is for when the real engine disagrees with the simulation.
+_AIMS = (0.9, 0.5)
+_JITTER = 1e-6  # on the inputs: about what another order of summation does to a float32 result
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,54 +36,143 @@ class AccuracyCheck:
     base: Recipe
     builds: TrialBuilds
     check_data: CheckData
-    standard: Tolerance
+    tolerance: Tolerance
 
-    def approve(self, recipe: Recipe) -> Recipe:
-        """The recipe with its verdict, and with sensitive layers raised if it would fail otherwise."""
+    def approve(self, recipe: Recipe, *, repair: bool = True) -> Recipe:
+        """The recipe with its verdict. One that fails is repaired if `repair`, or is an `AccuracyError`."""
         cut = self.builds.outline(recipe)
-        if not reduced(cut, self.builds.segments(recipe, cut)):
+        segments = self.builds.segments(recipe, cut)
+        if not segments:
+            return replace(recipe, check=replace(NOT_NEEDED, detail="the host runs the whole model"))
+        if not self.check_data.samples:
             return recipe
-        if self._scorer is None:
-            return replace(recipe, check=Check("unchecked", self.check_data.source))
+        lossy = reduced(cut, segments)
+        if isinstance(self._scorer, str):
+            return self._unchecked(recipe, lossy, self._scorer)
 
-        too_large = self._beyond_fp16(recipe)
-        recipe = _raised(recipe, too_large, "fp32")
-        answers = self._answers(recipe)
-        scores = self._scorer.scores(answers, recipe.precisions)
-        if _within(scores):
-            return self._passed(recipe, scores, too_large)
+        too_large = self._beyond_fp16(recipe) if lossy and repair else []
+        recipe = raised(recipe, too_large, "fp32")
+        trials = Trials(self.builds, self._scorer, self._bits(recipe, lossy))
+        answers = trials.real(recipe)
+        if not _pass(trials.scores(answers, strict=lossy and repair)) and (jittered := self._jittered):
+            trials = replace(trials, scorer=jittered)
+        if not (scores := trials.scores(answers)) or (trials.scorer.unsteady and recipe.precisions.bits == 8):
+            reason = "the float model does not repeat its answers" if trials.scorer.unsteady else None
+            return self._unchecked(recipe, lossy, reason or "no output is an array; pass a `metric`")
+        if _pass(trials.scores(answers, strict=True)) or (_pass(scores) and not (lossy and repair)):
+            return self._passed(recipe, trials, scores, too_large)
 
         log.info("%s fails the accuracy check: %s", recipe.precisions.default, _failures(scores))
-        search = _Search(self.builds, self._scorer, self.check_data.samples, recipe)
-        higher = search.sufficient_precision(scores)
-        for margin in _MARGINS:
-            layers = search.sensitive_layers(answers, higher, margin)
-            repaired = _raised(recipe, layers, higher)
-            scores = self._scorer.scores(self._answers(repaired), recipe.precisions)
-            if _within(scores):
-                return self._passed(repaired, scores, too_large + layers)
+        if not repair:
+            raise AccuracyError(f"The engine fails the accuracy check ({_failures(scores)}).")
+        if not lossy:
+            return self._in_fp32(recipe, scores)
+        if repaired := self._repaired(recipe, trials, answers, too_large):
+            return repaired
+        if _pass(scores):
+            return self._passed(recipe, trials, scores, too_large)
+        pinned = "loosen `layer_precisions`, " if self.base.precisions.overrides else ""
         raise AccuracyError(
-            f"The engine fails the accuracy check ({_failures(scores)}) though its simulation passes. "
-            "Use a higher precision, and please report this."
+            f"The engine fails the accuracy check ({_failures(scores)}), and raising layers to fp32 does not "
+            f"mend it. You can {pinned}pass another `metric` or `tolerance`, or use precision='fp32'."
         )
 
-    @cached_property
-    def _scorer(self) -> Scorer | None:
-        if not self.check_data.samples:
+    def _repaired(
+        self, recipe: Recipe, trials: Trials, answers: Sequence[Batch], already: list[Nodes]
+    ) -> Recipe | None:
+        """First what keeps every product in 8 bits, and then layers raised, by as little as will do."""
+        if split := self._with_outliers(recipe):
+            found = trials.real(split) if self.builds.backend.runs_on_host else trials.quick(split)
+            noise = [trials.scorer.noise(dict(enumerate(each)), ()) for each in (found, answers)]
+            if noise[0] < 0.8 * noise[1]:
+                recipe, answers = split, found
+                if _pass(trials.scores(found, strict=True)) and _pass(
+                    scores := trials.scores(trials.real(split))
+                ):
+                    return self._passed(recipe, trials, scores, already)
+        step = self.builds.scheme.float_precision if recipe.precisions.bits == 8 else "fp32"
+        ladder: list[Precision] = [step, "fp32"]
+        for higher in dict.fromkeys(ladder):
+            search = Search(trials, recipe, answers, higher)
+            for aim in _AIMS:
+                if (layers := search.layers_to_raise(aim)) is None:
+                    break
+                repaired = raised(recipe, layers, higher)
+                if _pass(scores := trials.scores(trials.real(repaired))):
+                    return self._passed(repaired, trials, scores, already + layers)
+        return None
+
+    def _with_outliers(self, recipe: Recipe) -> Recipe | None:
+        """The recipe with outlier columns in float, if it has any."""
+        if "int8" not in recipe.precisions.used or not self.builds.scheme.channel_scales:
             return None
+        split = replace(recipe, precisions=replace(recipe.precisions, outliers=True))
+        cut = self.builds.outline(recipe)
+        plain, more = (sum(len(p.layers) for _, p in self.builds.segments(r, cut)) for r in (recipe, split))
+        return split if more > plain else None
+
+    def _in_fp32(self, recipe: Recipe, scores: Sequence[Score]) -> Recipe:
+        """The model's own types failed: through TF32, through its own 16 bits, or through a fault of ours."""
+        if recipe.precisions.default is None:
+            note = f"It runs in fp32, as its own types failed the check ({_failures(scores)})."
+            exact = replace(recipe.precisions, default="fp32")
+            return self.approve(replace(recipe, precisions=exact, notes=(*recipe.notes, note)))
+        raise AccuracyError(
+            f"The engine differs from the model even in fp32 ({_failures(scores)}). That is a fault in "
+            "tensorgraft: please report it. To find the layer, compile with check=False and run "
+            "`tensorgraft check`; `exclude_nodes` then leaves it to the host."
+        )
+
+    def _bits(self, recipe: Recipe, lossy: bool) -> int:
+        """Which tolerances hold. They are a step looser where the comparison itself is rough."""
+        programs = [program for _, program in self.builds.outline(recipe).segments]
+        tf32 = recipe.with_tf32(programs[0], recipe.target).tf32
+        bits = recipe.precisions.bits if lossy else 16 if tf32 else 32
+        # ONNX Runtime rounds a model's own 16 bits at other places than an engine does.
+        if any(t.dtype in (FLOAT16, BFLOAT16) for program in programs for t in program.tensors.values()):
+            return 8
+        return max(8, bits // 2) if self.check_data.kind == "noise" else bits
+
+    @cached_property
+    def _scorer(self) -> Scorer | str:
+        """Or why there can be none."""
+        samples, kind = self.check_data.samples, self.check_data.kind
         try:
-            expected = self.builds.expected(self.base, self.check_data.samples)
-        except InputError:
-            if self.check_data.real:
+            expected = self.builds.expected(self.base, samples)
+        except (InputError, ModelError) as error:
+            if kind == "data":
                 raise
-            return None  # random numbers need not be valid inputs
-        if self.check_data.real:
+            return (
+                f"the float model cannot run on {self.check_data.source}: {str(error).splitlines()[0]:.200}"
+            )
+        if kind == "data" or (kind == "example" and self.base.precisions.default not in (None, "fp32")):
             require_numbers(expected)
-        standard = self.standard if self.check_data.real else _NO_OVERFLOW
-        return Scorer(self.base.model, expected, standard, self.check_data.samples)
+        if name := without_numbers(expected):
+            return f"the float model gives no finite value of '{name}' for {self.check_data.source}"
+        tolerance = self.tolerance if kind != "noise" else Tolerance()
+        return Scorer(self.base.model, expected, tolerance, samples, varied=kind == "data")
+
+    @cached_property
+    def _jittered(self) -> Scorer | None:
+        """A scorer that allows for ties, cancellation and random numbers in the float model itself."""
+        random, scorer = np.random.default_rng(0), self._scorer
+        if isinstance(scorer, str) or callable(scorer.tolerance.metric):
+            return None
+
+        def jittered(array: np.ndarray) -> np.ndarray:
+            if not isinstance(array, np.ndarray) or array.dtype != np.float32:
+                return array
+            moved = array * (1 + _JITTER * random.standard_normal(array.shape, np.float32))
+            return np.where(array == np.round(array), array, moved)  # whole numbers may be sizes or masks
+
+        samples = [{name: jittered(array) for name, array in batch.items()} for batch in scorer.samples]
+        try:
+            return scorer.allowing_for(self.builds.expected(self.base, samples))
+        except InputError:
+            return None
 
     def _beyond_fp16(self, recipe: Recipe) -> list[Nodes]:
-        """The readers of tensors that calibration saw overflow, in samples that the judge may not have."""
+        """The readers of tensors that calibration saw overflow, in samples that the check may not have."""
         seen = recipe.scales.statistics if isinstance(recipe.scales, Calibration) else {}
         large = {origin for origin, statistics in seen.items() if statistics.largest > FLOAT16_MAX}
         return [
@@ -100,104 +181,33 @@ class AccuracyCheck:
             for name, tensor in program.tensors.items()
             if tensor.dtype == FLOAT16 and tensor.origin in large
             for reader in program.readers[name]
-            if _free(recipe, reader.nodes)
+            if is_free(recipe, reader.nodes)
         ]
 
-    def _answers(self, recipe: Recipe) -> list[Batch]:
-        if not self.builds.can_run(recipe, self.check_data.samples):
-            return self.builds.simulate(recipe, self.check_data.samples)
-        with self.builds.engine(recipe) as engine:
-            return [engine.run(batch) for batch in track(self.check_data.samples, "Checking accuracy")]
+    def _unchecked(self, recipe: Recipe, lossy: bool, reason: str) -> Recipe:
+        if lossy and recipe.precisions.bits == 8:
+            raise AccuracyError(
+                f"An 8-bit engine has to be checked, and this one cannot be: {reason}. "
+                "Use precision='fp16', or check=False to build it all the same."
+            )
+        return replace(recipe, check=Check("unchecked", reason))
 
-    def _passed(self, recipe: Recipe, scores: tuple[Score, ...], layers: Sequence[Nodes]) -> Recipe:
-        raised = tuple(dict.fromkeys(nodes[0] for nodes in layers))
-        if not self.check_data.real:
-            detail = "no data was given; all that is known is that random inputs do not overflow"
-            return replace(recipe, check=Check("unchecked", detail, raised=raised))
-        if not scores:
-            return replace(recipe, check=Check("unchecked", "no output is an array; pass a `metric`"))
-        run = "the engine" if self.builds.can_run(recipe, self.check_data.samples) else "a simulation"
+    def _passed(
+        self, recipe: Recipe, trials: Trials, scores: tuple[Score, ...], layers: Sequence[Nodes]
+    ) -> Recipe:
+        run = "the engine" if self.builds.can_run(recipe, trials.samples) else "a simulation"
         detail = f"{run} for {recipe.target}, on {self.check_data.source}"
-        return replace(recipe, check=Check("passed", detail, scores, raised))
+        if self.check_data.kind != "data" and recipe.precisions.default in ("fp16", "bf16"):
+            detail += "; real data could still overflow"
+        if unsteady := trials.scorer.unsteady:
+            detail += f"; not judged, as the float model does not repeat them: {', '.join(sorted(unsteady))}"
+        notes = ("Outlier columns of some weights are added in float.",) * recipe.precisions.outliers
+        check = Check("passed", detail, scores, tuple(dict.fromkeys(nodes[0] for nodes in layers)))
+        return replace(recipe, check=check, notes=tuple(dict.fromkeys(recipe.notes + notes)))
 
 
-@dataclass(frozen=True, eq=False)
-class _Search:
-    builds: TrialBuilds
-    scorer: Scorer
-    samples: Sequence[Batch]
-    recipe: Recipe
-
-    @cached_property
-    def _outline(self) -> Outline:
-        return self.builds.outline(self.recipe, shapes_of(self.samples[0]))
-
-    @cached_property
-    def layers(self) -> list[Nodes]:
-        fused = (layer.nodes for _, program in self._outline.segments for layer in program.layers)
-        return [nodes for nodes in dict.fromkeys(fused) if _free(self.recipe, nodes)]
-
-    def sufficient_precision(self, failed: Sequence[Score]) -> Precision:
-        """The cheapest precision that passes when every layer is raised to it."""
-        step = self.builds.scheme.float_precision if self.recipe.precisions.bits == 8 else "fp32"
-        ladder: list[Precision] = [step, "fp32"]
-        for precision in dict.fromkeys(ladder):
-            if _within(self._scores(self.layers, precision)):
-                return precision
-        pinned = "loosen `layer_precisions`, " if self.recipe.precisions.overrides else ""
-        raise AccuracyError(
-            f"The engine fails the accuracy check ({_failures(failed)}), and raising layers to fp32 does not "
-            f"mend it. You can {pinned}pass another `metric` or `tolerance`, or use precision='fp32'."
-        )
-
-    def sensitive_layers(self, answers: Sequence[Batch], higher: Precision, margin: float) -> list[Nodes]:
-        # Layers are ranked by a smooth error on the worst few samples; the verdict is by the metric on all.
-        scores = self.scorer.scores(answers, self.recipe.precisions)
-        noise = partial(self.scorer.noise, outputs=[score.output for score in scores if not score.passed])
-        worst = heapq.nlargest(_RANKING_BATCHES, range(len(answers)), key=lambda i: noise(i, answers[i]))
-
-        suspects, weights = self._suspects(higher)
-
-        def harm(low: Sequence[Nodes]) -> float:
-            trial = _raised(self.recipe, [layer for layer in suspects if layer not in low], higher)
-            found = self.builds.simulate(trial, [self.samples[index] for index in worst])
-            return sum(map(noise, worst, found))
-
-        ranked = most_harmful_first(suspects, harm, max(_FEWEST_TRIALS, _WEIGHTS_TRIED / (weights or 1)))
-        return fewest(ranked, lambda layers: _within(self._scores(layers, higher), margin))
-
-    def _suspects(self, higher: Precision) -> tuple[list[Nodes], int]:
-        """The layers that raising would change, the likeliest culprits first, and the count of weights."""
-        segments = self.builds.segments(self.recipe, self._outline)
-        layers = [(program, layer) for _, program in segments for layer in program.layers]
-        weights = sum(layer.weight.size for _, layer in layers if isinstance(layer, Conv))
-        if self.recipe.precisions.bits != 8 or higher != self.builds.scheme.float_precision:
-            return self.layers, weights
-        scales = self.recipe.scales if isinstance(self.recipe.scales, Calibration) else None
-        guesses = {
-            layer.nodes: guess
-            for program, layer in layers
-            if _free(self.recipe, layer.nodes) and (guess := suspected(program, layer, scales)) is not None
-        }
-        return sorted(guesses, key=lambda nodes: -guesses[nodes]), weights
-
-    def _scores(self, layers: Sequence[Nodes], precision: Precision) -> tuple[Score, ...]:
-        answers = self.builds.simulate(_raised(self.recipe, layers, precision), self.samples)
-        return self.scorer.scores(answers, self.recipe.precisions, strict=True)
-
-
-def _free(recipe: Recipe, nodes: Nodes) -> bool:
-    """Whether the layer is the model's own, and not pinned."""
-    return bool(nodes) and recipe.precisions.overrides.keys().isdisjoint(nodes)
-
-
-def _raised(recipe: Recipe, layers: Sequence[Nodes], precision: Precision) -> Recipe:
-    overrides = {node: precision for nodes in layers for node in nodes} | dict(recipe.precisions.overrides)
-    return replace(recipe, precisions=replace(recipe.precisions, overrides=overrides))
-
-
-def _within(scores: Sequence[Score], margin: float = 1) -> bool:
-    return all(score.passed and score.error <= margin * score.tolerance for score in scores)
+def _pass(scores: Sequence[Score]) -> bool:
+    return all(score.passed for score in scores)
 
 
 def _failures(scores: Sequence[Score]) -> str:

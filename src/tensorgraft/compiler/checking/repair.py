@@ -1,59 +1,82 @@
-"""Finding the fewest layers to raise to a higher precision. All trials are simulated."""
+"""Finding the least work to raise to a higher precision, in few trials.
+
+Rounding errors of different layers are independent, so their squares, called harm here, add up.
+"""
 
 import heapq
-import itertools
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import TypeVar
-
-from tensorgraft.progress import track
 
 T = TypeVar("T")
 
-_MOST_RECONSIDERED = 8
-_LOPSIDED = 0.9  # the share of a run's harm in one half that points to a culprit
+_LOPSIDED = 0.8  # the share of a run's harm in one half that points to a culprit
+_TRIFLING = 0.01  # a share of the cost or of the harm that is not worth a trial
+_MOST_GUESSES = 3  # before bisection takes over
 
 
-def most_harmful_first(
-    layers: Sequence[T], harm: Callable[[Sequence[T]], float], trials: float = math.inf
-) -> Iterator[T]:
-    """The layers in order of `harm`, the error when only the given ones have the low precision.
+def harms(
+    priors: Mapping[T, float], costs: Mapping[T, float], harm: Callable[[Sequence[T]], float], trials: float
+) -> Iterator[tuple[T, float]]:
+    """Each layer's harm. `harm` measures that of some layers, and `priors` guess it, in running order.
 
-    The most harmful run of layers is halved until it is one layer, so finding a single culprit takes a
-    number of trials logarithmic in the depth. An error that is spread over many layers would take far more:
-    once so many `trials` have found harm in both halves, the runs come as they are.
+    The most harmful run of layers is halved until it is one layer, so a culprit takes a number of trials that
+    is logarithmic in the depth. Those trials are free. Once so many `trials` have found harm in both halves,
+    each run's harm is shared out by the priors.
     """
-    runs = [(0.0, len(layers), 0)] if layers else []
-    while runs and trials > 0:
-        _, length, start = heapq.heappop(runs)
-        if length == 1:
-            yield layers[start]
+    layers, largest = list(priors), 0.0
+    runs = [(-harm(layers), len(layers), 0)] if layers else []
+    while runs:
+        negated, length, start = heapq.heappop(runs)
+        whole, run = -negated, layers[start : start + length]
+        trifling = whole <= _TRIFLING * largest
+        if length == 1 or trifling or (whole < math.inf and (trials <= 0 or _cost(run, costs) < _TRIFLING)):
+            total = sum(priors[layer] for layer in run)
+            yield from (
+                (layer, whole * (priors[layer] / total if priors[layer] else 1 / length)) for layer in run
+            )
+            largest = max(largest, whole / length if whole < math.inf else 0)
             continue
-        halves = (start, length // 2), (start + length // 2, length - length // 2)
-        harms = [harm(layers[first : first + count]) for first, count in halves]
-        for found, (first, count) in zip(harms, halves, strict=True):
-            heapq.heappush(runs, (-found, count, first))
-        if max(harms) <= _LOPSIDED * sum(harms) < math.inf:
-            trials -= len(halves)
-    for _, length, start in sorted(runs, key=lambda run: run[0] / run[1]):
-        yield from layers[start : start + length]
+        half = length // 2
+        first = harm(run[:half])
+        # A difference is lost in the noise when the first half has most of the harm.
+        second = whole - first if first < _LOPSIDED * whole < math.inf else harm(run[half:])
+        trials -= max(first, second) <= _LOPSIDED * (first + second) < math.inf
+        heapq.heappush(runs, (-first, half, start))
+        heapq.heappush(runs, (-second, length - half, start + half))
 
 
-def fewest(ranked: Iterator[T], passes: Callable[[Sequence[T]], bool]) -> list[T]:
-    """A short start of `ranked` that passes, less any layer that it can do without; all if none passes."""
-    chosen: list[T] = []
-    too_few = 0
-    ranked = iter(track(ranked, "Finding sensitive layers"))
-    while more := list(itertools.islice(ranked, max(1, len(chosen) // 3))):
-        too_few = len(chosen)
-        chosen += more
-        if passes(chosen):
-            break
-    counts = range(too_few + 1, len(chosen))
-    chosen = chosen[: counts.start + bisect_left(counts, True, key=lambda count: passes(chosen[:count]))]
-    if len(chosen) <= _MOST_RECONSIDERED:
-        for layer in chosen[-2::-1]:
-            if passes(others := [other for other in chosen if other != layer]):
-                chosen = others
-    return chosen
+def cheapest(
+    harm: Mapping[T, float], costs: Mapping[T, float], strain: Callable[[Sequence[T]], float], aim: float
+) -> list[T] | None:
+    """The layers to raise, by harm for their cost, to bring `strain` down to `aim`. None if all will not.
+
+    The square of the strain follows the harm that is left, so each trial predicts where to try next.
+    """
+    ranked = by_worth(harm, costs)
+    left = [*accumulate((harm[layer] for layer in reversed(ranked)), initial=0.0)][::-1]
+    too_few, enough, last, guesses = 0, len(ranked) + 1, 0, 0
+    while enough - too_few > 1 and (enough > len(ranked) or _cost(ranked[too_few:enough], costs) > _TRIFLING):
+        count = (too_few + enough) // 2
+        if guesses < _MOST_GUESSES and (seen := strain(ranked[:last])) > 0:
+            wanted = left[last] * (aim / seen) ** 2 if left[last] < math.inf else math.nextafter(math.inf, 0)
+            count = next(count for count, rest in enumerate(left) if rest <= wanted)
+        last, guesses = min(max(count, too_few + 1), enough - 1), guesses + 1
+        too_few, enough = (too_few, last) if strain(ranked[:last]) <= aim else (last, enough)
+    if enough > len(ranked):
+        return None
+    # A layer may have come early only by being cheap.
+    chosen = ranked[:enough]
+    finite = sum(harm[layer] for layer in chosen if harm[layer] < math.inf)
+    infinite = any(harm[layer] == math.inf for layer in chosen)
+    needed = [x for x in chosen if harm[x] == math.inf or (not infinite and harm[x] > _TRIFLING * finite)]
+    return needed if needed != chosen and strain(needed) <= aim else chosen
+
+
+def by_worth(harm: Mapping[T, float], costs: Mapping[T, float]) -> list[T]:
+    return sorted(harm, key=lambda layer: -harm[layer] / costs[layer])
+
+
+def _cost(layers: Sequence[T], costs: Mapping[T, float]) -> float:
+    return sum(costs[layer] for layer in layers)

@@ -1,30 +1,27 @@
 """Comparing an engine's answers on some samples with the float model's."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from tensorgraft.compiler.checking import classes, metrics
-from tensorgraft.compiler.checking.metrics import Arrays
+from tensorgraft.compiler.checking.tasks import pictures
+from tensorgraft.compiler.checking.tasks.recognition import MetricName, recognise
+from tensorgraft.compiler.checking.tasks.task import Answer, Answers, Measure, Task, is_real
 from tensorgraft.errors import InputError
-from tensorgraft.quantize.data.batches import Batch
-from tensorgraft.quantize.precision import Precisions
-from tensorgraft.quantize.recording.padding import Flags, mask_inputs, real_tokens
+from tensorgraft.quantize.data.batches import Batch, count_samples
+from tensorgraft.quantize.recording.padding import mask_inputs, real_tokens
 from tensorgraft.summary import Score
 
-MetricName = Literal["auto", "top1", "relative"]
 Metric = MetricName | Callable[[Any, Any], float]
 
-# By the number of bits in the engine's narrowest type.
-_RELATIVE_ERROR = {8: 0.05, 16: 0.01}
-_EMBEDDING_ERROR = {8: 0.09, 16: 0.01}  # the first is a cosine of 0.996
-_TOP1_LOSS = {8: 0.015, 16: 0.005}
+_BROKEN = "overflow or wrong shape"
+_UNSTEADY = 0.1  # an error of the float model against itself, beyond which an output cannot be judged
+_OWN_ERRORS = 4  # how many times that error an engine is allowed besides
 
 
 @dataclass(frozen=True)
@@ -39,106 +36,77 @@ class Tolerance:
 class Scorer:
     model: ir.Model
     expected: Sequence[Batch]  # the float model's outputs, for each batch of samples
-    standard: Tolerance
+    tolerance: Tolerance
     samples: Sequence[Batch] = ()  # the inputs, which show where there is only padding
+    varied: bool = True  # whether they are real data, as an example or noise is not
+    # The float model's errors against itself, by output and metric.
+    own_errors: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
-    def scores(
-        self, actual: Sequence[Batch], precisions: Precisions, *, strict: bool = False
-    ) -> tuple[Score, ...]:
-        """`precisions` sets the default tolerance, which allows for the luck of a count unless `strict`."""
-        broken = tuple(
-            Score(name, "overflow or wrong shape", math.inf, 0)
-            for name in self._outputs
-            if not self._comparable(name, actual)
-        )
+    def scores(self, actual: Sequence[Batch], bits: int, *, strict: bool = False) -> tuple[Score, ...]:
+        """`bits` sets the default tolerances, which allow for the luck of a count unless `strict`."""
+        answers = self._answers(actual)
+        custom = callable(self.tolerance.metric)  # it may well expect a detector to find one box more
+        judged = [task for task in self._tasks if _label(task) not in self.unsteady]
+        broken = [task for task in judged if not _comparable(task, self._wanted, answers, any_shape=custom)]
         if broken:
-            return broken
-        if callable(metric := self.standard.metric):
+            return tuple(Score(_label(task), _BROKEN, math.inf, 0) for task in broken)
+        if callable(metric := self.tolerance.metric):
             return (self._custom(metric, actual),)
-        return tuple(
-            self._score(name, self._column(actual, name), precisions.bits, strict) for name in self._outputs
-        )
+        return tuple(score for task in judged for score in self._scores(task, answers, bits, strict))
 
-    def noise(self, index: int, actual: Batch, outputs: Sequence[str]) -> float:
-        """A smooth measure of one batch's errors, in which those of separate layers add up."""
-        total = 0.0
-        for name in set(outputs) & set(self._outputs) or self._outputs:
-            pair = [self._unpadded(index, self.expected[index][name])], [self._unpadded(index, actual[name])]
-            if not metrics.comparable(*pair):
-                return math.inf
-            total += (
-                metrics.relative_error(*pair) ** 2
-                if metrics.is_real(actual[name])
-                else metrics.mismatch(*pair)
-            )
-        return total
+    def noise(self, actual: Mapping[int, Batch], outputs: Collection[str]) -> float:
+        """A smooth squared error of these outputs, or else of all, on the batches with these indices."""
+        wanted = [self._wanted[index] for index in actual]
+        found = [replace(self._wanted[index], outputs=batch) for index, batch in actual.items()]
+        tasks = [task for task in self._tasks if _label(task) in outputs] or self._tasks
+        return sum(t.noise(wanted, found) if _comparable(t, wanted, found) else math.inf for t in tasks)
+
+    def allowing_for(self, again: Sequence[Batch]) -> "Scorer":
+        """A scorer that does not blame an engine for what the float model does `again`, as by a tie."""
+        own = {(score.output, _kind(score)): score.error for score in self.scores(again, 8)}
+        return replace(self, own_errors=own)
 
     @cached_property
-    def _outputs(self) -> dict[str, classes.ClassScores | None]:
-        """The outputs that are arrays, and how to read those that are class scores."""
-
-        def reading(output: ir.Value, expected: Arrays) -> classes.ClassScores | None:
-            if metrics.is_real(expected[0]) and self.standard.metric == "auto":
-                return classes.recognise(output, expected)
-            if metrics.is_real(expected[0]) and self.standard.metric == "top1":
-                return classes.assume(expected)
-            return None
-
-        return {
-            name: reading(output, self._column(self.expected, name))
-            for output in self.model.graph.outputs
-            if isinstance(self.expected[0][name := str(output.name)], np.ndarray)
-        }
+    def unsteady(self) -> set[str]:
+        """The outputs that the float model itself does not repeat, such as those with random numbers."""
+        return {output for (output, _), error in self.own_errors.items() if error > _UNSTEADY}
 
     @cached_property
-    def _real_tokens(self) -> dict[int, Flags | None]:
+    def _tasks(self) -> list[Task]:
+        metric = "auto" if callable(self.tolerance.metric) else self.tolerance.metric
+        return recognise(self.model, self._wanted, metric, varied=self.varied)
+
+    @cached_property
+    def _wanted(self) -> Answers:
+        if not self.samples:
+            return [Answer(batch, count_samples(batch)) for batch in self.expected]
         masks = mask_inputs(self.model)
-        return {index: real_tokens(masks, batch) for index, batch in enumerate(self.samples)}
+        pairs = zip(self.expected, self.samples, strict=True)
+        return [Answer(found, count_samples(given), real_tokens(masks, given)) for found, given in pairs]
 
-    @cached_property
-    def _embeddings(self) -> set[str | None]:
-        return {output.name for output in self.model.graph.outputs if classes.is_embedding(output)}
+    def _answers(self, batches: Sequence[Batch]) -> Answers:
+        return [replace(wanted, outputs=batch) for wanted, batch in zip(self._wanted, batches, strict=True)]
 
-    def _column(self, batches: Sequence[Batch], name: str) -> Arrays:
-        return [self._unpadded(index, batch[name]) for index, batch in enumerate(batches)]
+    def _scores(self, task: Task, actual: Answers, bits: int, strict: bool) -> Iterator[Score]:
+        """The worst of each metric. A caller's tolerance sets the first, and loosens the others."""
+        measures, given = list(task.measures(self._wanted, actual)), self.tolerance.tolerance
+        if given is not None and self.tolerance.metric == "psnr" and isinstance(task, pictures.Pictures):
+            given = pictures.error_at(given)
 
-    def _unpadded(self, index: int, array: NDArray[Any]) -> NDArray[Any]:
-        """An output with a vector for each token, as one sequence of the tokens that count."""
-        real = self._real_tokens.get(index)
-        return (
-            array[real][None]
-            if real is not None and array.ndim == 3 and array.shape[:2] == real.shape
-            else array
-        )
+        def score(measure: Measure) -> Score:
+            tolerance = measure.limits.at(bits)
+            if given is not None:
+                factor = given / measures[0].limits.at(bits)
+                loosened = max(tolerance * factor, given) if factor > 1 else tolerance
+                tolerance = given if measure.metric == measures[0].metric else loosened
+            elif measure.decisions and not strict:
+                tolerance += math.sqrt(tolerance / measure.decisions)  # the count's standard error
+            tolerance += _OWN_ERRORS * self.own_errors.get((_label(task), measure.metric), 0)
+            metric = f"{measure.metric} ({measure.where})" if measure.where else measure.metric
+            return Score(_label(task), metric, float(measure.error), float(tolerance))
 
-    def _comparable(self, name: str, actual: Sequence[Batch]) -> bool:
-        expected, found = self._column(self.expected, name), self._column(actual, name)
-        if callable(self.standard.metric):  # it may well expect a detector to find one box more
-            return all(
-                e.shape != a.shape or metrics.comparable([e], [a])
-                for e, a in zip(expected, found, strict=True)
-            )
-        return metrics.comparable(expected, found)
-
-    def _score(self, name: str, actual: Arrays, bits: int, strict: bool) -> Score:
-        expected = self._column(self.expected, name)
-        if reading := self._outputs[name]:
-            logits = reading.logits(expected)
-            metric, error = "top-1 loss", metrics.top1_loss(logits, reading.logits(actual))
-            tolerance, decisions = _TOP1_LOSS[bits], len(logits)
-        elif metrics.is_real(expected[0]):
-            metric, error = "relative error", metrics.relative_error(expected, actual)
-            tolerance, decisions = (
-                (_EMBEDDING_ERROR if name in self._embeddings else _RELATIVE_ERROR)[bits],
-                0,
-            )
-        else:
-            metric, error = "changed labels", metrics.mismatch(expected, actual)
-            tolerance, decisions = _RELATIVE_ERROR[bits], sum(e.size for e in expected)
-        if decisions and not strict:
-            tolerance += math.sqrt(tolerance / decisions)  # the count's standard error
-        given = self.standard.tolerance
-        return Score(name, metric, error, tolerance if given is None else given)
+        for metric in dict.fromkeys(measure.metric for measure in measures):
+            yield max((score(measure) for measure in measures if measure.metric == metric), key=strain)
 
     def _custom(self, metric: Callable[[Any, Any], float], actual: Sequence[Batch]) -> Score:
         try:
@@ -148,22 +116,58 @@ class Scorer:
         errors = [metric(_as_returned(expected), _as_returned(found)) for expected, found in pairs]
         if any(np.ndim(error) or np.asarray(error).dtype.kind not in "fiu" for error in errors):
             raise InputError(f"`metric` returned {errors[0]!r:.60}. It must return a number: less is better.")
-        assert self.standard.tolerance is not None
+        assert self.tolerance.tolerance is not None
         name = getattr(metric, "__name__", "metric")
-        return Score(", ".join(self.expected[0]), name, float(np.mean(errors)), self.standard.tolerance)
+        return Score(", ".join(self.expected[0]), name, float(np.mean(errors)), self.tolerance.tolerance)
+
+
+def strain(score: Score) -> float:
+    """The share of its tolerance that a score uses."""
+    if not math.isfinite(score.error):
+        return math.inf
+    return score.error / score.tolerance if score.tolerance else math.inf if score.error > 0 else 0.0
+
+
+def without_numbers(expected: Sequence[Batch]) -> str | None:
+    """An output that has no finite value. Only those are compared, so against it any engine would pass."""
+    for name, first in expected[0].items():
+        if isinstance(first, np.ndarray) and is_real(first):
+            arrays = [batch[name] for batch in expected if batch[name].size]
+            if arrays and not any(np.isfinite(array).any() for array in arrays):
+                return name
+    return None
 
 
 def require_numbers(expected: Sequence[Batch]) -> None:
-    """Only finite values are compared, so against an output that has none, any engine would pass."""
-    for name, first in expected[0].items():
-        if isinstance(first, np.ndarray) and metrics.is_real(first):
-            arrays = [batch[name] for batch in expected if batch[name].size]
-            if arrays and not any(np.isfinite(array).any() for array in arrays):
-                raise InputError(
-                    f"The float model gives only NaN or infinities for '{name}' on the samples, so an engine "
-                    "cannot be judged by them. Look at the model's weights and the data's scaling, give real "
-                    "samples in place of a blank example, or compile with check=False."
-                )
+    if name := without_numbers(expected):
+        raise InputError(
+            f"The float model gives only NaN or infinities for '{name}' on the samples, so an engine "
+            "cannot be judged by them. Look at the model's weights and the data's scaling, give real "
+            "samples in place of a blank example, or compile with check=False."
+        )
+
+
+def _label(task: Task) -> str:
+    return ", ".join(task.outputs)
+
+
+def _kind(score: Score) -> str:
+    return score.metric.partition(" (")[0]
+
+
+def _comparable(task: Task, expected: Answers, actual: Answers, *, any_shape: bool = False) -> bool:
+    """Whether the shapes agree as far as they must, and nothing that was finite has overflowed."""
+    for name in task.outputs:
+        for wanted, found in zip(expected, actual, strict=True):
+            e, a = wanted.outputs[name], found.outputs[name]
+            if e.shape != a.shape:
+                if e.ndim != a.ndim or (task.aligned and not any_shape):
+                    return False
+                if is_real(e) and np.isfinite(e).all() and not np.isfinite(a).all():
+                    return False
+            elif is_real(e) and not (np.isfinite(found[name]) | ~np.isfinite(wanted[name])).all():
+                return False
+    return True
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:

@@ -57,7 +57,7 @@ def batches(
 
 def count_samples(batch: Mapping[str, Any]) -> int:
     """The length of the first axis that the inputs share. If they share none, the batch is one sample."""
-    lengths = {array.shape[0] if array.shape else 1 for array in batch.values()}
+    lengths = {array.shape[0] if getattr(array, "shape", ()) else 1 for array in batch.values()}
     return lengths.pop() if len(lengths) == 1 else 1
 
 

@@ -5,7 +5,7 @@ best; tensors that are added to each other take a common one, which lets a backe
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.links import Bundle, Group, bundles, convolving, families
 from tensorgraft.quantize.scaling import extents
 from tensorgraft.quantize.scaling.balance import Readers
+from tensorgraft.quantize.scaling.exposure import Exposure, exposures
 from tensorgraft.quantize.scaling.extents import Extent
 from tensorgraft.quantize.scaling.ranges import Method, kept_fraction
 from tensorgraft.quantize.scheme import Scheme
@@ -33,7 +34,8 @@ def choose_encodings(
     program: Program, calibration: Calibration, scheme: Scheme, method: Method
 ) -> dict[str, Encoding]:
     """An encoding for each int8 tensor."""
-    choices = [_Choice(program, bundle, calibration, scheme, method) for bundle in bundles(program)]
+    exposure = exposures(program)
+    choices = [_Choice(program, bundle, calibration, scheme, method, exposure) for bundle in bundles(program)]
     members = {group: _Member(group, choice) for choice in choices for group in choice.places}
     _match_activations(program, list(members.values()))
     for family in families(program):
@@ -47,7 +49,13 @@ class _Choice:
     """The encoding of a bundle's channels, which must suit all of their readers."""
 
     def __init__(
-        self, program: Program, bundle: Bundle, calibration: Calibration, scheme: Scheme, method: Method
+        self,
+        program: Program,
+        bundle: Bundle,
+        calibration: Calibration,
+        scheme: Scheme,
+        method: Method,
+        exposure: Mapping[str, Exposure],
     ) -> None:
         self.places, self._scheme, self._method = bundle.places, scheme, method
         convs = [(conv, at) for group, at in self.places.items() for conv in convolving(program, *group)]
@@ -60,7 +68,11 @@ class _Choice:
         for group in bundle.sources:
             recorded = dict.fromkeys(calibration.of(program.tensors[name]) for name in group)
             statistics, at = functools.reduce(Statistics.merge, recorded), self.places[group]
-            extent = extents.expected(statistics, self.readers.gain[at], clipping=method == "auto")
+            kinds = {exposure[name] for name in group} if method == "auto" else {"bounded"}
+            pixels = statistics.count / max(1, calibration.samples) if kinds == {"averaged"} else 0
+            extent = extents.expected(statistics, self.readers.gain[at], averaged_over=pixels)
+            if "exposed" in kinds:
+                extent = extents.with_tails(extent, statistics, calibration.samples)
             self.extent.low[at], self.extent.high[at] = extent.low, extent.high
             self._sources.append((statistics, at))
 

@@ -9,6 +9,7 @@ import numpy as np
 from tensorgraft.ir import reference
 from tensorgraft.ir.expression import Constant, walk
 from tensorgraft.ir.layer import Pointwise
+from tensorgraft.quantize.scaling import tails
 from tensorgraft.quantize.statistics import Reals, Statistics
 
 # A channel's extreme is multiplied by a factor, and gains a margin in units of the typical extreme.
@@ -19,6 +20,8 @@ _MOSTLY = 0.75
 _CLIPPING_WEIGHT = 3  # against rounding, whose errors cancel over pixels and tokens
 _FEW_VALUES = 1024  # a channel
 _ROUNDING_WEIGHT = 8  # against clipping, which headroom mostly undoes where it does harm
+_USUAL_PIXELS, _GROWTH = 784, 0.5
+_LEAST_KEPT = 0.4  # of an extreme that two samples reached
 _TABLE_POINTS = 65
 
 
@@ -33,14 +36,15 @@ class Extent:
         return Extent(np.maximum(self.low, -limit), np.minimum(self.high, limit))
 
 
-def expected(statistics: Statistics, gain: Reals, *, clipping: bool) -> Extent:
+def expected(statistics: Statistics, gain: Reals, *, averaged_over: float = 0) -> Extent:
     """The extent to expect of new data, given how strongly the readers weigh each channel.
 
     Late in a network a channel answers to a few kinds of input, which calibration may have lacked. So all
     extremes are widened by one rule: that with the least error from rounding and clipping, when each sample
-    in turn is taken for new data. With `clipping`, the rarest of very many values are given up first.
+    in turn is taken for new data. Where each sample's values are `averaged_over` many pixels before
+    any output, the rarest of them are given up first.
     """
-    limit = _worthwhile(statistics) if clipping else np.inf
+    limit = _worthwhile(statistics, averaged_over) if averaged_over else np.inf
     below, above = sides = [_Side(statistics, sign, gain, limit) for sign in (-1, 1)]
     rounded = statistics.histogram[:, :-1].sum(axis=1)
 
@@ -53,6 +57,12 @@ def expected(statistics: Statistics, gain: Reals, *, clipping: bool) -> Extent:
     untested = not statistics.count or repeated.sum() > _MOSTLY * len(repeated)
     rule = _CAUTIOUS if untested else _best_rule(functools.cache(error))
     return Extent(-below.widened(*rule), above.widened(*rule))
+
+
+def with_tails(extent: Extent, statistics: Statistics, samples: int) -> Extent:
+    """The extent with room for the rare large values that so few samples have not shown."""
+    below, above = (tails.reach(statistics, sign, samples) for sign in (-1, 1))
+    return Extent(np.minimum(extent.low, -below), np.maximum(extent.high, above))
 
 
 def _best_rule(error: Callable[[float, float], float]) -> tuple[float, float]:
@@ -78,8 +88,8 @@ class _Side:
         self._least = silent * np.minimum(
             self._unit, np.median(self._kept[~silent]) if not silent.all() else 0
         )
-        # The whole tensor's extreme may be a clamp's.
-        self._ceiling = np.inf if statistics.count < _FEW_VALUES else self._kept.max()
+        capped = statistics.count >= _FEW_VALUES and (np.ndim(limit) or statistics.is_capped(sign))
+        self._ceiling = self._kept.max() if capped else np.inf
         free = (self._largest > 0) & (self._largest < self._largest.max())
         self.repeated = (next_largest == self._largest)[free]  # as they all are, if each sample came twice
 
@@ -105,12 +115,16 @@ class _Side:
         return reach.clip(max=self._ceiling)
 
 
-def _worthwhile(statistics: Statistics) -> Reals:
+def _worthwhile(statistics: Statistics, pixels: float) -> Reals:
     """For each channel, the limit past which coarser steps for all would cost more than clipping a few."""
     counts, edges = statistics.histogram[:, :-1], statistics.edges[1:-1].astype(np.float64)
     excess = np.cumsum(counts * statistics.centres[:-1], axis=1) - np.cumsum(counts, axis=1) * edges
-    allowed = _ROUNDING_WEIGHT * counts.sum(axis=1, keepdims=True) * edges / (12 * 255**2)
-    return np.asarray(statistics.edges[(excess > allowed).argmax(axis=1)], np.float64)
+    # On large maps smooth regions round alike, so their errors do not cancel.
+    weight = _ROUNDING_WEIGHT * (pixels / _USUAL_PIXELS) ** _GROWTH
+    allowed = weight * counts.sum(axis=1, keepdims=True) * edges / (12 * 255**2)
+    second = np.maximum(statistics.next_high, -statistics.next_low)
+    limit = statistics.edges[(excess > allowed).argmax(axis=1)]
+    return np.asarray(np.maximum(limit, _LEAST_KEPT * second), np.float64)
 
 
 def reaching(extent: Extent, activation: Pointwise, high: Reals) -> Extent:

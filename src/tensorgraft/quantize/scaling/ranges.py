@@ -10,7 +10,6 @@ from tensorgraft.quantize.statistics import BINS, BINS_AN_OCTAVE, Reals, Statist
 Method = Literal["auto", "minmax", "percentile", "entropy", "mse"]
 
 PERCENTILE = 99.99
-_FENCE = 8  # times that percentile, beyond which a value is an outlier
 _EVEN_BINS = 2048
 
 
@@ -19,7 +18,7 @@ def kept_fraction(statistics: Statistics, reach: Reals, levels: int, method: Met
 
     `reach` is the largest magnitude that a channel can store, and `levels` the steps from 0 to there.
     """
-    if method == "minmax" or not statistics.histogram[:, :-1].any():
+    if method in ("auto", "minmax") or not statistics.histogram[:, :-1].any():
         return 1.0
     return min(_METHODS[method](_pooled(statistics, reach), levels) / _EVEN_BINS, 1.0)
 
@@ -37,11 +36,6 @@ def _pooled(statistics: Statistics, reach: Reals) -> Reals:
 
 def _percentile(counts: Reals, levels: int) -> int:
     return int(np.searchsorted(np.cumsum(counts), counts.sum() * PERCENTILE / 100)) + 1
-
-
-def _fenced(counts: Reals, levels: int) -> int:
-    """All of the range, unless outliers stretch it far. Large values carry more than their share."""
-    return _FENCE * _percentile(counts, levels)
 
 
 def _least_error(counts: Reals, levels: int) -> int:
@@ -71,7 +65,6 @@ def _entropy(counts: Reals, levels: int) -> int:
 
 # Each takes counts in equal bins and the number of levels, and says how many bins to keep.
 _METHODS: Mapping[Method, Callable[[Reals, int], int]] = {
-    "auto": _fenced,
     "percentile": _percentile,
     "entropy": _entropy,
     "mse": _least_error,

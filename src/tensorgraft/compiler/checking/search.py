@@ -1,0 +1,143 @@
+"""Repairing a recipe that failed the check: trial builds that find the layers to raise."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+
+from tensorgraft.compiler.building.outline import Outline
+from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.compiler.checking.repair import by_worth, cheapest, harms
+from tensorgraft.compiler.checking.scorer import strain
+from tensorgraft.compiler.checking.trials import Trials
+from tensorgraft.ir.layer import Conv
+from tensorgraft.progress import track
+from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.data.batches import Batch, count_samples
+from tensorgraft.quantize.noise import suspected
+from tensorgraft.quantize.precision import Precision
+from tensorgraft.runtime.inputs import shapes_of
+
+Nodes = tuple[str, ...]  # those of one fused layer
+
+_RANKING_SAMPLES = 8
+# What the trials for the ranking may cost in all, in multiply-accumulates. Loading a weight counts as many.
+_WORK, _LOADING = 1.2e12, 500
+_FEWEST_TRIALS, _MOST_TRIALS = 10, 48
+_MOVING = 16  # multiply-accumulates that take as long as moving one more byte
+# Shares of the multiply-accumulates. A repair stops at one if it passes there with the allowance for chance.
+_BUDGETS = (0.13, 0.24)
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    trials: Trials
+    recipe: Recipe
+    answers: Sequence[Batch]  # the recipe's own
+    higher: Precision
+    _tried: dict[frozenset[Nodes], tuple[float, float]] = field(default_factory=dict)
+
+    def layers_to_raise(self, aim: float) -> list[Nodes] | None:
+        """Few layers with which no score uses more than `aim` of its tolerance. None if there are none."""
+        macs, costs = self._work
+        ranked = by_worth(self._harms, costs)
+        spent = [*accumulate(macs[layer] for layer in ranked)]
+        for budget in _BUDGETS:
+            affordable = ranked[: sum(share <= budget - self._float_share for share in spent)]
+            # Only where the harm that would be left might pass.
+            left = sum(self._harms[layer] for layer in ranked[len(affordable) :])
+            if affordable and not self._strain(())[1] ** 2 * left > 3 * sum(self._harms.values()):
+                strict, lenient = self._strain(affordable)
+                if strict <= aim:
+                    break
+                if lenient <= aim:
+                    return affordable
+        return cheapest(self._harms, costs, lambda layers: self._strain(layers)[0], aim)
+
+    def _strain(self, layers: Sequence[Nodes]) -> tuple[float, float]:
+        """The worst score's share of its tolerance, without and with the allowance for chance."""
+        if (key := frozenset(layers)) not in self._tried:
+            found = self.trials.quick(raised(self.recipe, layers, self.higher)) if layers else self.answers
+            strict, lenient = (self.trials.scores(found, strict=strict) for strict in (True, False))
+            self._tried[key] = max(map(strain, strict)), max(map(strain, lenient))
+        return self._tried[key]
+
+    @cached_property
+    def _harms(self) -> dict[Nodes, float]:
+        """By a smooth error on a few samples. The verdict is by the metrics, on all."""
+        scorer, samples = self.trials.scorer, self.trials.samples
+        failed = {score.output for score in self.trials.scores(self.answers, strict=True) if not score.passed}
+        count = -(-_RANKING_SAMPLES // max(1, count_samples(samples[0])))
+        worst = heapq.nlargest(
+            count, range(len(samples)), lambda i: scorer.noise({i: self.answers[i]}, failed)
+        )
+        priors = dict(self._suspects())
+
+        def harm(low: Sequence[Nodes]) -> float:
+            trial = raised(self.recipe, [layer for layer in priors if layer not in low], self.higher)
+            found = (
+                self.trials.quick(trial, worst)
+                if len(low) < len(priors)
+                else [self.answers[i] for i in worst]
+            )
+            return scorer.noise(dict(zip(worst, found, strict=True)), failed)
+
+        layers = [
+            (p, layer)
+            for _, p in self.trials.builds.segments(self.recipe, self._outline)
+            for layer in p.layers
+        ]
+        work = sum(
+            _RANKING_SAMPLES * int(p.macs(x)) + (_LOADING * x.weight.size if isinstance(x, Conv) else 0)
+            for p, x in layers
+        )
+        trials = min(max(_WORK / (work or 1), _FEWEST_TRIALS), _MOST_TRIALS)
+        return dict(
+            track(harms(priors, self._work[1], harm, trials), "Finding sensitive layers", len(priors))
+        )
+
+    def _suspects(self) -> Iterator[tuple[Nodes, float]]:
+        """The layers that raising would change, each with a guess at its harm."""
+        builds = self.trials.builds
+        from_8_bits = self.recipe.precisions.bits == 8 and self.higher == builds.scheme.float_precision
+        scales = self.recipe.scales if isinstance(self.recipe.scales, Calibration) else None
+        for _, program in builds.segments(self.recipe, self._outline):
+            for layer in (layer for layer in program.layers if is_free(self.recipe, layer.nodes)):
+                if (guess := suspected(program, layer, scales) if from_8_bits else 1.0) is not None:
+                    yield layer.nodes, guess
+
+    @cached_property
+    def _work(self) -> tuple[dict[Nodes, float], dict[Nodes, float]]:
+        """Each layer's share of the multiply-accumulates, and of the cost of raising layers."""
+        macs: Counter[Nodes] = Counter()
+        costs: Counter[Nodes] = Counter()
+        for _, program in self._outline.segments:
+            for layer in program.layers:
+                moved = (program.tensors[name] for name in (*layer.reads, layer.output))
+                macs[layer.nodes] += int(program.macs(layer))
+                costs[layer.nodes] += int(
+                    program.macs(layer) + _MOVING * sum(t.rows * t.channels for t in moved)
+                )
+        shares = [{layer: n / (c.total() or 1) for layer, n in c.items()} for c in (macs, costs)]
+        return shares[0], shares[1]
+
+    @cached_property
+    def _float_share(self) -> float:
+        shares = self.trials.builds.summary(self.recipe).mac_fraction
+        return 1 - shares.get("int8", 0) - shares.get("fp8", 0) if self.recipe.precisions.bits == 8 else 0
+
+    @cached_property
+    def _outline(self) -> Outline:
+        return self.trials.builds.outline(self.recipe, shapes_of(self.trials.samples[0]))
+
+
+def is_free(recipe: Recipe, nodes: Nodes) -> bool:
+    """Whether the layer is the model's own, and not pinned."""
+    return bool(nodes) and recipe.precisions.overrides.keys().isdisjoint(nodes)
+
+
+def raised(recipe: Recipe, layers: Sequence[Nodes], precision: Precision) -> Recipe:
+    overrides = {node: precision for nodes in layers for node in nodes} | dict(recipe.precisions.overrides)
+    return replace(recipe, precisions=replace(recipe.precisions, overrides=overrides))

@@ -1,0 +1,74 @@
+"""Vectors that are compared with each other: their directions count, and which lie nearest."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorgraft.compiler.checking.tasks.task import Answers, Limits, Measure, OfOneOutput, Reals, ratio, rows
+from tensorgraft.compiler.checking.tasks.values import Errors
+
+_DIRECTION = Limits(0.09, 0.01, 0.002)  # the first is a cosine of 0.996
+_NEIGHBOURS = Limits(0.04, 0.02, 0.01)
+_FEWEST_VECTORS, _MOST_VECTORS = 8, 512
+_NEAREST = 4  # of each vector, whose spacing stands for that of its nearest two
+
+
+@dataclass(frozen=True)
+class Embeddings(OfOneOutput):
+    """A vector for each sample, or for each token. Tokens are pooled by their mean, as for retrieval."""
+
+    varied: bool = True  # whether the samples differ as real ones do, so that neighbours mean something
+
+    def measures(self, expected: Answers, actual: Answers) -> Iterator[Measure]:
+        yield Measure("relative error", self._error(expected, actual), _DIRECTION)
+        if (lost := self._lost(expected, actual)) is not None:
+            yield Measure("nearest neighbours lost", lost, _NEIGHBOURS)
+
+    def noise(self, expected: Answers, actual: Answers) -> float:
+        if self.varied:
+            wanted, found = self._pooled(expected), self._pooled(actual)
+            if len(wanted) > 1 and (spread := wanted.var(0).sum()):
+                return ratio((found - wanted).var(0).sum(), spread) + self._error(expected, actual) ** 2 / 4
+        return self._error(expected, actual) ** 2
+
+    def _error(self, expected: Answers, actual: Answers) -> float:
+        return Errors(self.arrays(expected), self.arrays(actual)).whole()
+
+    def _lost(self, expected: Answers, actual: Answers) -> float | None:
+        wanted, found = self._pooled(expected), self._pooled(actual)
+        _, distinct = np.unique(wanted.round(6), axis=0, return_index=True)
+        distinct = distinct[np.isfinite(wanted[distinct]).all(1)][:_MOST_VECTORS]
+        if not self.varied or len(distinct) < _FEWEST_VECTORS:
+            return None
+        return neighbours_lost(wanted[distinct], found[distinct])
+
+    def _pooled(self, answers: Answers) -> Reals:
+        vectors = []
+        for answer in answers:
+            array = np.atleast_2d(answer.outputs[self.name]).astype(float)
+            if answer.has_padding(self.name):
+                array = np.where(np.expand_dims(np.asarray(answer.real_tokens), -1), array, 0)
+            vectors.append(array.sum(1) if array.ndim == 3 else array.reshape(len(array), -1))
+        if len({each.shape[1] for each in vectors}) > 1:
+            return np.zeros((1, 1))
+        pooled = rows(vectors, 1)
+        pooled /= np.maximum(np.linalg.norm(pooled, axis=1, keepdims=True), 1e-300)
+        return pooled
+
+
+def neighbours_lost(expected: Reals, actual: Reals) -> float:
+    """The share of unit vectors whose nearest neighbour would change among a few hundred others.
+
+    A count over a few dozen vectors would be mostly luck, so it is estimated. The gap between a vector's two
+    highest similarities is about exponential, with the mean by which its nearest few exceed the next. Normal
+    errors of deviation s in both then swap them with probability s / (gap * sqrt(pi)).
+    """
+    others = ~np.eye(len(expected), dtype=bool)
+    wanted, found = ((v @ v.T)[others].reshape(len(v), -1) for v in (expected, actual))
+    nearest = np.sort(wanted, axis=1)[:, -_NEAREST - 1 :]
+    # Among more vectors the gaps are smaller, by this much if similarities are normal.
+    crowding = math.sqrt(math.log(len(expected) / _NEAREST + 1) / math.log(_MOST_VECTORS))
+    gap = np.mean(nearest[:, 1:] - nearest[:, :1]) * crowding
+    return min(1.0, ratio((found - wanted).std(1).mean(), gap * math.sqrt(math.pi)))

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from tensorgraft.quantize.scaling import tails
+from tensorgraft.quantize.statistics import Statistics
+from tests import models
+from tests.quantize.programs import quantize
+
+RANDOM = np.random.default_rng(0)
+
+
+def reach(seen):
+    return tails.reach(Statistics.measure(seen, seen.ndim - 1), 1, len(seen))
+
+
+@pytest.mark.parametrize("draw", [RANDOM.normal, RANDOM.exponential, RANDOM.lognormal])
+def test_a_hundred_samples_foretell_the_largest_of_twenty_thousand(draw):
+    ratios = reach(draw(size=(100, 32))) / draw(size=(20_000, 32)).max(0)
+    assert 1 < np.median(ratios) < 2.2
+    assert np.mean(ratios > 0.9) > 0.8
+
+
+def test_one_long_tailed_column_gets_room_that_the_others_do_not():
+    found = reach(np.column_stack([RANDOM.lognormal(sigma=1.3, size=100), RANDOM.normal(size=(100, 31))]))
+    assert found[0] > 100 and np.median(found) < 8
+
+
+def test_a_clamp_gets_none():
+    assert reach(RANDOM.exponential(3, size=(100, 32)).clip(max=6)).max() == 6
+
+
+def test_what_a_long_tailed_input_reaches_stays_in_float():
+    b = models.Builder()
+    model = b.model(b.gemm(b.op("Relu", b.gemm(b.input("x", ("batch", 16)), 16, 16)), 16, 16))
+    for sigma, dtype in ((0.2, "int8"), (1, "float16")):
+        data = {"x": RANDOM.lognormal(sigma=sigma, size=(100, 16)).astype("f")}
+        assert quantize(model, data=data).weight_types() == [dtype, dtype]
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_rare_large_value_is_clipped_only_where_it_is_averaged_away(pooled):
+    b = models.Builder()
+    x = b.conv(b.op("Relu", b.conv(b.input("x", ("batch", 4, 64, 64)), 4, 8)), 8, 8, name="reader")
+    model = b.model(b.op("GlobalAveragePool", x) if pooled else x)
+    data = models.feeds(model, 64)
+    data["x"][0, :, 5, 5] *= 4 / np.abs(data["x"][0, :, 5, 5]).max() * 2
+    largest = np.abs(data["x"]).max()
+    quantized = quantize(model, data=data)
+    encoding = next(t.encoding for t in quantized.program.tensors.values() if t.encoding and t.channels == 4)
+    held = np.maximum(127 - encoding.zero, 128 + encoding.zero) * encoding.scale
+    assert (held.max() < largest) == pooled
