@@ -43,6 +43,33 @@ def text_model():
     return b.model(b.op("Relu", b.op("MatMul", hidden, b.weight(16, 16)), outputs=["hidden"]))
 
 
+def detector():
+    """A grid of 400 boxes, of which NMS keeps the few that score well."""
+    b = models.Builder()
+    x = b.op("AveragePool", b.input("x", (1, 3, 640, 640)), kernel_shape=[32, 32], strides=[32, 32])
+    x = b.op("Relu", b.conv(b.op("Sub", x, 0.5), 3, 16, 3))
+    rows = [b.op("Reshape", b.conv(x, 16, width), [1, width, 400]) for width in (4, 1)]
+    corners = np.float32(np.indices((20, 20)).reshape(2, 400).T * 32)
+    anchors = np.hstack([corners, corners + 48])
+    boxes = b.op("Add", b.op("Transpose", rows[0], perm=[0, 2, 1]), anchors, outputs=["all_boxes"])
+    scores = b.op("Sigmoid", b.op("Mul", rows[1], 4.0), outputs=["all_scores"])
+    kept = b.op("Gather", b.op("NonMaxSuppression", boxes, scores, [20], [0.3], [0.25]), 2, axis=1)
+    return b.model(
+        b.op("Gather", b.op("Reshape", boxes, [400, 4]), kept, outputs=["boxes"]),
+        b.op("Gather", b.op("Reshape", scores, [400]), kept, outputs=["scores"]),
+    )
+
+
+def tuned(proto):
+    """The model after a little more training."""
+    random, changed = np.random.default_rng(1), onnx.ModelProto.FromString(proto.SerializeToString())
+    for tensor in changed.graph.initializer:
+        if tensor.data_type == tensor.FLOAT and len(tensor.dims) > 1:
+            weight = onnx.numpy_helper.to_array(tensor)
+            tensor.raw_data = np.float32(weight * random.normal(1, 0.1, weight.shape)).tobytes()
+    return changed
+
+
 def saved_model(path):
     importlib.import_module("tests.integrations.tensorflow.graphs").resnet().export(path, verbose=False)
 
@@ -66,6 +93,8 @@ FILES = {
     "resnet50.tge": lambda path: tg.compile(LARGE).save(path),
     "photos": photos,
     "batch.npy": array(noise(2, 3, 224, 224)),
+    "detector.onnx": model(detector()),
+    "tuned.onnx": model(tuned(SMALL)),
     "upscale.onnx": model(networks.chain(depth=2)),
     "bert.onnx": model(text_model()),
     "bert.tge": lambda path: tg.compile(text_model(), shapes=[(2, 8), (2, 8)]).save(path),

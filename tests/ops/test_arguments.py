@@ -27,6 +27,7 @@ MISTAKES = {
     "side_input has type int8": {"side_input": int8(2, 7, 6, 16)},
     "but side_input is not": {"side_input": None},
     "conv_input_scale has shape (2,)": {"conv_input_scale": [1, 2]},
+    "side_input_scale is not": {"side_input_scale": None},
     "side_input_scale has shape (1, 16)": {"side_input_scale": floats(1, 16)},
     "conv_input_scale is a str": {"conv_input_scale": "1"},
     "strides is (1, 1)": {"strides": [1, 1]},

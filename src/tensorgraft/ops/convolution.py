@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgraft.errors import InputError
 from tensorgraft.ops import dispatch
 from tensorgraft.ops.problem import Options
 from tensorgraft.runtime import foreign
@@ -17,7 +18,7 @@ def fused_conv2d_bias_activation(
     strides: Sequence[int] | None = (1, 1, 1, 1),
     padding: str | Sequence[Sequence[int]] | None = None,
     conv_input_scale: Any = 1.0,
-    side_input_scale: Any = 0.0,
+    side_input_scale: Any = None,
     side_input: Any = None,
     activation_mode: str = "Relu",
     data_format: str = "NHWC",
@@ -42,7 +43,7 @@ def fused_conv2d_bias_activation(
         strides: Four, in the order of `data_format`, with 1 for the batch and the channels.
         padding: Required: "SAME", "VALID", or four pairs (before, after) in the order of `data_format`.
         conv_input_scale: A number, or one for each output channel.
-        side_input_scale: Likewise. At 0 the side input is ignored.
+        side_input_scale: Likewise; a side input needs one. At 0 the side input is ignored.
         side_input: Of the output's shape and type.
         activation_mode: "None", "Relu", "Relu6", "LeakyRelu", "HardSwish", "Elu", "Gelu", "Sigmoid", "Swish"
             or "Tanh".
@@ -55,13 +56,15 @@ def fused_conv2d_bias_activation(
         tf32: Whether a GPU may multiply float32 in TF32.
         device: Where to compute on host arrays. By default, where `conv_input` is.
     """
+    if side_input_scale is None and side_input is not None:  # TensorFlow would silently leave it out
+        raise InputError("side_input is given, but side_input_scale is not. Pass 1 to add it as it is.")
     operands = {
         "conv_input": conv_input,
         "filter": filter,
         "bias": bias,
         "conv_input_scale": conv_input_scale,
         "side_input": side_input,
-        "side_input_scale": side_input_scale,
+        "side_input_scale": 0.0 if side_input_scale is None else side_input_scale,
     }
     sizes = _frozen((1, 1, 1, 1) if strides is None else strides), _frozen(padding), _frozen(dilations)
     options = Options(*sizes, groups, activation_mode, leakyrelu_alpha, data_format, filter_format, tf32)
