@@ -51,7 +51,7 @@ def test_weights_that_outgrow_the_scales_are_calibrated_again(tmp_path):
 
 def test_names_may_differ_and_the_engine_keeps_its_own():
     renamed = onnx.compose.add_prefix(TUNED, "other/")
-    engine = int8(layer_precisions={"conv0": "fp32"})
+    engine = int8(layer_precisions={"layer0": "fp32"})
     engine.refit(renamed, check={"x": DATA})
     assert engine.summary().layers[0].precision == "fp32" and networks.error(engine, TUNED, DATA) < 0.05
 
@@ -59,7 +59,10 @@ def test_names_may_differ_and_the_engine_keeps_its_own():
 def test_a_cut_and_uint8_inputs_are_made_again():
     model, steps = models.resnet(size=8), tg.Preprocessing(mean=0.5, std=0.25)
     options = {"outputs": model.graph.node[-2].output[0], "uint8_images": True, "preprocessing": steps}
-    engine, pixels = tg.compile(model, device="cpu", **options), np.uint8(DATA[:2, :8, :, :3].repeat(2, 2)[:, :, :8])
+    engine, pixels = (
+        tg.compile(model, device="cpu", **options),
+        np.uint8(DATA[:2, :8, :, :3].repeat(2, 2)[:, :, :8]),
+    )
     engine.refit(tuned(model))
     assert_array_equal(engine(pixels), tg.compile(tuned(model), device="cpu", **options)(pixels))
 

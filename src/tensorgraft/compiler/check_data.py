@@ -12,7 +12,7 @@ import onnx_ir as ir
 from tensorgraft.compiler.building.outline import batched_inputs
 from tensorgraft.compiler.building.recipe import NO_DATA, Scales
 from tensorgraft.compiler.holdout import HoldOut
-from tensorgraft.compiler.request import Request
+from tensorgraft.compiler.request import Refit, Request
 from tensorgraft.compiler.variety import Variety
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph.signature import signature
@@ -139,7 +139,7 @@ def read_batches(
     steps = request.preprocessing
     if steps and request.uint8_images and not (steps.resize or steps.crop):
         steps = None  # the mean and deviation are in the model by now, so arrays may be given too
-    return batches(data, inputs, steps, purpose)
+    return batches(data, inputs, steps, "refit" if isinstance(request, Refit) else purpose)
 
 
 def _with_data(found: CheckData, inputs: Sequence[Spec], request: Request, collector: Collector) -> CheckData:

@@ -1,12 +1,14 @@
 """`tensorgraft.compile`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from tensorgraft import sources
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.checking.scorer import Metric
 from tensorgraft.compiler.frameworks import hosting
+from tensorgraft.compiler.grafted import GraftedModel
 from tensorgraft.compiler.prepared_model import Model, prepare
 from tensorgraft.compiler.request import Names, Request
 from tensorgraft.preprocessing import Preprocessing
@@ -88,7 +90,10 @@ def compile(
         preprocessing=preprocessing,
     )
     if host := hosting(model):
-        engine: Engine = host.compile(model, request, placement)
+        compiled = host.compile(model, request, placement)
+        if isinstance(compiled, GraftedModel):
+            compiled.grafted.origin = replace(request, calibration=None, check=True), placement
+        engine: Engine = compiled
         return engine
     prepared = prepare(model, request, placement.wanted)  # frontends, graph, calibration
     return build(prepared, placement)  # partition, layers, quantize, accuracy check, backends

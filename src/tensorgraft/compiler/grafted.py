@@ -10,10 +10,12 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from tensorgraft import sources
 from tensorgraft.compiler.build import Placement, build
+from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.check_data import calibrated, stand_in
 from tensorgraft.compiler.checked_calibration import calibrate_model, with_verdicts
 from tensorgraft.compiler.hosted import Hosted, HostedBuilds, collect, in_region, skeleton
 from tensorgraft.compiler.prepared_model import PreparedModel, plan
+from tensorgraft.compiler.refit import recipe_of, refit_hosted
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import DeviceError, InputError, ModelError
 from tensorgraft.graph.clean import clean
@@ -37,7 +39,9 @@ class Grafted:
     engines: Sequence[Engine]  # one for each region
     summary: Summary
     standalone: Callable[[], Engine] | None  # builds one engine for all of it; None if `engines` is that
+    recipe: Recipe  # of the model as one, or of its skeleton
     closed: bool = False
+    origin: tuple[Request, Placement] | None = None  # how it was compiled, without the data
     made_from: set[Path] = field(default_factory=sources.current)
 
     @property
@@ -80,7 +84,7 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # the cut has seen to it
     if _is_whole(hosted):
         engine = in_region(0, build, plan(hosted.cut.models[0], request, placement.wanted), placement)
-        return Grafted(hosted, [engine], engine.summary(), None)
+        return Grafted(hosted, [engine], engine.summary(), None, recipe_of(engine))
 
     prepared = plan(skeleton(hosted), request, placement.wanted, collect=partial(collect, hosted))
     example = _example(hosted, request, prepared)
@@ -90,7 +94,7 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     regions = replace(placement, fallback=placement.fallback and not placement.build_at_runtime)
     engines = builds.each(recipe, lambda cache, own: regions.engine(own, [cache.built(own)]))
     standalone = partial(_standalone, hosted, replace(prepared, recipe=recipe, alternatives=()), placement)
-    return Grafted(hosted, engines, builds.summary(recipe), standalone)
+    return Grafted(hosted, engines, builds.summary(recipe), standalone, recipe)
 
 
 def calibrate(hosted: Hosted, request: Request) -> Calibration:
@@ -180,6 +184,17 @@ class GraftedModel(Protocol):
             self.grafted.whole().prepare(shapes)
         else:
             self.run(stand_in(self.inputs, {name: tuple(shape) for name, shape in shapes.items()}))
+
+    def refit(self, model: Any, **options: Any) -> None:
+        """As `Engine.refit`. It then stands for `model`, which may be its original with new weights."""
+        grafted = self.grafted
+        grafted.require_open()
+        if grafted.origin is None:
+            raise ModelError("Only what `tensorgraft.compile` returned can be refitted.")
+        builds = [item for engine in grafted.engines for item in engine.builds]
+        fitted = refit_hosted(model, *grafted.origin, grafted.recipe, grafted.summary, builds, options)
+        fitted.grafted.origin = grafted.origin
+        vars(self).update(vars(fitted))
 
     def summary(self) -> Summary:
         return self.grafted.summary

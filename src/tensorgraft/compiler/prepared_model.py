@@ -20,17 +20,19 @@ from tensorgraft.compiler.checking.scorer import Tolerance
 from tensorgraft.compiler.choice import fastest
 from tensorgraft.compiler.frameworks import is_pytorch
 from tensorgraft.compiler.pixels import take_pixels
-from tensorgraft.compiler.request import Request, as_names
+from tensorgraft.compiler.request import Refit, Request, as_names
 from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
 from tensorgraft.compiler.shortfall import shortfall
 from tensorgraft.errors import CalibrationError, DeviceError, ModelError
 from tensorgraft.frontends.read import read
 from tensorgraft.frontends.tensorflow.source import SavedModel
 from tensorgraft.graph.clean import clean
+from tensorgraft.graph.matching import adopt_names
 from tensorgraft.graph.names import select
 from tensorgraft.graph.signature import signature
 from tensorgraft.partition.onnx import exclusions
 from tensorgraft.preprocessing import Preprocessing
+from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange import qdq
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.runtime.inputs import Shapes, host_inputs, shapes_of
@@ -48,13 +50,16 @@ class PreparedModel:
     shapes: Shapes | None  # None if they are not known before the first call
     check_data: CheckData
     tolerance: Tolerance
+    repair: bool = True
 
     def decide(self, builds: TrialBuilds) -> Recipe:
         """The recipe to build: the one asked for or the fastest, repaired if it failed the check."""
         accuracy_check = AccuracyCheck(self.recipe, builds, self.check_data, self.tolerance)
         if self.alternatives:
             return fastest(accuracy_check, self.alternatives)
-        recipe = accuracy_check.approve(self.recipe)
+        recipe = accuracy_check.approve(self.recipe, repair=self.repair)
+        raised = tuple(dict.fromkeys(self.recipe.check.raised + recipe.check.raised))
+        recipe = replace(recipe, check=replace(recipe.check, raised=raised))
         if why := shortfall(recipe, builds.summary(recipe)):
             warnings.warn(why, stacklevel=3)
             return replace(recipe, notes=(*recipe.notes, why))
@@ -92,6 +97,8 @@ def plan(
     collect: Collector | None = None,
 ) -> PreparedModel:
     """The project for a clean model. `collect` calibrates one that ONNX Runtime cannot run alone."""
+    if isinstance(request, Refit):
+        return _plan_refit(graph, request, own_scales, collect)
     inputs = signature(graph)[0]
 
     # Whatever can be wrong with an argument comes out before the data is read.
@@ -141,6 +148,30 @@ def plan(
     if verdict:
         recipe, alternatives = replace(recipe, precisions=verdict[0], check=verdict[1]), ()
     return PreparedModel(recipe, alternatives, shapes, check_data, request.standard)
+
+
+def _plan_refit(
+    graph: ir.Model, request: Refit, own_scales: Scales | None, collect: Collector | None
+) -> PreparedModel:
+    """All decisions stay. So do the scales, unless the model or the request brings new ones."""
+    previous, scales = request.previous, own_scales
+    adopt_names(graph.clone() if own_scales else graph, previous.model)  # its own scales go by its own names
+    if scales is None and request.calibration is None:
+        scales = previous.scales
+        if isinstance(scales, Calibration):
+            scales = replace(scales, verdicts={})  # they were for the old weights
+    check_data = gather(graph, request, scales, collect)
+    if request.check is True and not check_data.samples and own_scales is None:
+        if previous.precisions.bits == 8:
+            raise CalibrationError(
+                "New weights in 8 bits need real data to be checked on. Give some samples as `check`, or "
+                "pass check=False to refit unchecked."
+            )
+        if request.built:
+            check_data = with_stand_ins(check_data, signature(graph)[0], None, request.built, request)
+    check = Check("unchecked", check_data.source, raised=previous.check.raised)
+    recipe = replace(previous, model=graph, scales=check_data.scales, check=check, notes=())
+    return PreparedModel(recipe, (), request.built, check_data, request.standard, request.repair)
 
 
 def _recorded_verdict(check_data: CheckData, request: Request, target: str) -> tuple[Precisions, Check]:

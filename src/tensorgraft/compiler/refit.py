@@ -11,15 +11,18 @@ from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.check_data import stand_in
 from tensorgraft.compiler.frameworks import hosting, is_pytorch
 from tensorgraft.compiler.pixels import take_pixels
-from tensorgraft.compiler.prepared_model import Refit, open_model, plan
-from tensorgraft.compiler.request import Request
-from tensorgraft.errors import AccuracyError, CalibrationError
+from tensorgraft.compiler.prepared_model import open_model, plan
+from tensorgraft.compiler.request import Refit, Request
+from tensorgraft.errors import AccuracyError, CalibrationError, ModelError
 from tensorgraft.graph.signature import signature
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.runtime.engine.contents import Built
 from tensorgraft.runtime.engine.engine import Engine
+from tensorgraft.runtime.engine.stored import StoredRecipe
 from tensorgraft.runtime.plan import Plan
+from tensorgraft.summary import Summary
+from tensorgraft.validation import require_choice
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +36,9 @@ def refit_engine(engine: Engine, model: Any, options: Mapping[str, Any]) -> tupl
     first = next((item for item in builds if item.target == recipe.target), None)
     shapes = first and first.summary.shapes_at(usual)
     precision = recipe.precisions.default or "auto"
-    request = Refit(**options, precision=precision, preprocessing=engine.preprocessing, previous=recipe, built=shapes)
+    request = Refit(
+        **options, precision=precision, preprocessing=engine.preprocessing, previous=recipe, built=shapes
+    )
     placement = Placement(device=str(engine.device), target=recipe.target)
 
     def compile(request: Refit) -> tuple[Recipe, list[Built]]:
@@ -44,10 +49,31 @@ def refit_engine(engine: Engine, model: Any, options: Mapping[str, Any]) -> tupl
     def rebuilt(fitted: Recipe, item: Built) -> Built:
         return Built(item.target, *fitted.build(item.target, None, item.summary.shapes_at(usual)))
 
-    return refitted(compile, request, builds)
+    return _refitted(compile, request, builds)
 
 
-def refitted(compile: Callable[[Refit], T], request: Refit, builds: Iterable[Built]) -> T:
+def refit_hosted(
+    model: Any,
+    request: Request,
+    placement: Placement,
+    recipe: Recipe,
+    summary: Summary,
+    builds: Iterable[Built],
+    options: Mapping[str, Any],
+) -> Any:
+    """A framework's model, compiled as an earlier one was with this request and placement."""
+    for name in options:
+        require_choice("An option", name, ("check", "calibration", "metric", "tolerance", "example_inputs"))
+    if (host := hosting(model)) is None:
+        raise ModelError(
+            "A compiled module takes a model of its own framework. For ONNX, save it and load it."
+        )
+    settings = {**vars(request), "precision": recipe.precisions.default or "auto", **options}
+    again = Refit(**settings, previous=recipe, built=summary.shapes_at(recipe.options.batches[1]))
+    return _refitted(lambda request: host.compile(model, request, placement), again, builds)
+
+
+def _refitted(compile: Callable[[Refit], T], request: Refit, builds: Iterable[Built]) -> T:
     """The old scales get one try. After that it is calibrated anew, and only then may layers be raised."""
     with reusing([step for item in builds for step in item.variant.steps if isinstance(step, Plan)]):
         stale = isinstance(request.previous.scales, Calibration) and request.calibration is None
@@ -62,7 +88,15 @@ def refitted(compile: Callable[[Refit], T], request: Refit, builds: Iterable[Bui
         try:
             return compile(replace(request, check=True, calibration=data))
         except CalibrationError as error:
-            raise AccuracyError(f"{failure} It needs new scales, and the data cannot give them: {error}") from None
+            raise AccuracyError(
+                f"{failure} It needs new scales, and the data cannot give them: {error}"
+            ) from None
+
+
+def recipe_of(engine: Engine) -> Recipe:
+    recipe = engine.recipe.parsed if isinstance(engine.recipe, StoredRecipe) else engine.recipe
+    assert isinstance(recipe, Recipe)
+    return recipe
 
 
 def _from_graph(engine: Engine, model: Any, request: Refit, placement: Placement) -> Engine:

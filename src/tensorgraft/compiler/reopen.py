@@ -2,9 +2,9 @@
 
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.grafted import GraftedModel
+from tensorgraft.compiler.refit import recipe_of
 from tensorgraft.errors import InputError
 from tensorgraft.runtime.engine.engine import Engine
-from tensorgraft.runtime.engine.stored import StoredRecipe
 
 
 def reopen(engine: object) -> tuple[Engine, Recipe]:
@@ -14,6 +14,4 @@ def reopen(engine: object) -> tuple[Engine, Recipe]:
             f"The engine is a {type(engine).__name__}; give an engine. Open a file with tensorgraft.load."
         )
     whole = engine.grafted.whole() if isinstance(engine, GraftedModel) else engine
-    recipe = whole.recipe.parsed if isinstance(whole.recipe, StoredRecipe) else whole.recipe
-    assert isinstance(recipe, Recipe)
-    return whole, recipe
+    return whole, recipe_of(whole)

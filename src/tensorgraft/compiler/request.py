@@ -9,12 +9,14 @@ from typing import Any, Literal, Self, get_args
 
 import numpy as np
 
+from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.checking.scorer import Metric, Tolerance
 from tensorgraft.compiler.checking.tasks.recognition import MetricName
 from tensorgraft.errors import InputError
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.precision import EIGHT_BITS, Precision
 from tensorgraft.quantize.scaling.ranges import Method
+from tensorgraft.runtime.inputs import Shapes
 from tensorgraft.validation import require_choice, require_count
 
 Names = str | Sequence[str]
@@ -112,6 +114,15 @@ class Request:
     @property
     def may_use_16_bits(self) -> bool:
         return not self.precisions.isdisjoint(("fp16", "bf16"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refit(Request):
+    """A request to build a model as an earlier one of the same architecture was built."""
+
+    previous: Recipe
+    built: Shapes | None  # the shapes that it was built for, if it was
+    repair: bool = True
 
 
 def as_names(names: Names | None) -> tuple[str, ...]:

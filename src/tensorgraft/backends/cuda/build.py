@@ -12,6 +12,7 @@ from tensorgraft.backends.cuda.assembly import Route, assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.reuse import Earlier
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.non_finite import find_checks
 from tensorgraft.errors import DeviceError
@@ -41,7 +42,8 @@ def build(
     card = targets.find(target)
     if gpu:
         card = replace(card, sm_count=gpu.sm_count)
-    table, kernels = autotune.Table(card), dict(stock or {})
+    earlier = Earlier(target)
+    table, kernels = autotune.Table(card), {**earlier.kernels, **(stock or {})}
     storages = [storage_for(program, flexible=stock is not None) for program in programs]
     work = [
         (each, options(each, card), _ladder(*batches) if each.program.batched else [1]) for each in storages
@@ -51,12 +53,18 @@ def build(
         stored = (storage_for(program, flexible=False) for program in others)
         unfit |= lengths.unfit(starts, (options(each, card) for each in stored), card)
     jobs = (each for _, starts, sizes in work for each in autotune.candidates(starts, sizes, card, table))
-    timed = autotune.measure(jobs, card, table, gpu) if gpu and stock is None else autotune.Timings()
+    timed = (
+        autotune.measure(jobs, card, table, gpu)
+        if gpu and stock is None and not earlier
+        else autotune.Timings()
+    )
     unusable: set[str] = set()
 
     def choose(job: Job, batch: int) -> autotune.Choice | None:
         known = timed.best.get((job.timing_key, job.images * batch)) or table.lookup(job, batch)
         choices = partial(autotune.ranked, job, batch, card, known)
+        if (again := earlier.choice(job, batch, choices())) and job.description(again.tactic) not in unusable:
+            return again
         if stock:
             stocked = next((c for c in choices() if kernel_key(job.description(c.tactic)) in stock), None)
             if stocked or len(job.layers) > 1:  # fusing is not worth a compilation

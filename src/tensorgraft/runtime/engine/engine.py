@@ -94,7 +94,7 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
 
     def summary(self) -> Summary:
         """The first build for this device or, until there is one, for the target it was built for."""
-        built = self._open().variants.built
+        built = self.builds
         if not built:
             raise ModelError("Nothing is built yet. Call the engine, or engine.prepare, with some shapes.")
         return next((item for item in built if item.target == self.device.target), built[0]).summary
@@ -102,6 +102,44 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
     def profile(self, inputs: Any, *, seconds: float = 0.5) -> Profile:
         """Time each kernel of a call on these inputs, for about so long, beside the least it could take."""
         return self._open().profile(named(inputs, self.inputs), seconds)
+
+    @property
+    def builds(self) -> tuple[Built, ...]:
+        """Everything that is built so far, for any device."""
+        return self._open().variants.built
+
+    def refit(
+        self,
+        model: Any,
+        *,
+        check: Any = True,
+        calibration: Any = None,
+        metric: Any = "auto",
+        tolerance: float | None = None,
+        example_inputs: Any = None,
+    ) -> None:
+        """Take the weights of a model of the same architecture, and keep the precisions and the kernels.
+
+        The arguments are as in `tensorgraft.compile`. Calls in flight finish on the old weights. If it fails,
+        the engine stays as it was.
+        """
+        from tensorgraft.compiler.refit import refit_engine
+
+        options = {
+            "check": check,
+            "calibration": calibration,
+            "metric": metric,
+            "tolerance": tolerance,
+            "example_inputs": example_inputs,
+        }
+        with sources.recording():
+            recipe, built = refit_engine(self, model, options)
+            dispatcher = Dispatcher(recipe, self.device, self.inputs, self.outputs, built, self._policy)
+            dispatcher.variants.load_all()
+            self._open()
+            # The old dispatcher is freed when the last call that holds it ends.
+            self.recipe, self._dispatcher = recipe, dispatcher
+            self.made_from = self.made_from | sources.current()
 
     def load_builds(self) -> None:
         """Put the weights and kernels on the device now, and not in the first call."""
@@ -112,7 +150,7 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
 
         A `lean` file has the same builds, but its recipe holds rounded weights in place of the float ones.
         """
-        built, recipe = self._open().variants.built, self.recipe.to_files()
+        built, recipe = self.builds, self.recipe.to_files()
         if lean or not (self.file and sources.is_same(path, self.file)):  # else nothing of its file is lost
             sources.require_apart(path, self.made_from)
         contents = Contents(self.inputs, self.outputs, self._policy, built, recipe, self.preprocessing)
@@ -126,7 +164,7 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
 
     def __deepcopy__(self, memo: object) -> "Engine":
         """An engine with device memory of its own. The recipe and the builds never change, and are shared."""
-        built = self._open().variants.built
+        built = self.builds
         if isinstance(self.recipe, StoredRecipe):
             self.recipe.require_intact()
         copy = Engine(
