@@ -62,6 +62,11 @@ class Grafted:
             engine.made_from = self.made_from
             engine.save(path, lean=lean)
 
+    def note_fixed(self, reasons: Mapping[str, str]) -> None:
+        """Add to the summary why the framework's trace fixes these dimensions."""
+        notes = tuple(f"{dimension} is fixed: {why}." for dimension, why in reasons.items())
+        self.summary = replace(self.summary, notes=self.summary.notes + notes)
+
     def whole(self) -> Engine:
         """The engine of a model that compiled as a single region."""
         if not self.is_whole:

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 
@@ -7,3 +9,12 @@ def inference():
     with torch.no_grad():
         yield
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_registry():
+    """PyTorch's exporter builds the same table of translations for each export, in a third of its time."""
+    registry = pytest.importorskip("torch.onnx._internal.exporter._registration").ONNXRegistry
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "from_torchlib", staticmethod(functools.cache(registry.from_torchlib)))
+        yield

@@ -58,7 +58,7 @@ def test_a_custom_op_gives_two_engines_with_one_calibration_and_one_check(tmp_pa
     assert reads == list(range(8))
     assert [fallback.op for fallback in summary.fallbacks] == ["tensorgraft_tests.mirror"]
     assert (len(summary.segments), summary.precision, summary.check.status) == (2, "int8", "passed")
-    assert [score.output for score in summary.check.scores] == ["output"]
+    assert {score.output for score in summary.check.scores} == {"output"}
     assert 0 < error(engine(x := images(7, seed=9)), model(x)) < 0.05
     with pytest.raises(tg.ModelError, match=r"tensorgraft_tests\.mirror"):
         engine.save(tmp_path / "net.tge")
@@ -185,7 +185,7 @@ def test_a_saved_engine_keeps_sizes_equal_that_the_module_found_equal(tmp_path):
         def forward(self, x):
             return (x if x.shape[1] == x.shape[2] else -x).exp() * 2 + 1
 
-    engine = compiled(Model().eval(), torch.ones(2, 4, 4), shapes=((2, 1, 1), (2, 4, 4), (2, 8, 8)))
+    engine = compiled(Model().eval(), torch.ones(2, 4, 4), shapes=((1, 1, 1), (2, 4, 4), (2, 8, 8)))
     engine.save(tmp_path / "model.tge")
     loaded = tg.load(tmp_path / "model.tge", "cpu")
     assert_close(loaded(x := torch.randn(1, 5, 5)), Model()(x))
@@ -200,7 +200,7 @@ def test_branches_on_an_empty_axis_and_to_another_nesting_are_seen():
             total = x.exp().sum(1) + (1 if x.shape[1] else 2)
             return {"total": total} if x.shape[1] == 1 else total
 
-    engine = compiled(Model().eval(), torch.ones(2, 4), shapes=((2, 2), (2, 4), (2, 8)))
+    engine = compiled(Model().eval(), torch.ones(2, 4), shapes=((1, 2), (2, 4), (2, 8)))
     for length in (0, 1):
         with pytest.raises(tg.InputError, match="computes something else"):
             engine(torch.ones(2, length))
@@ -268,3 +268,4 @@ def test_token_ids_may_have_any_length():
 def test_a_length_that_the_module_branches_on_is_fixed(special):
     engine = tg.compile(Words(special).eval(), torch.randint(9, (1, 6)), device="cpu")
     assert engine.inputs[0].shape[1] == 6
+    assert "ids[1]" in str(engine.summary()) and "at size 1" in str(engine.summary())

@@ -1,108 +1,262 @@
-"""A module's arguments and results, however they nest, as flat sequences of named tensors."""
+"""A call of a module as a function from named tensors to named tensors, which can be traced."""
 
+import enum
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.editor import Names
-from tensorgraft.integrations.pytorch.internals import pytree
+from tensorgraft.graph.names import require_known
+from tensorgraft.integrations.pytorch import internals, nesting
+from tensorgraft.integrations.pytorch.nesting import Branch, Constant, Layout, Path, dotted
 from tensorgraft.integrations.pytorch.trace import Function
 
-_VARIADIC = inspect.Parameter.VAR_KEYWORD
-_EITHER_WAY = inspect.Parameter.POSITIONAL_OR_KEYWORD
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # positional, and by keyword
+Axis = tuple[Path, int]
+
+_PLAIN = (type(None), int, float, complex, str, bytes, type, enum.Enum, torch.dtype, torch.device)
+# The first element of a slot's path in `Results`.
+_RETURNED, _CHANGED, _ARGUMENT, _INPUT = "returned", "changed", "argument", "input"
 
 
-class Convention:
-    """How the model was called in the example. Arguments that are not arrays stay as they were there."""
+class UnknownOutput(InputError):
+    """`outputs` has a name that is not among those of the module's results."""
 
-    def __init__(self, model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._model, self._signature = model, inspect.signature(model.forward)
-        leaves, self._nesting = pytree.tree_flatten_with_path(self._bound(args, kwargs))
-        self._positional, fresh = len(args), Names(()).fresh
-        self._leaves = {fresh(_joined(path)): leaf for path, leaf in leaves}
-        self.example = {name: leaf for name, leaf in self._leaves.items() if is_array(leaf)}
-        self._leaves |= dict.fromkeys(self.example)
-        self.inputs = list(self.example)
-        self._is_plain = list(self._signature.parameters) == self.inputs  # nothing but arrays, one by one
-        self.outputs: list[str] = []  # known, like their nesting, once `function` has been traced
 
-    def function(self) -> Function:
-        """Tracing it settles how the results are named and nested."""
+@dataclass(frozen=True)
+class Results:
+    """What a call returns, and what it leaves in those arguments that it changes, such as a cache."""
 
-        def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
-            results, nesting = pytree.tree_flatten_with_path(self._answer(model, tensors))
-            fresh = Names(self.inputs).fresh
-            self._results, self.outputs = nesting, [fresh(_output_name(path)) for path, _ in results]
-            return [result for _, result in results]
+    returned: Layout
+    changed: Mapping[Path, Layout]
+    names: Mapping[Path, str]  # of the slots that are outputs of the trace, in their order
 
-        return Function(call, self._model)
+    def deliver(
+        self, values: Mapping[Path, Any], arguments: Mapping[Path, Any], inputs: Mapping[Path, Any]
+    ) -> Any:
+        """Update the arguments and build the result. An output that `values` lacks becomes None."""
 
-    def trial(self) -> Function:
-        """The same for other sizes, once that is settled. It fails if the results nest otherwise."""
+        def value_at(path: Path) -> Any:
+            if path[0] in (_ARGUMENT, _INPUT):
+                return (arguments if path[0] == _ARGUMENT else inputs)[path[1:]]
+            return values.get(path)
 
-        def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
-            results, nesting = pytree.tree_flatten(self._answer(model, tensors))
-            if nesting != self._results:
-                raise ModelError("The model's results nest otherwise than for the example.")
-            return results
+        for path, layout in self.changed.items():
+            nesting.assign(arguments[path], nesting.build(layout, value_at))
+        return nesting.build(self.returned, value_at)
 
-        return Function(call, self._model)
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        if self._is_plain and not kwargs and len(args) == len(self.inputs):
-            return args
-        try:  # nested lists of numbers, as a tokenizer gives by default, may stand for an array
-            leaves = self._nesting.flatten_up_to(self._bound(args, kwargs))
-        except ValueError:
-            raise InputError(
-                "The arguments are not arranged as in the example, which had "
-                f"{', '.join(self._leaves)}. Compile the model again for the new arrangement."
-            ) from None
-        found = dict(zip(self._leaves, leaves, strict=True))
-        for name, fixed in self._leaves.items():
-            if name not in self.example and (is_array(found[name]) or found[name] != fixed):
-                raise InputError(
-                    f"Argument '{name}' is {found[name]!r:.40}; the engine is built for {fixed!r}. "
-                    "Compile the model again with that in the example."
-                )
-        return [found[name] for name in self.inputs]
+@dataclass(eq=False)
+class Call:
+    """One arrangement of a module's arguments. Those that are not arrays are constants of it.
 
-    def nest(self, results: Sequence[Any]) -> Any:
-        return results[0] if self._results.is_leaf() else self._results.unflatten(results)
+    An argument's path starts with its parameter's name, whether it is given by position or by keyword.
+    """
 
-    def _answer(self, model: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
-        leaves = self._leaves | dict(zip(self.inputs, tensors, strict=True))
-        bound = inspect.BoundArguments(self._signature, self._nesting.unflatten(leaves.values()))
-        # Decorators, such as those of Hugging Face, look for options among the keywords alone.
-        named = list(zip(self._signature.parameters.values(), bound.args, strict=False))[self._positional :]
-        keywords = {parameter.name: x for parameter, x in named if parameter.kind is _EITHER_WAY}
-        return model(*bound.args[: len(bound.args) - len(keywords)], **keywords, **bound.kwargs)
+    model: torch.nn.Module
+    paths: Sequence[Path]  # of the arguments as they were given, the positional ones first
+    keywords: tuple[str, ...]
+    layouts: Sequence[Layout]
+    inputs: Mapping[Path, str]  # the name of each array, in the order of the signature
+    taps: Sequence[str] = ()  # submodules whose results are returned in place of the module's
+    ties: Sequence[tuple[Axis, Axis, int]] = ()  # in each, the first size is the second plus the number
+    results: Results = field(init=False)  # set when `function` is traced
 
-    def _bound(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            bound = self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise InputError(f"The model takes {self._signature}: {error}.") from None
-        bound.apply_defaults()
-        parameters = self._signature.parameters
-        return {
-            name: dict(sorted(given.items())) if parameters[name].kind is _VARIADIC else given
-            for name, given in bound.arguments.items()
+    @classmethod
+    def of(
+        cls, model: torch.nn.Module, given: Arguments, arrays: Collection[Path] = (), taps: Sequence[str] = ()
+    ) -> tuple["Call", list[Any]]:
+        """The call, and its arrays. At the paths in `arrays`, a number or a list counts as one."""
+        args, kwargs = given
+        paths = _paths(inspect.signature(model.forward), args, kwargs)
+        values = [*args, *kwargs.values()]
+        found: dict[Path, Any] = {}
+        layouts = {
+            place: nesting.flatten(values[place], path, found, arrays) for place, path in paths.items()
         }
+        fresh, order = Names(()).fresh, range(len(values))
+        inputs = {path: fresh(dotted(path)) for path in found}
+        call = cls(model, [paths[i] for i in order], tuple(kwargs), [layouts[i] for i in order], inputs, taps)
+        return call, list(found.values())
+
+    def match(self, given: Arguments) -> dict[Path, Any] | None:
+        """The arrays, if the arguments are arranged as in this call and have its constants."""
+        args, kwargs = given
+        if len(args) + len(kwargs) != len(self.layouts) or tuple(kwargs) != self.keywords:
+            return None
+        found: dict[Path, Any] = {}
+        for layout, value in zip(self.layouts, (*args, *kwargs.values()), strict=True):
+            if not nesting.match(layout, value, found):
+                return None
+        return found
+
+    def by_path(self, given: Arguments) -> dict[Path, Any]:
+        return dict(zip(self.paths, (*given[0], *given[1].values()), strict=True))
+
+    def differences(self, other: "Call") -> list[Path]:
+        """The arguments that are not the same in the two calls, once defaults are filled in."""
+        ours, theirs = self.with_defaults(), other.with_defaults()
+        return [path for path in ours | theirs if ours.get(path) != theirs.get(path)]
+
+    def with_defaults(self) -> dict[Path, Layout]:
+        parameters = inspect.signature(self.model.forward).parameters.values()
+        defaults: dict[Path, Layout] = {
+            (p.name,): nesting.flatten(p.default, (p.name,), {})
+            for p in parameters
+            if p.default is not p.empty
+        }
+        return defaults | dict(zip(self.paths, self.layouts, strict=True))
+
+    def function(self, wanted: Collection[str] | None = None) -> Function:
+        """A function of the arrays, which returns the `wanted` outputs. Running it sets `results`."""
+
+        def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
+            self.results, values = self._run(model, tensors, wanted)
+            return values
+
+        return Function(call, self.model)
+
+    def settled(self, wanted: Collection[str] | None = None) -> Function:
+        """The same once `results` is set. It fails if the results are nested in another way."""
+
+        def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
+            results, values = self._run(model, tensors, wanted, like=self.results)
+            if results != self.results:
+                raise ModelError("The model's results are nested in another way than for the example.")
+            return values
+
+        return Function(call, self.model)
+
+    def _run(
+        self,
+        model: torch.nn.Module,
+        tensors: Sequence[torch.Tensor],
+        wanted: Collection[str] | None,
+        like: Results | None = None,
+    ) -> tuple[Results, list[Any]]:
+        inputs = dict(zip(self.inputs, tensors, strict=True))
+        for first, second, offset in self.ties:
+            size, other = (inputs[path].shape[axis] for path, axis in (first, second))
+            if isinstance(size, torch.SymInt) and isinstance(other, torch.SymInt):
+                internals.assume(size == other + offset)
+        values = [nesting.build(layout, inputs.__getitem__) for layout in self.layouts]
+        split = len(values) - len(self.keywords)
+        with _tapped(model, self.taps) as tapped:
+            result = model(*values[:split], **dict(zip(self.keywords, values[split:], strict=True)))
+        if self.taps:
+            result = tuple(map(tapped.get, self.taps))
+        return _Flattening(self, inputs, values, like).of(result, wanted)
 
 
-def is_array(item: object) -> bool:
-    return isinstance(item, torch.Tensor | np.ndarray) or hasattr(item, "__dlpack__")
+class _Flattening:
+    """Works out the `Results` of one run. Where `like` has a slot, a number that is not traced fills it."""
+
+    def __init__(
+        self, call: Call, inputs: Mapping[Path, Any], arguments: Sequence[Any], like: Results | None
+    ) -> None:
+        self._call, self._inputs = call, inputs
+        self._arguments = dict(zip(call.paths, arguments, strict=True))
+        self._slots = like.names if like else ()
+        self._found: dict[Path, Any] = {}
+
+    def of(self, result: Any, wanted: Collection[str] | None) -> tuple[Results, list[Any]]:
+        call = self._call
+        changed = [
+            p for p, layout in zip(call.paths, call.layouts, strict=True) if self._is_changed(p, layout)
+        ]
+        aliases = {id(self._arguments[path]): (_ARGUMENT, *path) for path in changed}
+        returned = nesting.flatten(result, (_RETURNED,), self._found, self._slots, aliases)
+        aliases = {id(tensor): (_INPUT, *path) for path, tensor in self._inputs.items()}
+        after = {
+            path: nesting.flatten(self._arguments[path], (_CHANGED, *path), self._found, self._slots, aliases)
+            for path in changed
+        }
+        self._require_plain([returned, *after.values()])
+        if call.taps and isinstance(returned, Branch) and len(call.taps) == 1:
+            returned = returned.children[0]
+        fresh = Names(call.inputs.values()).fresh
+        names = {path: fresh(self._name(path)) for path in self._found}
+        if wanted is not None:
+            names = _selected(names, wanted)
+        return Results(returned, after, names), [self._found[path] for path in names]
+
+    def _is_changed(self, path: Path, layout: Layout) -> bool:
+        now: dict[Path, Any] = {}
+        same = nesting.match(layout, self._arguments[path], now)
+        return not same or any(tensor is not self._inputs[place] for place, tensor in now.items())
+
+    def _name(self, path: Path) -> str:
+        role, *rest = path
+        if role == _CHANGED:
+            return f"{dotted(path[1:])}/new"
+        if self._call.taps:
+            return dotted((self._call.taps[int(str(rest[0]))], *rest[1:]))
+        name = dotted(path[1:])
+        return name if name[:1].isalpha() else f"output_{name}".removesuffix("_")
+
+    def _require_plain(self, layouts: Sequence[Layout]) -> None:
+        """Any other constant could hide a tensor of this very run."""
+        given = {id(leaf.value) for leaf in _constants(self._call.layouts)}
+        for leaf in _constants(layouts):
+            if not isinstance(leaf.value, _PLAIN) and id(leaf.value) not in given:
+                raise ModelError(
+                    f"The model returns a {type(leaf.value).__name__}, which an engine cannot rebuild. "
+                    "Wrap the model in one that returns tensors."
+                )
 
 
-def _joined(path: Sequence[object]) -> str:
-    return ".".join(str(key).strip(".[]'") for key in path)
+def _constants(layouts: Sequence[Layout]) -> Iterator[Constant]:
+    return (part for layout in layouts for _, part in nesting.walk(layout, ()) if isinstance(part, Constant))
 
 
-def _output_name(path: Sequence[object]) -> str:
-    name = _joined(path)
-    return name if name[:1].isalpha() else f"output_{name}".removesuffix("_")
+def _selected(names: Mapping[Path, str], wanted: Collection[str]) -> dict[Path, str]:
+    """The wanted outputs, with the new contents of changed arguments. A name selects all beneath it."""
+    prefixes = {
+        path: {name, *(name[:i] for i, c in enumerate(name) if c == ".")} for path, name in names.items()
+    }
+    try:
+        require_known(wanted, set().union(*prefixes.values()), "output or submodule")
+    except InputError as error:
+        raise UnknownOutput(f"{error} Its outputs are {', '.join(names.values()):.200}.") from None
+    return {path: name for path, name in names.items() if path[0] == _CHANGED or prefixes[path] & set(wanted)}
+
+
+@contextmanager
+def _tapped(model: torch.nn.Module, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Collects what these submodules return, copied since a later operation may work in place."""
+    found: dict[str, Any] = {}
+
+    def record(name: str, _module: object, _inputs: object, result: Any) -> None:
+        if name in found:
+            raise InputError(f"`outputs` names the submodule '{name}', which the model calls more than once.")
+        tensors: dict[Path, Any] = {}
+        found[name] = nesting.build(nesting.flatten(result, (), tensors), lambda path: tensors[path].clone())
+
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(model.get_submodule(name).register_forward_hook(partial(record, name)))
+        yield found
+    if missing := [name for name in names if name not in found]:
+        raise InputError(f"`outputs` names the submodule '{missing[0]}', which the model does not call.")
+
+
+def _paths(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, Path]:
+    """The path of each argument by its place in the call, in the order of the signature."""
+    try:
+        bound = signature.bind(*range(len(args)), **{key: i for i, key in enumerate(kwargs, len(args))})
+    except TypeError as error:
+        raise InputError(f"The model takes ({', '.join(signature.parameters)}): {error}.") from None
+    paths: dict[int, Path] = {}
+    for name, places in bound.arguments.items():
+        if isinstance(places, int):
+            paths[places] = (name,)
+        else:
+            pairs = sorted(places.items()) if isinstance(places, dict) else enumerate(places)
+            paths |= {place: (name, key) for key, place in pairs}
+    return paths

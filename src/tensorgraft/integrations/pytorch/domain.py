@@ -26,7 +26,7 @@ from tensorgraft.integrations.pytorch.sizes import (
 from tensorgraft.integrations.pytorch.trace import Function, Trace, input_shapes, value
 from tensorgraft.runtime.conditions import size_text
 
-_SEPARATE = 4  # with more free sizes than this, those on one axis are small together
+_SEPARATE = 4  # with more free sizes than this, those of one size on one axis are small together
 _LARGER = 2  # stands for every size from 2
 
 
@@ -45,9 +45,9 @@ def small_size_conditions(division: Division, function: Function, example: Tenso
             if texts.get(dim, text) != text:
                 yield f"{text} == {texts[dim]}"
 
-    by_axis = defaultdict(list)
+    by_axis, hints = defaultdict(list), traced_sizes(list(traced.values()))
     for symbol, (_, axis) in places.items():
-        by_axis[axis].append(symbol)
+        by_axis[axis, hints[symbol]].append(symbol)
     groups = list(by_axis.values()) if len(places) > _SEPARATE else [[symbol] for symbol in places]
     for group in groups:
         yield from (f"min(2, {texts[a]}) == min(2, {texts[b]})" for a, b in pairwise(group))

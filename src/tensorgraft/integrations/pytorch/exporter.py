@@ -6,6 +6,7 @@ an output, which tells the ONNX value of each node whatever the exporter decompo
 
 import logging
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ from tensorgraft.integrations.pytorch.sizes import Dim, Sizes, Speller, evaluate
 from tensorgraft.integrations.pytorch.trace import Function, aten, export, last_shapes, quietly, value
 
 log = logging.getLogger(__name__)
+
+NEEDS_FIXED_SIZES = "PyTorch's exporter writes it as ONNX only at fixed sizes"
 
 _PERMUTING = (aten.permute.default, aten.transpose.int)
 _CONTIGUOUS = {"memory_format": torch.contiguous_format}
@@ -54,25 +57,40 @@ class Exporter:
         self._constants: dict[fx.Node, Any] = dict(weights)
 
     def export(self, indices: Sequence[int]) -> Exported:
-        """Raises Refused, for the operations at fault, if the exporter fails."""
-        if isinstance(exported := self._attempt(indices), Exported):
-            return exported
+        """Raises Refused, for some operations at fault, if the exporter fails."""
+        if isinstance(result := self._attempt(indices), Exported):
+            return result
+        nodes = self._operations.nodes
         kinds: dict[str, list[int]] = {}
         for index in indices:
-            kinds.setdefault(kind(self._operations.nodes[index]), []).append(index)
+            kinds.setdefault(kind(nodes[index]), []).append(index)
         alike = {members[0]: members for members in kinds.values()}
-        faulty = {index: why for first, why in self._faulty(list(alike)).items() for index in alike[first]}
+        # An export takes a second, so the operator that the error names is tried before all are bisected.
+        named = set(re.findall(r"\w+\.\w+", _message(result)))
+        suspects = [first for first in alike if str(nodes[first].target).rpartition(".")[0] in named]
+        faulty = (suspects and self._faulty(suspects)) or self._faulty(list(alike))
+        reasons = {first: self._reason(first, error) for first, error in faulty.items()}
         together = "PyTorch's exporter fails on the graph as a whole, though on none of its operations alone"
-        raise Refused(faulty or dict.fromkeys(indices, together))
+        raise Refused(
+            {index: why for first, why in reasons.items() for index in alike[first]}
+            or dict.fromkeys(indices, together)
+        )
 
-    def _faulty(self, indices: Sequence[int]) -> dict[int, str]:
-        if isinstance(why := self._attempt(indices), Exported):
+    def _faulty(self, indices: Sequence[int]) -> dict[int, Exception]:
+        if isinstance(result := self._attempt(indices), Exported):
             return {}
         half = len(indices) // 2
-        return self._faulty(indices[:half]) | self._faulty(indices[half:]) if half else {indices[0]: why}
+        return self._faulty(indices[:half]) | self._faulty(indices[half:]) if half else {indices[0]: result}
 
-    def _attempt(self, indices: Sequence[int]) -> Exported | str:
-        """The export, or why there is none."""
+    def _reason(self, index: int, error: Exception) -> str:
+        log.debug("The export of '%s' failed.", self._operations.nodes[index], exc_info=error)
+        if isinstance(error, ExportedWrongly):
+            return "PyTorch's exporter is known to write it wrongly"
+        if self._sizes and isinstance(self._attempt([index], fixed=True), Exported):
+            return NEEDS_FIXED_SIZES
+        return "PyTorch's exporter cannot write it as ONNX"
+
+    def _attempt(self, indices: Sequence[int], *, fixed: bool = False) -> Exported | Exception:
         members = self._operations.members(indices)
         inside = set(members)
         inputs = [node for node in self._operations.reads(members) if node not in inside]
@@ -80,16 +98,13 @@ class Exporter:
         if not outputs:
             return Exported(ir.Model(ir.Graph([], [], nodes=[]), ir_version=10), {}, [], [])
         examples = [_empty(evaluate(t.shape, self._sizes), t.dtype) for t in map(value, inputs)]
-        free = [free_axes(value(node).shape) for node in inputs]
+        free = [[] if fixed else free_axes(value(node).shape) for node in inputs]
         with quietly(), torch.autocast("cpu", enabled=False):
             module = self._module(inputs, members, outputs)
             try:
                 program = torch.onnx.export(export(module, examples, free), verbose=False)
-            except ExportedWrongly:
-                return "PyTorch's exporter is known to write it wrongly"
-            except Exception:  # a translation may raise anything
-                log.debug("The export of %d operations failed.", len(indices), exc_info=True)
-                return "PyTorch's exporter cannot write it as ONNX"
+            except Exception as error:  # a translation may raise anything
+                return error
         graph = program.model.graph
         values = dict(zip([*inputs, *outputs], map(_source, [*graph.inputs, *graph.outputs]), strict=True))
         return Exported(program.model, values, inputs, last_shapes(program.exported_program, len(inputs)))
@@ -125,6 +140,11 @@ class Exporter:
             with torch.autocast(self._operations.device.type, enabled=False):
                 self._constants[node] = node.target(*args, **kwargs)
         return self._constants[node]
+
+
+def _message(error: BaseException) -> str:
+    """That of the root cause. The outer ones quote the whole graph."""
+    return _message(error.__cause__) if error.__cause__ else str(error)
 
 
 def _is_wanted(node: fx.Node) -> bool:

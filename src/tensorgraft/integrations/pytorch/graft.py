@@ -1,5 +1,6 @@
 """A trace with engines in place of its regions."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,11 +21,15 @@ class Program:
     def __init__(
         self, division: Division, given: Sequence[torch.Tensor], request: Request, placement: Placement
     ) -> None:
-        trace, self._device = division.trace, division.operations.device
+        trace, self.device = division.trace, division.operations.device
         self.holds = division.holds
+        self.input_devices = [tensor.device for tensor in given]
+        floats = (tensor.dtype for tensor in (*trace.held, *given) if tensor.is_floating_point())
+        self.dtype = next(floats, torch.float32)
         self._held = tuple(trace.held)
-        self._watch = Watch((*given, *self._held), division.kept_weights())
-        self.placement = _near(self._device, placement)
+        self._kept = division.kept_weights()
+        self._watch = Watch((*given, *self._held), self._kept)
+        self.placement = _near(self.device, placement)
         self.grafted = graft(HostedTrace(division), _for_types(division, request), self.placement)
         self._changed = [trace.arguments.index(node) for node in trace.changes]
         self._code = division.code((list(trace.outputs), list(trace.changes.values())))
@@ -36,7 +41,7 @@ class Program:
         arguments = given + self._held
         if self.repeatable:
             return self._code(self._engines, arguments)[0]
-        with as_traced(self._device):
+        with as_traced(self.device):
             outputs, values = self._code(self._engines, arguments)
             # A new value may be a view of another argument's old one.
             values = [tensor.clone() for tensor in values] if len(values) > 1 else values
@@ -44,7 +49,16 @@ class Program:
                 arguments[place].copy_(tensor)
         return outputs
 
-    def is_current(self, given: Tensors) -> bool:
+    def for_copy(self, memo: dict[int, Any]) -> "Program":
+        """The program for a deep copy of the module, which was made with this `memo`."""
+        other = copy.copy(self)
+        other._held = copy.deepcopy(self._held, memo)
+        other._watch = Watch((None,) * len(self.input_devices) + other._held, self._kept)
+        other._engines = copy.deepcopy(self._engines, memo)
+        other.grafted = replace(self.grafted, engines=other._engines)
+        return other
+
+    def is_current(self, given: tuple[Any, ...]) -> bool:
         """Whether the weights are still those that the engines were built from."""
         return self._watch.unchanged(given + self._held)
 

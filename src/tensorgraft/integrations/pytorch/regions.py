@@ -23,6 +23,7 @@ from tensorgraft.integrations.pytorch.macs import count_macs
 from tensorgraft.integrations.pytorch.operations import RETURNED_VIEW, Operations, is_random
 from tensorgraft.integrations.pytorch.probe import Probe
 from tensorgraft.integrations.pytorch.sizes import (
+    Sizes,
     Speller,
     evaluate,
     expression,
@@ -79,7 +80,7 @@ class Division:
         self.sizes = traced_sizes([value(node).shape for node in self.inputs.values()])
         self._request, self._nodes = request, self.operations.host_nodes()
         self._names = {node: name for name, node in (*reversed(self.outputs.items()), *self.inputs.items())}
-        self._misexported: dict[int, str] = {}
+        self.misexported: dict[int, str] = {}
         self._export(dict(zip(trace.arguments, arguments, strict=True)))
         self._translator = Translator(self.operations, self._exported, self._names, self.sizes)
         self.cut = self._find_cut()
@@ -106,6 +107,9 @@ class Division:
         """The operations that PyTorch runs."""
         return [index for stage in self.cut.stages if not stage.compiled for index in stage.nodes]
 
+    def host_macs(self, sizes: Sizes) -> Counter[str]:
+        return count_macs((self.operations.nodes[index] for index in self.left()), sizes)
+
     def code(self, wanted: Any) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
         def nodes(values: Sequence[ir.Value]) -> list[fx.Node]:
             return [self._translator.nodes[str(item.name)] for item in values]
@@ -126,7 +130,7 @@ class Division:
             raise ModelError("it changes its own buffers")
         random = {i: "it draws random numbers" for i in everything if is_random(operations.nodes[i])}
         try:
-            if faults := random | self._misexported:
+            if faults := random | self.misexported:
                 raise Refused(faults)
             translator = self._translator
             if any(node.reason for node in self._nodes):
@@ -159,7 +163,7 @@ class Division:
                 self._settle_conditions(example)
                 if self._request.check is False or not (faults := self._probe(exporter, example)):
                     return
-            self._misexported |= faults
+            self.misexported |= faults
             self._leave(faults)
 
     def _find_cut(self) -> Cut:
@@ -222,7 +226,7 @@ class HostedTrace:
         division = self._division
         firsts = (expression(dim) for node in division.inputs.values() for dim in value(node).shape[:1])
         at_batch_1 = division.sizes | dict.fromkeys(islice(filter(division.sizes.__contains__, firsts), 1), 1)
-        return count_macs((division.operations.nodes[index] for index in division.left()), at_batch_1)
+        return division.host_macs(at_batch_1)
 
     def to_onnx(self) -> tuple[ir.Model, Collection[str]]:
         return self._division.to_onnx()

@@ -77,6 +77,7 @@ class Speller(internals.PythonPrinter):
             for both in zip(traced, spelled, strict=True)
             for dim, text in zip(*both, strict=True)
         ]
+        self._unraised = {at_least_two(text): f"({text})" for texts in spelled for text in texts}
         self._symbols = {dim: text for dim, text in reversed(self._dims) if dim.is_Symbol}
 
     def shape(self, shape: Sequence[Dim]) -> list[str]:
@@ -87,13 +88,21 @@ class Speller(internals.PythonPrinter):
         sizes = traced_sizes(self._traced)
         for dim, text in self._dims:
             if dim.free_symbols <= sizes.keys() and (own := self._text(dim)) != text:
-                yield f"{text} == {own}"
+                yield (
+                    f"{text} == {own}" if dim.is_Symbol or dim.is_number else self._exact(f"{text} == {own}")
+                )
         for guard in self._guards():
             if guard.free_symbols and guard.free_symbols <= sizes.keys():  # others are on strides or data
                 if is_readable(text := self._text(guard)):
                     yield text
                 else:
                     yield from sorted(f"{self._symbols[s]} == {sizes[s]}" for s in guard.free_symbols)
+
+    def _exact(self, text: str) -> str:
+        """A size that is a formula of others, as a mask's is of a past length, is so below 2 as well."""
+        for raised, own in self._unraised.items():
+            text = text.replace(raised, own)
+        return text
 
     def _guards(self) -> Iterator[sympy.Basic]:
         if not (dims := _symbolic(self._traced)):

@@ -3,33 +3,83 @@
 import itertools
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from tensorgraft.integrations.pytorch import internals
 
 _CONTAINERS = torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential
+_LARGEST = 256  # items: a larger container is a vocabulary or a log, and would slow every call
 
 
 class Structure:
-    """Watches which submodules and tensors a module has, and their modes."""
+    """Watches which submodules, parameters and buffers a module has, and their modes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         modules = list(model.modules())
-        tables = (t for m in modules for t in internals.registries(m).values() if isinstance(t, dict))
-        empty = (internals.registries(m)["_modules"] for m in modules if isinstance(m, _CONTAINERS))
-        self._views = [table.values() for table in (*filter(None, tables), *empty)]
-        slots = [
-            (own, name)
-            for own in map(vars, modules)
-            for name, item in own.items()
-            if name == "training" or isinstance(item, torch.Tensor)
+        self._views = [
+            table.values()
+            for module in modules
+            for table in internals.registries(module).values()
+            if isinstance(table, dict) and (table or isinstance(module, _CONTAINERS))
         ]
-        self._owners, self._names = zip(*slots, strict=True)
+        self._attributes = [vars(module) for module in modules if "training" in vars(module)]
         self._items = list(self._now())
 
     def unchanged(self) -> bool:
         return all(map(operator.is_, self._now(), self._items))
 
     def _now(self) -> Iterator[object]:
-        return itertools.chain(*self._views, map(dict.get, self._owners, self._names))
+        return itertools.chain(*self._views, map(operator.itemgetter("training"), self._attributes))
+
+
+class Settings:
+    """Watches the attributes and forward hooks of a module's submodules, and one level into each attribute.
+
+    That covers flags, an adapter's scale and a `config`. A change need not affect the result.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        watched = {id(table): (label, table) for label, table in _tables(model)}
+        self._labels, self._tables = map(list, zip(*watched.values(), strict=True))
+        self._copies = [table.copy() for table in self._tables]
+
+    def unchanged(self) -> bool:
+        return _equal(self._tables, self._copies)
+
+    def changed(self) -> list[str]:
+        """The names of what has changed, for a message."""
+        names = []
+        for label, table, copy in zip(self._labels, self._tables, self._copies, strict=True):
+            if not _equal(table, copy):
+                keys = (
+                    [k for k in table | copy if not _equal([table.get(k)], [copy.get(k)])]
+                    if label.endswith(".")
+                    else [""]
+                )
+                names += [f"{label}{key}".removeprefix(".") for key in keys]
+        return names
+
+
+def _tables(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Mutable containers, each with a label. One that ends in a dot is a `__dict__`."""
+    standard = vars(torch.nn.Module()).keys()
+    for prefix, module in model.named_modules():
+        yield f"{prefix}.", vars(module)
+        yield from ((f"the hooks of '{prefix}'", hooks) for hooks in internals.forward_hooks(module))
+        for name in vars(module).keys() - standard:
+            item = vars(module)[name]
+            if isinstance(item, dict | list | set):
+                if len(item) <= _LARGEST:
+                    yield f"{prefix}.{name}", item
+            elif hasattr(item, "__dict__") and not callable(item) and len(vars(item)) <= _LARGEST:
+                yield f"{prefix}.{name}.", vars(item)
+
+
+def _equal(first: object, second: object) -> bool:
+    """Containers compare their items by identity first, so only one that was replaced can raise."""
+    try:
+        return first == second
+    except (RuntimeError, ValueError):  # arrays have no single truth value
+        return False

@@ -22,7 +22,7 @@ from tensorgraft.errors import CalibrationError, FileError, InputError, Tensorgr
 from tensorgraft.integrations.pytorch.dynamo import NEEDS_GRADIENTS, Capture
 from tensorgraft.integrations.pytorch.graft import Program
 from tensorgraft.integrations.pytorch.regions import Division
-from tensorgraft.integrations.pytorch.trace import tensor_places, trace
+from tensorgraft.integrations.pytorch.trace import TraceError, tensor_places, trace
 from tensorgraft.integrations.pytorch.weights import is_capturing, own_memory
 from tensorgraft.partition.regions import region_failed
 from tensorgraft.quantize.data.batches import count_samples
@@ -250,6 +250,8 @@ def _shapes(tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, ...]]:
 
 
 def _message(error: Exception) -> str:
+    if isinstance(error, TraceError):
+        return f"torch.export cannot trace it: {error.reason}"
     return str(error) if isinstance(error, TensorgraftError) else repr(error)
 
 

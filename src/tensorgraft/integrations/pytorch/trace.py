@@ -2,28 +2,59 @@
 
 import logging
 import operator
+import sys
+import threading
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 import torch
 from torch import fx
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tensorgraft.errors import ModelError
+from tensorgraft.errors import ModelError, TensorgraftError
 from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.fast_paths import DECOMPOSITIONS
 
+log = logging.getLogger(__name__)
 aten = torch.ops.aten
+
+_NOISY = ("torch", "onnx_ir", "onnxscript")  # loggers
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<")
 
 # An engine's results are contiguous whatever the trace saw, so nothing may depend on strides.
 _VIEWS = (aten.view.default, *internals.operators("_unsafe_view.default"))
 _STRIDED = (aten.as_strided.default, aten.as_strided_scatter.default, aten.sym_stride.int)
 _LAYOUT_CHECKS = internals.operators("_assert_tensor_metadata.default")
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+
+
+class TraceError(ModelError):
+    """A failure of `torch.export`, in a few lines. The debug log has its traceback."""
+
+    def __init__(self, error: Exception) -> None:
+        on_data = isinstance(error, internals.DataDependentError)
+        first_line = str(error).strip().partition("\n")[0]
+        self.reason = (
+            "its Python depends on the values in a tensor" if on_data else first_line[:200] or repr(error)
+        )
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)
+        ]
+        where = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+        super().__init__(
+            f"torch.export cannot trace the model: {self.reason}{where}\n"
+            "Check that the model runs on the example. If it does, compile the submodules that do the work, "
+            'or use torch.compile(model, backend="tensorgraft"), which leaves such code to Python.'
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelError, self.args
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,19 +130,28 @@ def export(
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without gradients, and without the exporters' remarks on graphs that the user never wrote."""
-    loggers = [
-        logging.getLogger(name) for name in ("torch.onnx", "torch._subclasses.fake_tensor", "onnx_ir.passes")
-    ]
-    levels = [logger.level for logger in loggers]
-    with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.CRITICAL)
+    """Without gradients, and without the exporters' logs and dumps of graphs that the user never wrote."""
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(_NOISY)]
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, [*_NOISY, *names]):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        stack.enter_context(redirect_stderr(_OtherThreads(sys.stderr)))
+        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+
+
+class _OtherThreads:
+    """A stream that drops what the thread that made it writes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def tensor_places(items: Sequence[Any]) -> list[int]:
@@ -138,9 +178,11 @@ def _tracing(module: Function) -> Iterator[None]:
     try:
         with quietly(), _frozen_if_inference(module):
             yield
+    except TensorgraftError:
+        raise
     except Exception as error:  # the model's own code may raise anything
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"torch.export cannot trace the model: {reason}") from error
+        log.debug("torch.export failed.", exc_info=True)
+        raise TraceError(error) from None
 
 
 @contextmanager

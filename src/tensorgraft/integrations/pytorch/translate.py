@@ -12,6 +12,7 @@ from tensorgraft.graph.editor import Names
 from tensorgraft.graph.nodes import reads, standard_op
 from tensorgraft.graph.signature import signature
 from tensorgraft.integrations.pytorch.exporter import Exported
+from tensorgraft.integrations.pytorch.measuring import Axis, Unmeasurable, remeasure
 from tensorgraft.integrations.pytorch.operations import Operations
 from tensorgraft.integrations.pytorch.sizes import Sizes, evaluate, expression
 from tensorgraft.integrations.pytorch.trace import value
@@ -32,7 +33,8 @@ class Translator:
         self._position = {node: position for position, node in enumerate(nodes)}
         self.names = {node: names.get(node) or self._fresh(node.name) for node in nodes}
         self.nodes = {name: node for node, name in self.names.items()}
-        firsts = (expression(value(n).shape[0]) for n in names if n.op == "placeholder" and value(n).ndim)
+        self._model_inputs = [node for node in nodes if node in names and node.op == "placeholder"]
+        firsts = (size for node in self._model_inputs for size in _sizes(node)[:1])
         self._batch = next((dim for dim in firsts if dim.is_Symbol), sympy.Dummy())
         self._origins: dict[ir.Value, fx.Node] = {}
         self.owners: dict[str, int] = {}
@@ -60,7 +62,14 @@ class Translator:
         model = self.extract(members, outputs)
         inputs = signature(model)[0]
         shapes = {spec.name: evaluate(value(self.nodes[spec.name]).shape, self._sizes) for spec in inputs}
-        return Translation(model, {s.name: s.shape or () for s in fixed_inputs(inputs, shapes)}, self.owners)
+        values = self._exported.values
+        twins = {
+            operations.index.get(self._origins[values[n]]): operations.index[n]
+            for n in members
+            if n in values
+        }
+        owners = {name: i if i in inside else twins.get(i, i) for name, i in self.owners.items()}
+        return Translation(model, {s.name: s.shape or () for s in fixed_inputs(inputs, shapes)}, owners)
 
     def extract(
         self, members: Sequence[fx.Node], outputs: Mapping[str, fx.Node], inputs: Sequence[fx.Node] = ()
@@ -113,18 +122,27 @@ class Translator:
     def _copy(
         self, results: Sequence[ir.Value], given: Mapping[ir.Value, fx.Node], inside: set[fx.Node]
     ) -> tuple[ir.Graph, list[fx.Node]]:
-        """What computes the results, back to the tensors of other nodes, and those nodes."""
+        """What computes the results, back to the tensors of other nodes, and those nodes.
+
+        The exporter merges equal computations, also across regions. Each region then gets its own copy.
+        """
         sources: dict[ir.Value, fx.Node] = {}
         seen, stack = set(), list(results)
+        measured: dict[ir.Value, None] = {}
         while stack:
             if (item := stack.pop()) in seen:
                 continue
             seen.add(item)
-            origin = given.get(item) or self._origins.get(item)
+            origin = given.get(item) or (self._origins.get(item) if item.is_graph_input() else None)
             if origin is not None and origin not in inside and not item.is_initializer():
                 sources[item] = origin
             elif producer := item.producer():
-                stack += reads(producer)
+                for operand in reads(producer):
+                    if standard_op(producer) == "Shape" and operand in self._origins:
+                        measured[operand] = None
+                    else:
+                        stack.append(operand)
+        sources |= {item: given.get(item) or self._origins[item] for item in measured if item not in seen}
         whole = self._exported.model.graph
         nodes = [node for node in whole if any(v in seen and v not in sources for v in node.outputs)]
         constants = [item for item in whole.initializers.values() if item in seen]
@@ -146,14 +164,14 @@ class Translator:
     def _settle_inputs(
         self, graph: ir.Graph, sources: Sequence[fx.Node], given: set[fx.Node], also: Sequence[fx.Node]
     ) -> None:
-        """Declares the inputs, less those that serve only for a size which another has too."""
+        """Declare the inputs, less those that serve only for sizes which others have too."""
         old = dict(zip(sources, graph.inputs, strict=True))
         for node, item in list(old.items()):
-            measured = all(standard_op(user) == "Shape" for user in item.consumers())
-            if measured and self._measure_elsewhere(node, old):
-                del old[node]
+            if _is_only_measured(item):
+                self._measure_elsewhere(node, old)
             elif node not in given and node.op != "placeholder":
-                raise Untranslatable(f"its ONNX form needs the size of '{node.name}'", ())
+                raise Untranslatable(f"its ONNX form reads '{node.name}', and the operation does not", ())
+        old = {node: item for node, item in old.items() if item.uses()}
         graph.inputs.clear()
         for node in sorted({*old, *also}, key=self._position.__getitem__):
             graph.inputs.append(new := self.declare(node))
@@ -165,18 +183,31 @@ class Translator:
             if node in old:
                 old[node].replace_all_uses_with(new)
 
-    def _measure_elsewhere(self, node: fx.Node, inputs: Mapping[fx.Node, ir.Value]) -> bool:
-        places = {
-            expression(dim): (item, axis)
-            for other, item in inputs.items()
-            for axis, dim in enumerate(value(other).shape)
-            if other is not node
+    def _measure_elsewhere(self, node: fx.Node, inputs: dict[fx.Node, ir.Value]) -> None:
+        """Have the `Shape` nodes of an input read the others, or an input of the model, which is added."""
+
+        def fetch(symbol: sympy.Symbol) -> Axis:
+            for source in self._model_inputs:
+                if symbol in (sizes := _sizes(source)):
+                    return inputs.setdefault(source, self.declare(source)), sizes.index(symbol)
+            raise Unmeasurable
+
+        known = {
+            size: (item, axis)
+            for other, item in reversed(inputs.items())
+            for axis, size in enumerate(_sizes(other))
+            if not _is_only_measured(item)
         }
-        for user in inputs[node].consumers():
-            start, end = user.attributes.get_int("start", 0), user.attributes.get_int("end")
-            dims = value(node).shape[start:end]
-            if len(dims) == 1 and (place := places.get(expression(dims[0]))):
-                user.replace_input_with(0, place[0])
-                user.attributes.add(ir.AttrInt64("start", place[1]))
-                user.attributes.add(ir.AttrInt64("end", place[1] + 1))
-        return not inputs[node].uses()
+        try:
+            for user in inputs[node].consumers():
+                remeasure(user, _sizes(node), known, fetch)
+        except Unmeasurable:
+            raise Untranslatable(f"its ONNX form needs the size of '{node.name}'", ()) from None
+
+
+def _sizes(node: fx.Node) -> list[sympy.Expr]:
+    return list(map(expression, value(node).shape))
+
+
+def _is_only_measured(item: ir.Value) -> bool:
+    return all(standard_op(user) == "Shape" for user in item.consumers())

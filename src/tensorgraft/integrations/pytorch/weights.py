@@ -36,7 +36,7 @@ class Watch:
     def __init__(self, tensors: Sequence[torch.Tensor], places: Sequence[int]) -> None:
         self._watched = getter(places)
         watched = self._watched(tensors)
-        self._digests = list(map(_digest, watched))
+        self._digests = list(map(digest, watched))
         self._aliases = [tensor.detach() for tensor in watched]
         # Where NumPy may already hold a view, no count of users shows that it has let go.
         self._users = [0 if _is_lent(tensor) else _users(tensor) for tensor in watched]
@@ -55,9 +55,9 @@ class Watch:
         if is_capturing(watched):
             return True
         known = zip(watched, self._aliases, self._states, self._digests, strict=True)
-        for place, (tensor, alias, state, digest) in enumerate(known):
+        for place, (tensor, alias, state, recorded) in enumerate(known):
             untouched = place not in self._copies and tensor.is_set_to(alias) and _state(tensor) == state
-            if not untouched and _digest(tensor) != digest:
+            if not untouched and digest(tensor) != recorded:
                 return False
         self._aliases = [tensor.detach() for tensor in watched]
         self._record(watched)
@@ -201,6 +201,6 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
-def _digest(tensor: torch.Tensor) -> object:
+def digest(tensor: torch.Tensor) -> object:
     values = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return tensor.device, tensor.dtype, tensor.shape, zlib.crc32(values.view(-1).view(torch.uint8).numpy())

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tensorgraft import sources
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import InputError, TensorgraftError
@@ -86,6 +87,7 @@ class Converter:
         self._engine: Engine | None = None
         self._built = False
 
+    @sources.recording()
     def convert(self, calibration_input_fn: InputFunction | None = None) -> "Function":
         """The converted function. The batches are arrays, or lists, tuples or dicts of them."""
         from tensorgraft.integrations.tensorflow.compile import convert
