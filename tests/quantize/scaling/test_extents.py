@@ -61,3 +61,10 @@ def test_channels_that_answer_to_rare_samples_get_room_for_new_ones(copies):
     statistics = Statistics.measure(seen, 2)
     found = expected(statistics, np.ones(256))
     assert lost(found, new) < lost(Extent(statistics.low, statistics.high), new) / 4
+
+
+def test_a_channel_that_no_weight_reads_does_not_coarsen_the_others():
+    values = np.random.default_rng(0).lognormal(size=(24, 4, 16)).astype(np.float32)
+    values[:, 3] = 0
+    extent = expected(Statistics.measure(values, 1), np.array([1, 1, 1, 1e-30]))
+    assert extent.high.max() < 1000 * values.max()

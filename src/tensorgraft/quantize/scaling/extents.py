@@ -18,6 +18,7 @@ _MARGINS = (0, *np.geomspace(1 / 16, 4, 13))
 _CAUTIOUS = 1.25, 0.5  # for samples that cannot test each other
 _MOSTLY = 0.75
 _CLIPPING_WEIGHT = 3  # against rounding, whose errors cancel over pixels and tokens
+_MOST_UNIT = 64  # times the largest value of any channel
 _FEW_VALUES = 1024  # a channel
 _ROUNDING_WEIGHT = 8  # against clipping, which headroom mostly undoes where it does harm
 _USUAL_PIXELS, _GROWTH = 784, 0.5
@@ -84,6 +85,8 @@ class _Side:
         self._kept, self._next_kept = np.minimum([self._largest, next_largest], limit)
         # A channel with small values and large weights is no weak channel.
         self._unit = np.sqrt(np.mean(np.square(self._kept * gain))) / gain
+        # One that no weight reads, as after pruning, would get endless room, and coarsen all the others.
+        self._unit = np.minimum(self._unit, _MOST_UNIT * self._kept.max())
         silent = statistics.next_low == statistics.next_high  # for all samples but one at the most
         self._least = silent * np.minimum(
             self._unit, np.median(self._kept[~silent]) if not silent.all() else 0
