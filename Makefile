@@ -7,13 +7,18 @@ DEMO_EXTRAS := demo $(if $(shell command -v nvidia-smi),cuda)
 # `make test EXTRAS=...` adds extras of pyproject.toml, whose tests skip without them.
 TEST_EXTRAS := dev cuda $(EXTRAS)
 
-.PHONY: demo test lint triton-server
+.PHONY: demo test kernel-cache lint triton-server
 
 demo: $(DEMO_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/python examples/demo.py
 
 test: $(TEST_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+# With no GPU: compile the GPU tests' kernels, for `pytest -m gpu --kernel-cache build/kernels` elsewhere.
+TARGET ?= sm_90
+kernel-cache: $(TEST_EXTRAS:%=$(VENV)/has-%)
+	$(BIN)/python -O -m pytest -q -rs --assert=plain -m gpu --compile-for $(TARGET) --kernel-cache build/kernels $(ARGS)
 
 lint: $(TEST_EXTRAS:%=$(VENV)/has-%)
 	$(BIN)/ruff check .

@@ -41,13 +41,14 @@ def main() -> int:
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        ptxas = Path(folder, "ptxas")
+        ptxas = Path(folder, "ptxas-as-sm90")
         ptxas.write_text(PTXAS.format(ptxas=shlex.quote(triton.knobs.nvidia.ptxas.path)))
         ptxas.chmod(0o700)
         Path(folder, "sitecustomize.py").write_text(SITECUSTOMIZE.format(minor=arguments.target[-1]))
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        # The kernel cache is keyed by the assembler's path, so these cubins never reach a real build.
-        settings = {"TRITON_PTXAS_PATH": str(ptxas), "PYTHONPATH": path}
+        # The kernel cache is keyed by the assembler's name, so these cubins never reach a real build.
+        settings = {"TRITON_PTXAS_PATH": ptxas.name, "PYTHONPATH": path}
+        settings["PATH"] = os.pathsep.join([folder, os.environ["PATH"]])
         return subprocess.call(arguments.command, env=os.environ | settings)
 
 

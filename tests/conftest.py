@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -15,14 +14,6 @@ def pytest_runtest_setup(item):
             resolve("cuda")
         except NoGpuError as error:
             pytest.skip(str(error))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Keep the user's kernel and tactic cache out of the tests, and the tests out of it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TENSORGRAFT_CACHE", os.fspath(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from tensorgraft.backends.cuda import compiler, targets
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.worker import Worker
 from tensorgraft.errors import DeviceError, FileError
 from tests.backends.cuda import encoders, programs
 
@@ -19,6 +20,7 @@ pytest.importorskip("triton")
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORGRAFT_CACHE", str(tmp_path))
     monkeypatch.setattr(compiler, "_MOST_WORKERS", 1)
+    monkeypatch.setattr(compiler, "Worker", Worker)  # a new one, which sees what the test has set
 
 
 def small_build():

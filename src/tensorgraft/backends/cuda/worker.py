@@ -50,7 +50,7 @@ class Worker:
         settings = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "TRITON_INTERPRET": str(int(interpret)),
-            "TRITON_CACHE_DIR": scratch,
+            "TRITON_CACHE_DIR": f"{scratch}/triton",
             "TMPDIR": scratch,
             "TRITON_DISABLE_LINE_INFO": "1",  # it would put this machine's paths into every engine
             "OPENBLAS_NUM_THREADS": "1",

@@ -9,6 +9,7 @@ import io
 import json
 import linecache
 import os
+import shutil
 import tempfile
 import types
 from collections.abc import Callable
@@ -54,15 +55,17 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
     source = (triton_internals.GluonASTSource if kernel.is_gluon() else ASTSource)(
         kernel, signature, constants, hints
     )
-    if capability < 100 and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ:
-        # Triton 3.9 would assemble sm_90 with CUDA 13, whose cubins need driver 580. Its other ptxas is 12.
-        triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
     try:
-        with redirect_stdout(io.StringIO()):  # when ptxas fails, Triton prints all of the PTX
+        # When ptxas fails, Triton prints all of the PTX.
+        with redirect_stdout(io.StringIO()), triton.knobs.nvidia.scope():
+            if capability < 100 and "TRITON_PTXAS_BLACKWELL_PATH" not in os.environ:
+                # Triton 3.9 would assemble sm_90 with CUDA 13, which needs driver 580. Its other ptxas is 12.
+                triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
             done = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     except Exception:
         _require_room()
         raise
+    shutil.rmtree(triton.knobs.cache.dir, ignore_errors=True)  # a megabyte for each kernel, never read again
     return {
         "entry": done.metadata.name,
         "code": base64.b64encode(done.asm["cubin"]).decode(),
