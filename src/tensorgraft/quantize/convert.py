@@ -1,22 +1,27 @@
 """Turns a fused floating-point program into one of reduced precision."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tensorgraft.ir.layer import Conv, Layer
+from tensorgraft.ir.layer import Conv, Layer, Lookup
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, Encoding, Tensor
 from tensorgraft.quantize import outliers
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.noise import better_in_float8, noisiest, unbounded
-from tensorgraft.quantize.precision import Precisions, assign_types, worth_sparing
+from tensorgraft.quantize.precision import FLOAT16_MAX, Precisions, assign_types, worth_sparing
 from tensorgraft.quantize.scaling import float8
 from tensorgraft.quantize.scaling.encodings import choose_encodings
 from tensorgraft.quantize.scaling.ranges import Method
 from tensorgraft.quantize.scaling.weights import round_weights
 from tensorgraft.quantize.scheme import Scheme
+
+_LARGE_TABLE = 1 << 16  # elements
+_FLOAT16_NORMAL = 2.0**-14  # the least number with all of its bits
 
 
 def quantize(
@@ -42,6 +47,8 @@ def quantize(
         _with_weights_for(layer, tensors[layer.input], source) if isinstance(layer, Conv) else layer
         for layer in program.layers
     )
+    if any(tensor.encoding or tensor.dtype == np.float16 for tensor in tensors.values()):
+        layers = tuple(_with_narrow_tables(x, precisions) if isinstance(x, Lookup) else x for x in layers)
     return replace(program, layers=layers)
 
 
@@ -69,6 +76,20 @@ def _calibrated(
     spared = worth_sparing(program, noisiest(*first, calibration)) | heavy
     better = better_in_float8(*first, calibration) if precisions.mixed and scheme.float8 else []
     return first if spared == tiny and not better else encoded(spared, {program.writer[n] for n in better})
+
+
+def _with_narrow_tables(layer: Lookup, precisions: Precisions) -> Lookup:
+    """Below 32 bits, a large embedding table is stored in float16, if every row keeps its precision."""
+
+    def narrowed(table: NDArray[Any]) -> NDArray[Any]:
+        if table.dtype != np.float32 or table.size < _LARGE_TABLE:
+            return table
+        largest = np.maximum(table.max(axis=1), -table.min(axis=1))
+        fits = (largest == 0) | ((largest > _FLOAT16_NORMAL) & (largest < FLOAT16_MAX))
+        return table.astype(np.float16) if fits.all() else table
+
+    kept = precisions.default in (None, "fp32") or "fp32" in map(precisions.overrides.get, layer.nodes)
+    return layer if kept else replace(layer, tables=tuple(map(narrowed, layer.tables)))
 
 
 def _with_weights_for(layer: Conv, tensor: Tensor, source: Calibration | FixedScales) -> Layer:

@@ -97,3 +97,17 @@ def test_a_mapped_file_may_be_replaced_and_overwriting_it_stops_only_rebuilds(in
     renamed_over.save(tmp_path / "copy.tge")
     with pytest.raises(tg.FileError, match="written over"):
         overwritten.save(tmp_path / "copy.tge")
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("scale", "most"), [(1, 0.8), (1e5, 1.3)])
+def test_an_embedding_table_is_narrowed_if_float16_holds_it(device, scale, most, tmp_path):
+    b = models.Builder()
+    rows = b.op("Gather", b.weight(8192, 32, scale=scale), b.input("ids", ("batch", 4), np.int64))
+    model = b.model(b.op("Relu", b.op("MatMul", b.op("Mul", rows, 1 / scale), b.weight(32, 32))))
+    ids = {"ids": b.random.integers(0, 8192, (64, 4))}
+    engine = tg.compile(model, calibration=ids, precision="int8", device=device)
+    (expected,) = models.run(model, ids).values()
+    assert np.linalg.norm(engine(**ids) - expected) < 0.05 * np.linalg.norm(expected)
+    engine.save(tmp_path / "model.tge", lean=True)
+    assert device == "cuda" or (tmp_path / "model.tge").stat().st_size < most * model.ByteSize()
