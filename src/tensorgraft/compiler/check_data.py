@@ -37,6 +37,8 @@ class CheckData:
     source: str = NO_DATA.detail  # what the samples are, or why there are none
     # An example may be noise too. Neither is fair to 8-bit ranges, and noise shows only gross errors.
     kind: Literal["data", "example", "noise"] = "data"
+    # The model in the framework that it was exported from. Without one, ONNX Runtime gives the answers.
+    reference: Callable[[Batch], Batch] | None = None
 
 
 def gather(

@@ -16,6 +16,7 @@ from tensorgraft.compiler.request import Request
 from tensorgraft.errors import AccuracyError, InputError
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.verdict import Verdict
 from tensorgraft.runtime.device import CPU
 
@@ -24,11 +25,13 @@ log = logging.getLogger(__name__)
 Trial = Callable[[Request, str], tuple[PreparedModel, TrialBuilds]]
 
 
-def calibrate_model(model: ir.Model, request: Request) -> Calibration:
+def calibrate_model(
+    model: ir.Model, request: Request, reference: Callable[[Batch], Batch] | None = None
+) -> Calibration:
     """The calibration of a clean model that ONNX Runtime can run alone."""
 
     def trial(request: Request, target: str) -> tuple[PreparedModel, BuildCache]:
-        prepared = plan(model, request, target)
+        prepared = plan(model, request, target).checked_against(reference)
         assert prepared.shapes is not None  # the samples have sizes
         return prepared, BuildCache(target, prepared.shapes, CPU if target == CPU.target else None)
 

@@ -88,10 +88,12 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     _require_no_rewrites(hosted, request)
     request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # the cut has seen to it
     if _is_whole(hosted):
-        engine = in_region(0, build, plan(hosted.cut.models[0], request, placement.wanted), placement)
+        prepared = plan(hosted.cut.models[0], request, placement.wanted).checked_against(hosted.reference)
+        engine = in_region(0, build, prepared, placement)
         return Grafted(hosted, [engine], engine.summary(), None, recipe_of(engine))
 
     prepared = plan(skeleton(hosted), request, placement.wanted, collect=partial(collect, hosted))
+    prepared = prepared.checked_against(hosted.reference)
     example = _example(hosted, request, prepared)
     builds = HostedBuilds(hosted, placement.wanted, example, placement.workbench, tune=not placement.target)
     recipe = prepared.decide(builds)
@@ -106,10 +108,11 @@ def calibrate(hosted: Hosted, request: Request) -> Calibration:
     """The statistics that `graft` would collect, under the name by which it will know them."""
     _require_no_rewrites(hosted, request)
     if _is_whole(hosted):
-        return calibrate_model(hosted.cut.models[0], replace(request, min_segment_size=1))
+        return calibrate_model(hosted.cut.models[0], replace(request, min_segment_size=1), hosted.reference)
 
     def trial(request: Request, target: str) -> tuple[PreparedModel, HostedBuilds]:
         prepared = plan(skeleton(hosted), replace(request, min_segment_size=1), target)
+        prepared = prepared.checked_against(hosted.reference)
         return prepared, HostedBuilds(hosted, target, _example(hosted, request, prepared), None, tune=False)
 
     return with_verdicts(calibrated(hosted.inputs, request, partial(collect, hosted)), request, trial)

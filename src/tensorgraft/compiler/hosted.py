@@ -44,6 +44,7 @@ class Hosted(Protocol):
     inputs: Sequence[Spec]
     outputs: Sequence[Spec]
     cut: Cut
+    reference: Region | None  # the model as the framework runs it, if an engine can be held to that
 
     def run(self, regions: Sequence[Region], batch: Batch) -> Batch:
         """Run the whole model, calling these in place of its regions."""

@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import onnx
@@ -33,6 +34,7 @@ from tensorgraft.graph.signature import signature
 from tensorgraft.partition.onnx import exclusions
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.quantize.calibration import Calibration
+from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.interchange import qdq
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.runtime.inputs import Shapes, host_inputs, shapes_of
@@ -51,6 +53,10 @@ class PreparedModel:
     check_data: CheckData
     tolerance: Tolerance
     repair: bool = True
+
+    def checked_against(self, reference: Callable[[Batch], Batch] | None) -> "PreparedModel":
+        """With a framework's own answers as the expected ones, so that the check covers the export too."""
+        return replace(self, check_data=replace(self.check_data, reference=reference))
 
     def decide(self, builds: TrialBuilds) -> Recipe:
         """The recipe to build: the one asked for or the fastest, repaired if it failed the check."""

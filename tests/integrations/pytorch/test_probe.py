@@ -72,3 +72,14 @@ def test_samples_that_refer_to_later_ones_are_tried_unless_the_check_is_off(monk
     fast = torch.compile(work, backend=tg.pytorch.backend, dynamic=True, options=options)
     fast(x, parent)
     assert blamed(tg.pytorch.summaries()[-1]) == ["aten.index_select"] * check
+
+
+@pytest.mark.parametrize("middle", [torch.neg, mirror])
+def test_a_mistake_that_shows_only_on_the_data_is_caught_by_the_modules_own_answers(monkeypatch, middle):
+    monkeypatch.setitem(RESPELLED, torch.ops.aten.sin.default, lambda x: x.clamp(-5, 5).sin())
+    model, x = Model(lambda x: middle((x * 2).sin() + 1)), torch.linspace(-1, 1, 64).view(16, 4)
+    with pytest.raises(tg.AccuracyError, match="or the export"):
+        tg.compile(model, x, device="cpu", check=x * 9)
+    fast = torch.compile(model, backend=tg.pytorch.backend, dynamic=True, options={"check": x * 9})
+    with pytest.warns(UserWarning, match="to PyTorch"):
+        assert_close([fast(x), fast(x * 9)], [model(x), model(x * 9)])

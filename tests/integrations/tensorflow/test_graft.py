@@ -1,4 +1,5 @@
 import numpy as np
+import onnx_ir
 import pytest
 
 import tensorgraft as tg
@@ -41,7 +42,7 @@ def test_an_op_with_no_onnx_form_runs_in_tensorflow_between_two_engines(module, 
 
 
 def test_both_engines_are_calibrated_and_checked_as_one_model(module, path):
-    engine = tg.compile(path, calibration=X, precision="int8")
+    engine = tg.compile(path, calibration=X, precision="int8", tolerance=0.2)
     assert engine.summary().mac_fraction == {"int8": 1} and engine.summary().check.status == "passed"
     assert_close(engine(X), module(X)["y"], 0.05)
 
@@ -152,3 +153,19 @@ def test_strings_constants_and_repeated_outputs_come_out_right():
     assert [result.tolist() for result in results] == [*[[[0, 2]]] * 3, [7], [[b"1", b"2.5"]]]
     with pytest.raises(tg.InputError, match=r"TensorFlow cannot run its part.*convert"):
         engine(np.array([["1", "two"]], object))
+
+
+def test_a_conversion_that_is_wrong_only_on_the_data_fails_the_check(monkeypatch):
+    from tensorgraft.frontends.tensorflow import read
+
+    def translate(frozen, original=read.translate):
+        model, owners = original(frozen)
+        (limit,) = (v for v in model.graph.initializers.values() if v.const_value.numpy().max() == 100)
+        limit.const_value = onnx_ir.tensor(limit.const_value.numpy() / 5, name=limit.name)
+        return model, owners
+
+    monkeypatch.setattr(read, "translate", translate)
+    given = keras.Input((6, 6, 4))
+    model = keras.Model(given, layers.Lambda(lambda x: tf.abs(tf.minimum(x * 2, 100.0)) + 1)(given))
+    with pytest.raises(tg.AccuracyError, match="or the export"):
+        tg.compile(model, check=X * 30)

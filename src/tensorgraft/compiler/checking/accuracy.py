@@ -119,7 +119,8 @@ class AccuracyCheck:
             return self.approve(replace(recipe, precisions=exact, notes=(*recipe.notes, note)))
         raise AccuracyError(
             f"The engine differs from the model even in fp32 ({_failures(scores)}). That is a fault in "
-            "tensorgraft: please report it. To find the layer, compile with check=False and run "
+            f"tensorgraft{' or the export' * bool(self.check_data.reference)}: please report it. "
+            "To find the layer, compile with check=False and run "
             "`tensorgraft check`; `exclude_nodes` then leaves it to the host."
         )
 
@@ -138,7 +139,7 @@ class AccuracyCheck:
         """Or why there can be none."""
         samples, kind = self.check_data.samples, self.check_data.kind
         try:
-            expected = self.builds.expected(self.base, samples)
+            expected = self._expected(samples)
         except (InputError, ModelError) as error:
             if kind == "data":
                 raise
@@ -167,9 +168,13 @@ class AccuracyCheck:
 
         samples = [{name: jittered(array) for name, array in batch.items()} for batch in scorer.samples]
         try:
-            return scorer.allowing_for(self.builds.expected(self.base, samples))
+            return scorer.allowing_for(self._expected(samples))
         except InputError:
             return None
+
+    def _expected(self, samples: Sequence[Batch]) -> list[Batch]:
+        reference = self.check_data.reference
+        return list(map(reference, samples)) if reference else self.builds.expected(self.base, samples)
 
     def _beyond_fp16(self, recipe: Recipe) -> list[Nodes]:
         """The readers of tensors that calibration saw overflow, in samples that the check may not have."""

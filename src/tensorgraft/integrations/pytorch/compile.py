@@ -19,8 +19,9 @@ from tensorgraft.integrations.pytorch.dimensions import cache_ties
 from tensorgraft.integrations.pytorch.domain import small_size_conditions
 from tensorgraft.integrations.pytorch.free_sizes import FreeSizes, trace_free
 from tensorgraft.integrations.pytorch.graft import Program
+from tensorgraft.integrations.pytorch.hosted_trace import HostedTrace
 from tensorgraft.integrations.pytorch.module import CompiledModule
-from tensorgraft.integrations.pytorch.regions import Division, HostedTrace, Tensors, as_tensor
+from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_tensor
 from tensorgraft.integrations.pytorch.runner import Runner
 from tensorgraft.integrations.pytorch.trace import Trace, tensor_places
 from tensorgraft.integrations.pytorch.weights import own_memory

@@ -92,12 +92,15 @@ class Capture:
 
     def function(self, given: Sequence[Any]) -> Function:
         """The graph as a function of its `arguments`: sizes are read from them, and `numbers` are fixed."""
-        boxes = {index: np.array(given[index].item()) for index in self._boxed}
+        # The function outlives this call, and must not keep the model's weights alive.
+        fixed: dict[int, Any] = {
+            index: None if isinstance(item, torch.Tensor) else item for index, item in enumerate(given)
+        }
+        fixed |= {index: np.array(given[index].item()) for index in self._boxed}
 
         def call(graph: fx.GraphModule, *tensors: torch.Tensor) -> Any:
-            values = dict(enumerate(given)) | dict(zip(self._tensors, tensors, strict=True))
+            values = fixed | dict(zip(self._tensors, tensors, strict=True))
             values |= {index: values[tensor].shape[axis] for index, (tensor, axis) in self._sizes.items()}
-            values |= boxes
             with torch.no_grad():  # undoes the graph's own changes of the mode
                 return graph(*values.values())
 

@@ -10,7 +10,8 @@ import torch
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import graft
 from tensorgraft.compiler.request import Request
-from tensorgraft.integrations.pytorch.regions import Division, HostedTrace, Tensors, as_traced
+from tensorgraft.integrations.pytorch.hosted_trace import HostedTrace
+from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_traced
 from tensorgraft.integrations.pytorch.trace import share_memory, value
 from tensorgraft.integrations.pytorch.weights import Watch
 
@@ -81,5 +82,5 @@ def _for_types(division: Division, request: Request) -> Request:
     """The ONNX form of a bfloat16 model is float32, so its own type has to be asked for."""
     types = {getattr(value(node), "dtype", None) for node in division.operations.nodes}
     if torch.bfloat16 in types and request.precision == "auto" and request.calibration is None:
-        return replace(request, precision="bf16", check=False if request.check is True else request.check)
+        return replace(request, precision="bf16")
     return request

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +12,6 @@ import onnx_ir as ir
 import torch
 from torch import fx
 
-from tensorgraft.compiler.hosted import Region
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.signature import spec
@@ -35,7 +33,6 @@ from tensorgraft.integrations.pytorch.trace import Trace, value
 from tensorgraft.integrations.pytorch.translate import Translator
 from tensorgraft.partition.regions import Cut, Untranslatable, find_regions
 from tensorgraft.partition.segmenter import Stage
-from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.inputs import UNNAMED, Shape, matches
@@ -202,46 +199,6 @@ class Division:
             return [tensor.detach() for tensor in code([], list(example.values()))]
 
 
-class HostedTrace:
-    """A division as the compiler's `Hosted`: it runs on NumPy arrays, for calibration and the check."""
-
-    framework = "PyTorch"
-
-    def __init__(self, division: Division) -> None:
-        self._division, self.cut = division, division.cut
-        self._device = division.operations.device
-        self._code = division.code(list(division.outputs.values()))
-        self.inputs: Sequence[Spec] = [division.declare(*item) for item in division.inputs.items()]
-        self.outputs: Sequence[Spec] = [division.declare(*item) for item in division.outputs.items()]
-
-    def run(self, regions: Sequence[Region], batch: Batch) -> Batch:
-        division = self._division
-        given = division.weights | {node: self._tensor(batch[name]) for name, node in division.inputs.items()}
-        calls = [partial(self._call, *pair) for pair in zip(regions, self.cut.models, strict=True)]
-        with as_traced(self._device), same_random_numbers(self._device):
-            results = self._code(calls, [given[node] for node in division.trace.arguments])
-        return dict(zip(division.outputs, map(_array, results), strict=True))
-
-    def host_macs(self) -> Counter[str]:
-        division = self._division
-        firsts = (expression(dim) for node in division.inputs.values() for dim in value(node).shape[:1])
-        at_batch_1 = division.sizes | dict.fromkeys(islice(filter(division.sizes.__contains__, firsts), 1), 1)
-        return division.host_macs(at_batch_1)
-
-    def to_onnx(self) -> tuple[ir.Model, Collection[str]]:
-        return self._division.to_onnx()
-
-    def _call(self, region: Region, model: ir.Model, *tensors: torch.Tensor) -> Any:
-        names = (str(item.name) for item in model.graph.inputs)
-        results = tuple(
-            map(self._tensor, region(dict(zip(names, map(_array, tensors), strict=True))).values())
-        )
-        return results[0] if len(results) == 1 else results
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return as_tensor(array).to(self._device)
-
-
 def as_tensor(array: Any) -> torch.Tensor:
     return foreign.like(torch.empty(0), np.asarray(array))
 
@@ -258,7 +215,3 @@ def same_random_numbers(device: torch.device) -> Iterator[None]:
     """Trial runs draw alike, so that they can be compared, and leave the user's generators as they were."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    return foreign.host_view(tensor.contiguous(), "A tensor")

@@ -61,6 +61,7 @@ class TraceError(ModelError):
 class Trace:
     """Its arguments are the tensors that it is given, and then those that the model holds."""
 
+    source: "Function"  # what was traced
     module: fx.GraphModule
     arguments: Sequence[fx.Node]
     held: Sequence[torch.Tensor]
@@ -101,7 +102,7 @@ def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Colle
     _split_by_slicing(graph)
     program.graph_module.recompile()
     return Trace(
-        program.graph_module, arguments[len(held) :] + arguments[: len(held)], held, outputs, changes
+        module, program.graph_module, arguments[len(held) :] + arguments[: len(held)], held, outputs, changes
     )
 
 

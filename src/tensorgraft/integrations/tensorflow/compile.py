@@ -17,6 +17,7 @@ from tensorgraft.frontends.tensorflow.read import whole
 from tensorgraft.frontends.tensorflow.translate import NoOnnxForm
 from tensorgraft.integrations.tensorflow.calls import Function, as_op
 from tensorgraft.integrations.tensorflow.graft import GraftedGraph
+from tensorgraft.integrations.tensorflow.reference import reference
 from tensorgraft.integrations.tensorflow.regions import Division
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import host_inputs, shapes_of
@@ -48,7 +49,8 @@ def _engine(frozen: Frozen, request: Request, placement: Placement) -> Engine:
         model = whole(frozen, probe)
     except NoOnnxForm as error:
         return _grafted(frozen, probe, request, placement, str(error))
-    return build(prepare(model, request, placement.wanted), placement)
+    prepared = prepare(model, request, placement.wanted)
+    return build(prepared.checked_against(None if request.uint8_images else reference(frozen)), placement)
 
 
 def _example(frozen: Frozen, request: Request) -> Arrays | None:

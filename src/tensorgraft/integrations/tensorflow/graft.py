@@ -11,6 +11,7 @@ from tensorgraft.compiler.hosted import Region
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.quiet import problem, tf
+from tensorgraft.integrations.tensorflow.reference import reference
 from tensorgraft.integrations.tensorflow.regions import Division
 from tensorgraft.integrations.tensorflow.stages import Stage, Staged
 from tensorgraft.quantize.data.batches import Batch
@@ -33,6 +34,7 @@ class HostedGraph:
         # A last stage supplies the outputs that are constants, inputs or repeats of other outputs.
         known = {name: tensor for tensor, name in division.names.items() if tensor in frozen.outputs.values()}
         self.staged = Staged(frozen, [*stages, Stage(False, known, frozen.outputs)])
+        self.reference = reference(frozen)
         self._host_macs = division.host_macs()
         self.inputs: Sequence[Spec] = frozen.specs()
         self.outputs: Sequence[Spec] = frozen.output_specs()
