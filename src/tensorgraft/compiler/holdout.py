@@ -103,7 +103,7 @@ def _is_narrow(spec: Spec) -> bool:
 
 
 def _size(sample: Batch) -> int:
-    return sum(array.nbytes for array in sample.values())
+    return sum(getattr(array, "nbytes", 0) for array in sample.values())  # a sequence has none
 
 
 def _shape(sample: Batch) -> tuple[tuple[int, ...], ...]:

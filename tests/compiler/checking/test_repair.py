@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tensorgraft.compiler.checking.repair import cheapest, harms
+from tensorgraft.compiler.checking.repair import by_role, cheapest, harms
 
 
 def search(truth, budget, costs=None, allowed=math.inf):
@@ -47,3 +47,10 @@ def test_once_the_trials_are_spent_a_runs_harm_is_shared_by_the_guesses():
     truth, costs = dict(zip("abcd", [1, 1, 2, 2], strict=True)), dict.fromkeys("abcd", 0.25)
     found = harms({"a": 1, "b": 3, "c": 1, "d": 1}, costs, lambda run: sum(map(truth.get, run)), 1)
     assert dict(found) == {"a": 0.5, "b": 1.5, "c": 2, "d": 2}
+
+
+def test_one_trial_for_each_role_shows_which_layer_of_a_block_is_sensitive():
+    truth = [1, 9, 2] * 8
+    roles = {layer: layer % 3 for layer in range(24)}
+    found = by_role(dict.fromkeys(roles, 1.0), roles, lambda run: sum(truth[layer] for layer in run))
+    assert list(found.values()) == truth

@@ -12,7 +12,7 @@ from tensorgraft.compiler.building.recipe import Recipe, reduced
 from tensorgraft.compiler.building.verdicts import NOT_NEEDED
 from tensorgraft.compiler.check_data import CheckData
 from tensorgraft.compiler.checking.scorer import Scorer, Tolerance, require_numbers, without_numbers
-from tensorgraft.compiler.checking.search import Nodes, Search, is_free, raised
+from tensorgraft.compiler.checking.search import USUAL_AIM, Nodes, Search, is_free, raised
 from tensorgraft.compiler.checking.trials import Trials
 from tensorgraft.errors import AccuracyError, InputError, ModelError
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # A repair must pass with room to spare, or it would be the one that the samples' noise happened to favour.
 # The second is for when the real engine disagrees with the simulation.
-_AIMS = (0.9, 0.5)
+_AIMS = (USUAL_AIM, 0.5)
 _JITTER = 1e-6  # on the inputs: about what another order of summation does to a float32 result
 
 

@@ -5,15 +5,36 @@ Rounding errors of different layers are independent, so their squares, called ha
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _LOPSIDED = 0.8  # the share of a run's harm in one half that points to a culprit
+_CULPRIT = 0.25  # of all the harm, under which no run is taken to hold one
 _TRIFLING = 0.01  # a share of the cost or of the harm that is not worth a trial
+_MOST_ROLES, _REPEATED = 6, 8  # roles, and the layers that must have one
 _MOST_GUESSES = 3  # before bisection takes over
+
+
+def by_role(
+    priors: Mapping[T, float], roles: Mapping[T, Hashable], harm: Callable[[Sequence[T]], float]
+) -> dict[T, float]:
+    """Better guesses: those of the commonest roles are scaled to the harm that one trial finds for each."""
+    common = [role for role, count in Counter(roles.values()).most_common(_MOST_ROLES) if count >= _REPEATED]
+    groups = [[layer for layer in priors if roles[layer] == role] for role in common]
+    found, whole = list(map(harm, groups)), harm(list(priors))
+    if not groups or not 0 < sum(found) + whole < math.inf:
+        return dict(priors)
+    groups.append([layer for layer in priors if roles[layer] not in common])
+    found.append(max(whole - sum(found), _TRIFLING * whole))
+    totals = (sum(priors[layer] for layer in group) or 1 for group in groups)
+    factors = {
+        layer: h / total for group, h, total in zip(groups, found, totals, strict=True) for layer in group
+    }
+    return {layer: prior * factors[layer] for layer, prior in priors.items()}
 
 
 def harms(
@@ -26,7 +47,8 @@ def harms(
     each run's harm is shared out by the priors.
     """
     layers, largest = list(priors), 0.0
-    runs = [(-harm(layers), len(layers), 0)] if layers else []
+    total_harm = harm(layers)
+    runs = [(-total_harm, len(layers), 0)] if layers else []
     while runs:
         negated, length, start = heapq.heappop(runs)
         whole, run = -negated, layers[start : start + length]
@@ -42,7 +64,10 @@ def harms(
         first = harm(run[:half])
         # A difference is lost in the noise when the first half has most of the harm.
         second = whole - first if first < _LOPSIDED * whole < math.inf else harm(run[half:])
-        trials -= max(first, second) <= _LOPSIDED * (first + second) < math.inf
+        culprit = max(first, second) > max(
+            _LOPSIDED * whole, _CULPRIT * total_harm if total_harm < math.inf else 0
+        )
+        trials -= not (culprit or whole == math.inf)
         heapq.heappush(runs, (-first, half, start))
         heapq.heappush(runs, (-second, length - half, start + half))
 

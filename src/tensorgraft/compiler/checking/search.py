@@ -2,17 +2,18 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Recipe
-from tensorgraft.compiler.checking.repair import by_worth, cheapest, harms
+from tensorgraft.compiler.checking.repair import by_role, by_worth, cheapest, harms
 from tensorgraft.compiler.checking.scorer import strain
 from tensorgraft.compiler.checking.trials import Trials
-from tensorgraft.ir.layer import Conv
+from tensorgraft.ir.layer import Conv, Layer
+from tensorgraft.ir.program import Program
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, count_samples
@@ -24,11 +25,12 @@ Nodes = tuple[str, ...]  # those of one fused layer
 
 _RANKING_SAMPLES = 8
 # What the trials for the ranking may cost in all, in multiply-accumulates. Loading a weight counts as many.
-_WORK, _LOADING = 1.2e12, 500
-_FEWEST_TRIALS, _MOST_TRIALS = 10, 48
+_WORK, _LOADING = 3e11, 1000
+_FEWEST_TRIALS, _MOST_TRIALS = 12, 64
 _MOVING = 16  # multiply-accumulates that take as long as moving one more byte
 # Shares of the multiply-accumulates. A repair stops at one if it passes there with the allowance for chance.
-_BUDGETS = (0.13, 0.24)
+_BUDGETS = (0.14, 0.245)
+USUAL_AIM = 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,7 @@ class Search:
                 strict, lenient = self._strain(affordable)
                 if strict <= aim:
                     break
-                if lenient <= aim:
+                if lenient <= aim / USUAL_AIM:
                     return affordable
         return cheapest(self._harms, costs, lambda layers: self._strain(layers)[0], aim)
 
@@ -73,32 +75,25 @@ class Search:
         worst = heapq.nlargest(
             count, range(len(samples)), lambda i: scorer.noise({i: self.answers[i]}, failed)
         )
-        priors = dict(self._suspects())
+        suspects = list(self._suspects())
+        priors = {layer.nodes: guess for _, layer, guess in suspects}
 
-        def harm(low: Sequence[Nodes]) -> float:
+        @cache
+        def harm(low: tuple[Nodes, ...]) -> float:
+            if len(low) == len(priors):
+                return scorer.noise({index: self.answers[index] for index in worst}, failed)
             trial = raised(self.recipe, [layer for layer in priors if layer not in low], self.higher)
-            found = (
-                self.trials.quick(trial, worst)
-                if len(low) < len(priors)
-                else [self.answers[i] for i in worst]
-            )
-            return scorer.noise(dict(zip(worst, found, strict=True)), failed)
+            return scorer.noise(dict(zip(worst, self.trials.quick(trial, worst), strict=True)), failed)
 
-        layers = [
-            (p, layer)
-            for _, p in self.trials.builds.segments(self.recipe, self._outline)
-            for layer in p.layers
-        ]
-        work = sum(
-            _RANKING_SAMPLES * int(p.macs(x)) + (_LOADING * x.weight.size if isinstance(x, Conv) else 0)
-            for p, x in layers
-        )
+        work = sum(_trial_work(program, layer) for program, layer, _ in suspects)
         trials = min(max(_WORK / (work or 1), _FEWEST_TRIALS), _MOST_TRIALS)
-        return dict(
-            track(harms(priors, self._work[1], harm, trials), "Finding sensitive layers", len(priors))
-        )
+        if trials < len(priors):
+            roles = {layer.nodes: _role(program, layer) for program, layer, _ in suspects}
+            priors = by_role(priors, roles, lambda low: harm(tuple(low)))
+        found = harms(priors, self._work[1], lambda low: harm(tuple(low)), trials)
+        return dict(track(found, "Finding sensitive layers", len(priors)))
 
-    def _suspects(self) -> Iterator[tuple[Nodes, float]]:
+    def _suspects(self) -> Iterator[tuple[Program, Layer, float]]:
         """The layers that raising would change, each with a guess at its harm."""
         builds = self.trials.builds
         from_8_bits = self.recipe.precisions.bits == 8 and self.higher == builds.scheme.float_precision
@@ -106,7 +101,7 @@ class Search:
         for _, program in builds.segments(self.recipe, self._outline):
             for layer in (layer for layer in program.layers if is_free(self.recipe, layer.nodes)):
                 if (guess := suspected(program, layer, scales) if from_8_bits else 1.0) is not None:
-                    yield layer.nodes, guess
+                    yield program, layer, guess
 
     @cached_property
     def _work(self) -> tuple[dict[Nodes, float], dict[Nodes, float]]:
@@ -131,6 +126,17 @@ class Search:
     @cached_property
     def _outline(self) -> Outline:
         return self.trials.builds.outline(self.recipe, shapes_of(self.trials.samples[0]))
+
+
+def _trial_work(program: Program, layer: Layer) -> int:
+    weights = layer.weight.size if isinstance(layer, Conv) else 0
+    return _RANKING_SAMPLES * int(program.macs(layer)) + _LOADING * weights
+
+
+def _role(program: Program, layer: Layer) -> Hashable:
+    """What the same layer of each of a model's repeated blocks has, such as each projection to values."""
+    readers = tuple((type(x), x.reads.index(layer.output)) for x in program.readers[layer.output])
+    return type(layer), isinstance(layer, Conv) and layer.weight.shape, readers
 
 
 def is_free(recipe: Recipe, nodes: Nodes) -> bool:

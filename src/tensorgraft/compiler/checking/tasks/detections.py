@@ -112,17 +112,21 @@ class Detections:
         return ratio(noise, signal)
 
     def _noise_by_row(self, expected: Answers, actual: Answers) -> float:
-        """Every anchor or query shows the noise, where a few detections would show it unevenly."""
-        layout, noise, signal = self.layout, 0.0, 0.0
-        for wanted, found in zip(layout.tables(expected), layout.tables(actual), strict=True):
-            scores = layout.probabilities(wanted)
-            # The arcsine of the root has the same variance at any probability.
-            angles = [np.arcsin(np.sqrt(s.clip(0, 1))) for s in (scores, layout.probabilities(found))]
-            noise, signal = noise + np.square(angles[0] - angles[1]).sum(), signal + scores.sum()
-            for columns in (layout.boxes, layout.extras):
-                if len(columns) and (spread := wanted[:, columns].var(axis=0).sum()):
-                    noise += scores.max(1) @ np.square(found[:, columns] - wanted[:, columns]).sum(1) / spread
-        return ratio(noise, signal)
+        """Every anchor or query shows the noise, where a few detections would show it unevenly.
+
+        Errors are averaged before they are squared, or two queries that swap an object would be all of it.
+        """
+        layout = self.layout
+        wanted, found = (np.concatenate(list(layout.tables(answers))) for answers in (expected, actual))
+        scores = [layout.probabilities(table).clip(1e-6, 1 - 1e-6) for table in (wanted, found)]
+        before, after = (np.log(each / (1 - each)) for each in scores)
+        weights = np.sqrt(scores[0]) if layout.predicts_a_set else np.maximum(*scores)
+        noise = np.average(np.abs(after - before), weights=weights) ** 2 / 16
+        for columns in (layout.boxes, layout.extras):
+            if len(columns) and (spread := wanted[:, columns].var(axis=0).sum()):
+                distances = np.linalg.norm(found[:, columns] - wanted[:, columns], axis=1)
+                noise += np.average(distances, weights=weights.max(axis=1)) ** 2 / spread
+        return float(noise)
 
     def _matches(self, expected: Answers, actual: Answers) -> tuple[_Matches, _Matches]:
         wanted, found = self.layout.read(expected), self.layout.read(actual)

@@ -12,6 +12,8 @@ from tensorgraft.compiler.checking.tasks.values import Errors
 _DIRECTION = Limits(0.09, 0.01, 0.002)  # the first is a cosine of 0.996
 _NEIGHBOURS = Limits(0.04, 0.02, 0.01)
 _FEWEST_VECTORS, _MOST_VECTORS = 8, 512
+_CROWD = 128  # vectors, among which neighbours are sought
+_SMOOTHING = 8  # how many counted neighbours the estimate is worth for each vector
 _NEAREST = 4  # of each vector, whose spacing stands for that of its nearest two
 
 
@@ -24,7 +26,8 @@ class Embeddings(OfOneOutput):
     def measures(self, expected: Answers, actual: Answers) -> Iterator[Measure]:
         yield Measure("relative error", self._error(expected, actual), _DIRECTION)
         if (lost := self._lost(expected, actual)) is not None:
-            yield Measure("nearest neighbours lost", lost, _NEIGHBOURS)
+            samples = sum(answer.samples for answer in expected)
+            yield Measure("nearest neighbours lost", lost, _NEIGHBOURS, _SMOOTHING * samples)
 
     def noise(self, expected: Answers, actual: Answers) -> float:
         if self.varied:
@@ -59,7 +62,7 @@ class Embeddings(OfOneOutput):
 
 
 def neighbours_lost(expected: Reals, actual: Reals) -> float:
-    """The share of unit vectors whose nearest neighbour would change among a few hundred others.
+    """The share of unit vectors whose nearest neighbour would change among a hundred or so others.
 
     A count over a few dozen vectors would be mostly luck, so it is estimated. The gap between a vector's two
     highest similarities is about exponential, with the mean by which its nearest few exceed the next. Normal
@@ -69,6 +72,6 @@ def neighbours_lost(expected: Reals, actual: Reals) -> float:
     wanted, found = ((v @ v.T)[others].reshape(len(v), -1) for v in (expected, actual))
     nearest = np.sort(wanted, axis=1)[:, -_NEAREST - 1 :]
     # Among more vectors the gaps are smaller, by this much if similarities are normal.
-    crowding = math.sqrt(math.log(len(expected) / _NEAREST + 1) / math.log(_MOST_VECTORS))
+    crowding = math.sqrt(math.log(len(expected) / _NEAREST + 1) / math.log(_CROWD))
     gap = np.mean(nearest[:, 1:] - nearest[:, :1]) * crowding
     return min(1.0, ratio((found - wanted).std(1).mean(), gap * math.sqrt(math.pi)))
