@@ -263,7 +263,7 @@ def build_ours(cases: Sequence[Case]) -> None:
         options = Options((1,) * 4, case.padding, (1,) * 4, 1, "Relu", 0.2, "NHWC", "OHWI", False)
         work += programs(check(operands, options)[0])
     device, batch = resolve("cuda"), next_power_of_2(cases[0].batch)
-    build(work, target=device.target, gpu=device.gpu, batches=(batch, batch, batch))
+    build(work, target=device.target, gpu=device.gpu, points=[{"batch": batch}])
 
 
 def measure(cases: Sequence[Case], seconds: float) -> Iterator[tuple[Case, Timing]]:

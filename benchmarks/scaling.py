@@ -29,7 +29,7 @@ from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.scheme import GPU
 from tensorgraft.quantize.statistics import Statistics
-from tensorgraft.runtime.variant import BATCH
+from tensorgraft.shapes.dim import BATCH
 from tensorgraft.summary import table
 
 CHANNELS = 8

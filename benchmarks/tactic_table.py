@@ -36,7 +36,7 @@ def storages(model: Path, precisions: list[str]) -> list[Storage]:
         {name: array.shape for name, array in noise.items()},
     )
     segments = [replace(recipe, precisions=Precisions(name)).quantize(cut) for name in precisions]
-    return [storage_for(program, flexible=False) for each in segments for _, program in each]
+    return [storage_for(program) for each in segments for _, program in each]
 
 
 def main() -> None:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
+
+from tensorgraft.shapes.dim import BATCH
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,18 @@ class Segment:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     layers: tuple[FusedLayer, ...]
+
+
+@dataclass(frozen=True)
+class FreeSize:
+    """The range that a build serves of a size which the model leaves free."""
+
+    low: int
+    usual: int
+    high: int | None
+
+    def __str__(self) -> str:
+        return f"{self.low} or more" if self.high is None else f"{self.low} to {self.high}"
 
 
 @dataclass(frozen=True)
@@ -68,7 +82,7 @@ class Check:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A build for one device and one set of shapes. It prints as a table."""
+    """A build for one device and a range of shapes. It prints as a table."""
 
     device: str
     precision: str
@@ -79,15 +93,19 @@ class Summary:
     check: Check
     notes: tuple[str, ...] = ()
     compiled_fraction: float = 1.0  # the share of all multiply-accumulates that run in segments
+    sizes: dict[str, FreeSize] = field(default_factory=dict)  # for each name in `shapes`
+    guards: tuple[str, ...] = ()  # what else those sizes must satisfy
+    fixed: dict[str, str] = field(default_factory=dict)  # why a free size is not, by input and axis: "x[2]"
 
     @property
     def layers(self) -> tuple[FusedLayer, ...]:
         return tuple(layer for segment in self.segments for layer in segment.layers)
 
     def shapes_at(self, batch: int) -> dict[str, tuple[int, ...]]:
-        """The input shapes, with this size for a free batch."""
+        """The input shapes, with this size for a free batch and the usual one for any other."""
+        usual = {name: size.usual for name, size in self.sizes.items() if name != BATCH}
         return {
-            name: tuple(dim if isinstance(dim, int) else batch for dim in shape)
+            name: tuple(dim if isinstance(dim, int) else usual.get(dim, batch) for dim in shape)
             for name, shape in self.shapes.items()
         }
 
@@ -122,6 +140,9 @@ class Summary:
             ("Device", self.device),
             ("Precision", self.precision),
             *(("Input", f"{name} ({', '.join(map(str, shape))})") for name, shape in self.shapes.items()),
+            *(("Size", f"{name}: {size}") for name, size in self.sizes.items() if name != BATCH),
+            *(("Guard", guard) for guard in self.guards),
+            *(("Fixed", f"{place}: {reason}") for place, reason in self.fixed.items()),
             ("Nodes", f"{compiled} compiled, {len(self.fallbacks)} left to the host"),
             ("MACs", f"{shares}; {self.compiled_fraction:.1%} compiled" if shares else "none"),
             ("Accuracy", f"{self.check.status}: {self.check.detail}"),

@@ -16,7 +16,7 @@ lifetimes = st.builds(
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(lifetimes, max_size=20))
 def test_tensors_alive_together_share_no_byte(lives):
-    offsets, size = place({str(index): life for index, life in enumerate(lives)})
+    offsets, size = place({str(index): life for index, life in enumerate(lives)}, {})
     spans = [set(range(offsets[str(i)], offsets[str(i)] + life.nbytes)) for i, life in enumerate(lives)]
     assert all(max(span) < size for span in spans)
     for (a, bytes_a), (b, bytes_b) in itertools.combinations(zip(lives, spans, strict=True), 2):
@@ -30,4 +30,4 @@ def test_small_tensors_fill_the_gap_that_a_dead_one_leaves():
         "c": Lifetime(2, 3, 50),
         "d": Lifetime(2, 3, 50),
     }
-    assert place(lives)[1] == 180
+    assert place(lives, {})[1] == 180

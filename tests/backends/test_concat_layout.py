@@ -5,8 +5,9 @@ from tensorgraft.backends.concat_layout import with_concats_in_place
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.ir import reference
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
-from tensorgraft.ir.layer import Concat, Pointwise, Resample, Taps
+from tensorgraft.ir.layer import Concat, Pointwise, Resample
 from tests.backends.cuda import programs
 from tests.backends.cuda.programs import RELU, window
 from tests.backends.cuda.running import run
@@ -58,7 +59,7 @@ def made(case, dtype):
 
 
 def joining(program):
-    free = Storage(program, flexible=False).aliases.free
+    free = Storage(program).aliases.free
     return [layer for layer in program.layers if isinstance(layer, Concat) and layer.output not in free]
 
 
@@ -69,7 +70,7 @@ def test_arranged_channels_need_no_kernel_to_join_them(case, dtype):
     assert joining(program)
     assert not joining(with_concats_in_place(program))
     inputs = programs.inputs(program, 2)
-    (plan,) = build([program], target="interpreter", gpu=None, batches=(2, 2, 2))
+    (plan,) = build([program], target="interpreter", gpu=None, points=[{"batch": 2}])
     programs.assert_matches(program, run(plan, inputs, "interpreter"), reference.run(program, inputs))
 
 

@@ -90,7 +90,10 @@ def sized(*shape):
 )
 def test_shapes_come_from_the_argument_then_the_example_then_the_data(options, size, batches):
     engine = tg.compile(FREE, device="cpu", precision="fp32", **options)
-    assert engine.summary().shapes == {"x": ("batch", 16, size, size)}
+    summary = engine.summary()
+    assert [summary.sizes[d].usual if d in summary.sizes else d for d in summary.shapes["x"][2:]] == [
+        size
+    ] * 2
     assert engine.recipe.options.batches == batches
 
 
@@ -108,16 +111,16 @@ def test_a_shape_inside_a_declared_range_compiles_nothing(tmp_path, monkeypatch)
 def test_free_sizes_that_nothing_fixes_are_built_on_the_first_call():
     engine = tg.compile(FREE, device="interpreter")
     assert networks.error(engine, FREE, sized(2, 16, 3, 5)) < 1e-5
-    assert engine.summary().shapes == {"x": ("batch", 16, 3, 5)}
+    assert engine.summary().shapes == {"x": ("batch", 16, "height", "width")}
 
 
-def test_inputs_whose_first_dimensions_differ_keep_the_datas():
+def test_inputs_whose_first_dimensions_differ_are_free_of_each_other():
     b = models.Builder()
     queries, keys = (b.gemm(b.input(name, (f"{name}s", 8)), 8, 8) for name in ("query", "key"))
     model = b.model(b.op("MatMul", queries, b.op("Transpose", keys)))
     data = [(sized(3, 8) + shift / 40, sized(5, 8) - shift / 40) for shift in range(48)]
     engine = tg.compile(model, calibration=data, precision="int8", device="cpu", min_segment_size=1)
-    assert engine.summary().shapes == {"query": ("batch", 8), "key": (5, 8)}
+    assert engine.summary().shapes == {"query": ("batch", 8), "key": ("keys", 8)}
     assert engine.summary().check.status == "passed"
 
 
@@ -170,7 +173,7 @@ def test_shapes_may_be_given_in_the_order_of_the_inputs():
     b = models.Builder()
     model = b.model(b.op("Concat", b.input("a", (1, "m")), b.input("b", (1, "n")), axis=1))
     engine = tg.compile(model, shapes=[(1, 2), ((1, 1), (1, 3), (1, 4))], device="cpu")
-    assert engine.summary().shapes == {"a": (1, 2), "b": (1, 3)}
+    assert engine.summary().shapes == {"a": (1, 2), "b": (1, "n")}
 
 
 def test_an_engine_file_is_not_called_a_truncated_model(tmp_path):

@@ -7,10 +7,10 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.serialise import extract, from_bytes
 from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.signature import signature
-from tensorgraft.graph.specialise import specialise
-from tensorgraft.runtime.variant import BATCH
+from tensorgraft.shapes.dim import BATCH, shape_at
 from tests import models
 from tests.models import to_bytes
+from tests.sizes import specialised
 
 
 def prepared(proto, *, like=None, free=8):
@@ -22,7 +22,7 @@ def prepared(proto, *, like=None, free=8):
         )
         for spec in signature(cleaned)[0]
     }
-    model = specialise(from_bytes(to_bytes(cleaned)), shapes)
+    model = specialised(from_bytes(to_bytes(cleaned)), shapes)
     for batch in (1, 3):
         feeds = models.feeds(proto, batch, free=free)
         expected = models.run(like or proto, feeds)
@@ -47,8 +47,7 @@ def assert_claims_hold(model, feeds, batch):
     if claims:
         arrays = models.run(extract(model, list(model.graph), model.graph.inputs, list(claims)).onnx, feeds)
         for value, shape in claims.items():
-            expected = (shape.dims[0] * batch, *shape.dims[1:]) if shape.batched else shape.dims
-            assert arrays[value.name].shape == expected, value.name
+            assert arrays[value.name].shape == shape_at(shape, {BATCH: batch}), value.name
 
 
 def ops(model):
@@ -56,4 +55,6 @@ def ops(model):
 
 
 def output_shape(model):
-    return known_shape(model.graph.outputs[0])
+    """Free sizes are given as text."""
+    shape = known_shape(model.graph.outputs[0])
+    return shape and tuple(dim if isinstance(dim, int) else str(dim) for dim in shape)

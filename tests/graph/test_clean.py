@@ -6,7 +6,6 @@ from onnx import helper
 from tensorgraft.errors import InputError
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.shapes import KnownShape
 from tensorgraft.graph.signature import signature
 from tensorgraft.runtime.variant import Spec
 from tests import models
@@ -100,7 +99,7 @@ def test_stale_declared_shapes_are_ignored():
     stale = b.model(proto.graph.output[0].name)
     stale.graph.value_info.append(helper.make_tensor_value_info(inner, onnx.TensorProto.INT8, (1, 9, 9)))
     stale.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
-    assert output_shape(prepared(stale, like=proto)) == KnownShape((1, 4), batched=True)
+    assert output_shape(prepared(stale, like=proto)) == ("batch", 4)
 
 
 def test_free_dimensions_without_a_real_name_are_unnamed():
@@ -130,7 +129,7 @@ def test_bodies_keep_the_outer_values_they_read():
         then_branch=branch("Add", passed, folded, name="t"),
         else_branch=branch("Identity", x, name="e"),
     )
-    assert output_shape(prepared(b.model(y))) == KnownShape((1, 2), batched=True)
+    assert output_shape(prepared(b.model(y))) == ("batch", 2)
 
 
 def test_a_branch_that_the_shapes_rule_out_is_dropped():
@@ -147,7 +146,7 @@ def test_a_branch_that_the_shapes_rule_out_is_dropped():
 def test_shapes_pass_through_onnx_runtimes_own_operators():
     b = models.Builder()
     proto = b.model(b.op("Relu", b.op("Gelu", b.input("x", ("N", 4)), domain="com.microsoft")))
-    assert output_shape(prepared(proto)) == KnownShape((1, 4), batched=True)
+    assert output_shape(prepared(proto)) == ("batch", 4)
 
 
 def test_a_model_is_cut_between_named_tensors():

@@ -50,7 +50,7 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding(op, opset):
         ceil_mode=1,
     )
     proto = b.model(b.gemm(b.op("Flatten", y), 9, 2))
-    assert output_shape(prepared(proto, free=5)).dims == (1, 2)
+    assert output_shape(prepared(proto, free=5)) == ("batch", 2)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_the_shape_is_onnx_runtimes_where_onnx_disagrees():
     b = models.Builder()
     window = {"auto_pad": "SAME_UPPER", "strides": [3, 3], "output_padding": [2, 0]}
     y = b.op("ConvTranspose", b.input("x", ("N", 2, "H", "W")), b.weight(2, 2, 3, 3), **window)
-    assert output_shape(prepared(b.model(y))).dims == (1, 2, 24, 24)
+    assert output_shape(prepared(b.model(y))) == ("batch", 2, 24, 24)
 
 
 @pytest.mark.parametrize(

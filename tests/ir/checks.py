@@ -1,7 +1,5 @@
 """Lowers whole test models, and checks the programs against unoptimised ONNX Runtime."""
 
-import math
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -10,13 +8,14 @@ from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.outline import outline
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.shapes import batch_dim
+from tensorgraft.graph.shapes import to_shape
 from tensorgraft.ir import reference
-from tensorgraft.ir.expression import Constant, Load, Result, walk
-from tensorgraft.ir.layer import Concat, Copy, MatMul, Pointwise, Reduce, Resample
+from tensorgraft.ir.layer import Copy
 from tensorgraft.ir.lowering import lower, refusal
 from tensorgraft.ir.passes.fusion import fuse
+from tensorgraft.ir.verify import verified
 from tests import models
+from tests.sizes import free_batch
 
 
 def started(shape, opset=22, dtype=np.float32):
@@ -34,10 +33,10 @@ def every_value(model, feeds):
 def annotated(model):
     """The graph, with the shapes and types that ONNX Runtime finds at two batch sizes."""
     one, two = (every_value(model, models.feeds(model, batch)) for batch in (1, 2))
-    graph = ir.from_proto(model).graph
+    graph, batch = ir.from_proto(model).graph, free_batch()
     for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
         sizes = zip(one[value.name].shape, two[value.name].shape, strict=True)
-        value.shape = ir.Shape([small if small == large else batch_dim(small) for small, large in sizes])
+        value.shape = to_shape([small if small == large else small * batch for small, large in sizes])
         value.dtype = ir.DataType.from_numpy(one[value.name].dtype)
     return graph
 
@@ -79,8 +78,9 @@ def whole(model, feeds, tolerance=2e-5):
     cut = outlined(model, feeds)
     assert cut.partition.fallbacks == ()
     ((_, program),) = cut.segments
+    sizes = cut.inputs.served().symbols({name: array.shape for name, array in feeds.items()})
     assert_well_formed(program)
-    stored = reference.trace(program, [feeds[name] for name in program.inputs])
+    stored = reference.trace(program, [feeds[name] for name in program.inputs], sizes)
     for name, expected in models.run(model, feeds).items():
         assert_close(stored[name], expected, tolerance)
     return program
@@ -97,52 +97,8 @@ def assert_close(actual, expected, tolerance):
 
 
 def assert_well_formed(program):
-    """The promises in the docstrings of Program, Tensor, the layers and the expressions."""
-    written = set(program.inputs)
-    assert written.isdisjoint(program.outputs)
-    for layer in program.layers:
-        assert set(layer.reads) <= written
-        assert layer.output not in written
-        written.add(layer.output)
-        shape = program.tensors[layer.output].shape
-        assert len(shape) >= 1 + program.batched
-        assert_fits(program, layer.epilogue, shape, has_result=not isinstance(layer, Pointwise))
-        match layer:
-            case Copy():
-                assert math.prod(program.tensors[layer.input].shape) == math.prod(shape)
-                assert layer.order[0] == 0 or not program.batched
-            case Resample():
-                assert len(layer.axes) == len(shape) == len(program.tensors[layer.input].shape)
-                assert layer.axes[0] is None or not program.batched
-            case Concat():
-                assert isinstance(layer.epilogue, Result)
-                assert layer.axis >= program.batched
-            case Reduce():
-                assert_fits(program, layer.operand, layer.shape, has_result=False)
-                over_channels = layer.axes.stop == len(layer.shape)
-                assert layer.axes.start >= (len(layer.shape) - 1 if over_channels else program.batched)
-                assert shape[-1] == (1 if over_channels else layer.shape[-1])
-            case MatMul():
-                assert {program.tensors[name].shape[:-2] for name in (layer.left, layer.right)} == {
-                    shape[:-2]
-                }
-    assert written == set(program.tensors) >= set(program.outputs)
-
-
-def assert_fits(program, expression, shape, has_result):
-    for node in walk(expression):
-        assert has_result or not isinstance(node, Result)
-        if isinstance(node, Load):
-            loaded = program.tensors[node.tensor].shape
-            assert broadcasts(loaded, shape)
-            assert loaded[0] == shape[0] or not program.batched
-        if isinstance(node, Constant):
-            assert node.value.dtype == np.float32
-            assert node.value.shape in ((), shape[-1:]) or broadcasts(node.value.shape, shape)
-
-
-def broadcasts(small, large):
-    return len(small) == len(large) and np.broadcast_shapes(small, large) == large
+    verified(program, "the test")
+    assert {*program.inputs, *program.writer} == set(program.tensors)
 
 
 def kinds(program):

@@ -4,17 +4,23 @@ import onnx_ir as ir
 import pytest
 from onnx import TensorProto, shape_inference
 
+from tensorgraft.graph.shapes import to_shape
 from tensorgraft.ir import reference
 from tensorgraft.ir.lowering import lower, refusal
 from tensorgraft.ir.passes.fusion import fuse
 from tests import models
 from tests.ir.checks import checked, kinds, real_copies
+from tests.sizes import free_batch
 
 IMAGE = ("batch", 4, 6, 6)
 
 
 def inferred(b, *outputs):
-    return ir.from_proto(shape_inference.infer_shapes(b.model(*outputs))).graph
+    graph, batch = ir.from_proto(shape_inference.infer_shapes(b.model(*outputs))).graph, free_batch()
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = to_shape(batch if dim == "batch" else dim for dim in value.shape)
+    return graph
 
 
 @pytest.mark.parametrize(
@@ -25,8 +31,6 @@ def inferred(b, *outputs):
         (("batch", 4, "height", 6), lambda b, x: b.op("Relu", x), "shape of 'x' is not known"),
         ((2, 0, 3), lambda b, x: b.op("Relu", x), "is empty"),
         ((), lambda b, x: b.op("Relu", x), "is a scalar"),
-        (("batch",), lambda b, x: b.op("Relu", x), "no axis but the batch"),
-        (("batch", 1, 2048, 2048), lambda b, x: b.op("Relu", x), "too large"),
         ((2, 2**15, 2**15), lambda b, x: b.op("Relu", x), "too large"),
         (IMAGE, lambda b, x: b.op("Cast", x, to=TensorProto.INT32), "type int32"),
         (IMAGE, lambda b, x: b.op("Relu", b.weight(3)), "every input is a constant"),
@@ -41,22 +45,13 @@ def inferred(b, *outputs):
         (IMAGE, lambda b, x: b.op("MaxPool", x, kernel_shape=[2, 2], outputs=2)[1], "extra output"),
         (IMAGE, lambda b, x: b.op("Dropout", x, 0.5, True), "training mode"),
         (IMAGE, lambda b, x: b.op("Mod", x, 3.0, fmod=1), "not be exact"),
-        (IMAGE, lambda b, x: b.op("ReduceMean", x, [0, 2]), "free batch"),
-        (IMAGE, lambda b, x: b.op("ReduceMean", x), "free batch"),
-        (IMAGE, lambda b, x: b.op("Softmax", x, axis=0), "free batch"),
-        (IMAGE, lambda b, x: b.op("Gather", x, [0]), "free batch"),
         (IMAGE, lambda b, x: b.op("Gather", x, [4], axis=1), "out of range"),
-        (IMAGE, lambda b, x: b.op("Slice", x, [-1], [-(2**62)], [0], [-1]), "free batch"),
         (IMAGE, lambda b, x: b.op("Div", b.op("ArgMax", x, axis=1), 2), "type int64"),
         (
             (1, 1, 99),
             lambda b, x: b.op("Resize", x, "", "", [1, 1, 2], mode="linear", antialias=1),
             "over 100",
         ),
-        (IMAGE, lambda b, x: b.op("Transpose", x, perm=[1, 0, 2, 3]), "an axis other than its first"),
-        (IMAGE, lambda b, x: b.op("Add", x, b.input("y", (1, 4, 1, 1))), "free batch"),
-        (IMAGE, lambda b, x: b.op("Add", x, b.weight(2, 4, 1, 1)), "free batch"),
-        (("batch", 4), lambda b, x: b.op("Gemm", x, b.weight(3, 5), transA=1), "free batch"),
     ],
 )
 def test_a_refusal_gives_its_reason(shape, build, reason):

@@ -7,6 +7,7 @@ from tensorgraft.ir.layer import Conv, Window
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, FLOAT32, INT8, Encoding, Origin, Tensor
 from tests import models
+from tests.sizes import batched
 
 ORIGIN = Origin("x", 1)
 
@@ -41,7 +42,7 @@ def test_an_int8_convolution_sums_exactly_and_pads_with_the_zero_point():
         window=Window(size=(3, 3), before=(1, 1), after=(1, 1)),
     )
     tensors = {"x": int8((1, 5, 4, 512), [7] * 512, [-125] * 512), "y": Tensor((1, 5, 4, 3), FLOAT32, ORIGIN)}
-    (actual,) = reference.run(Program(tensors, (conv,), ("x",), ("y",), batched=True), [stored])
+    (actual,) = reference.run(batched(Program(tensors, (conv,), ("x",), ("y",))), [stored])
     np.testing.assert_array_equal(actual, sums.transpose(0, 2, 3, 1).astype(np.float32) / 2)
 
 

@@ -7,6 +7,7 @@ from tensorgraft.backends.cuda.build import build
 from tensorgraft.errors import InputError
 from tensorgraft.ops import fused_conv2d_bias_activation as fused
 from tensorgraft.ops import plans
+from tensorgraft.runtime.plan import resolve
 from tensorgraft.transfer import DeviceArray, TransferManager
 from tests.ops import cases
 
@@ -45,10 +46,11 @@ def test_only_other_layouts_cost_further_launches(built, data_format, filter_for
 
 
 def test_a_batch_in_slices_shares_its_filter_and_bias(built, monkeypatch):
-    monkeypatch.setattr("tensorgraft.backends.cuda.assembly._MOST_ELEMENTS", 200)
+    for module in ("backends.cuda.assembly", "runtime.executor"):
+        monkeypatch.setattr(f"tensorgraft.{module}.MOST_ELEMENTS", 200)
     arguments = cases.call("int8", batch=7, size=(2, 2))
     cases.assert_right(fused(**arguments, device="interpreter"), arguments)
-    assert built[0].max_batch == 3
+    assert 200 // resolve(built[0].largest, built[0].sizes((1,))) == 3
     with pytest.raises(InputError, match="32-bit"):
         fused(**cases.call("int8", size=(4, 4)), device="interpreter")
 

@@ -75,12 +75,12 @@ def test_an_exclusion_that_matches_nothing_gets_a_suggestion(options, hint):
         partition(prepared(models.resnet()), **options)
 
 
-def test_batched_and_unbatched_nodes_do_not_share_a_segment():
+def test_nodes_with_and_without_the_batch_share_a_segment():
     b = models.Builder()
     result = partitioned(
         b.model(b.op("Relu", b.input("x", ("N", 4))), b.op("Relu", b.input("table", (2, 4))))
     )
-    assert compiled(result) == [True, True]
+    assert compiled(result) == [True]
 
 
 def test_a_constant_is_shared_across_parts():

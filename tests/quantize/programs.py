@@ -8,7 +8,6 @@ import onnx
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
-from tensorgraft.graph.specialise import specialise
 from tensorgraft.ir import reference
 from tensorgraft.ir.layer import Conv
 from tensorgraft.ir.lowering import lower
@@ -19,6 +18,7 @@ from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.recording.collect import collect
 from tensorgraft.quantize.scheme import CPU, GPU
 from tests import models
+from tests.sizes import specialised
 
 
 def cleaned(proto):
@@ -61,7 +61,7 @@ class Quantized:
 
 def quantize(proto, scheme=GPU, default="int8", *, overrides=None, data=None, scales=None, method="auto"):
     model = cleaned(proto)
-    model = specialise(model, {spec.name: spec.shape for spec in signature(model)[0]})
+    model = specialised(model, {spec.name: spec.shape for spec in signature(model)[0]})
     graph = model.graph
     program = fuse(
         lower(list(graph), list(graph.inputs), list(graph.outputs)),

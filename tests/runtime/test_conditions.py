@@ -3,11 +3,8 @@ import pickle
 
 import pytest
 
-import tensorgraft as tg
 from tensorgraft.runtime.conditions import Conditions
-from tensorgraft.runtime.engine import codec
-from tensorgraft.runtime.inputs import check_shapes
-from tensorgraft.runtime.variant import SpecWithConditions, SpecWithGaps
+from tensorgraft.runtime.variant import SpecWithConditions
 
 H, W = "shape['x'][0]", "shape['x'][1]"
 
@@ -35,12 +32,3 @@ def test_a_condition_means_what_it_does_in_python(text, holds):
 def test_nothing_but_arithmetic_is_read(text):
     with pytest.raises(ValueError, match="not a condition"):
         SpecWithConditions("x", ("n",), "float32", (text,))
-
-
-def test_the_gaps_of_a_file_of_format_1_are_refused():
-    gap = {"type": "Gap", "axis": 0, "first": 3, "last": 4}
-    stored = {"type": "SpecWithGaps", "name": "x", "shape": ["n"], "dtype": "float32", "gaps": [gap]}
-    specs = [codec.decode(SpecWithGaps, stored, bytes)]
-    check_shapes({"x": (5,)}, specs)
-    with pytest.raises(tg.InputError, match="size 3 to 4"):
-        check_shapes({"x": (4,)}, specs)

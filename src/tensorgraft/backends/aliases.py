@@ -3,21 +3,28 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import TypeVar
 
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import Result
 from tensorgraft.ir.layer import Concat, Copy, Layer, Resample
+from tensorgraft.ir.passes.reshaping import only_reshapes
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor
+from tensorgraft.shapes.dim import Dim, is_free, upper
 
 ALIGNMENT = 16  # bytes
 CACHE_LINE = 128  # where each array of weights and each buffer starts
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+D = TypeVar("D", int, Dim)
 
 
-def aligned(elements: int, tensor: Tensor) -> int:
+def round_up(size: D, multiple: int) -> D:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def aligned(elements: D, tensor: Tensor) -> D:
     return round_up(elements, ALIGNMENT // tensor.dtype.itemsize)
 
 
@@ -40,13 +47,18 @@ def find(program: Program, apart: Collection[str]) -> Aliases:
 def _starts(program: Program, layer: Layer) -> list[tuple[str, int]]:
     """If the layer moves nothing within a row: its inputs, and where they start in its output's channels."""
     output = program.tensors[layer.output]
+    if is_free(*(program.tensors[name].channels for name in (layer.output, *layer.reads))):
+        reshapes = isinstance(layer, Copy) and only_reshapes(layer)
+        source = program.tensors[layer.reads[0]] if reshapes else None
+        same = source and (source.channels, source.dtype) == (output.channels, output.dtype)
+        return [(layer.reads[0], 0)] if same else []
     match layer:
         case Copy(epilogue=Result(), input=name, order=order) if order == tuple(sorted(order)):
             starts = [(name, 0)] if program.tensors[name].channels == output.channels else []
-        case Resample(epilogue=Result(), input=name, axes=(*others, last)) if last and not any(others):
+        case Resample(epilogue=Result(), input=name, axes=(*others, Taps() as last)) if not any(others):
             starts = [] if last.start is None else [(name, -last.start)]
         case Concat(inputs=names, axis=axis) if axis == len(output.shape) - 1:
-            offsets = accumulate((program.tensors[name].channels for name in names), initial=0)
+            offsets = accumulate((program.tensors[name].features for name in names), initial=0)
             starts = list(zip(names, offsets, strict=False))
         case _:
             return []
@@ -55,7 +67,7 @@ def _starts(program: Program, layer: Layer) -> list[tuple[str, int]]:
 
 def _fits(output: Tensor, source: Tensor, start: int) -> bool:
     """Whether the two store their common channels alike, and neither has padding where the other has data."""
-    first, end = max(start, 0), min(start + source.channels, output.channels)
+    first, end = max(start, 0), min(start + source.features, output.features)
     ends_together = start + source.channels == output.channels
     if source.dtype != output.dtype or start != aligned(start, output):
         return False
@@ -82,7 +94,7 @@ def _share(program: Program, aliases: Aliases, output: str, starts: Sequence[tup
             if joined.setdefault(member, place) != place:
                 return
     written = sorted(
-        (offset, offset + aligned(program.tensors[name].channels, program.tensors[name]))
+        (offset, offset + aligned(upper(program.tensors[name].channels), program.tensors[name]))
         for name, offset in joined.items()
         if name != output and name not in aliases.free
     )

@@ -1,19 +1,19 @@
 """What the compiler asks of a backend. Nothing above this package tests which target it is building for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import onnx_ir as ir
 
-from tensorgraft.ir.family import Family
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Part, Partition
 from tensorgraft.quantize.precision import Precision, Precisions
 from tensorgraft.quantize.scheme import Scheme
-from tensorgraft.runtime.plan import Kernel, Plan
+from tensorgraft.runtime.plan import Plan
 from tensorgraft.runtime.variant import HostModel
+from tensorgraft.shapes.dim import Values
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
@@ -70,23 +70,6 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(
-        self,
-        programs: Sequence[Program],
-        *,
-        gpu: "Gpu | None",
-        batches: tuple[int, int, int],
-        stock: Mapping[str, Kernel] | None = None,
+        self, programs: Sequence[Program], *, gpu: "Gpu | None", points: Sequence[Values]
     ) -> list[Plan]:
-        """A plan for each program, tuned for the smallest, usual and largest batch. `gpu` times tactics."""
-
-    @abstractmethod
-    def compile_for_lengths(
-        self,
-        families: Sequence[Family],
-        served: range,
-        usual: int,
-        *,
-        gpu: "Gpu | None",
-        batches: tuple[int, int, int],
-    ) -> list[Plan]:
-        """As `compile`, but each plan serves all those sequence lengths."""
+        """A plan for each program, with tactics for each of these sizes. `gpu` times them."""

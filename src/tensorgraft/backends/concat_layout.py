@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import Constant, Expression, Parameter, loads, substitute, walk
-from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Taps
+from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.size import Size
 from tensorgraft.ir.tensor import Encoding, Tensor
 from tensorgraft.quantize.links import components
+from tensorgraft.shapes.dim import is_free, per_sample
 
 Channels = NDArray[np.intp]  # for each new channel, the old one that it holds
 Group = tuple[str, ...]  # tensors that must have their channels in one order
@@ -76,7 +77,7 @@ def _alike(program: Program, layer: Layer) -> Sequence[str] | None:
 def _free_groups(program: Program) -> dict[str, Group]:
     """For each tensor whose channels may take any order, those that would have to take the same."""
     fixed, links = {*program.inputs, *program.outputs}, []
-    fixed |= {name for name, x in program.tensors.items() if isinstance(x.channels, Size) or x.channels == 1}
+    fixed |= {name for name, x in program.tensors.items() if is_free(x.channels) or x.channels == 1}
     for layer in program.layers:
         if (alike := _alike(program, layer)) is None:
             fixed |= {layer.output, *layer.reads}
@@ -91,7 +92,7 @@ def _change(program: Program, group: Group, groups: Mapping[str, Group]) -> Chan
     joins = [x for x in map(writer.get, group) if isinstance(x, Concat) and _joins_channels(program, x)]
     change: Change = {}
     for part in (name for join in joins for name in join.inputs):
-        if (channels := _grown(tensors[part])).size > tensors[part].channels:
+        if (channels := _grown(tensors[part])).size > tensors[part].features:
             if part not in groups or any(_joins_channels(program, writer.get(x)) for x in groups[part]):
                 return None
             change |= dict.fromkeys(groups[part], channels)
@@ -104,18 +105,20 @@ def _change(program: Program, group: Group, groups: Mapping[str, Group]) -> Chan
     change |= dict.fromkeys(group, first)
 
     def size(name: str, channels: int) -> int:
-        return tensors[name].rows * aligned(channels, tensors[name]) * tensors[name].dtype.itemsize
+        return (
+            per_sample(tensors[name].rows) * aligned(channels, tensors[name]) * tensors[name].dtype.itemsize
+        )
 
-    saved = sum(size(name, tensors[name].channels) for join in joins for name in (join.output, *join.inputs))
+    saved = sum(size(name, tensors[name].features) for join in joins for name in (join.output, *join.inputs))
     added = sum(
-        (size(name, len(channels)) - size(name, tensors[name].channels)) * (1 + len(program.readers[name]))
+        (size(name, len(channels)) - size(name, tensors[name].features)) * (1 + len(program.readers[name]))
         for name, channels in change.items()
     )
     return change if added <= _WORTH * saved else None
 
 
 def _grown(tensor: Tensor) -> Channels:
-    return np.arange(aligned(tensor.channels, tensor)).clip(max=tensor.channels - 1)
+    return np.arange(aligned(tensor.features, tensor)).clip(max=tensor.features - 1)
 
 
 def _in_turn(program: Program, join: Concat) -> list[int]:
@@ -131,7 +134,7 @@ def _in_turn(program: Program, join: Concat) -> list[int]:
 
 
 def _joined(program: Program, join: Concat, change: Change) -> Channels:
-    sizes = [program.tensors[name].channels for name in join.inputs]
+    sizes = [program.tensors[name].features for name in join.inputs]
     starts = list(accumulate(sizes, initial=0))
     parts = (starts[n] + change.get(join.inputs[n], np.arange(sizes[n])) for n in _in_turn(program, join))
     return np.concatenate(list(parts))

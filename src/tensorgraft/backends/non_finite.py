@@ -7,14 +7,15 @@ the model itself replaces, never reaches such a rounding.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tensorgraft.ir.batch import separate_samples
 from tensorgraft.ir.expression import Apply, Constant, Expression, Load, Result, walk
 from tensorgraft.ir.layer import Composite, Concat, Conv, Copy, Layer, MatMul, Pointwise, Reduce, Resample
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.size import Size
 from tensorgraft.ir.tensor import Tensor
+from tensorgraft.shapes.dim import Dim, Dims, all_fixed, is_free, product, quotient
 
 _COMPARISONS = "Less", "LessOrEqual", "Equal"
 
@@ -27,7 +28,7 @@ class Check:
     dependents: frozenset[str]  # the tested tensors and all that is computed from them
     # For a sample that fails, these tensors' layers take NaN for their result and the dependents they load.
     poisoned: frozenset[str]
-    samples: int  # the first axis of every dependent splits into so many independent parts, at batch 1
+    samples: Dim  # the first axis of every dependent splits into so many independent parts
 
 
 def find_checks(program: Program) -> list[Check]:
@@ -83,7 +84,7 @@ def _source(program: Program, layer: Layer) -> str | None:
         or layer.reads[0] not in program.inputs
     ):
         return None
-    sizes = {math.prod(program.tensors[name].shape) for name in (*layer.reads, layer.output)}
+    sizes = {product(program.tensors[name].shape) for name in (*layer.reads, layer.output)}
     leaf = _under_affine(layer.epilogue)
     return (
         layer.reads[0]
@@ -130,17 +131,20 @@ def _poisonable(program: Program, output: str) -> set[str]:
     return starts if compares or not all(is_real(tensors[name]) for name in tail) else {output}
 
 
-def _samples(program: Program, dependents: Iterable[str], source: str | None) -> int:
-    """With a fixed batch, the most parts of the first axis that no layer mixes."""
+def _samples(program: Program, dependents: Iterable[str], source: str | None) -> Dim:
+    """A free batch, or the most parts of the first axis that no layer mixes."""
     shapes = [program.tensors[name].shape for name in (*dependents, *filter(None, [source]))]
-    if program.batched or any(len(shape) < 2 or isinstance(shape[0], Size) for shape in shapes):
+    if any(len(shape) < 2 for shape in shapes):
         return 1
+    if is_free(*(shape[0] for shape in shapes)):
+        batch = separate_samples(program)
+        return batch if batch and all(quotient(shape[0], batch) for shape in shapes) else 1
     if any(_mixes_first_axis(program.writer[name], program.tensors[name].shape) for name in dependents):
         return 1
-    return math.gcd(*(shape[0] for shape in shapes))
+    return math.gcd(*all_fixed(shape[0] for shape in shapes))
 
 
-def _mixes_first_axis(layer: Layer, shape: Sequence[int]) -> bool:
+def _mixes_first_axis(layer: Layer, shape: Dims) -> bool:
     match layer:
         case Copy(order=order) | Composite(order=order) if order[0] != 0:
             return True

@@ -39,4 +39,4 @@ def accumulator_decoding(conv: Conv, source: Tensor) -> Affine:
 
 def stored_zero(tensor: Tensor) -> NDArray[Any]:
     """What a real 0 is stored as, in each channel."""
-    return (tensor.encoding.zero if tensor.encoding else np.zeros(tensor.channels)).astype(tensor.dtype)
+    return (tensor.encoding.zero if tensor.encoding else np.zeros(tensor.features)).astype(tensor.dtype)

@@ -16,7 +16,7 @@ from tensorgraft.cli.arrays import storable
 from tensorgraft.progress import track
 from tensorgraft.quantize.data.batches import visible_files
 from tensorgraft.quantize.data.images import is_image, read_images
-from tensorgraft.runtime.inputs import UNNAMED
+from tensorgraft.runtime.variant import UNNAMED
 
 Array = NDArray[Any]
 

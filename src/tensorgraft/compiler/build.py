@@ -7,10 +7,10 @@ from functools import cached_property
 
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache
-from tensorgraft.compiler.building.options import Ranges
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.prepared_model import PreparedModel
 from tensorgraft.graph.signature import signature
+from tensorgraft.graph.symbols import Ranges
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime.device import Device, resolve
 from tensorgraft.runtime.engine.contents import Built, Policy
@@ -52,7 +52,9 @@ class Placement:
 
     def engine(self, recipe: Recipe, built: Sequence[Built], ranges: Ranges | None = None) -> Engine:
         policy = Policy(ranges or {}, self.cache_size, self.build_at_runtime, self.fallback)
-        return Engine(recipe, self.place, *signature(recipe.model), built, policy, self.preprocessing)
+        engine = Engine(recipe, self.place, *signature(recipe.model), built, policy, self.preprocessing)
+        engine.target = self.target
+        return engine
 
 
 def build(prepared: PreparedModel, placement: Placement) -> Engine:
@@ -67,4 +69,4 @@ def build(prepared: PreparedModel, placement: Placement) -> Engine:
     log.info("Built in %s; accuracy %s: %s", summary.precision, summary.check.status, summary.check.detail)
     for fallback in summary.fallbacks:
         log.debug("The host runs '%s': %s", fallback.node, fallback.reason)
-    return placement.engine(builds.stocked(recipe, built.variant), [built], ranges)
+    return placement.engine(recipe, [built], ranges)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Protocol
 
 from tensorgraft.backends.base import Backend, Segments
 from tensorgraft.backends.onnxruntime.graft import simulate
 from tensorgraft.backends.registry import backend_for
-from tensorgraft.compiler.building.lengths import Reach
-from tensorgraft.compiler.building.outline import Outline, fixed_inputs, outline
+from tensorgraft.compiler.building.outline import Outline, outline
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data.batches import Batch
@@ -19,8 +18,7 @@ from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine.contents import Built, Policy
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import Shapes, shapes_of
-from tensorgraft.runtime.plan import Kernel, Plan
-from tensorgraft.runtime.variant import HostModel, Spec, Variant
+from tensorgraft.runtime.variant import HostModel, Variant
 from tensorgraft.summary import Summary
 
 
@@ -55,16 +53,18 @@ class BuildCache:
         self.backend = backend_for(target)
         self.scheme = self.backend.scheme
         self._gpu = device.gpu if device and tune else None
-        self._outlines: dict[tuple[Spec, ...], Outline] = {}
+        self._outlines: list[Outline] = []
         self._segments: dict[object, tuple[object, Segments]] = {}
         self._variants: dict[object, tuple[object, Variant]] = {}
 
     def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline:
-        shapes = self.shapes if shapes is None else shapes
-        inputs = fixed_inputs(signature(recipe.model)[0], shapes)
-        if inputs not in self._outlines:
-            self._outlines[inputs] = outline(recipe.model, recipe.options, self.backend, shapes)
-        return self._outlines[inputs]
+        """The outline for the usual shapes, unless its guards rule these out."""
+        for wanted in (self.shapes, self.shapes if shapes is None else shapes):
+            found = next((cut for cut in self._outlines if cut.inputs.served().misfit(wanted) is None), None)
+            if found is None:
+                self._outlines.append(found := outline(recipe.model, recipe.options, self.backend, wanted))
+        assert found
+        return found
 
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
         # Only the latest trial of each default precision is kept: each is as large as the model.
@@ -76,7 +76,7 @@ class BuildCache:
 
     def variant(self, recipe: Recipe) -> Variant:
         slot = recipe.precisions.default, recipe.host_only
-        key = recipe.precisions, self.backend.runs_on_host or recipe.options.batches
+        key = recipe.precisions, self.backend.runs_on_host or recipe.options.tune_range
         if slot not in self._variants or self._variants[slot][0] != key:
             cut = self.outline(recipe)
             variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu)
@@ -88,35 +88,7 @@ class BuildCache:
         return recipe.summarise(cut, self.segments(recipe, cut), self.target)
 
     def built(self, recipe: Recipe) -> Built:
-        """The build that an engine is given, which serves other lengths too if it can."""
-        cut, fixed = self.outline(recipe), partial(self.variant, recipe)
-        finished = recipe.finish(cut, self.segments(recipe, cut), self.shapes, self.target, self._gpu, fixed)
-        return Built(self.target, *finished)
-
-    def stocked(self, recipe: Recipe, built: Variant) -> Recipe:
-        """The recipe with kernels for every shape in the declared ranges, unless `built` serves them."""
-        ranges = recipe.options.ranges
-        reach = Reach.of(recipe.model, self.shapes, ranges)
-        if (
-            reach
-            and reach.complete
-            and built.lengths
-            and built.lengths[0] <= reach.lengths[0] <= reach.lengths[-1] <= built.lengths[1]
-        ):
-            return recipe
-        ends = [dict(zip(ranges, end, strict=True)) for end in zip(*ranges.values(), strict=True)]
-        if (
-            self.backend.runs_on_host
-            or len({fixed_inputs(signature(recipe.model)[0], end) for end in ends}) < 2
-        ):
-            return recipe
-        stock: dict[str, Kernel] = {}
-        for shapes in (ends[1], self.shapes, ends[0]):
-            cut = self.outline(recipe, shapes)
-            variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu, stock)
-            for step in variant.steps:
-                stock |= step.kernels if isinstance(step, Plan) else {}
-        return replace(recipe, stock=stock)
+        return Built(self.target, self.variant(recipe), self.summary(recipe))
 
     def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool:
         built = self.outline(recipe)
@@ -125,7 +97,7 @@ class BuildCache:
     def engine(self, recipe: Recipe) -> Engine:
         assert self.device is not None
         inputs, outputs = signature(recipe.model)
-        built = [Built(self.target, self.variant(recipe), self.summary(recipe))]
+        built = [self.built(recipe)]
         return Engine(
             recipe, self.device, inputs, outputs, built, Policy(build_at_runtime=False, fallback=False)
         )
@@ -165,5 +137,4 @@ def _on_host(model: HostModel) -> Callable[[Batch], Batch]:
 
 def for_usual_batch(recipe: Recipe) -> Recipe:
     """The recipe with less tuning to do."""
-    usual = recipe.options.batches[1]
-    return replace(recipe, options=replace(recipe.options, batches=(usual, usual, usual)))
+    return replace(recipe, options=replace(recipe.options, tune_range=False))

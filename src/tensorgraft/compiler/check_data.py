@@ -9,13 +9,13 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.compiler.building.outline import batched_inputs
 from tensorgraft.compiler.building.recipe import NO_DATA, Scales
 from tensorgraft.compiler.holdout import HoldOut
 from tensorgraft.compiler.request import Refit, Request
 from tensorgraft.compiler.variety import Variety
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph.signature import signature
+from tensorgraft.graph.symbols import batched_inputs
 from tensorgraft.quantize import saved
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, batches, count_samples

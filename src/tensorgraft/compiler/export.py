@@ -64,10 +64,14 @@ def export(
             "A TensorRT calibration cache holds only int8 scales. Export fp8 with format='onnx'."
         )
 
-    summary = builds.summary(recipe)
+    # Nothing checks the guards of an exported model, so its batch alone stays free.
+    ranges = {name: (shape, shape) for name, shape in builds.shapes.items()}
+    fixed = replace(recipe, options=replace(recipe.options, ranges=ranges))
+    builds = BuildCache(builds.target, builds.shapes)
+    summary = builds.summary(fixed)
     if format == "onnx":
-        cut = builds.outline(recipe)
-        serialise.save(graft.export(cut.model, builds.segments(recipe, cut)), path)
+        cut = builds.outline(fixed)
+        serialise.save(graft.export(cut.model, builds.segments(fixed, cut)), path)
         notes = () if recipe.precisions.bits == 8 else (_NO_PAIRS,)
     else:
         write_cache(path, recipe.scales, recipe.options.method)

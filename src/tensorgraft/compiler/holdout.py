@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from tensorgraft.compiler.building.outline import batched_inputs
+from tensorgraft.graph.symbols import batched_inputs
 from tensorgraft.quantize.data.batches import Batch, split
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec

@@ -14,9 +14,10 @@ from tensorgraft.backends.base import Segments
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache, float_model
 from tensorgraft.compiler.building.describe import compiled_fraction, mac_fraction
-from tensorgraft.compiler.building.outline import Outline, fixed_inputs
+from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.symbols import SymbolicInputs
 from tensorgraft.partition.onnx import Partition
 from tensorgraft.partition.regions import Cut
 from tensorgraft.progress import track
@@ -118,8 +119,10 @@ class HostedBuilds:
 
     def outline(self, recipe: Recipe, shapes: Shapes | None = None) -> Outline:
         segments = tuple(s for cut in self.each(recipe, BuildCache.outline) for s in cut.segments)
-        inputs = fixed_inputs(self._hosted.inputs, self.shapes)
-        return Outline(recipe.model, inputs, self.backend, Partition((), ()), segments)
+        inputs = SymbolicInputs.of(
+            self._hosted.inputs, self.shapes, recipe.options.ranges, fixed_batch=recipe.options.fixed_batch
+        )
+        return Outline(recipe.model, inputs, self.backend, Partition((), (), {}), segments)
 
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
         parts = self.each(recipe, lambda cache, own: cache.segments(own, cache.outline(own)))

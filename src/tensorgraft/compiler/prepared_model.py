@@ -22,7 +22,7 @@ from tensorgraft.compiler.choice import fastest
 from tensorgraft.compiler.frameworks import is_pytorch
 from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Refit, Request, as_names
-from tensorgraft.compiler.shapes import batches_to_tune, corners, declared_ranges
+from tensorgraft.compiler.shapes import batches_to_tune, declared_ranges, fixes_batch, usual_shapes
 from tensorgraft.compiler.shortfall import shortfall
 from tensorgraft.errors import CalibrationError, DeviceError, ModelError
 from tensorgraft.frontends.read import read
@@ -124,10 +124,8 @@ def plan(
     }
 
     check_data = gather(graph, request, own_scales, collect)
-    shapes, ranges = None, {}
-    if found := corners(inputs, declared, shapes_of(example) if example else None, check_data.shapes):
-        smallest, shapes, largest = found
-        ranges = {name: (smallest[name], largest[name]) for name in shapes if declared}
+    shapes = usual_shapes(inputs, declared, shapes_of(example) if example else None, check_data.shapes)
+    ranges = {name: (each.smallest, each.largest) for name, each in declared.items()}
     verdict = None
     if request.check is True and not check_data.samples:
         if not (request.may_use_scales and check_data.scales):
@@ -145,7 +143,14 @@ def plan(
     batches = batches_to_tune(inputs, declared, shapes)
     recipe = Recipe(
         graph,
-        Options(request.min_segment_size, *excluded, request.method, batches, ranges),
+        Options(
+            request.min_segment_size,
+            *excluded,
+            request.method,
+            batches,
+            ranges,
+            fixes_batch(inputs, declared, shapes),
+        ),
         check_data.scales,
         Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),
         target=target,

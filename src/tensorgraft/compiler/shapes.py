@@ -4,11 +4,11 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorgraft.compiler.building.outline import batched_inputs
 from tensorgraft.errors import InputError
 from tensorgraft.graph.names import require_known
-from tensorgraft.runtime.inputs import UNNAMED, Shape, Shapes, check_shapes
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.graph.symbols import batched_inputs
+from tensorgraft.runtime.inputs import Shape, Shapes, check_shapes
+from tensorgraft.runtime.variant import UNNAMED, Spec
 
 _LARGEST_BATCH = 128
 
@@ -17,6 +17,7 @@ class Range(NamedTuple):
     smallest: Shape
     usual: Shape
     largest: Shape
+    bare: bool = False  # whether one shape was given for all three
 
 
 def declared_ranges(shapes: Any, inputs: Sequence[Spec]) -> dict[str, Range]:
@@ -34,15 +35,15 @@ def declared_ranges(shapes: Any, inputs: Sequence[Spec]) -> dict[str, Range]:
             )
     require_known(shapes, [spec.name for spec in inputs], "input")
     ranges = {name: _range(name, given) for name, given in shapes.items()}
-    for corner in zip(*ranges.values(), strict=True):
+    for corner in zip(*(each[:3] for each in ranges.values()), strict=True):
         check_shapes(dict(zip(ranges, corner, strict=True)), [spec for spec in inputs if spec.name in ranges])
     return ranges
 
 
-def corners(
+def usual_shapes(
     inputs: Sequence[Spec], declared: Mapping[str, Range], example: Shapes | None, data: Shapes | None
-) -> tuple[Shapes, Shapes, Shapes] | None:
-    """The smallest, usual and largest shapes of all inputs, or None if a size is not known.
+) -> Shapes | None:
+    """The shapes of all inputs to build and tune for, or None if a size is not known.
 
     A size is what was declared, else the example's, else the data's, else the model's.
     """
@@ -50,11 +51,13 @@ def corners(
     # How the data happens to be batched says nothing of how the engine will be called.
     for name in batched_inputs(inputs, seen) if seen else ():
         seen[name] = (max(1, seen[name][0]) if example else 1, *seen[name][1:])
-    found = [
-        _completed(inputs, {name: r[corner] for name, r in declared.items()}, seen) for corner in range(3)
-    ]
-    smallest, usual, largest = found
-    return None if smallest is None or usual is None or largest is None else (smallest, usual, largest)
+    return _completed(inputs, {name: each.usual for name, each in declared.items()}, seen)
+
+
+def fixes_batch(inputs: Sequence[Spec], declared: Mapping[str, Range], usual: Shapes | None) -> bool:
+    """Equal bounds do. A single shape only says which batch to tune for."""
+    ranges = [declared[name] for name in (batched_inputs(inputs, usual) if usual else ()) if name in declared]
+    return any(not each.bare and each.smallest[0] == each.largest[0] for each in ranges)
 
 
 def _completed(inputs: Sequence[Spec], declared: Shapes, seen: Shapes) -> Shapes | None:
@@ -86,7 +89,7 @@ def batches_to_tune(
     batched = batched_inputs(inputs, usual) if usual else []
     for name in batched:
         if name in declared:
-            smallest, size, largest = (shape[0] for shape in declared[name])
+            smallest, size, largest = (shape[0] for shape in declared[name][:3])
             return smallest, size, largest
     size = usual[batched[0]][0] if usual and batched else 1
     return 1, size, max(size, _LARGEST_BATCH)
@@ -106,10 +109,10 @@ def _range(name: str, given: Any) -> Range:
             f"The shape of '{name}' is {given!r}; give sizes of 1 or more, as in (8, 3, 224, 224), "
             "or three shapes: the smallest, the usual and the largest."
         )
-    found = Range(*(tuple(map(int, shape)) for shape in corners))
+    found = smallest, usual, largest = tuple(tuple(map(int, shape)) for shape in corners)
     if len(set(map(len, found))) > 1 or any(not a <= b <= c for a, b, c in zip(*found, strict=True)):
         raise InputError(
             f"The shapes of '{name}' are {tuple(found)}; "
             "they must have one rank, and run from the smallest to the largest in every dimension."
         )
-    return found
+    return Range(smallest, usual, largest, bare=not _holds_shapes(given, 3))

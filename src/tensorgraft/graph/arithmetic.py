@@ -1,118 +1,117 @@
-"""Shape arithmetic: what small integer tensors hold, in terms of the batch and a free length."""
+"""Shape arithmetic: what the small tensors that are computed from shapes hold, in terms of free sizes."""
 
-import math
-import re
+import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import sympy
 from numpy.typing import NDArray
 
 from tensorgraft.graph.nodes import constant, standard_op
-from tensorgraft.graph.shapes import batch_dim, batch_multiple
-from tensorgraft.runtime.variant import BATCH, LENGTH
+from tensorgraft.graph.shapes import held_sizes, hold_sizes, partial_shape
+from tensorgraft.shapes.dim import (
+    BATCH,
+    Dim,
+    Expr,
+    at_most,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+    quotient,
+    symbols_of,
+    usual,
+)
+from tensorgraft.shapes.guards import assume_at_most, assume_equal, decide_at_most, simplified
 
-Term = Any  # a SymPy expression
+
+@dataclass(frozen=True)
+class Ratio:
+    """A float that is no whole number, such as half of a size."""
+
+    numerator: Dim
+    denominator: int
+
+
+Term = int | Expr | Ratio | None  # None is unknown
 Terms = NDArray[Any]  # of dtype object
 
-BATCH_TERM = sympy.Symbol(BATCH, integer=True, nonnegative=True)
-LENGTH_TERM = sympy.Symbol(LENGTH, integer=True, positive=True)
-# A dimension such as "2*<length>-1", which may be there for each sample of the batch.
-_BY_LENGTH = re.compile(rf"(?:(\d+)\*)?{LENGTH}([+-]\d+)?( in each sample)?")
 _LONGEST = 64  # anything longer is data, not a shape
-_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
+_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_FINEST = 256  # the largest denominator of a float constant whose product with a size is taken as exact
 
 
-def unknown() -> Term:
-    """A size that equals no other."""
-    return sympy.Dummy(integer=True, nonnegative=True)
+def terms(value: ir.Value | None) -> Terms | None:
+    """What the value holds, if it is a small constant or is computed from shapes."""
+    tensor = None if value is None else value.const_value
+    if tensor is not None and tensor.size <= _LONGEST and tensor.dtype in (*_INTEGERS, *_FLOATS):
+        return _each(as_term, tensor.numpy())
+    held = held_sizes(value)
+    return None if held is None else _each(lambda t: simplified(t) if isinstance(t, Expr) else t, held)
 
 
-def to_terms(shape: ir.Shape) -> list[Term]:
-    return list(map(_to_term, shape))
+def sizes_in(value: ir.Value | None) -> list[Dim] | None:
+    """The value's elements, if all are known and whole."""
+    held = terms(value)
+    return None if held is None or not all(isinstance(t, int | Expr) for t in held.flat) else list(held.flat)
 
 
-def _to_term(dim: int | ir.SymbolicDim) -> Term:
-    if isinstance(dim, int):
-        return sympy.Integer(dim)
-    if found := _BY_LENGTH.fullmatch(dim.value or ""):
-        return (int(found[1] or 1) * LENGTH_TERM + int(found[2] or 0)) * (BATCH_TERM if found[3] else 1)
-    return batch_multiple(dim) * BATCH_TERM or unknown()
-
-
-def to_dim(term: Term) -> int | str | None:
-    term = sympy.sympify(term)
-    if term.is_Integer:
-        return int(term) if term >= 0 else None
-    if term.has(LENGTH_TERM):
-        return _length_dim(sympy.cancel(term))
-    multiple = term / BATCH_TERM
-    return batch_dim(int(multiple)) if multiple.is_Integer and multiple > 0 else None
-
-
-def _length_dim(term: Term) -> int | str | None:
-    if not term.has(LENGTH_TERM):
-        return to_dim(term)
-    batched = term.has(BATCH_TERM)
-    offset, rest = sympy.expand(term / BATCH_TERM if batched else term).as_coeff_Add()
-    slope = rest / LENGTH_TERM
-    if not (offset.is_Integer and slope.is_Integer and slope > 0):
+def as_term(number: float) -> Term:
+    if not np.isfinite(number):
         return None
-    factor, addend = "" if slope == 1 else f"{slope}*", f"{int(offset):+}" if offset else ""
-    return f"{factor}{LENGTH}{addend}{' in each sample' * batched}"
+    numerator, denominator = (number, 1) if isinstance(number, int) else float(number).as_integer_ratio()
+    return _ratio(int(numerator), denominator) if denominator <= _FINEST else None
 
 
-class Arithmetic:
-    """Follows values that are computed from shapes, as nodes are shown to it in running order."""
+def follow(node: ir.Node) -> NDArray[Any] | None:
+    """Records what the node's output holds, and returns it if it turns out to be constant."""
+    for value in node.outputs:
+        hold_sizes(value, None)
+    result = _evaluate(node)
+    if result is None or (dtype := node.outputs[0].dtype) is None:
+        return None
+    held = np.asarray(result, object)
+    if all(isinstance(term, int) for term in held.flat):
+        return held.astype(np.int64).astype(dtype.numpy())
+    hold_sizes(node.outputs[0], held)
+    return None
 
-    def __init__(self) -> None:
-        self._symbolic: dict[ir.Value | None, Terms] = {}
 
-    def terms(self, value: ir.Value | None) -> Terms | None:
-        """What the value holds, if that is known."""
-        tensor = None if value is None else value.const_value
-        if tensor is not None and tensor.size <= _LONGEST and tensor.dtype in (*_INTEGERS, ir.DataType.BOOL):
-            return _each(lambda number: sympy.Integer(int(number)), tensor.numpy())
-        return self._symbolic.get(value)
-
-    def follow(self, node: ir.Node) -> NDArray[Any] | None:
-        """Works out the node's result, and returns it if it turns out to be constant."""
-        result = self._evaluate(node)
-        if result is None or (dtype := node.outputs[0].dtype) is None:
+def _evaluate(node: ir.Node) -> Any:
+    op = standard_op(node)
+    if op in ("Shape", "Size"):
+        if (dims := partial_shape(node.inputs[0])) is None:
             return None
-        terms = _each(sympy.sympify, result)
-        if all(term.is_Integer for term in terms.flat):
-            return terms.astype(np.int64).astype(dtype.numpy())
-        self._symbolic[node.outputs[0]] = terms
+        shape = _array(dims[node.attributes.get_int("start", 0) : node.attributes.get_int("end")])
+        return shape if op == "Shape" else _total(shape)
+    held = [sizes for sizes in map(held_sizes, node.inputs) if sizes is not None]
+    if op not in _OPERATORS or not held:
+        return None
+    if op not in _MOVES and node.outputs[0].dtype not in _INTEGERS:
+        # Cleaning leaves float nodes alone, since a calibration knows its model by them.
+        free = [_fraction(term)[0] for sizes in held for term in sizes.flat if term is not None]
+        if node.outputs[0].dtype not in _FLOATS or not any(s.scope.guarding for s in symbols_of(*free)):
+            return None
+    # A move takes its indices and axes as plain numbers.
+    operands = [
+        constant(value) if index and op in _MOVES and op != "Concat" else terms(value)
+        for index, value in enumerate(node.inputs)
+    ]
+    if any(known is None and value is not None for known, value in zip(operands, node.inputs, strict=True)):
+        return None
+    try:
+        return _OPERATORS[op](node, *operands)
+    except (IndexError, ValueError):  # an invalid node: the host says so when it runs
         return None
 
-    def _evaluate(self, node: ir.Node) -> Any:
-        op = standard_op(node)
-        if op in ("Shape", "Size"):
-            data = node.inputs[0]
-            if data is None or data.shape is None:
-                return None
-            dims = to_terms(data.shape)[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
-            return dims if op == "Shape" else math.prod(dims)
-        if op not in _OPERATORS or not any(value in self._symbolic for value in node.inputs):
-            return None
-        if op not in _MOVES and node.outputs[0].dtype not in (*_INTEGERS, ir.DataType.BOOL):
-            return None
-        # A move takes its indices and axes as plain numbers.
-        operands = [
-            constant(value) if index and op in _MOVES and op != "Concat" else self.terms(value)
-            for index, value in enumerate(node.inputs)
-        ]
-        if any(
-            known is None and value is not None for known, value in zip(operands, node.inputs, strict=True)
-        ):
-            return None
-        try:
-            return _OPERATORS[op](node, *operands)
-        except (IndexError, ValueError):  # an invalid node: the host says so when it runs
-            return None
+
+def _array(items: list[Any]) -> Terms:
+    array = np.empty(len(items), object)
+    array[:] = items
+    return array
 
 
 def _each(function: Callable[..., Term], *arrays: Any) -> Terms:
@@ -120,46 +119,112 @@ def _each(function: Callable[..., Term], *arrays: Any) -> Terms:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*objects), object)
 
 
+def _ratio(numerator: Dim, denominator: int) -> Term:
+    whole = quotient(numerator, denominator)
+    return Ratio(numerator, denominator) if whole is None else whole
+
+
+def _fraction(term: Dim | Ratio) -> tuple[Dim, int]:
+    return (term.numerator, term.denominator) if isinstance(term, Ratio) else (term, 1)
+
+
+def _on_fractions(function: Callable[[ir.Node, Dim, Dim, int], Term]) -> Callable[..., Terms]:
+    """A binary operator, from its rule for two numerators over one denominator."""
+
+    def rule(node: ir.Node, *arrays: Terms) -> Terms:
+        def element(first: Term, second: Term) -> Term:
+            if first is None or second is None:
+                return None
+            (a, p), (b, q) = _fraction(first), _fraction(second)
+            return function(node, a * q, b * p, p * q)
+
+        result, *others = arrays
+        for other in others:
+            result = _each(element, result, other)
+        return result
+
+    return rule
+
+
+def _linear(function: Callable[[Dim, Dim], Dim]) -> Callable[..., Terms]:
+    return _on_fractions(lambda node, a, b, denominator: _ratio(function(a, b), denominator))
+
+
+def _rounding(function: Callable[[Dim, int], Dim | None]) -> Callable[..., Terms]:
+    return lambda node, data: _each(lambda t: function(*_fraction(t)) if isinstance(t, Ratio) else t, data)
+
+
+def _reason(node: ir.Node) -> str:
+    return f"{node.op_type} node '{node.name}' computes with it"
+
+
+def _are_natural(node: ir.Node, a: Dim, b: Dim) -> bool:
+    return assume_at_most(0, a, _reason(node)) and assume_at_most(1, b, _reason(node))
+
+
+def _divide(node: ir.Node, a: Dim, b: Dim, denominator: int) -> Term:
+    if node.outputs[0].dtype in _FLOATS:
+        return _ratio(a, b) if isinstance(b, int) and b > 0 else quotient(a, b)
+    # Div truncates, which is the floor only for a quotient that is not negative.
+    for sign_a, sign_b in ((1, 1), (-1, 1), (1, -1), (-1, -1)):
+        if usual(a * sign_a) >= 0 < usual(b * sign_b):
+            natural = _are_natural(node, a * sign_a, b * sign_b)
+            return a * sign_a // (b * sign_b) * sign_a * sign_b if natural else None
+    return None
+
+
+def _remainder(node: ir.Node, a: Dim, b: Dim, denominator: int) -> Term:
+    floors = isinstance(b, int) and b and not node.attributes.get_int("fmod", 0)
+    return _ratio(a % b, denominator) if floors or _are_natural(node, a, b) else None
+
+
+def _less_or_equal(node: ir.Node, a: Dim, b: Dim) -> Term:
+    if {symbol.name for symbol in symbols_of(a - b)} == {BATCH}:  # a branch on the batch stays a branch
+        return 1 if at_most(a, b) else 0 if at_most(b + 1, a) else None
+    answer = decide_at_most(a, b, f"{node.op_type} node '{node.name}' compares it")
+    return None if answer is None else int(answer)
+
+
+def _equal(node: ir.Node, a: Dim, b: Dim, denominator: int) -> Term:
+    if usual(a - b):
+        lower, higher = sorted((a, b), key=usual)
+        return 0 if _less_or_equal(node, lower + 1, higher) == 1 else None
+    if {symbol.name for symbol in symbols_of(a - b)} == {BATCH}:
+        return None
+    return 1 if assume_equal(a, b, f"Equal node '{node.name}' compares it") else None
+
+
 def _slice(
     node: ir.Node, data: Terms, starts: Any, ends: Any, axes: Any = None, steps: Any = None
 ) -> Terms | None:
-    step = 1 if steps is None else steps.item()
-    return data[starts.item() : ends.item() : step] if data.ndim == 1 and step > 0 else None
+    cut = [slice(None)] * data.ndim
+    for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        axis, step = number if axes is None else axes[number], 1 if steps is None else steps[number]
+        cut[axis] = slice(max(start, -data.shape[axis]), end, step)
+    return np.asarray(data[tuple(cut)], object)
 
 
 def _cast(node: ir.Node, data: Terms) -> Terms | None:
-    # tf2onnx passes shapes through floats, which hold a size exactly. No arithmetic on them is followed.
-    return data if node.outputs[0].dtype in (*_INTEGERS, ir.DataType.FLOAT, ir.DataType.DOUBLE) else None
+    dtype = node.outputs[0].dtype
+    if dtype in _FLOATS:  # which hold a size exactly
+        return data
+    truncated = _rounding(lambda n, d: n // d if assume_at_most(0, n, _reason(node)) else None)
+    return truncated(node, data) if dtype in (ir.DataType.INT32, ir.DataType.INT64) else None
 
 
-def _product(node: ir.Node, data: Terms, axes: Terms | None = None) -> Term:
+def _total(data: Terms) -> Terms:
+    return np.asarray(product(data) if all(isinstance(t, int | Expr) for t in data) else None, object)
+
+
+def _product(node: ir.Node, data: Terms, axes: Terms | None = None) -> Terms | None:
     idle = node.attributes.get_int("noop_with_empty_axes") and (axes is None or not axes.size)
     if data.ndim != 1 or idle:
         return None
-    return data.prod(keepdims=True) if node.attributes.get_int("keepdims", 1) else data.prod()
-
-
-def _anything() -> Term:
-    return sympy.Dummy(integer=True)
-
-
-def _divide(a: Term, b: Term) -> Term:
-    # Div truncates, which is the floor only for these signs.
-    return sympy.floor(a / b) if a.is_nonnegative and b.is_nonnegative and b != 0 else _anything()
-
-
-def _remainder(a: Term, b: Term) -> Term:
-    # With these signs, `fmod` makes no difference.
-    return sympy.Mod(a, b) if a.is_nonnegative and b.is_nonnegative and b != 0 else _anything()
-
-
-def _equal(a: Term, b: Term) -> Term:
-    same = (a - b).is_zero
-    return _anything() if same is None else int(same)
+    return _total(data).reshape([1] * node.attributes.get_int("keepdims", 1))
 
 
 def _choose(condition: Term, a: Term, b: Term) -> Term:
-    return (a if condition else b) if condition.is_Integer else _anything()
+    return (a if condition else b) if isinstance(condition, int) else None
 
 
 _MOVES: dict[str | None, Callable[..., Any]] = {
@@ -169,15 +234,25 @@ _MOVES: dict[str | None, Callable[..., Any]] = {
     "Reshape": lambda node, data, shape: data.reshape(shape),
     "Slice": _slice,
     "Squeeze": lambda node, data, axes=None: np.squeeze(data, None if axes is None else tuple(axes.flat)),
+    "Transpose": lambda node, data: data.transpose(node.attributes.get_ints("perm")),
     "Unsqueeze": lambda node, data, axes: np.expand_dims(data, tuple(axes.flat)),
 }
 _OPERATORS: dict[str | None, Callable[..., Any]] = _MOVES | {
-    "Add": lambda node, a, b: a + b,
-    "Div": lambda node, a, b: _each(_divide, a, b),
-    "Equal": lambda node, a, b: _each(_equal, a, b),
-    "Mod": lambda node, a, b: _each(_remainder, a, b),
-    "Mul": lambda node, a, b: a * b,
+    "Add": _linear(operator.add),
+    "Ceil": _rounding(ceil_divide),
+    "Div": _on_fractions(_divide),
+    "Equal": _on_fractions(_equal),
+    "Floor": _rounding(operator.floordiv),
+    "Greater": _on_fractions(lambda node, a, b, _: _less_or_equal(node, b + 1, a)),
+    "GreaterOrEqual": _on_fractions(lambda node, a, b, _: _less_or_equal(node, b, a)),
+    "Less": _on_fractions(lambda node, a, b, _: _less_or_equal(node, a + 1, b)),
+    "LessOrEqual": _on_fractions(lambda node, a, b, _: _less_or_equal(node, a, b)),
+    "Max": _linear(maximum),
+    "Min": _linear(minimum),
+    "Mod": _on_fractions(_remainder),
+    "Mul": _on_fractions(lambda node, a, b, denominator: _ratio(a * b, denominator**2)),
+    "Neg": lambda node, data: _linear(operator.sub)(node, 0, data),
     "ReduceProd": _product,
-    "Sub": lambda node, a, b: a - b,
+    "Sub": _linear(operator.sub),
     "Where": lambda node, condition, a, b: _each(_choose, condition, a, b),
 }

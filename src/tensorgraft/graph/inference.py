@@ -7,9 +7,11 @@ import onnx_ir as ir
 from onnx.shape_inference import InferenceError
 
 from tensorgraft.errors import ModelError
+from tensorgraft.graph import traits
 from tensorgraft.graph.nodes import bodies, reads, standard_op, writes
-from tensorgraft.graph.padding import POOLS
 from tensorgraft.graph.serialise import extract
+from tensorgraft.graph.shapes import FreeDim
+from tensorgraft.graph.traits import Trait
 from tensorgraft.runtime import host
 
 _RIGHT_CEIL_MODE = 22  # earlier opsets count a window that no runtime computes
@@ -20,7 +22,7 @@ _SMALL = 1024  # inference reads shapes, axes and scales from constants, never w
 
 def infer(model: ir.Model, node: ir.Node) -> None:
     if standard_op(node) in _ONE_WAY and not all(_spreads_over(x, node.inputs[0]) for x in node.inputs[1:]):
-        raise _invalid(node, "its weights do not broadcast to its input")
+        raise invalid(node, "its weights do not broadcast to its input")
     for value in node.outputs:
         value.type = value.shape = None
     try:
@@ -29,12 +31,15 @@ def infer(model: ir.Model, node: ir.Node) -> None:
         types = {}
     if any(value.name not in types for value in writes(node)):
         types = _ask_host(model, node)
+    free = {dim.value: dim for x in reads(node) for dim in x.shape or () if isinstance(dim, FreeDim)}
     for value in writes(node):
         value.type = ir.serde.deserialize_type_proto_for_type(types[value.name])
         if isinstance(value.type, ir.TensorType):
             value.shape = ir.serde.deserialize_type_proto_for_shape(types[value.name])
+        if value.shape is not None and free:  # ONNX passes their texts on
+            value.shape = ir.Shape([d if isinstance(d, int) else free.get(d.value, d) for d in value.shape])
         if value.shape is not None and any(isinstance(dim, int) and dim < 0 for dim in value.shape):
-            raise _invalid(node, f"its output would have shape {value.shape}")
+            raise invalid(node, f"its output would have shape {value.shape}")
         if value.shape is not None and _is_disputed(node):
             value.shape = ir.Shape([dim if axis < 2 else None for axis, dim in enumerate(value.shape)])
 
@@ -50,12 +55,14 @@ def _spreads_over(weights: ir.Value | None, data: ir.Value | None) -> bool:
 def _is_disputed(node: ir.Node) -> bool:
     """Whether ONNX and ONNX Runtime may disagree on the size of the node's output image."""
     same = standard_op(node) and node.attributes.get_string("auto_pad", "").startswith("SAME")
-    return bool(same) and (node.op_type in POOLS or any(node.attributes.get_ints("output_padding", ())))
+    return bool(same) and (
+        traits.has(node, Trait.POOLS) or any(node.attributes.get_ints("output_padding", ()))
+    )
 
 
 def _ask_onnx(model: ir.Model, node: ir.Node) -> dict[str | None, onnx.TypeProto]:
     opset = model.opset_imports.get(node.domain, 1)
-    if standard_op(node) in POOLS:
+    if traits.has(node, Trait.POOLS):
         opset = max(opset, _RIGHT_CEIL_MODE)
     schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
     proto = ir.serde.serialize_node(node)
@@ -103,7 +110,7 @@ def _ask_host(model: ir.Model, node: ir.Node) -> dict[str | None, onnx.TypeProto
     try:
         outputs = host.session(extract(model, [node], inputs, writes(node)), optimise=False).get_outputs()
     except ModelError as error:
-        raise _invalid(node, error.__cause__ or error) from error
+        raise invalid(node, error.__cause__ or error) from error
     # It reports an unknown rank as an empty shape, and repeats what a body declares.
     return {out.name: _parse_type(out.type, None if bodies(node) else out.shape or None) for out in outputs}
 
@@ -120,7 +127,7 @@ def _parse_type(text: str, shape: list[int | str | None] | None) -> onnx.TypePro
     return onnx.TypeProto()
 
 
-def _invalid(node: ir.Node, cause: BaseException | str) -> ModelError:
+def invalid(node: ir.Node, cause: BaseException | str) -> ModelError:
     shapes = ", ".join(f"{value.type}{value.shape or ''}" for value in node.inputs if value is not None)
     problem = re.sub(r"^\[\w+\] : \d+ : \w+ : (Node .*Error\] )?", "", " ".join(str(cause).split())).rstrip(
         "."

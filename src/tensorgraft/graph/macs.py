@@ -14,8 +14,9 @@ import onnx_ir as ir
 
 from tensorgraft.errors import ModelError
 from tensorgraft.graph.nodes import bodies, constant, operand, reads, standard_op
-from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.shapes import partial_shape
 from tensorgraft.graph.simplify import simplify
+from tensorgraft.shapes.dim import per_sample
 
 Dims = tuple[int, ...]
 
@@ -36,10 +37,7 @@ def count_macs(nodes: Iterable[ir.Node]) -> Counter[ir.DataType]:
 
 
 def _dims(value: ir.Value | None) -> Dims:
-    if value is not None and (known := known_shape(value)):
-        return known.dims or (1,)
-    shape = value.shape if value is not None else None
-    return tuple(dim if isinstance(dim, int) else 1 for dim in shape or (1,))
+    return tuple(1 if dim is None else per_sample(dim) for dim in partial_shape(value) or (1,))
 
 
 def _input(node: ir.Node, index: int) -> Dims:

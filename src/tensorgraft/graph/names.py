@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tensorgraft.errors import InputError
 
-_KEY = "tensorgraft.names"
+_KEY, _SAME = "tensorgraft.names", "tensorgraft.same_values"
 
 
 def remember(model: ir.Model) -> None:
@@ -35,10 +35,16 @@ def stand_in(value: ir.Value, old: ir.Value) -> None:
     value.meta[_KEY] = source_of(old, len(old.shape) - 1)
 
 
+def same_values(value: ir.Value, old: ir.Value) -> None:
+    """Records that `value` is `old` with a border, so that the statistics of `old` describe it."""
+    value.meta[_SAME] = old.name
+
+
 def source_of(value: ir.Value, axis: int) -> tuple[str, int]:
     """The clean model's value and axis that have the same elements at each place along this axis."""
     last = value.shape is not None and axis == len(value.shape) - 1
-    source: tuple[str, int] = value.meta[_KEY] if last and _KEY in value.meta else (str(value.name), axis)
+    name = str(value.meta.get(_SAME, value.name))
+    source: tuple[str, int] = value.meta[_KEY] if last and _KEY in value.meta else (name, axis)
     return source
 
 

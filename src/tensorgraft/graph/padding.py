@@ -5,18 +5,20 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from tensorgraft.graph import traits
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.names import absorb
+from tensorgraft.graph.names import absorb, same_values
 from tensorgraft.graph.nodes import are_constant, constant, operand, written_by
+from tensorgraft.graph.shapes import partial_shape
+from tensorgraft.graph.traits import Trait
+from tensorgraft.shapes.guards import simplified
 
 _WEIGHT = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # which input it is
-POOLS = ("AveragePool", "LpPool", "MaxPool")
-WINDOWED = (*POOLS, *_WEIGHT)
 
 
 def resolve_auto_pad(editor: Editor, node: ir.Node) -> None:
     """Turns `auto_pad` into `pads` where the sizes that it depends on are known."""
-    mode, data, kernel = node.attributes.get_string("auto_pad", "NOTSET"), operand(node, 0), _kernel(node)
+    mode, data, kernel = node.attributes.get_string("auto_pad", "NOTSET"), operand(node, 0), kernel_of(node)
     if data is None or kernel is None:
         return
     rank = len(kernel)
@@ -27,25 +29,29 @@ def resolve_auto_pad(editor: Editor, node: ir.Node) -> None:
     pads = list(node.attributes.get_ints("pads", [0] * 2 * rank))
     if mode in ("SAME_UPPER", "SAME_LOWER"):
         reach = np.multiply(np.subtract(kernel, 1), dilations)
-        dims = [None] * rank if data.shape is None or len(data.shape) != rank + 2 else data.shape[2:]
-        sizes = [
-            dim if isinstance(dim, int) else 1
-            for dim, stride in zip(dims, strides, strict=True)
-            if isinstance(dim, int) or stride == 1
+        shape = partial_shape(data)
+        dims = [None] * rank if shape is None or len(shape) != rank + 2 else shape[2:]
+        # Only the remainder by the stride matters, which a free size may leave the same.
+        remainders = [
+            0 if s == 1 else d and simplified((d - 1) % s) for d, s in zip(dims, strides, strict=True)
         ]
+        sizes = [remainder + 1 for remainder in remainders if isinstance(remainder, int)]
+        specialised = None not in dims
         lower = int(mode == "SAME_LOWER")
         if len(sizes) == rank:
             total = np.maximum(reach - np.subtract(sizes, 1) % strides, 0)
             before = (total + lower) // 2
             pads = [*before.tolist(), *(total - before).tolist()]
-        elif node.op_type == "Conv" and max(dilations) > 1:
-            # ONNX Runtime refuses `auto_pad` here, so the graph works the padding out for itself.
-            node.replace_input_with(
-                0, _pad_at_run_time(editor, node, data, reach.tolist(), list(strides), lower)
-            )
+        elif (node.op_type == "Conv" and max(dilations) > 1) or (
+            specialised and node.op_type in ("Conv", "MaxPool") and max(dilations) == 1
+        ):
+            # Windows have fixed padding, and ONNX Runtime refuses `auto_pad` with a dilation.
+            padded = _pad_at_run_time(editor, node, data, reach.tolist(), list(strides), lower)
+            same_values(padded, data)
+            node.replace_input_with(0, padded)
         else:
             return
-        if node.op_type in POOLS and np.greater_equal(pads, kernel * 2).any():
+        if traits.has(node, Trait.POOLS) and np.greater_equal(pads, kernel * 2).any():
             return  # ONNX Runtime refuses such `pads` on a pool
         node.attributes.pop("ceil_mode", None)
     elif mode not in ("NOTSET", "VALID", ""):
@@ -56,7 +62,7 @@ def resolve_auto_pad(editor: Editor, node: ir.Node) -> None:
 
 def resolve_transposed_pads(node: ir.Node) -> None:
     """Turns a ConvTranspose's `auto_pad` and `output_shape` into `pads`, by ONNX Runtime's rule."""
-    mode, data, kernel = node.attributes.get_string("auto_pad", "NOTSET"), operand(node, 0), _kernel(node)
+    mode, data, kernel = node.attributes.get_string("auto_pad", "NOTSET"), operand(node, 0), kernel_of(node)
     if data is None or kernel is None:
         return
     strides, dilations, extra = (
@@ -131,8 +137,8 @@ def settle_ceil_mode(pool: ir.Node) -> None:
         del pool.attributes["ceil_mode"]
 
 
-def _kernel(node: ir.Node) -> list[int] | None:
-    if "kernel_shape" in node.attributes or node.op_type in POOLS:
+def kernel_of(node: ir.Node) -> list[int] | None:
+    if "kernel_shape" in node.attributes or traits.has(node, Trait.POOLS):
         return list(node.attributes.get_ints("kernel_shape", ())) or None
     weight = operand(node, _WEIGHT.get(node.op_type, 1))
     if weight is None or weight.shape is None or not weight.shape.is_static():
@@ -147,7 +153,8 @@ def _pad_at_run_time(
     sizes = add("Gather", add("Shape", data), np.arange(len(reach)) + 2)
     total = add("Max", add("Sub", reach, add("Mod", add("Sub", sizes, 1), strides)), 0)
     before = add("Div", add("Add", total, lower), 2)
-    return add("Pad", data, add("Concat", [0, 0], before, [0, 0], add("Sub", total, before), axis=0))
+    amounts = add("Concat", [0, 0], before, [0, 0], add("Sub", total, before), axis=0)
+    return add("Pad", data, amounts, mode="edge" if node.op_type == "MaxPool" else "constant")
 
 
 def fold_pad(editor: Editor, window: ir.Node) -> None:

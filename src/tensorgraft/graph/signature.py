@@ -2,8 +2,7 @@
 
 import onnx_ir as ir
 
-from tensorgraft.runtime.inputs import UNNAMED
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.variant import UNNAMED, Spec
 
 _NOT_A_TENSOR = "object"
 

@@ -6,32 +6,49 @@ A value that survives keeps its name and its contents.
 
 import onnx_ir as ir
 
-from tensorgraft.graph import batch_shapes, padding
-from tensorgraft.graph.arithmetic import Arithmetic
+from tensorgraft.graph import arithmetic, padding, shape_rules, traits
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.inference import infer
 from tensorgraft.graph.nodes import standard_op
 from tensorgraft.graph.opset import OLDEST
+from tensorgraft.graph.shapes import FreeDim, hold_sizes, to_shape
 from tensorgraft.graph.simplifying import broadcasts, contrib, folding
 from tensorgraft.graph.simplifying.batchnorm import fold_batchnorm
 from tensorgraft.graph.simplifying.einsum import einsum_as_matmul
 from tensorgraft.graph.simplifying.wrapping import skip_wrapping
+from tensorgraft.graph.traits import Trait
+from tensorgraft.shapes.dim import BATCH, Scope
 
 
-def simplify(model: ir.Model, arithmetic: Arithmetic | None = None) -> None:
-    editor, arithmetic = Editor(model.graph), arithmetic or Arithmetic()
+def simplify(model: ir.Model) -> None:
+    """For a model that is to take any shapes: it follows the batch, and adds no guard."""
+    graph, batch = model.graph, Scope(guarding=False).symbol(BATCH, low=0)
+    for value in graph.inputs:
+        if value.shape is not None:
+            value.shape = to_shape(batch if dim == BATCH else dim for dim in value.shape)
+    sweep(model, specialising=False)
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        hold_sizes(value, None)
+        if value.shape is not None:
+            value.shape = ir.Shape([dim.value if isinstance(dim, FreeDim) else dim for dim in value.shape])
+
+
+def sweep(model: ir.Model, *, specialising: bool) -> None:
+    editor = Editor(model.graph)
     editor.prune()
     rewritable = model.opset_imports[""] >= OLDEST
     pending = list(reversed(model.graph))
     while pending:
         node = pending.pop()
-        if rewritable:
+        if rewritable and specialising and standard_op(node) == "Concat":
+            folding.drop_empty_parts(editor, node)
+        elif rewritable:
             _prepare(model, editor, node)
         if node.graph is not None and not editor.added:
             infer(model, node)
             if rewritable:
-                batch_shapes.refine(node, arithmetic)
-                _fold(model, editor, arithmetic, node)
+                shape_rules.refine(node)
+                _fold(model, editor, node)
         else:  # visit the new nodes first
             pending += [new for new in (node, *reversed(editor.added)) if new.graph is not None]
         editor.added.clear()
@@ -45,7 +62,7 @@ def _prepare(model: ir.Model, editor: Editor, node: ir.Node) -> None:
         folding.inline_taken_branch(editor, node)
     elif op == "Range":
         folding.squeeze_range_bounds(editor, node)
-    elif op in padding.WINDOWED:
+    elif traits.has(node, Trait.WINDOWED):
         padding.resolve_auto_pad(editor, node)
     elif op == "ConvTranspose":
         padding.resolve_transposed_pads(node)
@@ -55,13 +72,13 @@ def _prepare(model: ir.Model, editor: Editor, node: ir.Node) -> None:
         broadcasts.look_up_once(editor, node)
     elif op == "Einsum":
         einsum_as_matmul(editor, node)
-    elif op in broadcasts.BROADCASTING:
+    elif traits.has(node, Trait.ELEMENTWISE):
         broadcasts.read_unexpanded(editor, node)
     else:
         contrib.expand(model, editor, node)
 
 
-def _fold(model: ir.Model, editor: Editor, arithmetic: Arithmetic, node: ir.Node) -> None:
+def _fold(model: ir.Model, editor: Editor, node: ir.Node) -> None:
     op = standard_op(node)
     if folding.changes_nothing(node):
         editor.replace(node, [value for value in node.inputs[:1] if value is not None])
@@ -80,7 +97,7 @@ def _fold(model: ir.Model, editor: Editor, arithmetic: Arithmetic, node: ir.Node
         folding.fix_resize_target(editor, node)
     elif op == "Conv":
         padding.fold_pad(editor, node)
-    elif op in padding.POOLS:
+    elif traits.has(node, Trait.POOLS):
         padding.settle_ceil_mode(node)
         if op == "MaxPool":
             padding.fold_pad(editor, node)

@@ -1,6 +1,6 @@
-"""Fixing a clean model's input shapes."""
+"""Giving a clean model's inputs their shapes, in numbers and symbols."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -8,41 +8,68 @@ from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import require_known
 from tensorgraft.graph.opset import OLDEST
-from tensorgraft.graph.simplify import simplify
+from tensorgraft.graph.shapes import resimplify, to_shape
+from tensorgraft.graph.simplify import sweep
+from tensorgraft.graph.size_nodes import SizeNodes
 from tensorgraft.graph.specialising.batch_first import keep_batch_first
 from tensorgraft.graph.specialising.doubles import narrow_doubles
 from tensorgraft.graph.specialising.duplicates import merge_masks
 from tensorgraft.graph.specialising.indices import settle_indices
 from tensorgraft.graph.specialising.picking import pick_by_summing
-from tensorgraft.graph.specialising.repeats import settle_repeats
+from tensorgraft.graph.specialising.rebuilding import Rebuilder
+from tensorgraft.graph.specialising.shape_sources import measure_only_inputs
+from tensorgraft.graph.specialising.tabulating import tabulate_positions
+from tensorgraft.graph.specialising.triangles import spell_out_triangles
+from tensorgraft.shapes.dim import Dim, Expr, usual
+
+_PASSES = (
+    spell_out_triangles, pick_by_summing, settle_indices, tabulate_positions, keep_batch_first,
+    measure_only_inputs,
+)  # fmt: skip
 
 
-def specialise(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> ir.Model:
-    """A copy, sharing the weights, for inputs of these shapes, whose first dimensions may be BATCH."""
-    model = with_input_shapes(model, shapes)
-    try:
-        simplify(model)
-    except ModelError as error:
-        raise InputError(f"The model cannot take input shapes {dict(shapes)}. {error}") from error
-    if model.opset_imports[""] >= OLDEST:
-        editor = Editor(model.graph)
+def specialise(model: ir.Model, shapes: Mapping[str, Sequence[Dim]]) -> ir.Model:
+    """A copy, sharing the weights, for inputs of these shapes. It adds its guards to their symbols' scope."""
+    scopes = {dim.scope for shape in shapes.values() for dim in shape if isinstance(dim, Expr)}
+
+    def solved() -> list[int]:
+        return [len(scope.replacements) + sum(s.low == s.high for s in scope.symbols) for scope in scopes]
+
+    # A guard that equates or fixes sizes may let the nodes before it fold, so the work starts again.
+    while True:
+        before = solved()
+        try:
+            copy = _specialised(model, shapes)
+        except ModelError as error:
+            sizes = {name: tuple(map(usual, shape)) for name, shape in shapes.items()}
+            raise InputError(f"The model cannot take input shapes {sizes}. {error}") from error
+        if solved() == before:
+            return copy
+
+
+def _specialised(model: ir.Model, shapes: Mapping[str, Sequence[Dim]]) -> ir.Model:
+    model = model.clone()
+    graph = model.graph
+    require_known(shapes, [value.name or "" for value in graph.inputs], "input")
+    for value in graph.inputs:
+        if value.name and value.name in shapes and isinstance(value.type, ir.TensorType):
+            value.shape = to_shape(shapes[value.name])
+        elif value.shape is not None:  # the file's name for a dimension must not pass for a symbol's
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+    sweep(model, specialising=True)
+    _resimplify(graph)
+    if model.opset_imports[""] >= OLDEST and len(graph):
+        editor = Editor(graph)
         narrow_doubles(editor)
-        pick_by_summing(model, editor)
-        settle_indices(model, editor)
-        keep_batch_first(model, editor)
-        settle_repeats(model, editor)
+        start = Rebuilder(model, editor, SizeNodes(editor), graph[0])
+        for rewrite in _PASSES:
+            rewrite(start)
         merge_masks(editor)
         editor.prune()
+        _resimplify(graph)
     return model
 
 
-def with_input_shapes(model: ir.Model, shapes: Mapping[str, tuple[int | str, ...]]) -> ir.Model:
-    """A copy, sharing the weights, in which nothing else has changed yet."""
-    model = model.clone()
-    require_known(shapes, [value.name or "" for value in model.graph.inputs], "input")
-    for value in model.graph.inputs:
-        if value.name and value.name in shapes and isinstance(value.type, ir.TensorType):
-            value.shape = ir.Shape(shapes[value.name])
-        elif value.shape is not None:  # the file's name for a dimension must not pass for the batch
-            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
-    return model
+def _resimplify(graph: ir.Graph) -> None:
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        resimplify(value)

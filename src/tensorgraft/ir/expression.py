@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.shapes.dim import Dim, is_free
+
 T = TypeVar("T")
 
 # Each is named for the ONNX operator of the same meaning. Max and Min take two operands and pass NaN on.
@@ -39,7 +41,7 @@ class Load:
 class Constant:
     """A scalar (rank 0), a value for each channel (rank 1), or an array shaped as a `Load` may be.
 
-    In a batched program such an array repeats for each unit of the batch.
+    Along a free axis it may have any size; `tables.py` says what that means.
     """
 
     value: NDArray[np.float32]
@@ -56,10 +58,10 @@ class Parameter(Constant):
 
 
 @dataclass(frozen=True, eq=False)
-class Count(Constant):
-    """A scalar that is a size which varies, such as the divisor of a mean over tokens."""
+class Count:
+    """A free size as a number, such as the divisor of a mean over tokens."""
 
-    count: int
+    size: Dim
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +70,17 @@ class Apply:
     operands: tuple["Expression", ...]
 
 
-Expression = Result | Load | Constant | Apply
+Leaf = Result | Load | Constant | Count
+Expression = Leaf | Apply
 RESULT = Result()
 
 
 def constant(value: object) -> Constant:
     return Constant(np.asarray(value, np.float32))
+
+
+def count(size: Dim) -> Constant | Count:
+    return Count(size) if is_free(size) else constant(size)
 
 
 def compact(array: NDArray[Any]) -> Constant:
@@ -114,7 +121,7 @@ def fold(root: Expression, visit: Callable[[Expression, list[T]], T]) -> T:
     return values[root]
 
 
-def substitute(root: Expression, replace: Callable[[Result | Load | Constant], Expression]) -> Expression:
+def substitute(root: Expression, replace: Callable[[Leaf], Expression]) -> Expression:
     """The expression with each leaf replaced."""
 
     def visit(node: Expression, operands: list[Expression]) -> Expression:

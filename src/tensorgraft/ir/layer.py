@@ -5,18 +5,21 @@ For fp8 (E4M3) it is `real / scale`, saturated at +-448 and rounded to the neare
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.ir.axes import AxisMap
 from tensorgraft.ir.expression import RESULT, Expression, loads
+from tensorgraft.shapes.dim import Dims
 
 if TYPE_CHECKING:
     from tensorgraft.ir.program import Program
 
 
 Reduction = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+MOST_SUMMED = 2**23 - 1  # int8 values whose sum fits in int32, with room for a zero point
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,12 @@ class Layer:
     @property
     def reads(self) -> tuple[str, ...]:
         return loads(self.epilogue)
+
+    @property
+    def formulas(self) -> tuple[Expression, ...]:
+        """The epilogue, and then any other expression over tensors that the layer evaluates."""
+        others = (getattr(self, name, None) for name in ("operand", "mask", "places"))
+        return self.epilogue, *filter(None, others)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,47 +113,26 @@ class Conv(InputLayer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pool(InputLayer):
-    """The largest or the mean value in each window over `Tensor.image`. A global pool has one window."""
+    """The largest or the mean value in each window over `Tensor.image`."""
 
     kind: Literal["max", "average"]
-    window: Window
+    window: Window = Window()
+    whole: bool = False  # whether the one window is the whole image, whatever its size
     count_padding: bool = False  # whether padding adds to a mean's divisor; overhang never does
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Copy(InputLayer):
-    """The input's axes in a new order, then reshaped to the output's shape.
-
-    In a batched program the first axis stays first.
-    """
+    """The input's axes in a new order, then reshaped to the output's shape."""
 
     order: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Taps:
-    """How one axis is resampled: `output[i]` is the sum over t of `weight[i, t] * input[index[i, t]]`."""
-
-    index: NDArray[np.int32]
-    weight: NDArray[np.float32] | None = None  # None copies the one tap; then an index of -1 is the fill
-
-    @property
-    def start(self) -> int | None:
-        """The first index, if the axis is merely cut to consecutive elements."""
-        index = self.index[:, 0]
-        consecutive = self.weight is None and index[0] >= 0 and (np.diff(index) == 1).all()
-        return int(index[0]) if consecutive else None
-
-    @property
-    def fills(self) -> bool:
-        return bool(self.index.min() < 0)
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Resample(InputLayer):
-    """Slicing, padding, repeating or resizing, each axis on its own. A free batch is left as it is."""
+    """Slicing, padding, repeating or resizing, each axis on its own."""
 
-    axes: tuple[Taps | None, ...]  # None leaves an axis as it is; the taps multiply to at most 64
+    axes: tuple[AxisMap | None, ...]  # None leaves an axis as it is; the taps multiply to at most 64
     fill: float = 0.0
 
     @property
@@ -159,7 +147,7 @@ class Resample(InputLayer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Concat(Layer):
-    """Tensors joined along an axis other than a free batch. It has no epilogue."""
+    """Tensors joined along an axis. It has no epilogue."""
 
     inputs: tuple[str, ...]
     axis: int
@@ -174,11 +162,11 @@ class Reduce(Layer):
     """An expression's float32 values over `shape`, reduced along the channels or along other adjacent axes.
 
     The output holds what remains, in the same order; it keeps the channels unless they are reduced, and then
-    has one. A free batch is never reduced. The arg kinds give the first place of the extreme value.
+    has one. The arg kinds give the first place of the extreme value.
     """
 
     operand: Expression  # with no `Result` in it; its loads and constants broadcast to `shape`
-    shape: tuple[int, ...]
+    shape: Dims
     axes: range
     kind: Reduction
 
@@ -249,10 +237,27 @@ class Lookup(Layer):
 
     indices: tuple[str, ...]
     tables: tuple[NDArray[Any], ...]  # of floats: rows, channels
+    in_range: bool = False  # whether no index can be out of range
 
     @property
     def reads(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.indices, *super().reads)))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Take(InputLayer):
+    """For each element of the output, the channel of the input's same row that `places` names."""
+
+    places: Expression  # with no `Result` in it. It is within range, and counts from the end if negative
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*super().reads, *loads(self.places))))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Iota(Layer):
+    """A vector of each element's own index."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -262,3 +267,14 @@ class Composite(InputLayer):
     steps: "Program"  # from the input to the result
     value: str  # the node's output
     order: tuple[int, ...]  # in which both tensors hold the axes of the node's input and output
+
+
+Kind = (
+    Attention | Composite | Concat | Conv | Copy | Iota | Lookup | MatMul | Normalise | Pointwise | Pool
+    | Reduce | Resample | Take
+)  # fmt: skip
+
+
+def kind_of(layer: Layer) -> Kind:
+    """The layer, typed so that a `match` which ends in `assert_never` has to cover every kind."""
+    return cast(Kind, layer)

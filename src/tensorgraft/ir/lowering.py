@@ -1,14 +1,17 @@
 """From ONNX nodes to layers. The table in `operators` is the only statement of what is supported."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import onnx_ir as ir
 
+from tensorgraft.graph import traits
 from tensorgraft.graph.nodes import reads
-from tensorgraft.graph.specialising.repeats import batch_source
+from tensorgraft.graph.shapes import held_sizes
 from tensorgraft.ir.operators import (  # noqa: F401  they fill the table
     attention,
     embeddings,
+    generators,
     integers,
     logic,
     movement,
@@ -24,34 +27,42 @@ from tensorgraft.ir.operators.matcher import RECOGNISERS
 from tensorgraft.ir.operators.program_builder import ProgramBuilder
 from tensorgraft.ir.operators.table import LOWERINGS, Unsupported, is_constant
 from tensorgraft.ir.program import Program
+from tensorgraft.shapes.dim import NotFixed, Symbol, symbols_of
 
-__all__ = ["LOWERINGS", "activations", "lower", "refusal"]
+__all__ = ["LOWERINGS", "activations", "lower", "refusal", "sizes_to_fix"]
 
 _TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.BOOL, *integers.TYPES
 
 
 def lower(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> Program:
-    """The unfused program, in the model's types, for nodes in running order of which none is refused.
-
-    Either all of the inputs have the free batch or none has.
-    """
+    """The unfused program, in the model's types, for nodes in running order of which none is refused."""
     builder = ProgramBuilder(nodes, inputs)
     for node in nodes:
-        if node.op_type not in RECOGNISERS or not RECOGNISERS[node.op_type](builder, node):
+        if not _is_recognised(builder, node):
             LOWERINGS[node.op_type](builder, node)
     return builder.finish(outputs)
 
 
+def _is_recognised(builder: ProgramBuilder, node: ir.Node) -> bool:
+    try:
+        return node.op_type in RECOGNISERS and RECOGNISERS[node.op_type](builder, node)
+    except NotFixed:  # its pieces take the free size
+        return False
+
+
 def activations(node: ir.Node) -> list[ir.Value]:
-    """What a segment must hold to run the node. To repeat a constant, it needs only to know the batch."""
-    source = batch_source(node)
-    return [source] if source else [value for value in reads(node) if not is_constant(value)]
+    """What a segment must hold to run the node. It knows constants and sizes without being given them."""
+    values = dict.fromkeys(traits.data_inputs(node) if node.op_type in LOWERINGS else reads(node))
+    formula = node.op_type in pointwise.FORMULAS
+    return [x for x in values if not is_constant(x) and not (formula and pointwise.from_sizes(x))]
 
 
 def refusal(node: ir.Node) -> str | None:
     """Why the node must stay with the host, or None if it can be lowered."""
     if node.domain or node.op_type not in LOWERINGS:
         return "unsupported operator"
+    if held_sizes(node.outputs[0]) is not None or pointwise.from_sizes(node.outputs[0]):
+        return "it computes with shapes for another node of the host"
     outputs = node.outputs if node.op_type == "Split" else node.outputs[:1]
     for extra in node.outputs[len(outputs) :]:
         if extra.uses() or extra.is_graph_output():
@@ -67,6 +78,17 @@ def refusal(node: ir.Node) -> str | None:
         return f"'{large.name}' has type {large.dtype.name.lower()}, and float32 may not compute it exactly"
     try:
         lower([node], inputs, outputs)
-    except Unsupported as reason:
+    except (Unsupported, NotFixed) as reason:
         return str(reason)
     return None
+
+
+def sizes_to_fix(node: ir.Node) -> frozenset[Symbol]:
+    """The symbols that keep a node from being lowered, if that is what does."""
+    try:
+        with suppress(Unsupported):
+            if not node.domain and node.op_type in LOWERINGS:
+                lower([node], activations(node), node.outputs[:1])
+    except NotFixed as error:
+        return symbols_of(error.dim)
+    return frozenset()

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tensorgraft.ir.layer import Attention, Conv, Layer, MatMul
 from tensorgraft.ir.tensor import Tensor
+from tensorgraft.shapes.dim import Dim, per_sample, product
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,15 +15,14 @@ class Program:
     """Layers in running order, each writing a tensor of its own.
 
     Inputs and outputs are ONNX values: they have that value's name, shape, axis order and type. Layers may
-    read an output. No tensor is both an input and an output, and none is empty. Tensors may also be
-    bool, int32 or int64, and uint8 pixels may come in.
+    read an output. No tensor is both an input and an output, and only an input that is concatenated
+    may be empty. Tensors may also be bool, int32 or int64, and uint8 pixels may come in.
     """
 
     tensors: Mapping[str, Tensor]
     layers: tuple[Layer, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    batched: bool  # whether every tensor's first axis is a multiple of a batch size given at run time
     tf32: bool = False  # whether float32 convolutions may round their operands to TF32
 
     @cached_property
@@ -38,10 +38,13 @@ class Program:
         return {layer.output: layer for layer in self.layers}
 
     def macs(self, layer: Layer) -> int:
-        """The layer's multiply-accumulates at batch 1."""
+        """The layer's multiply-accumulates at batch 1, with other free sizes as in the example."""
+        return per_sample(self.symbolic_macs(layer))
+
+    def symbolic_macs(self, layer: Layer) -> Dim:
         output = self.tensors[layer.output]
         if isinstance(layer, MatMul):
-            return math.prod(output.shape) * self.tensors[layer.left].channels
+            return product(output.shape) * self.tensors[layer.left].channels
         if isinstance(layer, Attention):
             key = self.tensors[layer.key]
             return output.rows * key.shape[1] * (key.channels + output.channels)

@@ -6,29 +6,38 @@ Sums are taken in float64, which is exact for int8 operands. Everything after a 
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.ir.expression import Apply, Constant, Expression, Load, Operator, fold
+from tensorgraft.ir import tables
+from tensorgraft.ir.axes import AxisMap, Strided, Taps
+from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Operator, fold
 from tensorgraft.ir.layer import (
     Attention,
     Composite,
     Concat,
     Conv,
     Copy,
+    Iota,
     Layer,
     Lookup,
     MatMul,
     Normalise,
+    Pointwise,
     Pool,
     Reduce,
     Resample,
+    Take,
     Window,
+    kind_of,
 )
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8, Tensor
+from tensorgraft.shapes import dim
+from tensorgraft.shapes.dim import Expr, Symbol, Values, all_fixed, content, fixed, shape_at
 
 Array = NDArray[Any]
 
@@ -93,58 +102,84 @@ OPERATORS: Mapping[Operator, Callable[..., Array]] = {
 }
 
 
-def run(program: Program, inputs: Sequence[Array]) -> list[Array]:
-    """The program's outputs. The batch size is taken from the inputs."""
-    stored = trace(program, inputs)
+def run(program: Program, inputs: Sequence[Array], sizes: Values | None = None) -> list[Array]:
+    """The program's outputs. Without `sizes`, each symbol is read from an input that has it as an axis."""
+    stored = trace(program, inputs, sizes)
     return [stored[name] for name in program.outputs]
 
 
-def trace(program: Program, inputs: Sequence[Array]) -> dict[str, Array]:
+def trace(program: Program, inputs: Sequence[Array], sizes: Values | None = None) -> dict[str, Array]:
     """Every tensor of the program, as it is stored."""
     stored = dict(zip(program.inputs, inputs, strict=True))
-    batch = len(inputs[0]) // program.tensors[program.inputs[0]].shape[0] if program.batched else 1
+    sizes = measured(program, inputs) if sizes is None else sizes
     for layer in program.layers:
-        stored[layer.output] = run_layer(layer, program.tensors, stored, batch)
+        stored[layer.output] = run_layer(layer, program.tensors, stored, sizes)
     return stored
 
 
+def measured(program: Program, inputs: Sequence[Array]) -> dict[str, int]:
+    """The symbols of which an axis of an input is a multiple."""
+    sizes = {}
+    for name, array in zip(program.inputs, inputs, strict=True):
+        for size, actual in zip(program.tensors[name].shape, array.shape, strict=True):
+            unit = size // content(size)
+            if isinstance(unit, Expr) and isinstance(symbol := unit.atom, Symbol):
+                sizes[symbol.name] = actual // content(size)
+    return sizes
+
+
 @np.errstate(all="ignore")  # infinities and NaN are results like any other
-def run_layer(layer: Layer, tensors: Mapping[str, Tensor], stored: Mapping[str, Array], batch: int) -> Array:
+def run_layer(
+    layer: Layer, tensors: Mapping[str, Tensor], stored: Mapping[str, Array], sizes: Values
+) -> Array:
     """The tensor that one layer stores, given the stored tensors that it reads."""
+    names = (layer.output, *layer.reads)
+    tensors = {name: replace(tensors[name], shape=shape_at(tensors[name].shape, sizes)) for name in names}
     output = tensors[layer.output]
-    shape = (output.shape[0] * batch, *output.shape[1:])
+    shape = all_fixed(output.shape)
     real = {name: decode(stored[name], tensors[name]) for name in layer.reads}
-    result: Array | None = None
-    match layer:
+
+    def over(formula: Expression, domain: Sequence[int], result: Array | None = None) -> Array:
+        return np.broadcast_to(evaluate(formula, result, real, domain, sizes), domain)
+
+    result: Array | None
+    match known := kind_of(layer):
+        case Pointwise():
+            result = None
         case Conv():
-            result = conv(layer, stored[layer.input], tensors[layer.input], output)
+            result = conv(known, stored[known.input], tensors[known.input], output)
         case Pool():
-            result = pool(layer, real[layer.input], tensors[layer.input], output)
+            result = pool(known, real[known.input], tensors[known.input], output)
         case Copy():
-            result = real[layer.input].transpose(layer.order)
+            result = real[known.input].transpose(known.order)
         case Resample():
-            result = resample(layer, real[layer.input])
+            result = resample(known, real[known.input], shape, sizes)
         case Concat():
-            result = np.concatenate([real[name] for name in layer.inputs], layer.axis)
+            result = np.concatenate([real[name] for name in known.inputs], known.axis)
         case Reduce():
-            result = reduce(layer, evaluate(layer.operand, None, real, batch), batch)
+            result = reduce(known, over(known.operand, shape_at(known.shape, sizes)))
         case MatMul():
-            left, right = (real[name].astype(np.float64) for name in (layer.left, layer.right))
-            result = (left @ (right.mT if layer.transposed else right)).astype(np.float32)
+            left, right = (real[name].astype(np.float64) for name in (known.left, known.right))
+            result = (left @ (right.mT if known.transposed else right)).astype(np.float32)
         case Normalise():
-            result = normalise(layer, np.broadcast_to(evaluate(layer.operand, None, real, batch), shape))
+            result = normalise(known, over(known.operand, shape))
         case Attention():
-            mask = None if layer.mask is None else evaluate(layer.mask, None, real, batch)
-            result = attention(layer, real, mask)
+            scores = shape[0], known.heads, shape[1], real[known.key].shape[1]
+            result = attention(known, real, None if known.mask is None else over(known.mask, scores))
         case Lookup():
             result = functools.reduce(
-                np.add, map(look_up, layer.tables, map(stored.__getitem__, layer.indices))
+                np.add, map(look_up, known.tables, map(stored.__getitem__, known.indices))
             )
+        case Take():
+            result = np.take_along_axis(real[known.input], over(known.places, shape).astype(np.intp), -1)
+        case Iota():
+            result = np.arange(shape[0], dtype=np.float32)
         case Composite(steps=steps):
-            inner = trace(steps, [encode(real[layer.input], steps.tensors[steps.inputs[0]])])
+            inner = trace(steps, [encode(real[known.input], steps.tensors[steps.inputs[0]])], sizes)
             result = inner[steps.outputs[0]].astype(np.float32)
-    result = None if result is None else result.reshape(shape)
-    return encode(np.broadcast_to(evaluate(layer.epilogue, result, real, batch), shape), output)
+        case _:
+            assert_never(known)
+    return encode(over(layer.epilogue, shape, None if result is None else result.reshape(shape)), output)
 
 
 def decode(stored: Array, tensor: Tensor) -> NDArray[np.float32]:
@@ -164,7 +199,13 @@ def encode(real: Array, tensor: Tensor) -> Array:
     return real.astype(tensor.dtype, order="C")
 
 
-def evaluate(epilogue: Expression, result: Array | None, loaded: Mapping[str, Array], batch: int) -> Array:
+def evaluate(
+    epilogue: Expression,
+    result: Array | None,
+    loaded: Mapping[str, Array],
+    shape: Sequence[int] | None = None,
+    sizes: Values | None = None,
+) -> Array:
     """An epilogue's value, given the layer's result and the real values of the tensors it loads."""
 
     def visit(node: Expression, operands: list[Array]) -> Array:
@@ -173,8 +214,9 @@ def evaluate(epilogue: Expression, result: Array | None, loaded: Mapping[str, Ar
         if isinstance(node, Load):
             return loaded[node.tensor]
         if isinstance(node, Constant):
-            repeats = node.value.ndim > 1 and len(node.value) > 1
-            return np.tile(node.value, (batch, *[1] * (node.value.ndim - 1))) if repeats else node.value
+            return node.value if shape is None else tables.fitted(node.value, shape)
+        if isinstance(node, Count):
+            return np.array(dim.evaluate(node.size, sizes or {}), np.float32)
         assert result is not None, "a Pointwise layer has no result"
         return result
 
@@ -182,30 +224,51 @@ def evaluate(epilogue: Expression, result: Array | None, loaded: Mapping[str, Ar
 
 
 def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
-    image = _centred(stored, source).astype(np.float64).reshape(-1, *source.image[1:])
+    image = _centred(stored, source).astype(np.float64).reshape(all_fixed(source.image))
     image = _spread(image, layer.window)
     depth = layer.weight.shape[3]
     weights = layer.weight.astype(np.float64).reshape(layer.groups, -1, layer.window.taps, depth)
-    total = np.zeros((layer.groups, len(image) * math.prod(output.image[1:3]), weights.shape[1]))
+    total = np.zeros((layer.groups, fixed(output.rows), weights.shape[1]))
     for tap, pixels in enumerate(_taps(image, layer.window, output, fill=0)):
         total += pixels.reshape(-1, layer.groups, depth).transpose(1, 0, 2) @ weights[:, :, tap].mT
-    result = total.transpose(1, 0, 2).reshape(-1, output.channels).astype(np.float32)
+    result = total.transpose(1, 0, 2).reshape(-1, output.features).astype(np.float32)
     return (result if layer.scale is None else result * layer.scale) + layer.bias
 
 
 def pool(layer: Pool, real: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
-    image = real.reshape(-1, *source.image[1:])
+    image = real.reshape(all_fixed(source.image))
+    if layer.whole:
+        return np.asarray(
+            image.max((1, 2)) if layer.kind == "max" else image.mean((1, 2), np.float64), np.float32
+        )
     if layer.kind == "max":
         return functools.reduce(np.maximum, _taps(image, layer.window, output, fill=-np.inf))
     total = sum(_taps(image.astype(np.float64), layer.window, output, fill=0))
-    ones = np.ones((1, *source.image[1:3], 1))
+    ones = np.ones((1, *image.shape[1:3], 1))
     count = sum(_taps(ones, layer.window, output, fill=0, padding=int(layer.count_padding)))
     return np.asarray(total / count, np.float32)
 
 
-def resample(layer: Resample, real: Array) -> NDArray[np.float32]:
-    for axis, taps in enumerate(layer.axes):
-        if taps is not None:
+def tabulated(axis: AxisMap, length: int, sizes: Values) -> Taps:
+    """The map of an axis as a table, for an output of this length."""
+    if isinstance(axis, Taps):
+        return axis
+    if isinstance(axis, Strided):
+        return Taps(
+            (dim.evaluate(axis.first, sizes) + np.arange(length, dtype=np.int32) * axis.step)[:, None]
+        )
+
+    def columns(formulas: Sequence[Expression]) -> Array:
+        places = np.arange(length, dtype=np.float32)
+        return np.stack([evaluate(each, places, {}, sizes=sizes) + 0 * places for each in formulas], axis=1)
+
+    return Taps(columns(axis.index).astype(np.int32), None if axis.weight is None else columns(axis.weight))
+
+
+def resample(layer: Resample, real: Array, shape: Sequence[int], sizes: Values) -> NDArray[np.float32]:
+    for axis, mapping in enumerate(layer.axes):
+        if mapping is not None:
+            taps = tabulated(mapping, shape[axis], sizes)
             last = np.moveaxis(real, axis, -1)
             found = last[..., taps.index]
             if taps.weight is None:
@@ -216,9 +279,8 @@ def resample(layer: Resample, real: Array) -> NDArray[np.float32]:
     return real.astype(np.float32)
 
 
-def reduce(layer: Reduce, operand: Array, batch: int) -> NDArray[np.float32]:
-    shape = (layer.shape[0] * batch, *layer.shape[1:])
-    runs = np.broadcast_to(operand, shape).reshape(*shape[: layer.axes.start], -1, *shape[layer.axes.stop :])
+def reduce(layer: Reduce, operand: Array) -> NDArray[np.float32]:
+    runs = operand.reshape(*operand.shape[: layer.axes.start], -1, *operand.shape[layer.axes.stop :])
     return np.asarray(getattr(runs.astype(np.float64), layer.kind)(layer.axes.start), np.float32)
 
 
@@ -275,7 +337,12 @@ def _taps(
     rows, columns = (
         np.arange(size)[:, None] * dilation + np.arange(steps) * stride + max(0, -before)
         for size, dilation, steps, stride, before in zip(
-            window.size, window.dilation, output.image[1:3], window.stride, window.before, strict=True
+            window.size,
+            window.dilation,
+            all_fixed(output.image[1:3]),
+            window.stride,
+            window.before,
+            strict=True,
         )
     )
     below, right = max(0, rows.max() + 1 - image.shape[1]), max(0, columns.max() + 1 - image.shape[2])

@@ -1,6 +1,5 @@
 """The values that pass between layers."""
 
-import math
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from tensorgraft.shapes.dim import Dim, Dims, fixed, product
 
 INT8 = np.dtype(np.int8)
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -41,28 +42,32 @@ class Origin:
 class Tensor:
     """A row-major array of rank 1 or more whose last axis counts as channels.
 
-    In a batched program `shape` is the shape at batch 1, its rank is at least 2, and the first axis grows
-    in proportion to the batch. Only int8 and fp8 have an encoding; int8 without one holds plain integers.
+    Only int8 and fp8 have an encoding, and then a fixed number of channels. Int8 without one holds integers.
     """
 
-    shape: tuple[int, ...]
+    shape: Dims
     dtype: np.dtype[Any]
     origin: Origin | None  # None for a step within a node, which no ONNX value holds
     encoding: Encoding | None = None
 
     @property
-    def channels(self) -> int:
+    def channels(self) -> Dim:
         return self.shape[-1]
 
     @property
-    def rows(self) -> int:
-        return math.prod(self.shape[:-1])
+    def features(self) -> int:
+        """The channels, where weights or scales fix their number."""
+        return fixed(self.channels)
 
     @property
-    def image(self) -> tuple[int, int, int, int]:
+    def rows(self) -> Dim:
+        return product(self.shape[:-1])
+
+    @property
+    def image(self) -> tuple[Dim, Dim, Dim, Dim]:
         """The shape as a window sees it: images, height, width, channels."""
         images, *space = self.shape[:-1] or (1,)
-        return images, math.prod(space[:-1]), math.prod(space[-1:]), self.channels
+        return images, product(space[:-1]), product(space[-1:]), self.channels
 
 
 def unused_name(name: str, taken: Container[str | None]) -> str:

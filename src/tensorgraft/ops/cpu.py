@@ -38,7 +38,7 @@ def run(problem: Problem, operands: Mapping[str, Any]) -> NDArray[Any]:
     with np.errstate(all="ignore"):
         for block in (slice(start, start + step) for start in range(0, len(rows), step)):
             loaded = {name: side[block].astype(np.float32) for name, side in sides.items()}
-            real = reference.evaluate(expression, rows[block].astype(np.float32), loaded, 1)
+            real = reference.evaluate(expression, rows[block].astype(np.float32), loaded)
             output[block] = reference.encode(real, stored)
     return np.ascontiguousarray(output.reshape(data.split(sums.shape)).transpose(data.inverse))
 

@@ -17,6 +17,7 @@ from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.executor import Executor, Workspace
 from tensorgraft.runtime.memory import Pool
+from tensorgraft.shapes.dim import BATCH
 
 KEPT = 256
 
@@ -40,17 +41,18 @@ class Pipeline:
         self._steps = []
         for executor in executors:
             (result,) = executor.plan.outputs
+            shape = result.shape_at(executor.sizes((1,) * len(executor.plan.symbols)))
             names = [port.name for port in (*executor.plan.inputs, result)]
-            self._steps.append((executor, names, math.prod(result.shape) * np.dtype(result.dtype).itemsize))
+            self._steps.append((executor, names, math.prod(shape) * np.dtype(result.dtype).itemsize))
 
     def run(self, addresses: dict[str, int], batch: int, scratch: Scratch) -> None:
         """`addresses` is by the name of each operand and of the output. A number is given by its `bits`."""
         for executor, names, result_bytes in self._steps:
-            count = batch if executor.plan.batched else 1
+            point = (batch,) if executor.plan.symbols else ()
             if names[-1] not in addresses:
-                addresses[names[-1]] = scratch.arena(result_bytes * count)
+                addresses[names[-1]] = scratch.arena(result_bytes * math.prod(point))
             addresses.setdefault(WEIGHTS, addresses["filter"])
-            executor.run([addresses[name] for name in names], count, scratch)
+            executor.run([addresses[name] for name in names], point, scratch)
 
 
 def bits(number: float) -> int:
@@ -70,5 +72,5 @@ def pipeline(device: Device, problem: Problem, batch: int) -> Pipeline:
 @functools.lru_cache(KEPT)
 def _pipeline(device: Device, problem: Problem, batch: int) -> Pipeline:
     with _building:
-        plans = build(programs(problem), target=device.target, gpu=device.gpu, batches=(batch, batch, batch))
+        plans = build(programs(problem), target=device.target, gpu=device.gpu, points=[{BATCH: batch}])
     return Pipeline([resources(device).executor(plan, direct=True) for plan in plans])

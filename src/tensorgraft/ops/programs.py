@@ -1,19 +1,22 @@
 """A problem as programs for the GPU backend, which pass arrays to each other by their ports' names."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from tensorgraft.backends.aliases import ALIGNMENT
 from tensorgraft.backends.cuda.jobs.weights import packing_order
 from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import Load
-from tensorgraft.ir.layer import Conv, Copy, Layer, Resample, Taps
+from tensorgraft.ir.layer import Conv, Copy, Layer, Resample
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Origin, Tensor
 from tensorgraft.ops.epilogue import epilogue
 from tensorgraft.ops.problem import Problem
 from tensorgraft.runtime.inputs import Shape
+from tensorgraft.shapes.dim import BATCH, Dims, Scope
 
 WEIGHTS = "weights"  # the filter as the kernel reads it; if no program writes it, it is the filter itself
 OUTPUT = "output"
@@ -25,15 +28,20 @@ def programs(problem: Problem) -> list[Program]:
     return [each for each in (_packing(problem, main), main, _unpacking(problem)) if each]
 
 
-def tensor(name: str, shape: Shape, problem: Problem) -> Tensor:
+def tensor(name: str, shape: Dims, problem: Problem) -> Tensor:
     return Tensor(shape, np.dtype(problem.dtype), Origin(name, len(shape) - 1))
 
 
-def _program(problem: Problem, shapes: dict[str, Shape], *layers: Layer, batched: bool) -> Program:
+def _program(problem: Problem, shapes: Mapping[str, Dims], *layers: Layer) -> Program:
     """Its inputs are the tensors that no layer writes, and its output is the last layer's."""
     tensors = {name: tensor(name, shape, problem) for name, shape in shapes.items()}
     inputs = tuple(name for name in shapes if all(layer.output != name for layer in layers))
-    return Program(tensors, layers, inputs, (layers[-1].output,), batched, problem.tf32)
+    return Program(tensors, layers, inputs, (layers[-1].output,), problem.tf32)
+
+
+def _with_batch(shapes: Mapping[str, Shape]) -> dict[str, Dims]:
+    batch = Scope().symbol(BATCH)
+    return {name: (shape[0] * batch, *shape[1:]) for name, shape in shapes.items()}
 
 
 def _convolution(problem: Problem) -> Program:
@@ -63,7 +71,7 @@ def _convolution(problem: Problem) -> Program:
         supplied=WEIGHTS,
         epilogue=epilogue(problem.activation, problem.slope, values, side),
     )
-    return _program(problem, shapes | {conv.output: problem.output}, *copies, conv, batched=True)
+    return _program(problem, _with_batch(shapes | {conv.output: problem.output}), *copies, conv)
 
 
 def _packing(problem: Problem, main: Program) -> Program | None:
@@ -71,7 +79,7 @@ def _packing(problem: Problem, main: Program) -> Program | None:
     assert isinstance(conv, Conv)
     given = np.arange(size, dtype=np.int32)
     plain = given.reshape(layout.shape(problem.filter)).transpose(layout.order).reshape(problem.filter)
-    order = packing_order(Storage(main, flexible=False), conv, plain)
+    order = packing_order(Storage(main), conv, plain)
     if np.array_equal(order, given):
         return None
     layer: Layer
@@ -81,7 +89,7 @@ def _packing(problem: Problem, main: Program) -> Program | None:
     else:
         shapes = {"filter": (1, size), WEIGHTS: (1, len(order))}
         layer = Resample(nodes=(), input="filter", output=WEIGHTS, axes=(None, Taps(order[:, None])))
-    return _program(problem, shapes, layer, batched=False)
+    return _program(problem, shapes, layer)
 
 
 def _unpacking(problem: Problem) -> Program | None:
@@ -90,4 +98,4 @@ def _unpacking(problem: Problem) -> Program | None:
         return None
     shapes = {"plain output": data.split(problem.output), OUTPUT: data.shape(problem.output)}
     copy = Copy(nodes=(), input="plain output", output=OUTPUT, order=data.inverse)
-    return _program(problem, shapes, copy, batched=True)
+    return _program(problem, _with_batch(shapes), copy)

@@ -1,16 +1,15 @@
 """Cutting a specialised ONNX model into segments to compile and parts for ONNX Runtime."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
 from tensorgraft.graph.names import require_known, select
-from tensorgraft.graph.nodes import reads, standard_op, writes
+from tensorgraft.graph.nodes import reads, standard_op
 from tensorgraft.graph.opset import OLDEST
 from tensorgraft.graph.serialise import extract
-from tensorgraft.graph.shapes import known_shape
 from tensorgraft.ir.lowering import activations, refusal
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.runtime.variant import HostModel
@@ -34,6 +33,7 @@ class Part:
 class Partition:
     parts: tuple[Part, ...]  # in running order; each model output is a model input or an output of one part
     fallbacks: tuple[Fallback, ...]
+    refusals: Mapping[ir.Node, str]  # the fallbacks that no segment could hold
 
 
 def partition(
@@ -49,25 +49,19 @@ def partition(
     writer = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     dag = []
     for node, values in zip(nodes, operands, strict=True):
-        batched = {shape.batched for shape in map(known_shape, (*activations(node), *writes(node))) if shape}
-        if node not in reasons and (reason := _refusal(model, node, values, batched)):
+        if node not in reasons and (reason := _refusal(model, node, values)):
             reasons[node] = reason
         sources = [writer[value] for value in values if value in writer]
         dag.append(
-            Vertex(
-                sources,
-                None if node in reasons else True in batched,
-                int(standard_op(node) not in _WEIGHTLESS),
-            )
+            Vertex(sources, None if node in reasons else True, int(standard_op(node) not in _WEIGHTLESS))
         )
     stages = segment(dag, min_segment_size)
     small = too_small(min_segment_size)
     parts = _parts(model, nodes, operands, stages)
     hosted = {node for part in parts if not part.compiled for node in part.nodes}
     left = (node for node in nodes if node in hosted)
-    return Partition(
-        parts, tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
-    )
+    fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
+    return Partition(parts, fallbacks, {node: why for node, why in reasons.items() if node in hosted})
 
 
 def too_small(min_segment_size: int) -> str:
@@ -92,14 +86,12 @@ def exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) ->
     return reasons | dict.fromkeys(select(model, names), EXCLUDED_BY_NAME)
 
 
-def _refusal(model: ir.Model, node: ir.Node, operands: list[ir.Value], batched: set[bool]) -> str | None:
+def _refusal(model: ir.Model, node: ir.Node, operands: list[ir.Value]) -> str | None:
     if (opset := model.opset_imports[""]) < OLDEST:
         return f"the model's opset {opset} is older than 7, or it has a Scan with lengths; export it anew"
     if not operands:
         return "it reads none of the model's inputs"
-    return refusal(node) or (
-        "some of its tensors have the batch as their first axis and some do not" if len(batched) > 1 else None
-    )
+    return refusal(node)
 
 
 def _parts(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import onnx_ir as ir
 
@@ -11,9 +11,12 @@ from tensorgraft.graph.clean import clean
 from tensorgraft.graph.names import names_of, require_known
 from tensorgraft.graph.nodes import reads
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.graph.specialise import specialise
+from tensorgraft.graph.signature import signature
+from tensorgraft.graph.symbols import SymbolicInputs
+from tensorgraft.partition.free_sizes import Specialised, with_free_sizes
 from tensorgraft.partition.onnx import EXCLUDED_BY_NAME, EXCLUDED_BY_OP, partition, standard_ops, too_small
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
+from tensorgraft.runtime.inputs import Shapes
 from tensorgraft.summary import Fallback
 
 
@@ -33,15 +36,19 @@ class Translation:
     """Some host nodes as ONNX."""
 
     model: ir.Model
-    shapes: Mapping[str, tuple[int | str, ...]]  # of its inputs; a first dimension may be BATCH
+    shapes: Shapes  # of its inputs, in the example
     owners: Mapping[str, int]  # the host node that an ONNX node or value comes from, by name
 
     @cached_property
     def cleaned(self) -> ir.Model:
         return clean(self.model)
 
-    def specialised(self) -> ir.Model:
-        return specialise(self.cleaned, self.shapes)
+    def specialised(self, exclude_ops: Collection[str] = ()) -> Specialised:
+        """As its engine will have it: a size is free unless that would cost a node its place."""
+        inputs = partial(SymbolicInputs.of, signature(self.cleaned)[0], self.shapes)
+        return with_free_sizes(
+            self.cleaned, inputs, partial(partition, min_segment_size=1, exclude_ops=exclude_ops)
+        )
 
 
 class Untranslatable(Exception):
@@ -119,8 +126,8 @@ class _SupportCheck:
             return {}
         try:
             translation = self._translate(region)
-            fixed = translation.specialised()
-            fallbacks = partition(fixed, min_segment_size=1, exclude_ops=self._exclude_ops).fallbacks
+            fixed = translation.specialised(self._exclude_ops)
+            fallbacks = fixed.partition.fallbacks
         except Untranslatable as error:
             return dict.fromkeys(set(error.nodes).intersection(region) or region, str(error))
         except (ModelError, InputError) as error:
@@ -130,11 +137,11 @@ class _SupportCheck:
 
         why = {fallback.node: f"{fallback.op}: {fallback.reason}" for fallback in fallbacks}
         refused: dict[int, str] = {}
-        for node in fixed.graph:
+        for node in fixed.model.graph:
             names = names_of(node) | {str(value.name) for value in node.outputs}
             owners = sorted({translation.owners.get(name, -1) for name in names}.intersection(region))
             # What follows a refused node may lack only its shape, which the next round supplies.
-            if node.name in why and (not refused or all(map(known_shape, reads(node)))):
+            if node.name in why and (not refused or all(known_shape(x) is not None for x in reads(node))):
                 refused = dict.fromkeys(owners, why[node.name]) | refused
         if why and not refused:  # the refused ONNX node maps to no host node
             return dict.fromkeys(region, next(iter(why.values())))

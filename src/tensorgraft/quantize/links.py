@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import Apply, Load, Result, walk
-from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pool, Resample, Taps
+from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pool, Resample
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import INT8
+from tensorgraft.shapes.dim import is_free
 
 Group = tuple[str, ...]
 
@@ -32,6 +34,8 @@ def passes_values(layer: Layer) -> bool:
 def picked_channels(program: Program, layer: Layer) -> NDArray[np.int32] | None:
     """If a layer only joins or picks channels, the place of each among all the channels that it reads."""
     channels = program.tensors[layer.output].channels
+    if not isinstance(channels, int) or is_free(*(program.tensors[name].channels for name in layer.reads)):
+        return None
     match layer:
         case Concat(axis=axis) if axis == len(program.tensors[layer.output].shape) - 1:
             return np.arange(channels, dtype=np.int32)
@@ -71,7 +75,7 @@ def bundles(program: Program) -> list[Bundle]:
         sources = [group for group in members if pickers[group] is None]
         places, channels = {}, 0
         for group in sources:
-            places[group] = channels + np.arange(program.tensors[group[0]].channels, dtype=np.int32)
+            places[group] = channels + np.arange(program.tensors[group[0]].features, dtype=np.int32)
             channels += len(places[group])
         for layer in sorted(
             filter(None, map(pickers.get, members)), key=lambda layer: position[layer.output]
@@ -118,7 +122,7 @@ def _keeps_channels(program: Program, layer: Layer) -> bool:
     match layer:
         case Copy(order=order) if order[-1] != len(order) - 1:
             return False
-        case Resample(axes=(*_, Taps())):
+        case Resample(axes=(*_, last)) if last:
             return False
     return passes_values(layer) and all(_has_channels_of(program, layer, name) for name in layer.reads)
 

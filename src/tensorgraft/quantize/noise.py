@@ -16,6 +16,7 @@ from tensorgraft.quantize.scaling.exposure import exposures
 from tensorgraft.quantize.scaling.tails import long_tailed
 from tensorgraft.quantize.scaling.weights import grouped
 from tensorgraft.quantize.statistics import Reals, Statistics
+from tensorgraft.shapes.dim import per_sample
 
 _NOISY = 0.002  # in power, against the signal; an ordinary tensor has a tenth of that
 _TABLE_COLUMNS, _BY_CHANCE = 128, 32  # in every so many channels of features, so many may seem long-tailed
@@ -100,7 +101,7 @@ def on_tokens(program: Program, layer: Layer) -> bool:
     if not isinstance(layer, Conv) or layer.window != Window():
         return False
     source = program.tensors[layer.input]
-    return len(source.shape) < 4 and source.rows > 1
+    return len(source.shape) < 4 and per_sample(source.rows) > 1
 
 
 def _measured(

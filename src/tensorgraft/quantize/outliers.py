@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Constant, Expression, Load, Result, apply, substitute
-from tensorgraft.ir.layer import Conv, Layer, Resample, Taps
+from tensorgraft.ir.layer import Conv, Layer, Resample
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import INT8, Encoding, unused_name
 from tensorgraft.quantize.statistics import Floats

@@ -21,6 +21,7 @@ from tensorgraft.ir.layer import (
     Composite,
     Concat,
     Conv,
+    Iota,
     Layer,
     Lookup,
     MatMul,
@@ -29,6 +30,7 @@ from tensorgraft.ir.layer import (
     Pool,
     Reduce,
     Resample,
+    Take,
 )
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor, unused_name
@@ -183,7 +185,7 @@ def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:
         joins_stream = isinstance(layer, Pointwise) and any(
             isinstance(reader, Normalise) for reader in program.readers[layer.output]
         )
-        return not (joins_stream or isinstance(layer, Attention | Lookup | MatMul))
+        return not (joins_stream or isinstance(layer, Attention | Iota | Lookup | MatMul | Take))
     writer = program.writer.get(layer.reads[0])
     return scheme.integer_operators and isinstance(writer, Conv) and writer.window.taps > 1
 

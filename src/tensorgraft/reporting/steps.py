@@ -12,10 +12,11 @@ from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Scales
 from tensorgraft.compiler.compare import LayerError
 from tensorgraft.graph.nodes import reads
+from tensorgraft.graph.shapes import partial_shape
 from tensorgraft.ir.program import Program
 from tensorgraft.profile import KernelTime
 from tensorgraft.reporting.ranges import Range, range_of
-from tensorgraft.runtime.variant import BATCH
+from tensorgraft.shapes.dim import Dim
 from tensorgraft.summary import Fallback
 
 HOST, INPUT = "host", "input"
@@ -67,7 +68,7 @@ def stages(
     programs = {part: (number, program) for number, (part, program) in enumerate(segments)}
     inputs = [
         Step(name=x.name, kind=x.dtype, precision=INPUT, shape=x.shape or (), writes=(x.name,))
-        for x in cut.inputs
+        for x in cut.inputs.served().inputs
     ]
     found = [Stage("Inputs", inputs)]
     for part in cut.partition.parts:
@@ -115,7 +116,7 @@ def _layers(program: Program, nodes: dict[str, ir.Node], scales: Scales | None) 
             name=layer.nodes[0] if layer.nodes else layer.output,
             kind=type(layer).__name__ if layer.nodes else "Change of layout or type",
             precision=layer_precision(program, layer),
-            shape=tensor.shape,
+            shape=_shown(tensor.shape),
             reads=layer.reads,
             writes=(layer.output,),
             nodes=tuple(nodes[name] for name in layer.nodes if name in nodes),
@@ -123,15 +124,16 @@ def _layers(program: Program, nodes: dict[str, ir.Node], scales: Scales | None) 
         )
 
 
+def _shown(shape: Sequence[Dim | None]) -> list[int | str]:
+    return [dim if isinstance(dim, int) else str(dim or "?") for dim in shape]
+
+
 def _host_step(node: ir.Node, reason: str) -> Step:
     return Step(
         name=str(node.name),
         kind=node.op_type,
         precision=HOST,
-        shape=[
-            dim if isinstance(dim, int) else BATCH if dim.value == BATCH else "?"
-            for dim in node.outputs[0].shape or ()
-        ],
+        shape=_shown(partial_shape(node.outputs[0]) or ()),
         reads=tuple(str(value.name) for value in reads(node)),
         writes=tuple(str(value.name) for value in node.outputs),
         nodes=(node,),

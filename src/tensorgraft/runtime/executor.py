@@ -4,17 +4,21 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from operator import add
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.errors import ModelError
+from tensorgraft.errors import InputError, ModelError
 from tensorgraft.runtime import dlpack, fork
 from tensorgraft.runtime.memory import Memory, Pool, size_class
-from tensorgraft.runtime.plan import Plan, Port, resolve
+from tensorgraft.runtime.plan import MOST_ELEMENTS, Plan, Point, Port, resolve
+from tensorgraft.shapes.dim import BATCH, Values
 
 PORT_ALIGNMENT = 16
+_REMEMBERED = 1024  # shapes
 
 
 class Workspace:
@@ -42,74 +46,76 @@ class Executor(ABC):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._ports = plan.inputs + plan.outputs
-        self._ruler = 0, 0  # the input and the axis of it that tell the length
-        self._lengths: dict[int, int] = {}  # by the size of that axis
-        if lengths := plan.lengths:
-            shapes = [port.shape for port in plan.inputs]
-            self._ruler = number, axis = next(
-                (number, axis)
-                for number, shape in enumerate(shapes)
-                for axis in range(plan.batched, len(shape))
-                if shape[axis] < 0
-            )
-            rows = enumerate(lengths.sizes, lengths.shortest)
-            self._lengths = {sizes[shapes[number][axis]]: length for length, sizes in rows}
+        self.sizes = lru_cache(_REMEMBERED)(plan.sizes)
+        self._slices = lru_cache(_REMEMBERED)(partial(_slices, plan))
 
-    def measure(self, inputs: Sequence[Any]) -> tuple[int, int]:
-        """The batch size and the length of these arrays. Kernels check no bounds, so this does."""
-        plan, length = self.plan, 0
-        if plan.lengths:
-            number, axis = self._ruler
-            shape = inputs[number].shape
-            length = self._lengths.get(shape[axis] if axis < len(shape) else 0, plan.lengths.tuned)
-        sizes = plan.sizes(length)
-        batch: int = inputs[0].shape[0] // resolve(plan.inputs[0].shape[0], sizes) if plan.batched else 1
-        for port, array in zip(plan.inputs, inputs, strict=True):
-            if array.shape != (expected := port.shape_at(batch, sizes)) or array.dtype != port.dtype:
+    def measure(self, inputs: Sequence[Any], symbols: Values) -> Point:
+        """The plan's symbols for a call, if its arrays fit them. Kernels check no bounds, so this does."""
+        point = tuple(symbols[name] for name in self.plan.symbols)
+        sizes = self.sizes(point)
+        for port, array in zip(self.plan.inputs, inputs, strict=True):
+            if array.shape != (expected := port.shape_at(sizes)) or array.dtype != port.dtype:
                 raise ModelError(
                     f"Value '{port.name}' is {array.dtype}{list(array.shape)}, but the engine was built for "
                     f"{port.dtype}{list(expected)}. Correct the model's declared shapes."
                 )
-        return batch, length
+        return point
 
-    def run(self, addresses: Sequence[int], batch: int, workspace: Workspace, length: int = 0) -> None:
+    def slices(self, point: Point) -> Sequence[Point]:
+        return [part for part, _ in self._slices(point)]
+
+    def run(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> None:
         """Queue the plan on the workspace's stream, given each port's address."""
-        limit = self.plan.max_batch
         with workspace.lock:
-            while batch > limit:
-                self._launch(addresses, limit, length, workspace)
-                pairs = zip(addresses, self._ports, strict=True)
-                addresses = [at + self._bytes(port, limit, length) for at, port in pairs]
-                batch -= limit
-            if batch:
-                self._launch(addresses, batch, length, workspace)
-
-    def _bytes(self, port: Port, batch: int, length: int) -> int:
-        elements = math.prod(port.shape_at(batch, self.plan.sizes(length)))
-        return 0 if port.parameter else elements * np.dtype(port.dtype).itemsize
+            for part, offsets in self._slices(point):
+                self._launch(list(map(add, addresses, offsets)) if offsets else addresses, part, workspace)
 
     @abstractmethod
-    def _launch(self, addresses: Sequence[int], batch: int, length: int, workspace: Workspace) -> None: ...
+    def _launch(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> None: ...
+
+
+def _slices(plan: Plan, point: Point) -> list[tuple[Point, Sequence[int]]]:
+    """The parts of a batch that 32-bit indices can address, each with its offset into every port."""
+    symbols = dict(zip(plan.symbols, point, strict=True))
+    if plan.separate_samples and not symbols[BATCH]:
+        return []
+    if resolve(plan.largest, plan.sizes(point)) <= MOST_ELEMENTS:
+        return [(point, ())]
+
+    def of(samples: int) -> Point:
+        return tuple({**symbols, BATCH: samples}.values())
+
+    def nbytes(port: Port, samples: int) -> int:
+        return math.prod(port.shape_at(plan.sizes(of(samples)))) * np.dtype(port.dtype).itemsize
+
+    if plan.separate_samples:
+        strides = [nbytes(port, 2) - nbytes(port, 1) for port in plan.inputs + plan.outputs]
+        step = PORT_ALIGNMENT // math.gcd(PORT_ALIGNMENT, *strides)
+        if most := MOST_ELEMENTS // resolve(plan.largest, plan.sizes(of(1))) // step * step:
+            starts = range(0, symbols[BATCH], most)
+            return [(of(min(most, symbols[BATCH] - at)), [at * each for each in strides]) for at in starts]
+    raise InputError(
+        f"At the sizes {symbols}, a tensor is too large for the GPU kernels' 32-bit indices. "
+        "Use smaller inputs, or device='cpu'."
+    )
 
 
 class HostExecutor(Executor):
-    """Runs a plan on the host platform, through a function of its inputs, batch size and length."""
+    """Runs a plan on the host platform, through a function of its inputs and symbols."""
 
     def __init__(
-        self, plan: Plan, function: Callable[[Sequence[NDArray[Any]], int, int], list[NDArray[Any]]]
+        self, plan: Plan, function: Callable[[Sequence[NDArray[Any]], Point], list[NDArray[Any]]]
     ) -> None:
         super().__init__(plan)
         self._function = function
 
-    def _launch(self, addresses: Sequence[int], batch: int, length: int, workspace: Workspace) -> None:
+    def _launch(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> None:
         arrays = [
             np.array(address, np.uint32).view(np.float32)
             if port.by_value
-            else dlpack.view(
-                address, port.shape_at(batch, self.plan.sizes(length)), np.dtype(port.dtype), None
-            )
+            else dlpack.view(address, port.shape_at(self.sizes(point)), np.dtype(port.dtype), None)
             for port, address in zip(self._ports, addresses, strict=True)
         ]
         count = len(self.plan.inputs)
-        for output, result in zip(arrays[count:], self._function(arrays[:count], batch, length), strict=True):
+        for output, result in zip(arrays[count:], self._function(arrays[:count], point), strict=True):
             output[...] = result

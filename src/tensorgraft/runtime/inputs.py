@@ -11,12 +11,10 @@ from tensorgraft.errors import InputError
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.conditions import Conditions
-from tensorgraft.runtime.variant import ENDLESS, Gap, Spec, SpecWithConditions, SpecWithGaps
+from tensorgraft.runtime.variant import UNNAMED, Spec, SpecWithConditions
 
 Shape = tuple[int, ...]
 Shapes = Mapping[str, Shape]
-
-UNNAMED = "?"
 
 
 def named(batch: Any, specs: Sequence[Spec], kind: str = "input") -> dict[str, Any]:
@@ -105,8 +103,6 @@ def check_shapes(shapes: Mapping[str, Shape], specs: Sequence[Spec]) -> None:
         if not matches(shape, spec.shape):
             expected, hint = str(spec.shape).replace("'", ""), _hint(shape, spec.shape)
             raise InputError(f"Input '{spec.name}' has shape {shape}; the model expects {expected}.{hint}")
-        if isinstance(spec, SpecWithGaps):
-            _require_outside(spec.gaps, spec.name, shape)
         if shape and isinstance(spec.shape[0], str) and spec.shape[0] != UNNAMED:
             other, size = batches.setdefault(spec.shape[0], (spec.name, shape[0]))
             if size != shape[0]:
@@ -139,16 +135,6 @@ def _require_unpacked(array: object) -> None:
             f"Got a {type(array).__name__} in the place of an array. "
             "For inputs by name, call engine(**inputs) or engine.run(inputs)."
         )
-
-
-def _require_outside(gaps: Sequence[Gap], name: str, shape: Shape) -> None:
-    for gap in gaps:
-        if gap.axis in range(len(shape)) and gap.first <= shape[gap.axis] <= gap.last:
-            end = {gap.first: "", ENDLESS: " or more"}.get(gap.last, f" to {gap.last}")
-            raise InputError(
-                f"Input '{name}' has shape {shape}. Where axis {gap.axis} has size {gap.first}{end}, the "
-                "module that this engine was compiled from fails, or computes something else."
-            )
 
 
 def _hint(shape: Shape, expected: tuple[int | str, ...]) -> str:

@@ -1,13 +1,15 @@
-"""A model built for one device and one set of input shapes."""
+"""A model built for one device and a range of input shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.plan import Plan
+from tensorgraft.shapes.evaluator import compiled
 
 Blob = bytes | memoryview
+UNNAMED = "?"
 
 
 @dataclass(frozen=True)
@@ -34,22 +36,6 @@ class SpecWithConditions(Spec):
 
 
 @dataclass(frozen=True)
-class Gap:
-    """Sizes of a free axis, from the first to the last, that an engine must refuse."""
-
-    axis: int
-    first: int
-    last: int
-
-
-@dataclass(frozen=True)
-class SpecWithGaps(Spec):
-    """What files of format 1 have in the place of conditions."""
-
-    gaps: tuple[Gap, ...]
-
-
-@dataclass(frozen=True)
 class HostModel:
     """Nodes that ONNX Runtime runs on the CPU."""
 
@@ -63,11 +49,44 @@ class HostModel:
 class Variant:
     """Steps in running order. They pass values to each other by name."""
 
-    inputs: tuple[Spec, ...]  # a free first dimension is named BATCH, and any other LENGTH
+    inputs: tuple[Spec, ...]  # a free size has the name of its symbol, or UNNAMED if nothing depends on it
     steps: tuple[Plan | HostModel, ...]
-    lengths: tuple[int, int] | None = None  # the least and the most that LENGTH can be
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the least and the most of a symbol
+    guards: tuple[str, ...] = ()  # conditions on the symbols that have a range, for `shapes/evaluator.py`
+    outdated: bool = False  # whether it comes from a file of format 2, and has to be built again to run
 
+    def __post_init__(self) -> None:
+        compiled(tuple(self.ranges), self.guards)  # so that a damaged file is refused when it is opened
 
-BATCH = "batch"
-LENGTH = "<length>"
-ENDLESS = 2**63  # the end of a gap that has none
+    def symbols(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """The value of each symbol for inputs of these shapes."""
+        return {
+            dim: size
+            for spec in self.inputs
+            for dim, size in zip(spec.shape or (), shapes[spec.name], strict=False)
+            if isinstance(dim, str)
+        }
+
+    def misfit(self, shapes: Mapping[str, Sequence[int]]) -> str | None:
+        """What these shapes lack, or None if the variant serves them."""
+        symbols = self.symbols(shapes)
+        for spec in self.inputs:
+            given = shapes[spec.name]
+            if spec.shape is not None and (
+                len(given) != len(spec.shape)
+                or any(
+                    d != UNNAMED and symbols.get(str(d), d) != n
+                    for d, n in zip(spec.shape, given, strict=True)
+                )
+            ):
+                return f"'{spec.name}' of shape ({', '.join(map(str, spec.shape))})"
+        for name, (low, high) in self.ranges.items():
+            if not low <= symbols[name] <= high:
+                return f"{name} from {low} to {high}"
+        if not self.guards:
+            return None
+        try:
+            held = compiled(tuple(self.ranges), self.guards)(*(symbols[name] for name in self.ranges))
+        except ZeroDivisionError:
+            return " and ".join(self.guards)
+        return next((guard for guard, holds in zip(self.guards, held, strict=True) if not holds), None)

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
-from tensorgraft.ir.layer import Copy, Pointwise, Resample, Taps
+from tensorgraft.ir.layer import Copy, Pointwise, Resample
 from tensorgraft.ir.tensor import FLOAT16, FLOAT32
 from tests.backends.cuda import encoders
 from tests.backends.cuda.programs import RELU, window

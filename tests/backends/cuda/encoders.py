@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
-from tensorgraft.ir.layer import Attention, Normalise, Pointwise, Resample, Taps
+from tensorgraft.ir.layer import Attention, Normalise, Pointwise, Resample
 
 
 def floats(b):

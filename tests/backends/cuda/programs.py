@@ -2,22 +2,13 @@
 
 import numpy as np
 
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
-from tensorgraft.ir.layer import (
-    Concat,
-    Conv,
-    Copy,
-    MatMul,
-    Pointwise,
-    Pool,
-    Reduce,
-    Resample,
-    Taps,
-    Window,
-)
+from tensorgraft.ir.layer import Concat, Conv, Copy, MatMul, Pointwise, Pool, Reduce, Resample, Window
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, FLOAT32, INT8, Encoding, Origin, Tensor
 from tests.backends.cuda import encoders
+from tests.sizes import batched
 
 RELU = apply("Max", RESULT, 0)
 
@@ -85,7 +76,7 @@ class Builder:
         outputs = [
             self.add(Pointwise, self.tensors[name].shape, FLOAT32, epilogue=Load(name)) for name in results
         ]
-        return Program(self.tensors, tuple(self.layers), tuple(self.inputs), tuple(outputs), True, tf32)
+        return batched(Program(self.tensors, tuple(self.layers), tuple(self.inputs), tuple(outputs), tf32))
 
 
 def product_with_ragged_channels(b):

@@ -13,7 +13,7 @@ from tensorgraft.errors import DeviceError
 from tensorgraft.ir.expression import RESULT, apply
 from tensorgraft.ir.tensor import FLOAT32
 from tensorgraft.runtime.cuda.driver import check, cu, open_gpu
-from tensorgraft.runtime.plan import Grid, Kernel
+from tensorgraft.runtime.plan import Kernel, Launch
 from tests.backends.cuda import encoders, programs
 from tests.backends.cuda.running import run
 from tests.backends.cuda.test_kernels import each_way
@@ -56,7 +56,7 @@ def chosen(monkeypatch, tmp_path):
         b = programs.Builder(FLOAT32)
         y = b.conv(b.port(4, 4, 64), 64)
         program = programs.Program(b.tensors, tuple(b.layers), tuple(b.inputs), (y,), True)
-        [plan] = building.build([program], target="sm_90", gpu=open_gpu(0), batches=(1, 1, 1))
+        [plan] = building.build([program], target="sm_90", gpu=open_gpu(0))
         [kernel] = plan.kernels.values()
         return kernel.entry
 
@@ -92,10 +92,10 @@ def test_layers_of_one_size_with_other_epilogues_do_not_share_a_timing():
     b = programs.Builder("int8")
     x = b.input(4, 4, 64)
     results = [b.conv(x, 64, epilogue=each) for each in (RESULT, RESULT, apply("Gelu", RESULT))]
-    starts = options(Storage(b.program(*results), flexible=False), targets.find("sm_80"))
+    starts = options(Storage(b.program(*results)), targets.find("sm_80"))
     plain, twin, gelu = (jobs[0] for jobs in starts[1:4])
-    assert plain.workload == gelu.workload
-    assert plain.timing_key == twin.timing_key != gelu.timing_key
+    assert plain.workload({}) == gelu.workload({})
+    assert plain.timing_key({}) == twin.timing_key({}) != gelu.timing_key({})
 
 
 @pytest.mark.gpu
@@ -105,7 +105,7 @@ def test_persistent_kernels_give_the_same_bits_with_any_sm_count(case, monkeypat
         pytest.skip("needs Hopper")
     program = programs.make(case, "int8")
     plans, inputs = each_way(program, "cuda", limit=1), programs.inputs(program, 150)
-    persistent = [p for p in plans if any(each.grid.most < 1000 for each in p.schedules[0].launches)]
+    persistent = [p for p in plans if any(each.persistent for each in p.schedules[0].launches)]
     assert persistent
     expected = run(plans[0], inputs, "cuda")
     for count, plan in itertools.product((1, 14, 114, 144), persistent):
@@ -114,6 +114,6 @@ def test_persistent_kernels_give_the_same_bits_with_any_sm_count(case, monkeypat
 
 
 def test_only_a_persistent_grid_follows_the_sm_count_of_the_gpu_that_runs_it():
-    persistent, ordinary = Grid(128 * 1000, 128, 1, most=132), Grid(128 * 1000, 128, 1)
-    assert [persistent.blocks(1, (), count) for count in (16, 114, 144, 2000)] == [16, 114, 144, 1000]
-    assert ordinary.blocks(1, (), 114) == 1000
+    persistent, ordinary = Launch("", "", (), 1000, persistent=True), Launch("", "", (), 1000)
+    assert [persistent.blocks((), count) for count in (16, 114, 144, 2000)] == [16, 114, 144, 1000]
+    assert ordinary.blocks((), 114) == 1000

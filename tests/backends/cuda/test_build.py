@@ -12,6 +12,7 @@ from tensorgraft.errors import DeviceError
 from tensorgraft.ir import reference
 from tensorgraft.ir.expression import RESULT, Load, apply
 from tensorgraft.runtime.device import resolve
+from tensorgraft.runtime.plan import resolve as resolve_size
 from tests.backends.cuda import encoders, programs
 from tests.backends.cuda.running import run
 
@@ -43,7 +44,7 @@ def forbid(monkeypatch, module, name):
 def test_kernels_compile_without_a_gpu_and_fit_its_shared_memory(target):
     cases = programs.bottleneck, programs.stem, programs.depthwise_padding_with_zero_points
     plans = build(
-        [programs.make(case, "int8") for case in cases], target=target, gpu=None, batches=(4096,) * 3
+        [programs.make(case, "int8") for case in cases], target=target, gpu=None, points=[{"batch": 4096}]
     )
     for kernel in (kernel for plan in plans for kernel in plan.kernels.values()):
         assert kernel.code.startswith(b"\x7fELF")
@@ -55,7 +56,7 @@ def test_second_build_comes_from_the_cache_and_a_damaged_entry_is_made_again(tmp
 
     def plan():
         program = programs.make(programs.strided_product, "int8")
-        return build([program], target="sm_90", gpu=None, batches=(1, 1, 1))[0]
+        return build([program], target="sm_90", gpu=None)[0]
 
     first = plan()
     damaged = next(tmp_path.iterdir())
@@ -65,15 +66,8 @@ def test_second_build_comes_from_the_cache_and_a_damaged_entry_is_made_again(tmp
     assert plan() == first
 
 
-def test_other_image_sizes_are_planned_from_stock_without_compiling(monkeypatch):
-    options = {"target": "interpreter", "gpu": None, "batches": (1, 1, 4)}
-    stock = build([network(40, 40)], stock={}, **options)[0].kernels
-    forbid(monkeypatch, building, "compile_all")
-    for size in [(17, 29), (32, 9)]:
-        program = network(*size)
-        inputs = programs.inputs(program, 2)
-        [plan] = build([program], stock=stock, **options)
-        programs.assert_matches(program, run(plan, inputs, "interpreter"), reference.run(program, inputs))
+def arena_bytes(plan):
+    return resolve_size(plan.schedules[0].arena_bytes, plan.sizes((1,)))
 
 
 def test_arena_of_a_long_chain_holds_only_two_tensors():
@@ -81,8 +75,8 @@ def test_arena_of_a_long_chain_holds_only_two_tensors():
     x = b.input(4, 4, 64)
     for _ in range(6):
         x = b.conv(x, 64)
-    [plan] = build([b.program(x)], target="interpreter", gpu=None, batches=(1, 1, 1))
-    assert plan.schedules[0].arena_bytes == 2 * (4 * 4 * 64 * 4)
+    [plan] = build([b.program(x)], target="interpreter", gpu=None)
+    assert arena_bytes(plan) == 2 * (4 * 4 * 64 * 4)
 
 
 def test_residual_sums_are_written_over_their_last_addend_only_once_it_is_spent():
@@ -92,12 +86,12 @@ def test_residual_sums_are_written_over_their_last_addend_only_once_it_is_spent(
         residual = apply("Add", RESULT, Load(x))
         x = b.conv(b.conv(x, 16), 64, epilogue=residual)
     spent = b.program(x)
-    [plan] = build([spent], target="interpreter", gpu=None, batches=(1, 1, 1))
-    assert plan.schedules[0].arena_bytes == 4 * 4 * (64 + 16) * 4
+    [plan] = build([spent], target="interpreter", gpu=None)
+    assert arena_bytes(plan) == 4 * 4 * (64 + 16) * 4
 
     b.layers.pop()
     reread = b.program(b.conv(x, 64, programs.window(3, before=1), epilogue=apply("Add", RESULT, Load(x))))
-    [plan] = build([reread], target="interpreter", gpu=None, batches=(1, 1, 1))
+    [plan] = build([reread], target="interpreter", gpu=None)
     inputs = programs.inputs(reread, 40)
     programs.assert_matches(reread, run(plan, inputs, "interpreter"), reference.run(reread, inputs))
 
@@ -107,7 +101,6 @@ def test_concatenations_and_slices_of_aligned_channels_need_no_kernel():
         [programs.make(programs.channels_shared_in_place, "int8")],
         target="interpreter",
         gpu=None,
-        batches=(1, 1, 1),
     )
     conversions, convolutions, pools = 3, 4, 1
     assert len(plan.schedules[0].launches) == conversions + convolutions + pools
@@ -132,9 +125,9 @@ def test_worker_reports_a_failure_and_goes_on():
 def test_shipped_table_holds_tactics_that_jobs_offer():
     b = programs.Builder("int8")
     b.conv(b.input(14, 14, 256, zero_points=False), 256, programs.window(3, before=1))
-    [job] = building.options(building.Storage(b.program("t2"), flexible=False), targets.find("sm_80"))[1]
+    [job] = building.options(building.Storage(b.program("t2")), targets.find("sm_80"))[1]
     target = targets.find("sm_90")
-    small, large = (autotune.Table(target).lookup(job, batch).tactic for batch in (1, 100))
+    small, large = (autotune.Table(target).lookup(job, {"batch": batch}).tactic for batch in (1, 100))
     assert {small, large} <= set(job.tactics(target))
     assert small.rows * small.columns < large.rows * large.columns
 
@@ -142,11 +135,14 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
 def test_a_timing_at_a_large_batch_does_not_win_a_small_one():
     b, target = programs.Builder("int8"), targets.find("sm_90")
     b.conv(b.input(14, 14, 1024), 256)
-    portable, persistent = building.options(building.Storage(b.program("t2"), flexible=False), target)[1]
+    portable, persistent = building.options(building.Storage(b.program("t2")), target)[1]
 
     def fastest(batch):
-        known = {job: autotune.Table(target).lookup(job, batch) for job in (portable, persistent)}
-        return min(known, key=lambda job: next(autotune.ranked(job, batch, target, known[job])).microseconds)
+        known = {job: autotune.Table(target).lookup(job, {"batch": batch}) for job in (portable, persistent)}
+        return min(
+            known,
+            key=lambda job: next(autotune.ranked(job, {"batch": batch}, target, known[job])).microseconds,
+        )
 
     assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, persistent]
 
@@ -154,7 +150,7 @@ def test_a_timing_at_a_large_batch_does_not_win_a_small_one():
 @pytest.mark.gpu
 def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
     device, program = resolve("cuda"), programs.make(programs.bottleneck, "int8")
-    options = {"target": device.target, "gpu": device.gpu, "batches": (1, 8, 8)}
+    options = {"target": device.target, "gpu": device.gpu, "points": [{"batch": n} for n in (1, 2, 4, 8)]}
     [plan] = build([program], **options)
     inputs = programs.inputs(program, 5)
     programs.assert_matches(program, run(plan, inputs, "cuda"), reference.run(program, inputs))
@@ -165,7 +161,7 @@ def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
 
 @pytest.mark.parametrize("case", encoders.LARGE_GEMMS[:2])
 def test_the_tma_gemm_compiles_and_fits_hopper(case):
-    target, storage = targets.find("sm_90"), building.Storage(programs.make(case, "int8"), flexible=False)
+    target, storage = targets.find("sm_90"), building.Storage(programs.make(case, "int8"))
     [job] = [job for jobs in building.options(storage, target) for job in jobs[1:2]]
     [kernel] = compiler.compile_all(map(job.description, job.tactics(target)), target).values()
     assert kernel.threads == 384
@@ -176,7 +172,7 @@ def test_integer_gemms_overlap_their_loads_as_float_ones_do(tmp_path):
 
     def waits(dtype):
         program = programs.make(programs.padded_convolution, dtype)
-        [job] = building.options(building.Storage(program, flexible=False), targets.find("sm_80"))[1]
+        [job] = building.options(building.Storage(program), targets.find("sm_80"))[1]
         tactic = next(t for t in job.tactics(targets.find("sm_90")) if t.stages == 3)
         [kernel] = compiler.compile_all([job.description(tactic)], targets.find("sm_90")).values()
         (tmp_path / "kernel.cubin").write_bytes(kernel.code)

@@ -21,7 +21,7 @@ def longest(starts):
 
 
 def fewest_blocks(job, target):
-    return min(job.tactics(target), key=lambda tactic: (job.grid(tactic).blocks(BATCH), -tactic.depth))
+    return min(job.tactics(target), key=lambda tactic: (job.blocks(tactic, {"batch": BATCH}), -tactic.depth))
 
 
 @pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -29,7 +29,7 @@ def fewest_blocks(job, target):
 @pytest.mark.parametrize("case", blocks.CASES)
 def test_fused_layers_give_the_answer_of_separate_ones(case, dtype, device):
     storage, target = (
-        Storage(programs.make(case, dtype), flexible=False),
+        Storage(programs.make(case, dtype)),
         targets.find(resolve(device).target),
     )
     starts = options(storage, target)
@@ -51,7 +51,7 @@ def test_fused_layers_give_the_answer_of_separate_ones(case, dtype, device):
 
 @pytest.mark.parametrize("case", blocks.LOOKALIKES)
 def test_layers_are_not_fused_where_that_would_lose_or_change_a_value(case):
-    _, job = longest(options(Storage(programs.make(case, "int8"), flexible=False), targets.find("sm_90")))
+    _, job = longest(options(Storage(programs.make(case, "int8")), targets.find("sm_90")))
     assert len(job.layers) == blocks.LOOKALIKES[case]
 
 
@@ -61,7 +61,7 @@ def test_every_way_to_sum_int8_pixels_gives_their_average(size, channels, device
     program = programs.make(
         lambda b: b.pool(b.input(*size, channels), "average", programs.window(size)), "int8"
     )
-    storage, target = Storage(program, flexible=False), targets.find(resolve(device).target)
+    storage, target = Storage(program), targets.find(resolve(device).target)
     [before], [job], [after] = options(storage, target)
     before, after = ((each, fewest_blocks(each, target)) for each in (before, after))
     inputs = programs.inputs(program, BATCH)

@@ -20,8 +20,8 @@ DEVICES = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 BATCH = 3  # so that no row count is a multiple of a tile
 
 
-def plans_for(device, all_programs, **options):
-    return build(all_programs, target=resolve(device).target, gpu=None, batches=(BATCH,) * 3, **options)
+def plans_for(device, all_programs):
+    return build(all_programs, target=resolve(device).target, gpu=None, points=[{"batch": BATCH}])
 
 
 def assert_runs_right(program, plan, device):
@@ -34,15 +34,13 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(
-    scope="module", params=["int8", "float8_e4m3fn", "float16", "bfloat16", "float32", "tf32", "flexible"]
-)
+@pytest.fixture(scope="module", params=["int8", "float8_e4m3fn", "float16", "bfloat16", "float32", "tf32"])
 def built(request, device):
     if request.param == "float8_e4m3fn" and not targets.find(resolve(device).target).float8:
         pytest.skip("needs fp8")
-    dtype = {"tf32": "float32", "flexible": "int8"}.get(request.param, request.param)
+    dtype = {"tf32": "float32"}.get(request.param, request.param)
     made = [programs.make(case, dtype, tf32=request.param == "tf32") for case in programs.CASES]
-    plans = plans_for(device, made, stock={} if request.param == "flexible" else None)
+    plans = plans_for(device, made)
     return dict(zip(programs.CASES, zip(made, plans, strict=True), strict=True))
 
 
@@ -65,7 +63,7 @@ def assert_samples_stay_apart(program, plan, device):
 
 def each_way(program, device, limit):
     """Plans that between them use each job of the program, with up to `limit` of its tactics."""
-    storage, target = Storage(program, flexible=False), targets.find(resolve(device).target)
+    storage, target = Storage(program), targets.find(resolve(device).target)
     starts, random, routes = options(storage, target), np.random.default_rng(0), []
     plain = [(jobs[0], jobs[0].tactics(target)[0]) for jobs in starts]
     for position, jobs in enumerate(starts):
@@ -78,7 +76,7 @@ def each_way(program, device, limit):
     compiled = compile_all((job.description(tactic) for route in routes for job, tactic in route), target)
     kernels = {kernel_key(text): kernel for text, kernel in compiled.items()}
     fitting = [r for r in routes if all(job.description(tactic) in compiled for job, tactic in r)]
-    return [assemble(storage, {BATCH: route}, kernels, target.name) for route in fitting]
+    return [assemble(storage, [({"batch": BATCH}, route)], kernels, target.name) for route in fitting]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16"])

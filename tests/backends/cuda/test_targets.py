@@ -22,7 +22,7 @@ def one_job_for_each_kernel(target, dtype):
     """Of that type where the kernel takes it, and otherwise of int8."""
     found = {}
     for each, case in ((each, case) for each in (dtype, "int8") for case in CASES):
-        for jobs in options(build.storage_for(programs.make(case, each), flexible=False), target):
+        for jobs in options(build.storage_for(programs.make(case, each)), target):
             for job in jobs:
                 found.setdefault(job.kernel.split(".")[1], job)
     return {name: job for name, job in found.items() if name not in GLUON}

@@ -94,7 +94,7 @@ CASES = {
 
 
 def longest(case):
-    storage = Storage(programs.make(case, "int8"), flexible=False)
+    storage = Storage(programs.make(case, "int8"))
     starts = options(storage, HOPPER)
     placed = (
         (position, job)
@@ -137,5 +137,5 @@ def test_it_compiles_and_fits_hopper():
 
 @pytest.mark.parametrize(("name", "dtype"), [("sm_89", "int8"), ("sm_120", "int8"), ("sm_90", "float16")])
 def test_other_gpus_and_types_are_not_offered_it(name, dtype):
-    starts = options(Storage(programs.make(deep_bottleneck, dtype), flexible=False), targets.find(name))
+    starts = options(Storage(programs.make(deep_bottleneck, dtype)), targets.find(name))
     assert not any(type(job) is WarpSpecialisedConv for jobs in starts for job in jobs)

@@ -24,9 +24,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def small_build():
-    return build(
-        [programs.make(programs.strided_product, "int8")], target="sm_90", gpu=None, batches=(1,) * 3
-    )
+    return build([programs.make(programs.strided_product, "int8")], target="sm_90", gpu=None)
 
 
 def test_a_write_that_fails_in_triton_is_one_clear_error(capfd):
@@ -52,7 +50,7 @@ def test_a_name_that_triton_lacks_costs_only_the_kernels_that_need_it(tmp_path, 
     (tmp_path / "sitecustomize.py").write_text(lacking)
     monkeypatch.syspath_prepend(tmp_path)
     hopper = targets.find("sm_90")
-    jobs = options(Storage(programs.make(encoders.product_of_one_step, "float16"), flexible=False), hopper)[1]
+    jobs = options(Storage(programs.make(encoders.product_of_one_step, "float16")), hopper)[1]
     portable, gluon = (job.description(job.tactics(hopper)[0]) for job in jobs)
     assert list(compiler.compile_all([portable, gluon], hopper)) == [portable]
     with pytest.raises(DeviceError, match=r"has no triton\.absent.*Install"):

@@ -7,13 +7,17 @@ import onnx_ir as ir
 from tensorgraft.backends.onnxruntime.integer import IntegerWriter
 from tensorgraft.backends.onnxruntime.nodes import Nodes
 from tensorgraft.backends.onnxruntime.qdq import QdqWriter
-from tensorgraft.graph.editor import Names
+from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.opset import CONTRIB
+from tensorgraft.graph.shapes import to_shape
 from tensorgraft.ir import reference
+from tensorgraft.ir.batch import with_first_axes
 from tensorgraft.ir.expression import RESULT, Load
 from tensorgraft.ir.layer import Conv, Pointwise, Pool, Window
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32, INT8, Encoding, Origin, Tensor
+from tensorgraft.shapes.dim import BATCH, Scope
+from tests.sizes import at_batch
 
 POINT = Window()
 
@@ -82,24 +86,47 @@ class Builder:
     def program(self, last):
         """The program, whose output is `last` in float32."""
         output = self.pointwise(Load(last), self.tensors[last].shape, FLOAT32)
-        return Program(self.tensors, tuple(self.layers), tuple(self.inputs), (output,), batched=True)
+        batch = Scope().symbol(
+            BATCH, source=(self.inputs[0] if self.tensors[self.inputs[0]].shape[0] == 1 else "samples", 0)
+        )
+        return with_first_axes(
+            Program(self.tensors, tuple(self.layers), tuple(self.inputs), (output,)), 1, batch
+        )
 
 
 def written(program, flavour):
     opsets = {"": 13 if flavour is not IntegerWriter else 21, CONTRIB: 1}
-    emit = Nodes(Names([]), opsets[""], contrib=flavour is not QdqWriter)
-    shapes = {name: ("batch", *program.tensors[name].shape[1:]) for name in program.inputs}
-    inputs = {name: ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()}
-    outputs = list(flavour(emit, program, inputs).write().values())
+    inputs = {
+        name: ir.val(name, ir.DataType.FLOAT, to_shape(program.tensors[name].shape))
+        for name in program.inputs
+    }
+    idle = ir.node(
+        "Identity", [inputs[program.inputs[0]]], outputs=[ir.val("idle")]
+    )  # sizes go before a node
+    samples = ir.val("samples", ir.DataType.FLOAT, ["batch"])
     graph = ir.Graph(
-        list(inputs.values()),
-        outputs,
-        nodes=emit.nodes,
-        initializers=emit.initializers,
+        [*inputs.values(), *[samples] * _has_several_rows(program)],
+        [],
+        nodes=[idle],
         opset_imports=opsets,
         name="test",
     )
+    emit = Nodes(Editor(graph), opsets[""], contrib=flavour is not QdqWriter)
+    graph.outputs.extend(flavour(emit, program, inputs).write().values())
+    graph.extend(emit.nodes)
+    for value in emit.initializers:
+        graph.register_initializer(value)
     return ir.to_proto(ir.Model(graph, ir_version=10))
+
+
+def _has_several_rows(program):
+    """Whether the first input has several rows for each sample, so that another has to tell the batch."""
+    return at_batch(program.tensors[program.inputs[0]].shape)[0] > 1
+
+
+def feeding(program, inputs, batch):
+    samples = {"samples": np.zeros(batch, np.float32)} if _has_several_rows(program) else {}
+    return dict(zip(program.inputs, inputs, strict=True)) | samples
 
 
 def default_session(data):
@@ -119,9 +146,9 @@ def assert_matches_reference(program, flavour, batch=3):
     """The last tensor is within a step of the reference's, and mostly equal to it."""
     random = np.random.default_rng(1)
     shapes = (program.tensors[name].shape for name in program.inputs)
-    inputs = [random.normal(size=(shape[0] * batch, *shape[1:])).astype(np.float32) for shape in shapes]
+    inputs = [random.normal(size=at_batch(shape, batch)).astype(np.float32) for shape in shapes]
     session = default_session(written(program, flavour).SerializeToString())
-    (actual,) = session.run(None, dict(zip(program.inputs, inputs, strict=True)))
+    (actual,) = session.run(None, feeding(program, inputs, batch))
     (expected,) = reference.run(program, inputs)
     assert actual.shape == expected.shape
     last = program.tensors[program.layers[-2].output]

@@ -9,7 +9,7 @@ from tensorgraft.ir import reference
 from tensorgraft.ir.expression import RESULT, Load, apply, constant
 from tensorgraft.ir.layer import Attention, Normalise
 from tensorgraft.ir.tensor import FLOAT32
-from tests.backends.onnxruntime.programs import Builder, default_session, written
+from tests.backends.onnxruntime.programs import Builder, default_session, feeding, written
 from tests.encoders import LOWEST
 
 pytestmark = pytest.mark.parametrize("flavour", [QdqWriter, IntegerWriter])
@@ -21,7 +21,9 @@ def assert_same(b, y, flavour, **given):
     noise = {name: b.random.normal(size=(3, *b.tensors[name].shape[1:])) for name in program.inputs}
     feeds = {name: np.float32(array) for name, array in (noise | given).items()}
     (expected,) = reference.run(program, list(feeds.values()))
-    (actual,) = default_session(written(program, flavour).SerializeToString()).run(None, feeds)
+    (actual,) = default_session(written(program, flavour).SerializeToString()).run(
+        None, feeding(program, feeds.values(), 3)
+    )
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 

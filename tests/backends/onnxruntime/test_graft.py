@@ -12,7 +12,6 @@ import pytest
 from tensorgraft.backends.onnxruntime.graft import export, graft, simulate, tap
 from tensorgraft.frontends.onnx import read
 from tensorgraft.graph.clean import clean
-from tensorgraft.graph.specialise import specialise
 from tensorgraft.ir import reference
 from tensorgraft.ir.lowering import lower
 from tensorgraft.ir.passes.fusion import fuse
@@ -24,13 +23,14 @@ from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
 from tests import models
 from tests.backends.onnxruntime.programs import default_session, operators
 from tests.models import to_bytes
+from tests.sizes import specialised
 
 
 def quantized(proto, scheme, precision="int8", exclude_ops=()):
     model = clean(read(proto))
     data = models.feeds(proto, batch=32)
     calibration = collect(model, [data])
-    model = specialise(model, {name: ("batch", *array.shape[1:]) for name, array in data.items()})
+    model = specialised(model, {name: ("batch", *array.shape[1:]) for name, array in data.items()})
     parts = partition(model, min_segment_size=1, exclude_ops=exclude_ops, exclude_nodes=()).parts
     programs = {
         p: fuse(lower(p.nodes, p.inputs, p.outputs), side_inputs=scheme != CPU, composites=scheme != GPU)

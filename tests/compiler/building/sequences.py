@@ -62,46 +62,41 @@ def _similarities(b, x):
     return b.op("MatMul", b.op("Div", b.op("Tanh", scores), b.float(b.op("Add", distance, 1))), x)
 
 
-# Each with the lengths that one build serves, if none are declared and the example has 9.
-UNIFORM = {
-    "positions by slice": (_embedded, 1, POSITIONS),
-    "positions by index": (_indexed, 1, 40),
-    "a step among the positions": (lambda b, x: b.plus_column(x, b.op("Less", b.positions(), 12)), 1, 512),
-    "a step, and the last token": (_last_after_step, 1, 512),
-    "mean": (lambda b, x: b.op("ReduceMean", x, [1], keepdims=0), 1, 512),
-    "sum over length": (lambda b, x: b.op("Div", b.op("ReduceSum", x, [1]), b.float(b.length)), 1, 512),
-    "softmax over tokens": (lambda b, x: b.op("Softmax", x, axis=1), 1, 512),
-    "last token": (lambda b, x: b.op("Gather", x, -1, axis=1), 1, 512),
-    "fifth token": (lambda b, x: b.op("Gather", x, 4, axis=1), 5, 512),
-    "differences": (lambda b, x: b.op("Sub", b.slice(x, 1, 2**62), b.slice(x, 0, -1)), 2, 512),
-    "first twenty": (lambda b, x: b.slice(x, 0, 20), 1, 19),
-    "class token": (lambda b, x: b.op("Concat", b.op("ReduceMax", x, [1]), x, axis=1), 1, 512),
-    "convolution": (_convolved, 2, 512),
-    "similarities": (_similarities, 1, 512),
-    "host between": (lambda b, x: b.op("CumSum", _embedded(b, x), 1), 1, POSITIONS),
-}  # fmt: skip
-
-
 def _branch(b, x):
     return b.op("Where", b.op("Equal", b.length, 13), b.op("Neg", x), x)
 
 
-# What each does at length 13 cannot be told from a few other lengths.
-IRREGULAR = {
-    "one special length": _branch,
-    "a remainder": lambda b, x: b.op("Add", x, b.float(b.op("Div", b.op("Mod", b.length, 14), 13))),
-    "the last position": lambda b, x: b.op(
-        "Add", x, b.float(b.op("Equal", b.op("ReduceMax", b.positions()), 12))
+ANY, COUNTED = None, 2**20  # no upper bound, and that of a Range
+
+# Each with the lengths that one build serves, if none are declared and the example has 9.
+CHANGES = {
+    "positions by slice": (_embedded, 1, POSITIONS),
+    "positions by index": (_indexed, 1, 40),
+    "a step in the positions": (lambda b, x: b.plus_column(x, b.op("Less", b.positions(), 12)), 1, COUNTED),
+    "a step, and the last token": (_last_after_step, 1, COUNTED),
+    "mean": (lambda b, x: b.op("ReduceMean", x, [1], keepdims=0), 1, 2**23 - 1),
+    "sum over length": (lambda b, x: b.op("Div", b.op("ReduceSum", x, [1]), b.float(b.length)), 1, ANY),
+    "softmax over tokens": (lambda b, x: b.op("Softmax", x, axis=1), 1, ANY),
+    "last token": (lambda b, x: b.op("Gather", x, -1, axis=1), 1, ANY),
+    "fifth token": (lambda b, x: b.op("Gather", x, 4, axis=1), 5, ANY),
+    "differences": (lambda b, x: b.op("Sub", b.slice(x, 1, 2**62), b.slice(x, 0, -1)), 2, ANY),
+    "first twenty": (lambda b, x: b.slice(x, 0, 20), 1, ANY),
+    "class token": (lambda b, x: b.op("Concat", b.op("ReduceMax", x, [1]), x, axis=1), 1, 2**23 - 1),
+    "convolution": (_convolved, 2, ANY),
+    "similarities": (_similarities, 1, COUNTED),
+    "host between": (lambda b, x: b.op("CumSum", _embedded(b, x), 1), 1, POSITIONS),
+    "one special length": (_branch, 1, 12),
+    "a remainder": (lambda b, x: b.op("Add", x, b.float(b.op("Div", b.op("Mod", b.length, 14), 13))), 1, ANY),
+    "counting from the end": (
+        lambda b, x: b.plus_column(x, b.op("Less", b.op("Sub", b.length, b.positions()), 4)), 1, COUNTED
     ),
-    "counting from the end": lambda b, x: b.plus_column(
-        x, b.op("Equal", b.op("Sub", b.length, b.op("Mul", b.positions(), 1000)), 13)
+    "buckets": (
+        lambda b, x: b.plus_column(x, b.op("Div", b.op("Sub", b.positions(), 7), 3)), 1, 2**15 + 1
     ),
-    "the last of some picked": lambda b, x: b.op(
-        "Gather", b.op("Gather", x, b.op("Min", b.op("Div", b.positions(), 4), 5), axis=1), -1, axis=1
-    ),
-    "every other token": lambda b, x: b.op("Slice", x, [0], [2**62], [1], [2]),
-    "reversed": lambda b, x: b.op("Slice", x, [-1], [-(2**62)], [1], [-1]),
-}
+    "every other token": (lambda b, x: b.op("Slice", x, [0], [2**62], [1], [2]), 1, ANY),
+    "reversed": (lambda b, x: b.op("Slice", x, [-1], [-(2**62)], [1], [-1]), 1, ANY),
+    "across the batch": (lambda b, x: b.op("Sub", x, b.op("ReduceMean", x, [0])), 1, ANY),
+}  # fmt: skip
 
 
 def encoder(width=32, heads=2):

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
-from tensorgraft.compiler.building.outline import fixed_inputs
 from tensorgraft.compiler.building.recipe import Recipe
-from tensorgraft.runtime.variant import BATCH, Spec
+from tensorgraft.graph.symbols import SymbolicInputs
+from tensorgraft.runtime.variant import Spec
+from tensorgraft.shapes.dim import BATCH
 from tests import models, networks
 
 SHAPES = {"x": (1, 16, 6, 6)}
@@ -62,14 +63,17 @@ def test_the_hosts_products_count_among_the_macs():
 
 
 @pytest.mark.parametrize(
-    ("declared", "given", "fixed"),
+    ("declared", "given", "named"),
     [
-        ([("n", "h"), ("n", 2)], [(4, 7), (4, 2)], [(BATCH, 7), (BATCH, 2)]),
-        ([("n", 2), ("m", 2)], [(4, 2), (5, 2)], [(BATCH, 2), (5, 2)]),
-        ([("n", "n"), (3,)], [(4, 4), (3,)], [(4, 4), (3,)]),
-        ([(), None], [(), (2, 2)], [(), (2, 2)]),
+        ([("n", "h"), ("n", 2)], [(4, 7), (4, 2)], [(BATCH, "h"), (BATCH, 2)]),
+        ([("n", 2), ("m", 2)], [(4, 2), (5, 2)], [(BATCH, 2), ("m", 2)]),
+        ([("n", "n"), (3,)], [(4, 4), (3,)], [("n", "n_2"), (3,)]),
+        ([(), None], [(), (2, 2)], [(), ("b_0", "b_1")]),
+        ([(1, "a b"), (1, "a b")], [(1, 2), (1, 2)], [(1, "a_b"), (1, "a_b")]),
+        ([(1, "max"), (1, "max")], [(1, 2), (1, 3)], [(1, "max_2"), (1, "max_3")]),
     ],
 )
-def test_only_a_true_batch_stays_free(declared, given, fixed):
+def test_each_free_size_gets_a_symbol(declared, given, named):
     specs = [Spec(name, shape, np.dtype("f4").name) for name, shape in zip("ab", declared, strict=True)]
-    assert [spec.shape for spec in fixed_inputs(specs, dict(zip("ab", given, strict=True)))] == fixed
+    served = SymbolicInputs.of(specs, dict(zip("ab", given, strict=True))).served()
+    assert [spec.shape for spec in served.inputs] == named

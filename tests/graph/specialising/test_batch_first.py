@@ -6,15 +6,14 @@ import pytest
 
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.graph.specialise import specialise
-from tests import models
+from tests import models, sizes
 from tests.models import to_bytes
 
 
 def specialised(model, batch):
     """Checked against the model at two batch sizes, if its batch is free."""
     shapes = {name: (batch, *array.shape[1:]) for name, array in models.feeds(model).items()}
-    fixed = specialise(clean(ir.from_proto(model)), shapes)
+    fixed = sizes.specialised(clean(ir.from_proto(model)), shapes)
     for size in (1, 5) if batch == "batch" else (batch,):
         feeds = models.feeds(model, size)
         actual, expected = models.run(to_bytes(fixed), feeds), models.run(model, feeds)
@@ -72,7 +71,7 @@ def test_a_block_that_works_with_tokens_first_never_holds_them_so():
     y = b.op("LayerNormalization", x, b.weight(6), b.weight(6), axis=2)
     y = b.op("Add", x, b.op("MatMul", b.op("Relu", b.op("MatMul", y, b.weight(6, 8))), b.weight(8, 6)))
     fixed = specialised(b.model(b.op("Transpose", y, perm=[1, 0, 2])), "batch")
-    assert all(known_shape(node.outputs[0]) for node in fixed.graph)
+    assert all(str(known_shape(node.outputs[0])[0]) == "batch" for node in fixed.graph)
 
 
 @pytest.mark.parametrize(

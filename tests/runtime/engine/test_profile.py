@@ -6,7 +6,7 @@ from tensorgraft.profile import KernelTime, Profile
 from tensorgraft.runtime.engine import archive
 from tensorgraft.runtime.engine.profiling import against_floor
 from tensorgraft.runtime.peaks import Peaks
-from tensorgraft.runtime.plan import Grid, Launch, Work
+from tensorgraft.runtime.plan import Launch, Work, resolve
 from tests import models, networks
 
 H100 = Peaks("sm_90", cycles_a_microsecond=132 * 1830, bytes_a_microsecond=3.35e6)
@@ -36,23 +36,24 @@ def test_a_saved_plan_knows_each_launchs_bytes_and_products(tmp_path):
     model = b.model(b.op("MatMul", b.input("x", ("batch", 64)), b.weight(64, 128), outputs=["y"]))
     tg.compile(model, device="interpreter", shapes=(1, 64)).save(tmp_path / "model.tge")
     (plan,) = archive.read(tmp_path / "model.tge").built[0].variant.steps
-    (work,) = (launch.work for launch in plan.schedule(1).launches)
-    assert (work.macs, work.traffic, work.factors) == (64 * 128, 4 * (64 + 128), "float32")
+    (work,) = (launch.work for launch in plan.schedules[0].launches)
+    macs, traffic = (resolve(size, plan.sizes((1,))) for size in (work.macs, work.traffic))
+    assert (macs, traffic, work.factors) == (64 * 128, 4 * (64 + 128), "float32")
     assert work.weight_bytes == pytest.approx(4 * 64 * 128, rel=0.1)
 
 
 @pytest.mark.parametrize(
     ("work", "floor", "bound"),
     [
-        (Work(traffic=1_000_000, weight_bytes=1_350_000, macs=1, factors="int8"), 1, "memory"),
+        (Work(traffic=2_000_000, weight_bytes=1_350_000, macs=1, factors="int8"), 1, "memory"),
         # The data sheet gives 1,979, 989 and 495 trillion operations a second. A product counts as two.
-        (Work(macs=10**9, factors="int8"), 4e9 / 1979e6, "products"),
-        (Work(macs=10**9, factors="float16"), 4e9 / 989e6, "products"),
-        (Work(macs=10**9, factors="tf32"), 4e9 / 495e6, "products"),
+        (Work(macs=2 * 10**9, factors="int8"), 4e9 / 1979e6, "products"),
+        (Work(macs=2 * 10**9, factors="float16"), 4e9 / 989e6, "products"),
+        (Work(macs=2 * 10**9, factors="tf32"), 4e9 / 495e6, "products"),
     ],
 )
 def test_the_floor_is_the_slower_of_memory_and_products(work, floor, bound):
-    found = against_floor(Launch("conv", "", (), Grid(1, 1, 1), work), 2, 10.0, H100)
+    found = against_floor(Launch("conv", "", (), 1, work=work), 10.0, H100)
     assert (found.floor, found.bound) == (pytest.approx(floor, rel=0.01), bound)
 
 

@@ -121,5 +121,5 @@ def test_a_plan_is_launched_kernel_by_kernel_with_no_graph(cuda):
     for size in (3, 40):
         x, y = transfers.to_device(toy.batch(size)), transfers.empty((size, 5), np.float32)
         with transfers.copier.streams.borrow() as stream:
-            executor.run([x.address, y.address], size, resources.workspace(stream))
+            executor.run([x.address, y.address], (size,), resources.workspace(stream))
         assert_array_equal(transfers.from_device(y), 6 * toy.batch(size))

@@ -11,8 +11,19 @@ import numpy as np
 from tensorgraft.errors import ModelError
 from tensorgraft.runtime.engine.contents import Policy
 from tensorgraft.runtime.engine.engine import Engine
-from tensorgraft.runtime.plan import INTERPRETER, Grid, Kernel, Launch, Plan, Pointer, Port, Schedule
-from tensorgraft.runtime.variant import BATCH, HostModel, Spec, Variant
+from tensorgraft.runtime.plan import (
+    INTERPRETER,
+    MOST_ELEMENTS,
+    Kernel,
+    Launch,
+    Plan,
+    Pointer,
+    Port,
+    Schedule,
+    resolve,
+)
+from tensorgraft.runtime.variant import HostModel, Spec, Variant
+from tensorgraft.shapes.dim import BATCH
 from tensorgraft.summary import Check, Summary
 from tests import models
 
@@ -66,29 +77,35 @@ class Interpreter:
     def __init__(self, plan):
         self.plan = plan
 
-    def run(self, inputs, batch, length):
-        assert 0 < batch == len(inputs[0]) <= self.plan.max_batch
+    def run(self, inputs, point):
+        assert point == (len(inputs[0]),)
+        assert 0 < resolve(self.plan.largest, self.plan.sizes(point)) <= MOST_ELEMENTS
         assert inputs[0].ctypes.data % 16 == 0
         return [inputs[0] * 2 * 3]
 
 
 def plan(target, width, source="x", result="y", max_batch=1024):
     def scale(to, start, factor):
-        return Launch(
-            "scale", "scale", (to, start, Pointer("weights", factor), width), Grid(width, THREADS, 1)
-        )
+        return Launch("scale", "scale", (to, start, Pointer("weights", factor), width, size), tiles)
 
-    middle = Pointer("arena", 256)
+    size, tiles, offset, arena, largest = range(-1, -6, -1)
+    formulas = (
+        "batch", f"(batch*{width} + {THREADS - 1})//{THREADS}", "256*batch", f"{256 + 4 * width}*batch",
+        f"batch*{MOST_ELEMENTS // max_batch}",
+    )  # fmt: skip
+    middle = Pointer("arena", offset)
     launches = scale(middle, Pointer("port", 0), 0), scale(Pointer("port", 1), middle, 4)
     return Plan(
         target=target,
-        inputs=(Port(source, (1, width), "float32"),),
-        outputs=(Port(result, (1, width), "float32"),),
-        batched=True,
-        max_batch=max_batch,
+        inputs=(Port(source, (size, width), "float32"),),
+        outputs=(Port(result, (size, width), "float32"),),
         kernels={"scale": Kernel("scale", b"toy" if target == INTERPRETER else cubin(target), THREADS, 0)},
         weights=np.float32([2, 3]).tobytes(),
-        schedules=(Schedule(1, launches, 256 + 4 * width),),
+        schedules=(Schedule(1, launches, arena),),
+        symbols=(BATCH,),
+        formulas=formulas,
+        largest=largest,
+        separate_samples=True,
     )
 
 

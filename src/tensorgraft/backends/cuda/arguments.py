@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.runtime.plan import Pointer, TensorMap
+from tensorgraft.shapes.dim import Dim, Expr
 
 _TRITON_TYPES = {
     "bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64",
@@ -51,7 +51,7 @@ class TmaMatrix:
     """A row-major matrix that TMA copies a tile at a time. Out-of-bounds elements read as zero."""
 
     pointer: Stored | Packed
-    rows: int  # of a tensor, at batch 1
+    rows: Dim
     width: int
     pitch: int
     tile: tuple[int, int]
@@ -65,15 +65,12 @@ class TmaMatrix:
         assert isinstance(self.pointer, Stored)
         return self.pointer.buffer
 
-    def map(self, pointer: Pointer) -> TensorMap:
-        return TensorMap(pointer, self.dtype.itemsize, self.rows, self.width, self.pitch, self.tile)
-
 
 @dataclass(frozen=True)
 class Number:
     """An int32 or a float32 that can change without a new kernel."""
 
-    value: int | float
+    value: Dim | float
 
 
 @dataclass(frozen=True)
@@ -297,15 +294,15 @@ class Run(NamedTuple):
 def run_arguments(
     step: int, prefetch: Any, prefetch_bytes: int = 0, launches_dependents: bool = False
 ) -> tuple[Any, ...]:
-    """The run-time fields of `Run` for launch number `step`, without the batch size."""
+    """The run-time fields of `Run` for launch number `step`, without `batch`."""
     return prefetch, prefetch_bytes, int(launches_dependents), step % 2
 
 
-def value_of(size: int | Number) -> int:
-    return cast(int, size.value) if isinstance(size, Number) else size  # `int` would fix a `Size`
+def value_of(size: int | Number) -> Dim:
+    return cast(Dim, size.value) if isinstance(size, Number) else size
 
 
-def tma_matrix(tensor: Rows | Image | Output, rows: int, tile: tuple[int, int]) -> TmaMatrix:
+def tma_matrix(tensor: Rows | Image | Output, rows: Dim, tile: tuple[int, int]) -> TmaMatrix:
     return TmaMatrix(tensor.pointer, rows, tensor.width, tensor.pitch, tile)
 
 
@@ -330,7 +327,7 @@ def describe(argument: Any) -> Any:
     return argument
 
 
-def passed(argument: Any) -> Iterator[Stored | Packed | TmaMatrix | int]:
+def passed(argument: Any) -> Iterator[Stored | Packed | TmaMatrix | Dim]:
     """The leaves that are passed at run time, in order, with numbers as their 32 bits."""
     match argument:
         case tuple():
@@ -340,12 +337,14 @@ def passed(argument: Any) -> Iterator[Stored | Packed | TmaMatrix | int]:
             yield argument
         case TmaMatrix():
             yield from (argument, 0, 0, 0, 0)  # Triton adds the shape and strides, which no kernel reads
-        case Number(value=value):
+        case Number(value=Expr() as size):
+            yield size
+        case Number(value=int() | float() as value):
             yield int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value % 2**32
 
 
 def pointers(argument: Any) -> Iterator[Stored | Packed]:
     """Every buffer that the arguments point to."""
     for leaf in passed(argument):
-        if not isinstance(leaf, int):
+        if not isinstance(leaf, int | Expr):
             yield leaf.pointer if isinstance(leaf, TmaMatrix) else leaf

@@ -1,13 +1,11 @@
 """Putting chosen jobs together into a plan: launches, packed weights and offsets into the arena."""
 
+import functools
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from tensorgraft.backends import arena
-from tensorgraft.backends.aliases import ALIGNMENT, CACHE_LINE, round_up
+from tensorgraft.backends.aliases import CACHE_LINE, round_up
 from tensorgraft.backends.cuda import targets
 from tensorgraft.backends.cuda.arguments import (
     Packed,
@@ -23,12 +21,23 @@ from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.errors import InputError
-from tensorgraft.ir.size import column_of
-from tensorgraft.runtime.plan import Kernel, Launch, Plan, Pointer, Port, Schedule, TensorMap
+from tensorgraft.ir.batch import separate_samples
+from tensorgraft.runtime.plan import MOST_ELEMENTS, Kernel, Launch, Plan, Pointer, Port, Schedule, TensorMap
+from tensorgraft.shapes.dim import (
+    BATCH,
+    Dim,
+    Expr,
+    Values,
+    content,
+    evaluate,
+    maximum,
+    per_sample,
+    quotient,
+    symbols_of,
+)
+from tensorgraft.shapes.formulas import Formulas
 
 Route = Sequence[tuple[Job, Tactic]]
-
-_MOST_ELEMENTS = 2**31 - 2**24  # leaves room for a tile to reach past the end
 
 
 def kernel_key(description: str) -> str:
@@ -36,53 +45,66 @@ def kernel_key(description: str) -> str:
 
 
 def assemble(
-    storage: Storage, routes: Mapping[int, Route], kernels: Mapping[str, Kernel], target: str
+    storage: Storage, routes: Sequence[tuple[Values, Route]], kernels: Mapping[str, Kernel], target: str
 ) -> Plan:
-    """`routes` holds the jobs for each batch size; `kernels` is by `kernel_key`."""
-    program, weights = storage.program, _Weights()
-    leaves = (leaf for route in routes.values() for job, _ in route for leaf in passed(job.arguments))
+    """`routes` holds the jobs for each tuning point; `kernels` is by `kernel_key`."""
+    program, weights, sizes = storage.program, _Weights(), _Sizes()
+    leaves = (leaf for _, route in routes for job, _ in route for leaf in passed(job.arguments))
     supplied = {leaf.name: leaf.array for leaf in leaves if isinstance(leaf, Supplied)}
     parameters = (
         Port(name, array.shape, array.dtype.name, parameter=True) for name, array in supplied.items()
     )
     order = (*program.inputs, *supplied, *program.outputs)
     schedules = tuple(
-        _schedule(storage, batch, route, weights, order, targets.find(target))
-        for batch, route in routes.items()
+        _schedule(storage, at, route, weights, sizes, order, targets.find(target)) for at, route in routes
     )
 
     def ports(names: Sequence[str]) -> tuple[Port, ...]:
         return tuple(
-            Port(name, program.tensors[name].shape, program.tensors[name].dtype.name) for name in names
+            Port(name, tuple(map(sizes, program.tensors[name].shape)), program.tensors[name].dtype.name)
+            for name in names
         )
 
+    inputs, outputs = (*ports(program.inputs), *parameters), ports(program.outputs)
+    largest, total = sizes(_largest(storage)), sizes(storage.work)
+    batch = separate_samples(program)
     return Plan(
         target=target,
-        inputs=(*ports(program.inputs), *parameters),
-        outputs=ports(program.outputs),
-        batched=program.batched,
-        max_batch=_max_batch(storage),
+        inputs=inputs,
+        outputs=outputs,
         kernels={launch.kernel: kernels[launch.kernel] for each in schedules for launch in each.launches},
         weights=b"".join(weights.chunks),
         schedules=schedules,
+        symbols=tuple(sizes.formulas.symbols),
+        formulas=tuple(sizes.formulas.texts),
+        work=total,
+        largest=largest,
+        separate_samples=bool(
+            batch and all(quotient(program.tensors[x].shape[0], batch) for x in program.outputs)
+        ),
     )
 
 
-def _max_batch(storage: Storage) -> int:
-    """The largest batch that 32-bit indices can address, and whose slices keep every port aligned."""
-    sample_bytes = (np.gcd.reduce(np.ravel(column_of(storage.buffer_bytes(port)))) for port in storage.ports)
-    step = ALIGNMENT // math.gcd(ALIGNMENT, *sample_bytes)
-    elements = {
-        name: int(np.max(column_of(storage.buffer_elements(name)))) for name in storage.program.tensors
-    }
-    largest = max(elements, key=elements.__getitem__)
-    reach = _MOST_ELEMENTS // elements[largest]
-    if reach < (step if storage.program.batched else 1):
+def _largest(storage: Storage) -> Dim:
+    """The elements of the largest buffer."""
+    elements = {name: storage.buffer_elements(name) for name in storage.program.tensors}
+    name = max(elements, key=lambda name: per_sample(elements[name]))
+    if per_sample(elements[name]) > MOST_ELEMENTS:
         raise InputError(
-            f"Value '{largest}' of shape {storage.program.tensors[largest].shape} is too large for the GPU "
+            f"Value '{name}' of shape {storage.program.tensors[name].shape} is too large for the GPU "
             "kernels' 32-bit indices. Use smaller inputs, or device='cpu'."
         )
-    return max(reach // step * step, 1)
+    return functools.reduce(maximum, sorted(dict.fromkeys(elements.values()), key=per_sample, reverse=True))
+
+
+class _Sizes:
+    """Gives a free size the negative number that stands for it in a plan."""
+
+    def __init__(self) -> None:
+        self.formulas = Formulas()
+
+    def __call__(self, size: Dim) -> int:
+        return -1 - self.formulas.index(size) if isinstance(size, Expr) else int(size)
 
 
 class _Weights:
@@ -107,13 +129,14 @@ class _Weights:
 
 def _schedule(
     storage: Storage,
-    batch: int,
+    at: Values,
     route: Route,
     weights: _Weights,
+    sizes: _Sizes,
     ports: Sequence[str],
     target: targets.Target,
 ) -> Schedule:
-    offsets, arena_bytes = _place(storage, [job for job, _ in route])
+    offsets, arena_bytes = _place(storage, [job for job, _ in route], at)
 
     def pointer(leaf: Stored | Packed) -> Pointer:
         match leaf:
@@ -122,29 +145,37 @@ def _schedule(
             case Packed():
                 return Pointer("weights", weights.offset(leaf))
             case Stored(name, _, within) if name in offsets:
-                return Pointer("arena", offsets[name], within)
+                return Pointer("arena", sizes(offsets[name] + within))
         return Pointer("port", ports.index(leaf.buffer))
 
-    def argument(leaf: Stored | Packed | TmaMatrix | int) -> Pointer | TensorMap | int:
+    def argument(leaf: Stored | Packed | TmaMatrix | Dim) -> Pointer | TensorMap | int:
         if isinstance(leaf, TmaMatrix):
-            return leaf.map(pointer(leaf.pointer))
-        return leaf if isinstance(leaf, int) else pointer(leaf)
+            return TensorMap(
+                pointer(leaf.pointer),
+                leaf.dtype.itemsize,
+                sizes(leaf.rows),
+                leaf.width,
+                leaf.pitch,
+                leaf.tile,
+            )
+        return sizes(leaf) if isinstance(leaf, int | Expr) else pointer(leaf)
 
-    runs = dependent_launch_arguments(route, batch, target, weights.offset)
+    runs = dependent_launch_arguments(route, at, target, weights.offset)
     launches = tuple(
         Launch(
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=kernel_key(job.description(tactic)),
-            arguments=(*map(argument, passed((job.arguments, job.rows))), *runs[step]),
-            grid=job.grid(tactic),
-            work=work(job, tactic),
+            arguments=(*map(argument, passed(job.arguments)), *runs[step], sizes(job.row_factors[1])),
+            tiles=sizes(job.grid(tactic).tiles),
+            persistent=job.grid(tactic).most is not None,
+            work=work(job, tactic, at, sizes),
         )
         for step, (job, tactic) in enumerate(route)
     )
-    return Schedule(batch, launches, arena_bytes)
+    return Schedule(evaluate(storage.work, at), launches, sizes(arena_bytes))
 
 
-def _place(storage: Storage, jobs: Sequence[Job]) -> tuple[dict[str, int], int]:
+def _place(storage: Storage, jobs: Sequence[Job], at: Values) -> tuple[dict[str, Dim], Dim]:
     """Each buffer's offset in the arena, and the arena's size."""
     uses: dict[str, list[int]] = {}
     for step, job in enumerate(jobs):
@@ -163,7 +194,14 @@ def _place(storage: Storage, jobs: Sequence[Job]) -> tuple[dict[str, int], int]:
 
     lifetimes: dict[str, arena.Lifetime] = {}
     for name, steps in uses.items():
-        nbytes = round_up(storage.buffer_bytes(name), CACHE_LINE)
+        nbytes = _in_cache_lines(storage.buffer_bytes(name))
         lifetimes[home[name]] = arena.Lifetime(uses[home[name]][0], steps[-1], nbytes)
-    offsets, size = arena.place(lifetimes)
+    offsets, size = arena.place(lifetimes, at)
     return {name: offsets[home[name]] for name in uses}, size
+
+
+def _in_cache_lines(nbytes: Dim) -> Dim:
+    """Where only the batch is free, each sample is rounded up, and offsets stay multiples of the batch."""
+    if {symbol.name for symbol in symbols_of(nbytes)} == {BATCH}:
+        return nbytes // content(nbytes) * round_up(content(nbytes), CACHE_LINE)
+    return round_up(nbytes, CACHE_LINE)

@@ -23,13 +23,14 @@ from tensorgraft.backends.cuda.worker import WorkerError
 from tensorgraft.errors import DeviceError
 from tensorgraft.files import replacing
 from tensorgraft.progress import track
+from tensorgraft.shapes.dim import BATCH, Values, evaluate
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
 _log = logging.getLogger(__name__)
 
-SHORT_LIST = 4  # for each batch size, or twice that if there is only one
+SHORT_LIST = 4  # for each size, or twice that if there is only one
 _CONFIRMING = 3  # the short list where the shipped table has timed the same work
 _HOPELESS = 1.5  # a fused job is not timed if it is estimated this much slower than its separate layers
 _SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
@@ -61,8 +62,8 @@ class Table:
         self._path = Path(__file__).with_name("tactics") / f"{target.name}.json"
         self._entries = json.loads(self._path.read_text()) if self._path.exists() else {}
 
-    def lookup(self, job: Job, batch: int) -> Choice | None:
-        images, timed = job.images * batch, self._entries.get(job.workload)
+    def lookup(self, job: Job, at: Values) -> Choice | None:
+        images, timed = evaluate(job.images, at), self._entries.get(job.workload(at))
         if not timed:
             return None
         nearest = min(timed, key=lambda count: abs(math.log(int(count) / images)))
@@ -71,13 +72,12 @@ class Table:
         if many > _FARTHEST * few:
             return None
         # Not in proportion: a kernel takes its latency however little it has to do.
-        there, here = (
-            job.estimate(choice.tactic, n, self._target) for n in (max(int(nearest) // job.images, 1), batch)
-        )
-        return Choice(choice.tactic, choice.microseconds * here / there)
+        there = {**at, BATCH: max(int(nearest) * at.get(BATCH, 1) // images, 1)}
+        then, now = (job.estimate(choice.tactic, sizes, self._target) for sizes in (there, at))
+        return Choice(choice.tactic, choice.microseconds * now / then)
 
-    def has(self, job: Job, batch: int) -> bool:
-        return str(job.images * batch) in self._entries.get(job.workload, {})
+    def has(self, job: Job, at: Values) -> bool:
+        return str(evaluate(job.images, at)) in self._entries.get(job.workload(at), {})
 
     def update(self, timed: Mapping[tuple[str, int], Choice]) -> None:
         """Write these timings into the shipped file, a workload to a line. Its fastest job sets the entry."""
@@ -89,25 +89,25 @@ class Table:
             file.write(("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
-def ranked(job: Job, batch: int, target: Target, known: Choice | None) -> Iterator[Choice]:
+def ranked(job: Job, at: Values, target: Target, known: Choice | None) -> Iterator[Choice]:
     """Every tactic, the fastest first. One `known` from a timing comes first, if the job offers it."""
     tactics = job.tactics(target)
     if known and known.tactic in tactics:
         yield known
-    choices = (Choice(tactic, job.estimate(tactic, batch, target)) for tactic in tactics)
+    choices = (Choice(tactic, job.estimate(tactic, at, target)) for tactic in tactics)
     yield from sorted(choices, key=lambda choice: choice.microseconds)
 
 
 def candidates(
-    starts: Sequence[Sequence[Job]], batches: Sequence[int], target: Target, table: Table
-) -> Iterator[tuple[Job, list[int]]]:
-    """Each of a program's `options`, with the batch sizes at which it is worth timing."""
+    starts: Sequence[Sequence[Job]], points: Sequence[Values], target: Target, table: Table
+) -> Iterator[tuple[Job, list[Values]]]:
+    """Each of a program's `options`, with the sizes at which it is worth timing."""
     expected: dict[tuple[str, int], float] = {}
 
-    def time(job: Job, batch: int) -> float:
-        key = job.timing_key, job.images * batch
+    def time(job: Job, at: Values) -> float:
+        key = job.timing_key(at)
         if key not in expected:
-            best = next(ranked(job, batch, target, table.lookup(job, batch)), None)
+            best = next(ranked(job, at, target, table.lookup(job, at)), None)
             expected[key] = best.microseconds if best else math.inf
         return expected[key]
 
@@ -115,7 +115,7 @@ def candidates(
         for job in jobs:
             plain = [offered[0] for offered in starts[position : position + len(job.layers)]]
             limit = _SLOW_HOPELESS if job.slow_to_compile else _HOPELESS
-            yield job, [n for n in batches if time(job, n) <= limit * sum(time(p, n) for p in plain)]
+            yield job, [n for n in points if time(job, n) <= limit * sum(time(p, n) for p in plain)]
 
 
 @dataclass
@@ -128,17 +128,19 @@ class Timings:
         return bool(self.failed) and (job.kernel in self.failed or job.description(tactic) in self.failed)
 
 
-def measure(jobs: Iterable[tuple[Job, Sequence[int]]], target: Target, table: Table, gpu: "Gpu") -> Timings:
-    """The fastest tactic of each job at each of its batch sizes."""
+def measure(
+    jobs: Iterable[tuple[Job, Sequence[Values]]], target: Target, table: Table, gpu: "Gpu"
+) -> Timings:
+    """The fastest tactic of each job at each of its sizes."""
     timings = Timings()
-    trials: dict[tuple[str, int], tuple[Job, int]] = {}
-    for job, batches in jobs:
-        for batch in batches:
-            key = job.timing_key, job.images * batch
+    trials: dict[tuple[str, int], tuple[Job, Values]] = {}
+    for job, points in jobs:
+        for at in points:
+            key = job.timing_key(at)
             if entry := cache.get(_cache_key(gpu, target, key)):
                 timings.best[key] = Choice.from_json(json.loads(entry))
             else:
-                trials.setdefault(key, (job, batch))
+                trials.setdefault(key, (job, at))
     try:
         if trials:
             _time_short_lists(trials, target, table, gpu, timings)
@@ -153,34 +155,39 @@ def _cache_key(gpu: "Gpu", target: Target, key: tuple[str, int]) -> str:
 
 
 def _time_short_lists(
-    trials: Mapping[tuple[str, int], tuple[Job, int]],
+    trials: Mapping[tuple[str, int], tuple[Job, Values]],
     target: Target,
     table: Table,
     gpu: "Gpu",
     timings: Timings,
 ) -> None:
-    # Compiling costs far more than timing, so a kernel listed for one batch size is timed at the others too.
+    # Compiling costs far more than timing, so a kernel listed for one size is timed at the others too.
     sizes = Counter(job for job, _ in trials.values())
     listed: dict[Job, dict[Tactic, str]] = {}
-    for job, batch in trials.values():
-        length = _CONFIRMING if table.has(job, batch) else SHORT_LIST * (2 if sizes[job] == 1 else 1)
-        choices = _varied(ranked(job, batch, target, table.lookup(job, batch)))
+    for job, at in trials.values():
+        length = _CONFIRMING if table.has(job, at) else SHORT_LIST * (2 if sizes[job] == 1 else 1)
+        choices = _varied(ranked(job, at, target, table.lookup(job, at)))
         for choice in choices[: _SLOW_LIST if job.slow_to_compile else length]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
 
-    def trial_batch(job: Job, batch: int) -> int:
-        return max(1, min(batch, _LARGEST_TRIAL_BYTES * batch // sum(footprint(job, batch).values())))
+    def trial(job: Job, at: Values) -> Values:
+        batch = at.get(BATCH, 1)
+        return {
+            **at,
+            BATCH: max(1, min(batch, _LARGEST_TRIAL_BYTES * batch // sum(footprint(job, at).values()))),
+        }
 
-    largest = max(sum(footprint(job, trial_batch(job, batch)).values()) for job, batch in trials.values())
+    largest = max(sum(footprint(job, trial(job, at)).values()) for job, at in trials.values())
     timer = timer_for(gpu)
     with timer.session(int(largest)):  # its process starts while the kernels compile
         kernels = compile_all((text for texts in listed.values() for text in texts.values()), target)
-        for key, (job, batch) in track(trials.items(), "Timing tactics"):
-            timed, times = trial_batch(job, batch), {}
+        for key, (job, at) in track(trials.items(), "Timing tactics"):
+            timed, times = trial(job, at), {}
             for tactic, text in listed[job].items():
                 if text in kernels and not timings.rules_out(job, tactic):
                     try:
-                        times[tactic] = timer.microseconds(job, timed, tactic, kernels[text]) * batch / timed
+                        taken = timer.microseconds(job, timed, tactic, kernels[text])
+                        times[tactic] = taken * at.get(BATCH, 1) / timed[BATCH]
                     except WorkerError as error:
                         _rule_out(job, tactic, error, timings)
             if times:
@@ -191,7 +198,7 @@ def _time_short_lists(
 
 def _rule_out(job: Job, tactic: Tactic, error: WorkerError, timings: Timings) -> None:
     timings.failed.add(job.kernel if job.optional else job.description(tactic))
-    problem = f"Kernel {job.kernel} failed in autotuning, for '{job.workload}' with {tactic}. {error}"
+    problem = f"Kernel {job.kernel} failed in autotuning, for '{job.workload({})}' with {tactic}. {error}"
     if len(timings.failed) > _MOST_FAILURES:
         raise DeviceError(f"{problem} So did {_MOST_FAILURES} others: run 'tensorgraft doctor'.") from error
     _log.warning("%s The engine is built without it. Please report this.", problem)

@@ -1,18 +1,18 @@
 """The backend for NVIDIA GPUs, and for Triton's interpreter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.cuda import build, targets
-from tensorgraft.ir.family import Family
 from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition, host_model
 from tensorgraft.quantize.scheme import GPU, OLDER_GPU, Scheme
-from tensorgraft.runtime.plan import INTERPRETER, Kernel, Plan
+from tensorgraft.runtime.plan import INTERPRETER, Plan
+from tensorgraft.shapes.dim import Values
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
@@ -38,22 +38,6 @@ class CudaBackend(Backend):
         return [next(programs) if part.compiled else host_model(model, part) for part in partition.parts]
 
     def compile(
-        self,
-        programs: Sequence[Program],
-        *,
-        gpu: "Gpu | None",
-        batches: tuple[int, int, int],
-        stock: Mapping[str, Kernel] | None = None,
+        self, programs: Sequence[Program], *, gpu: "Gpu | None", points: Sequence[Values]
     ) -> list[Plan]:
-        return build.build(programs, target=self.target, gpu=gpu, batches=batches, stock=stock)
-
-    def compile_for_lengths(
-        self,
-        families: Sequence[Family],
-        served: range,
-        usual: int,
-        *,
-        gpu: "Gpu | None",
-        batches: tuple[int, int, int],
-    ) -> list[Plan]:
-        return build.build_for_lengths(families, served, usual, target=self.target, gpu=gpu, batches=batches)
+        return build.build(programs, target=self.target, gpu=gpu, points=points)

@@ -11,16 +11,17 @@ from tensorgraft.backends.cuda.arguments import Packed, Tactic, pointers, run_ar
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.runtime.plan import Pointer
+from tensorgraft.shapes.dim import Values
 
 _BRIEF_MICROSECONDS = 10
 _MOST_PREFETCH_BYTES = 8 << 20
 
 
 def dependent_launch_arguments(
-    route: Sequence[tuple[Job, Tactic]], batch: int, target: Target, offset: Callable[[Packed], int]
+    route: Sequence[tuple[Job, Tactic]], at: Values, target: Target, offset: Callable[[Packed], int]
 ) -> list[tuple[Pointer | int, ...]]:
     """For each launch, its `run_arguments`."""
-    brief = [job.estimate(tactic, batch, target) < _BRIEF_MICROSECONDS for job, tactic in route]
+    brief = [job.estimate(tactic, at, target) < _BRIEF_MICROSECONDS for job, tactic in route]
     spans = [_span(job, offset) for job, _ in route]
     found = []
     for step in range(len(route)):

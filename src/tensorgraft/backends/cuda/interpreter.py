@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.worker import Worker
 from tensorgraft.runtime import fork
-from tensorgraft.runtime.plan import Plan
+from tensorgraft.runtime.plan import Plan, Point, resolve
 
 _turn = fork.safe(threading.Lock())
 
@@ -29,10 +29,15 @@ class InterpretedPlan:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def run(self, inputs: Sequence[NDArray[Any]], batch: int, length: int) -> list[NDArray[Any]]:
-        plan, schedule, sizes = self._plan, self._plan.schedule(batch, length), self._plan.sizes(length)
-        outputs = [np.empty(port.shape_at(batch, sizes), port.dtype) for port in plan.outputs]
-        parts = [len(plan.weights), schedule.arena(batch, sizes), *(a.nbytes for a in (*inputs, *outputs))]
+    def run(self, inputs: Sequence[NDArray[Any]], point: Point) -> list[NDArray[Any]]:
+        plan, sizes = self._plan, self._plan.sizes(point)
+        schedule = plan.schedule(sizes)
+        outputs = [np.empty(port.shape_at(sizes), port.dtype) for port in plan.outputs]
+        parts = [
+            len(plan.weights),
+            resolve(schedule.arena_bytes, sizes),
+            *(a.nbytes for a in (*inputs, *outputs)),
+        ]
         weights, arena, *ports, end = itertools.accumulate((round_up(n, 256) for n in parts), initial=0)
         values = [*ports]
         for number, (port, array) in enumerate(zip(plan.inputs, inputs, strict=True)):
@@ -42,8 +47,8 @@ class InterpretedPlan:
         launches = [
             (
                 plan.kernels[each.kernel].code.decode(),
-                each.grid.blocks(batch, sizes),
-                each.values(weights, arena, values, batch, sizes),
+                each.blocks(sizes, 1),
+                each.values(weights, arena, values, sizes),
             )
             for each in schedule.launches
         ]

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from tensorgraft.backends.cuda.assembly import kernel_key
 from tensorgraft.backends.cuda.autotune import Choice
 from tensorgraft.backends.cuda.jobs.job import Job
-from tensorgraft.backends.cuda.jobs.work import work
+from tensorgraft.backends.cuda.jobs.work import tiling
 from tensorgraft.runtime.plan import Launch, Plan
 
 # A route takes a job that is launched as before ahead of one that needs a compilation, whatever their times.
@@ -35,19 +35,19 @@ class Earlier:
         self._launches: dict[tuple[str, ...], list[tuple[int, Launch]]] = {}
         for schedule in (schedule for plan in plans for schedule in plan.schedules):
             for launch in schedule.launches:
-                self._launches.setdefault(launch.work.writes, []).append((schedule.batch, launch))
+                self._launches.setdefault(launch.work.writes, []).append((schedule.work, launch))
 
     def __bool__(self) -> bool:
         return bool(self.kernels)
 
-    def choice(self, job: Job, batch: int, choices: Iterable[Choice]) -> Choice | None:
-        """The tactic with which the same layers were launched as one job at this batch size, if they were."""
+    def choice(self, job: Job, amount: int, choices: Iterable[Choice]) -> Choice | None:
+        """The tactic with which these layers were one job in the schedule for this amount of work."""
         launches = self._launches.get(tuple(layer.output for layer in job.layers), ())
-        before = [launch for size, launch in launches if size == batch]
+        before = [launch for size, launch in launches if size == amount]
         if not before:
             return None
         tiles, kernels = {launch.work.tactic for launch in before}, {launch.kernel for launch in before}
-        alike = [choice.tactic for choice in choices if work(job, choice.tactic).tactic in tiles]
+        alike = [choice.tactic for choice in choices if tiling(choice.tactic) in tiles]
         for tactic in alike:
             if kernel_key(job.description(tactic)) in kernels:
                 return Choice(tactic, _SAME_KERNEL * len(job.layers))

@@ -6,6 +6,7 @@ meets weights of zero, so in a float tensor it has to be finite: its writer clea
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -14,10 +15,10 @@ from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
 from tensorgraft.backends.non_finite import Check
 from tensorgraft.ir.expression import constant, loads
-from tensorgraft.ir.layer import Attention, Conv, Copy, Normalise, Pointwise, Pool
+from tensorgraft.ir.layer import Conv, Copy, Pointwise
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.size import Size
 from tensorgraft.ir.tensor import Tensor, unused_name
+from tensorgraft.shapes.dim import Dim, maximum, product
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class SpaceToDepth:
 
     reader: Conv
     window: tuple[int, int]  # the reader's, in cells
-    height: int
-    width: int
+    height: Dim
+    width: Dim
     channels: int
 
 
@@ -46,52 +47,50 @@ def _with_flags(program: Program, flags: Mapping[Check, str]) -> Program:
 
 
 class Storage:
-    def __init__(self, program: Program, flexible: bool, checks: Sequence[Check] = ()) -> None:
+    def __init__(self, program: Program, checks: Sequence[Check] = ()) -> None:
         # For each check for NaN and infinity, the tensor of its flags.
         self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
         self.program = program = _with_flags(program, self.flags)
-        self.flexible = flexible
         self.ports = program.inputs + program.outputs
         self.space_to_depth = {
             name: cells for name in program.writer if (cells := self._space_to_depth(name))
         }
         self.aliases = aliases.find(program, apart={*self.ports, *self.space_to_depth})
 
-    def size(self, value: int) -> int | Number:
-        """A size that depends on the input's shape: a constant if it is fixed, else a kernel argument."""
-        return Number(value) if self.flexible or isinstance(value, Size) else value
+    @staticmethod
+    def size(value: Dim) -> int | Number:
+        """A constant if the size is fixed, else a kernel argument."""
+        return value if isinstance(value, int) else Number(value)
 
-    def channel_size(self, name: str, value: int) -> int | Number:
-        """Like `size`, for a tensor's last axis, which is fixed wherever a layer takes it for features."""
-        users = [self.program.writer.get(name), *self.program.readers[name]]
-        fixed = any(
-            name in (layer.output, layer.query, layer.key, layer.value)
-            if isinstance(layer, Attention)
-            else isinstance(layer, Conv | Pool | Normalise)
-            for layer in users
-        )
-        return value if fixed else self.size(value)
+    @cached_property
+    def work(self) -> Dim:
+        """A measure of all that the program does, by which a call picks the schedule of a similar size."""
+        layers, tensors = self.program.layers, self.program.tensors
+        products = (self.program.symbolic_macs(layer) for layer in layers if isinstance(layer, Conv))
+        return sum(products) + sum(product(tensors[layer.output].shape) for layer in layers)
 
-    def width(self, name: str) -> int:
+    def width(self, name: str) -> Dim:
         """The elements in a row of the tensor, with its padding."""
         tensor, cells = self.program.tensors[name], self.space_to_depth.get(name)
         return tensor.channels if name in self.ports else aligned((cells or tensor).channels, tensor)
 
-    def pitch(self, name: str) -> int:
+    def pitch(self, name: str) -> Dim:
         """The elements in a row of the buffer that holds the tensor."""
-        return max(start + self.width(member) for member, start in self.aliases.buffers[name].items())
+        return reduce(
+            maximum, (start + self.width(member) for member, start in self.aliases.buffers[name].items())
+        )
 
-    def row_count(self, name: str) -> int:
+    def row_count(self, name: str) -> Dim:
         tensor, cells = self.program.tensors[name], self.space_to_depth.get(name)
         return tensor.image[0] * cells.height * cells.width if cells else tensor.rows
 
-    def buffer_elements(self, name: str) -> int:
+    def buffer_elements(self, name: str) -> Dim:
         return self.row_count(name) * self.pitch(name)
 
-    def buffer_bytes(self, name: str) -> int:
+    def buffer_bytes(self, name: str) -> Dim:
         return self.buffer_elements(name) * self.program.tensors[name].dtype.itemsize
 
-    def traffic(self, names: Iterable[str]) -> int:
+    def traffic(self, names: Iterable[str]) -> Dim:
         """The bytes moved by reading or writing these tensors once."""
         return sum(self.row_count(n) * self.width(n) * self.program.tensors[n].dtype.itemsize for n in names)
 
@@ -100,7 +99,7 @@ class Storage:
         return Stored(next(iter(buffer)), dtype, buffer[name] * dtype.itemsize)
 
     def rows(self, name: str) -> Rows:
-        pitch, width = (self.channel_size(name, size) for size in (self.pitch(name), self.width(name)))
+        pitch, width = map(self.size, (self.pitch(name), self.width(name)))
         return Rows(self.pointer(name), pitch, width)
 
     def _space_to_depth(self, name: str) -> SpaceToDepth | None:
@@ -112,11 +111,11 @@ class Storage:
         if not isinstance(conv, Conv) or conv.groups > 1 or name in loads(conv.epilogue):
             return None
         size, stride = conv.window.size, conv.window.stride
-        if tensor.channels > 8 or stride == (1, 1) or conv.window.dilation != (1, 1):
+        if tensor.features > 8 or stride == (1, 1) or conv.window.dilation != (1, 1):
             return None
         if size[0] < stride[0] or size[1] < stride[1]:
             return None
         down, across = -(-size[0] // stride[0]), -(-size[1] // stride[1])
         _, height, width, _ = self.program.tensors[conv.output].image
-        channels = stride[0] * stride[1] * tensor.channels
+        channels = stride[0] * stride[1] * tensor.features
         return SpaceToDepth(conv, (down, across), height + down - 1, width + across - 1, channels)

@@ -23,6 +23,7 @@ from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
 from tensorgraft.errors import DeviceError, OutOfMemoryError
 from tensorgraft.runtime.plan import Kernel
+from tensorgraft.shapes.dim import Dim, Values, evaluate
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
@@ -37,11 +38,13 @@ class NoTimerError(DeviceError):
     """The timing process cannot use the GPU: its compute mode may be exclusive, or its memory full."""
 
 
-def footprint(job: Job, batch: int) -> dict[Stored | Packed, int]:
+def footprint(job: Job, at: Values) -> dict[Stored | Packed, int]:
     """The bytes behind each pointer that a job passes."""
     return {
         leaf: round_up(
-            leaf.array.nbytes if isinstance(leaf, Packed) else job.storage.buffer_bytes(leaf.buffer) * batch,
+            leaf.array.nbytes
+            if isinstance(leaf, Packed)
+            else evaluate(job.storage.buffer_bytes(leaf.buffer), at),
             1024,
         )
         for leaf in pointers(job.arguments)
@@ -63,7 +66,7 @@ class KernelTimer:
         self._idle: threading.Timer | None = None
         self._nbytes = 0
         self._loaded: dict[Kernel, str] | None = None  # None until the process has opened the GPU
-        self._filled: tuple[Job, int] | None = None
+        self._filled: tuple[Job, Values] | None = None
         self._launches: list[list[Any]] = []
 
     @contextmanager
@@ -86,17 +89,17 @@ class KernelTimer:
             self._idle.daemon = True
             self._idle.start()
 
-    def microseconds(self, job: Job, batch: int, tactic: Tactic, kernel: Kernel) -> float:
+    def microseconds(self, job: Job, at: Values, tactic: Tactic, kernel: Kernel) -> float:
         """Raises `WorkerError` if the kernel faults or hangs."""
         worker, loaded = self._opened()
         try:
-            if self._filled != (job, batch):
-                self._filled, self._launches = (job, batch), _fill(worker, job, batch)
+            if self._filled != (job, at):
+                self._filled, self._launches = (job, at), _fill(worker, job, at)
             if kernel not in loaded:
                 loaded[kernel] = str(len(loaded))
                 fields = vars(kernel) | {"code": base64.b64encode(kernel.code).decode()}
                 worker.call("load", timeout=HUNG_SECONDS, key=loaded[kernel], **fields)
-            trial = {"key": loaded[kernel], "blocks": int(job.grid(tactic).blocks(batch))}
+            trial = {"key": loaded[kernel], "blocks": job.blocks(tactic, at)}
             return float(worker.call("time", timeout=HUNG_SECONDS, launches=self._launches, **trial))
         except WorkerError:
             self._stop()
@@ -124,24 +127,27 @@ class KernelTimer:
                 self._stop()
 
 
-def _fill(worker: Worker, job: Job, batch: int) -> list[list[Any]]:
+def _fill(worker: Worker, job: Job, at: Values) -> list[list[Any]]:
     """Lay out the job's operands in the worker's memory, and return the arguments of each launch."""
     offsets, end, tables = {}, 0, []
-    for leaf, nbytes in footprint(job, batch).items():
+    for leaf, nbytes in footprint(job, at).items():
         if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:  # indices cannot be noise
             tables.append((end, base64.b64encode(leaf.array.tobytes()).decode()))
         offsets[leaf], end = end, end + int(nbytes)
     worker.call("fill", timeout=HUNG_SECONDS, nbytes=end, tables=tables)
 
-    def value(leaf: Stored | Packed | TmaMatrix | int) -> Any:
+    def value(leaf: Stored | Packed | TmaMatrix | Dim) -> Any:
         if isinstance(leaf, TmaMatrix):
-            rows = int(leaf.rows) * (batch if isinstance(leaf.pointer, Stored) else 1)
+            rows = evaluate(leaf.rows, at)
             sizes = {"itemsize": leaf.dtype.itemsize, "width": int(leaf.width), "pitch": int(leaf.pitch)}
             return {"offset": offsets[leaf.pointer], "matrix": {"rows": rows, "tile": leaf.tile, **sizes}}
-        return {"offset": offsets[leaf]} if isinstance(leaf, Stored | Packed) else int(leaf)
+        return {"offset": offsets[leaf]} if isinstance(leaf, Stored | Packed) else evaluate(leaf, at) % 2**32
 
-    arguments = list(map(value, passed((job.arguments, job.rows))))
-    return [[*arguments, *run_arguments(turn, {"offset": 0}), batch] for turn in range(_turns(end))]
+    arguments = list(map(value, passed(job.arguments)))
+    return [
+        [*arguments, *run_arguments(turn, {"offset": 0}), evaluate(job.row_factors[1], at)]
+        for turn in range(_turns(end))
+    ]
 
 
 @functools.cache

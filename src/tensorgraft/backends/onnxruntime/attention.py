@@ -23,20 +23,20 @@ def fused(emit: Nodes, factors: Sequence[Placed], mask: ir.Value | None, layer: 
     if mask is None and (queries == keys or not layer.causal):
         return Placed(_operator(emit, layer, [query, key, value]), shape)
     if layer.causal:
-        mask = emit("Where", np.tri(queries, keys, dtype=bool), mask or _ZERO, _NEVER)
-    whole = emit("Expand", mask, integers(1, 1, 1, keys))
+        mask = emit("Where", emit.triangle(queries, keys), mask or _ZERO, _NEVER)
+    whole = emit("Expand", mask, emit.sizes(1, 1, 1, keys))
 
     def masked() -> ir.Value:
         # Keys at the end that no query sees, as in a padded batch, are cut off.
         best = emit.reduce("ReduceMax", whole, 3)
         hidden = emit("Less", emit("Sub", whole, best), _HIDING)
-        counts = emit("Where", hidden, np.int32(0), np.arange(1, keys + 1, dtype=np.int32))
+        counts = emit("Where", hidden, np.int32(0), emit("Add", emit.arange(keys, np.int32), np.int32(1)))
         end = emit.cast(emit.reshape(emit("ReduceMax", counts), (1,)), np.int64)
         cut = [(key, 1), (value, 1), (whole, 3)]
         *seen, bias = (emit("Slice", x, integers(0), end, integers(axis)) for x, axis in cut)
         sees = emit("Greater", best, _NEVER)
         bias = emit("Where", sees, bias, _ZERO) if layer.guarded else bias
-        mixed = _operator(emit, layer, [query, *seen], emit("Expand", bias, integers(queries, 1)))
+        mixed = _operator(emit, layer, [query, *seen], emit("Expand", bias, emit.sizes(queries, 1)))
         if not layer.guarded:
             return mixed
         by_head = emit.reshape(mixed, (*shape[:2], layer.heads, channels // layer.heads))

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.onnxruntime.graft import export, graft
-from tensorgraft.ir.family import Family
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition
 from tensorgraft.quantize.precision import Precision, Precisions
@@ -22,12 +21,6 @@ class _OnnxBackend(Backend):
 
     def compile(self, programs: Sequence[Program], **options: Any) -> list[Plan]:
         assert not programs
-        return []
-
-    def compile_for_lengths(
-        self, families: Sequence[Family], served: range, usual: int, **options: Any
-    ) -> list[Plan]:
-        assert not families
         return []
 
 

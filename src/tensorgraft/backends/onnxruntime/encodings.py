@@ -63,7 +63,7 @@ class Clamped:
 
 def clamped(epilogue: Expression, output: Tensor) -> Clamped:
     """Take the clamps off the end of an epilogue. Rounding is monotonic, so they may come after it."""
-    low, high = np.full(output.channels, -128, np.int8), np.full(output.channels, 127, np.int8)
+    low, high = np.full(output.features, -128, np.int8), np.full(output.features, 127, np.int8)
     while isinstance(epilogue, Apply) and epilogue.operator in ("Max", "Min"):
         inner, bound = sorted(epilogue.operands, key=lambda operand: isinstance(operand, Constant))
         if not isinstance(bound, Constant) or bound.value.ndim > 1:

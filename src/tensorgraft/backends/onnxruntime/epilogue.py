@@ -8,13 +8,11 @@ import onnx_ir as ir
 
 from tensorgraft.backends.onnxruntime.nodes import Nodes
 from tensorgraft.graph.opset import CONTRIB
-from tensorgraft.ir.expression import RESULT, Apply, Constant, Expression, Load, Operator, Result, walk
+from tensorgraft.ir.expression import RESULT, Apply, Constant, Expression, Leaf, Operator, walk
 from tensorgraft.ir.passes.activations import spelled_out
 
 
-def write(
-    emit: Nodes, epilogue: Expression, leaf: Callable[[Result | Load | Constant], ir.Value]
-) -> ir.Value:
+def write(emit: Nodes, epilogue: Expression, leaf: Callable[[Leaf], ir.Value]) -> ir.Value:
     """The nodes that an activation replaces are written too, and are left for pruning."""
     values: dict[Expression, ir.Value] = {}
     for node in walk(epilogue):
@@ -42,7 +40,7 @@ def _gelu(emit: Nodes, operator: Operator, x: ir.Value) -> ir.Value:
     return write(emit, spelled_out(operator, RESULT), partial(_in_gelu, emit, x))
 
 
-def _in_gelu(emit: Nodes, x: ir.Value, leaf: Result | Load | Constant) -> ir.Value:
+def _in_gelu(emit: Nodes, x: ir.Value, leaf: Leaf) -> ir.Value:
     return emit.constant(leaf.value) if isinstance(leaf, Constant) else x
 
 

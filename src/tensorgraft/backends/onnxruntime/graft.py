@@ -58,7 +58,7 @@ def _rewritten(
 ) -> HostModel:
     model = model.clone()
     graph, editor = model.graph, Editor(model.graph)
-    emit = Nodes(editor.names, model.opset_imports[""], contrib=flavour is not QdqWriter)
+    emit = Nodes(editor, model.opset_imports[""], contrib=flavour is not QdqWriter)
     values = ir.convenience.create_value_mapping(graph)
     written: dict[str, ir.Value] = {}
     tapped: dict[str, ir.Value] = {}

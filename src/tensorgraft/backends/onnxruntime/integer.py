@@ -14,18 +14,18 @@ from tensorgraft.backends.onnxruntime import movement, windows
 from tensorgraft.backends.onnxruntime.encodings import clamped, factors, shifted_bias, uniform
 from tensorgraft.backends.onnxruntime.integer_gemm import ONE
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
-from tensorgraft.backends.onnxruntime.nodes import integers
 from tensorgraft.backends.onnxruntime.simulator import Simulator
 from tensorgraft.backends.onnxruntime.stem import Correlation, aligned
 from tensorgraft.graph.opset import CONTRIB
 from tensorgraft.ir import phases
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import Apply, Expression, Load, Result
-from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Window
+from tensorgraft.ir.layer import MOST_SUMMED, Concat, Conv, Copy, Layer, Pointwise, Pool, Resample, Window
 from tensorgraft.ir.reference import encode
 from tensorgraft.ir.tensor import Encoding, Tensor
+from tensorgraft.shapes.dim import at_most, ceil_divide, maximum, per_sample
 
 LARGEST_BIAS = 2**30  # leaves the other half of int32 to the sum
-MOST_PIXELS = 2**23  # that int32 can sum
 
 
 class IntegerWriter(Simulator):
@@ -50,23 +50,23 @@ class IntegerWriter(Simulator):
 
     def pool(self, layer: Pool) -> Placed:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
-        zero, pixels = self._single_zero(source), layer.window.taps
+        zero, pixels = self._single_zero(source), source.image[1] * source.image[2]
         if (
             zero is None
             or layer.kind == "max"
-            or not windows.is_global(layer.window, source)
-            or pixels >= MOST_PIXELS
+            or not windows.is_global(layer, source)
+            or not at_most(pixels, MOST_SUMMED)
         ):
             return super().pool(layer)
         rows = self.stored[layer.input].reshaped((source.image[0], pixels, source.channels), self.emit)
         sums = self.gemm.column_sums(rows.to(Layout.NHWC, self.emit), pixels, zero)
-        # The count stands alone, so that it can follow a free length.
-        mean = self.emit("Div", self.emit("Mul", sums, _encoding(source).scale), np.float32(pixels))
+        mean = self.emit("Div", self.emit("Mul", sums, _encoding(source).scale), self.emit.number(pixels))
         return Placed(mean, (source.image[0], 1, output.channels))
 
     def by_channel(self, op: str, placed: Placed, vector: NDArray[Any] | None) -> Placed:
         if vector is not None and _short_runs(placed):
-            vector = np.tile(vector, (placed.shape[2], 1))
+            row = self.emit("Expand", vector, self.emit.sizes(*placed.shape[2:]))
+            return placed.then(self.emit, op, row)
         return super().by_channel(op, placed, vector)
 
     def _integer(self, layer: Layer, expression: Expression) -> Placed | None:
@@ -135,8 +135,8 @@ class IntegerWriter(Simulator):
             return None
         source, (top, left) = self.tensors[layer.input], split.shift
         # At least the steps that fit in the image, since Conv cannot stop short of those.
-        fitting = np.add(source.image[1:3], split.window.before) - split.window.size + 1
-        needed = -(-(top + output.image[1]) // down), -(-(left + output.image[2]) // across)
+        fitting = [source.image[1 + a] + split.window.before[a] - split.window.size[a] + 1 for a in (0, 1)]
+        needed = ceil_divide(top + output.image[1], down), ceil_divide(left + output.image[2], across)
         vectors: list[NDArray[Any]] = [
             layer.bias,
             layer.scale,
@@ -148,7 +148,7 @@ class IntegerWriter(Simulator):
         plain = replace(layer, weight=weight, bias=bias, scale=scale, window=split.window)
         grid = replace(
             output,
-            shape=(output.image[0], *np.maximum(fitting, needed).tolist(), len(bias)),
+            shape=(output.image[0], *map(maximum, fitting, needed), len(bias)),
             encoding=Encoding(steps, zero),
         )
         if self._single_zero(source) is None or not (cells := self._integer_conv(plain, grid)):
@@ -171,20 +171,23 @@ class IntegerWriter(Simulator):
             self.tensors[layer.output],
             layer.axes[-1],
         )
+        if not isinstance(last, Taps | None):
+            return None
         channels = slice(None) if last is None else last.index[:, 0]
         fill = _unsigned(encode(np.array([layer.fill]), output))
         if not _same(Encoding(source.scale[channels], source.zero[channels]), _encoding(output)) or (
             layer.fills and not uniform(fill)
         ):
             return None
-        return movement.resample(self.emit, self.stored[layer.input], layer.axes, fill[0])
+        return movement.resample(self.emit, self.stored[layer.input], layer.axes, fill[0], output.shape)
 
     def _max_pool(self, layer: Pool) -> Placed | None:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
-        if not _same_encoding(source, output) or not windows.fits_pool_operator(layer, source, output):
+        fits = windows.is_global(layer, source) or windows.fits_pool_operator(layer, source, output)
+        if not _same_encoding(source, output) or not fits:
             return None
         image = self.image(self.stored[layer.input], source, Layout.NHWC)
-        if windows.is_global(layer.window, source):
+        if windows.is_global(layer, source):
             highest = self.emit.reduce("ReduceMax", self.emit.reduce("ReduceMax", image, 1), 2)
             return Placed(highest, output.image)
         window = windows.attributes(layer.window, source.image, output)
@@ -204,7 +207,7 @@ class IntegerWriter(Simulator):
         if op == "Mul":
             ratio_a, ratio_b = ratio_a * _encoding(b).scale, np.ones(1, np.float32)
         zero_a, zero_b, zero = map(self._single_zero, (a, b, output))
-        whole = np.broadcast_shapes(a.shape, b.shape) == output.shape
+        whole = all(size in pair for size, *pair in zip(output.shape, a.shape, b.shape, strict=True))
         if not (whole and uniform(ratio_a) and uniform(ratio_b)) or None in (zero_a, zero_b, zero):
             return None
         x, y = (self.stored[name].to(Layout.NHWC, self.emit) for name in (first, second))
@@ -213,7 +216,7 @@ class IntegerWriter(Simulator):
 
     def _gated(self, first: str, second: str, output: Tensor) -> Placed | None:
         """An int8 tensor times a small one. The scales go into the small one, which saves two passes."""
-        gate, name = sorted((first, second), key=lambda name: self.tensors[name].rows)
+        gate, name = sorted((first, second), key=lambda name: per_sample(self.tensors[name].rows))
         source = self.tensors[name]
         zero, output_zero = self._single_zero(source), self._single_zero(output)
         if source.shape != output.shape or zero is None or output_zero is None:
@@ -224,7 +227,7 @@ class IntegerWriter(Simulator):
         )
         steps = Placed(self.stored[name].to(Layout.NHWC, self.emit), source.shape)
         if _short_runs(steps):
-            ratio = self.emit("Expand", ratio, integers(*output.shape[2:]))
+            ratio = self.emit("Expand", ratio, self.emit.sizes(*output.shape[2:]))
         steps = steps.then(self.emit, "DequantizeLinear", ONE, zero).then(self.emit, "Mul", ratio)
         return steps.then(self.emit, "QuantizeLinear", ONE, output_zero)
 
@@ -235,7 +238,7 @@ class IntegerWriter(Simulator):
 
 def _short_runs(placed: Placed) -> bool:
     """ONNX Runtime broadcasts slowly over a short last axis, and quickly over a whole row of an image."""
-    return placed.layout is Layout.NHWC and len(placed.shape) == 4 and placed.shape[3] < 1024
+    return placed.layout is Layout.NHWC and len(placed.shape) == 4 and at_most(placed.shape[3], 1023)
 
 
 def _encoding(tensor: Tensor) -> Encoding:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand
 from tensorgraft.graph.opset import CONTRIB
+from tensorgraft.shapes.dim import Dim
 
 ONE = np.float32(1)
 
@@ -57,9 +58,9 @@ class IntegerGemm:
 
         return self._either_way(weight, write)
 
-    def column_sums(self, rows: ir.Value, count: int, zero: np.generic) -> ir.Value:
+    def column_sums(self, rows: ir.Value, count: Dim, zero: np.generic) -> ir.Value:
         """The sum of `rows - zero` over the `count` rows of each matrix, in float32."""
-        ones = np.ones((1, count), np.uint8)
+        ones = self.emit("Expand", np.uint8(1), self.emit.sizes(1, count))
         return self.emit("MatMulIntegerToFloat", ones, rows, ONE, ONE, np.uint8(0), zero, domain=CONTRIB)
 
     def _either_way(

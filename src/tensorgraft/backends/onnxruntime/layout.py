@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand
+from tensorgraft.shapes.dim import Dims
+
+T = TypeVar("T")
 
 
 class Layout(Enum):
@@ -22,7 +25,7 @@ class Layout(Enum):
             return tuple(range(rank))
         return (0, rank - 1, *range(1, rank - 1))
 
-    def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def shape(self, shape: Sequence[T]) -> tuple[T, ...]:
         return tuple(shape[axis] for axis in self.order(len(shape)))
 
     def constant(self, array: NDArray[Any], rank: int) -> NDArray[Any]:
@@ -37,7 +40,7 @@ class Placed:
     """An ONNX value with the elements of a tensor. It is transposed only when a reader needs that."""
 
     value: ir.Value
-    shape: tuple[int, ...]  # the tensor's, channels last
+    shape: Dims  # the tensor's, channels last
     layout: Layout = Layout.NHWC
 
     def to(self, layout: Layout, emit: Nodes) -> ir.Value:
@@ -51,7 +54,7 @@ class Placed:
         """Where the value holds this axis of the tensor."""
         return self.layout.order(len(self.shape)).index(axis)
 
-    def reshaped(self, shape: tuple[int, ...], emit: Nodes) -> "Placed":
+    def reshaped(self, shape: Dims, emit: Nodes) -> "Placed":
         if shape == self.shape:
             return self
         if (

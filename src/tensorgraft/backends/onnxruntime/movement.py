@@ -9,38 +9,46 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensorgraft.backends.onnxruntime import epilogue
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
-from tensorgraft.backends.onnxruntime.nodes import Nodes, integers
-from tensorgraft.ir.layer import Taps
+from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand, integers
+from tensorgraft.ir.axes import AxisMap, Computed, Strided, Taps
+from tensorgraft.ir.expression import Constant, Count, Expression, Leaf
+from tensorgraft.shapes.dim import Dim, Dims, per_sample
 
 
 def concat(emit: Nodes, parts: Sequence[Placed], axis: int) -> Placed:
-    largest = max(parts, key=lambda part: part.shape[axis])
+    largest = max(parts, key=lambda part: per_sample(part.shape[axis]))
     value = emit("Concat", *(part.to(largest.layout, emit) for part in parts), axis=largest.axis(axis))
     return _resized(largest, value, axis, sum(part.shape[axis] for part in parts))
 
 
-def resample(emit: Nodes, placed: Placed, axes: Sequence[Taps | None], fill: np.generic) -> Placed:
+def resample(
+    emit: Nodes, placed: Placed, axes: Sequence[AxisMap | None], fill: np.generic, shape: Dims
+) -> Placed:
     counts = [_repeats(taps, size) for taps, size in zip(axes, placed.shape, strict=True)]
     if placed.layout is Layout.NCHW and all(counts):  # a Gather along the last axis is slow
         scales = np.array(placed.layout.shape(counts), np.float32)
         nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         value = emit("Resize", placed.value, None, scales, **nearest)
-        return replace(placed, value=value, shape=tuple(np.multiply(placed.shape, counts).tolist()))
+        return replace(placed, value=value, shape=shape)
     changed = [(axis, taps) for axis, taps in enumerate(axes) if taps]
     # Fills go in last: weights along another axis must not change them.
     for axis, taps in sorted(changed, key=lambda pair: (pair[1].fills, -pair[0])):
-        value = (
-            _picked(emit, placed, axis, taps, fill)
-            if taps.weight is None
-            else _weighted(emit, placed, axis, taps)
-        )
-        placed = _resized(placed, value, axis, len(taps.index))
+        if isinstance(taps, Strided):
+            value = _strided(emit, placed, axis, taps, shape[axis])
+        elif isinstance(taps, Computed):
+            value = _computed(emit, placed, axis, taps, shape[axis], fill)
+        elif taps.weight is None:
+            value = _picked(emit, placed, axis, taps, fill)
+        else:
+            value = _weighted(emit, placed, axis, list(taps.index.T), list(taps.weight.T))
+        placed = _resized(placed, value, axis, shape[axis])
     return placed
 
 
 def from_cells(
-    emit: Nodes, cells: Placed, spread: tuple[int, int], shift: tuple[int, int], image: tuple[int, ...]
+    emit: Nodes, cells: Placed, spread: tuple[int, int], shift: tuple[int, int], image: Dims
 ) -> Placed:
     """The image whose cells of pixels lie along the channels, starting `shift` pixels into the first."""
     (images, rows, columns, _), (down, across) = cells.shape, spread
@@ -48,35 +56,77 @@ def from_cells(
     shape = images, rows * down, columns * across, image[3]
     value = emit.reshape(emit.transpose(split, (0, 1, 3, 2, 4)), shape)
     if shape != image:
-        value = emit("Slice", value, integers(*shift), integers(*np.add(shift, image[1:3])), integers(1, 2))
+        value = emit(
+            "Slice",
+            value,
+            integers(*shift),
+            emit.sizes(shift[0] + image[1], shift[1] + image[2]),
+            integers(1, 2),
+        )
     return Placed(value, image)
 
 
-def _repeats(taps: Taps | None, size: int) -> int:
+def _repeats(taps: AxisMap | None, size: Dim) -> int:
     """How often each element is repeated, or 0 if the taps do something else."""
     if taps is None:
         return 1
+    if not isinstance(taps, Taps) or not isinstance(size, int):
+        return 0
     count = len(taps.index) // size
     return count * (taps.weight is None and np.array_equal(taps.index[:, 0], np.arange(size).repeat(count)))
+
+
+def _strided(emit: Nodes, placed: Placed, axis: int, taps: Strided, length: Dim) -> ir.Value:
+    at, first = placed.axis(axis), emit.sizes(taps.first)
+    if not taps.step:
+        element = emit("Gather", placed.value, first, axis=at)
+        return emit("Expand", element, emit.sizes(length, *[1] * (len(placed.shape) - 1 - at)))
+    # Going backwards, the end counts from the back, since -1 would not mean "before the first".
+    last = taps.first + (length - 1) * taps.step
+    end = last + 1 if taps.step > 0 else last - 1 - placed.shape[axis]
+    return emit("Slice", placed.value, first, emit.sizes(end), integers(at), integers(taps.step))
+
+
+def _computed(
+    emit: Nodes, placed: Placed, axis: int, taps: Computed, length: Dim, fill: np.generic
+) -> ir.Value:
+    places = emit.arange(length, np.float32)
+
+    def leaf(node: Leaf) -> ir.Value:
+        if isinstance(node, Count):
+            return emit.number(node.size)
+        return emit.constant(node.value) if isinstance(node, Constant) else places
+
+    def column(formula: Expression) -> ir.Value:
+        return epilogue.write(emit, formula, leaf)
+
+    indices = [emit.cast(column(formula), np.int64) for formula in taps.index]
+    if taps.weight is not None:
+        return _weighted(emit, placed, axis, indices, list(map(column, taps.weight)))
+    source = _with_fill(emit, placed, axis, fill) if taps.fills else placed.value
+    return emit("Gather", source, indices[0], axis=placed.axis(axis))
+
+
+def _with_fill(emit: Nodes, placed: Placed, axis: int, fill: np.generic) -> ir.Value:
+    """The value with one more element along the axis, which an index of -1 finds."""
+    chosen = np.arange(len(placed.shape)) == placed.axis(axis)
+    return emit("Pad", placed.value, np.outer((0, 1), chosen).ravel(), fill)
 
 
 def _picked(emit: Nodes, placed: Placed, axis: int, taps: Taps, fill: np.generic) -> ir.Value:
     """Gather can do it all, but along the last axis it moves one element at a time."""
     index, size, at = taps.index[:, 0].astype(np.int64), placed.shape[axis], placed.axis(axis)
     chosen = np.arange(len(placed.shape)) == at
-    if border := _border(index, size):
+    if isinstance(size, int) and (border := _border(index, size)):
         mode, amounts = border
         return emit("Pad", placed.value, np.outer(amounts, chosen).ravel(), fill, mode=mode)
-    if taps.fills:  # an index of -1 finds the last element
-        return emit(
-            "Gather", emit("Pad", placed.value, np.outer((0, 1), chosen).ravel(), fill), index, axis=at
-        )
-    if np.array_equal(index, np.tile(np.arange(size), len(index) // size)):
+    if taps.fills:
+        return emit("Gather", _with_fill(emit, placed, axis, fill), index, axis=at)
+    if isinstance(size, int) and np.array_equal(index, np.tile(np.arange(size), len(index) // size)):
         return emit("Tile", placed.value, np.where(chosen, len(index) // size, 1))
     steps = np.unique(np.diff(index)) if len(index) > 1 else integers(1)
     if len(steps) == 1 and steps[0]:
-        end = index[-1] + 1 if steps[0] > 0 else index[-1] - 1 - size
-        return emit("Slice", placed.value, index[:1], integers(end), integers(at), steps)
+        return _strided(emit, placed, axis, Strided(int(index[0]), int(steps[0])), len(index))
     return emit("Gather", placed.value, index, axis=at)
 
 
@@ -91,16 +141,17 @@ def _border(index: NDArray[np.int64], size: int) -> tuple[str, tuple[int, int]] 
     return None
 
 
-def _weighted(emit: Nodes, placed: Placed, axis: int, taps: Taps) -> ir.Value:
-    assert taps.weight is not None
+def _weighted(
+    emit: Nodes, placed: Placed, axis: int, indices: Sequence[Operand], weights: Sequence[Operand]
+) -> ir.Value:
     at = placed.axis(axis)
-    shape = (-1, *[1] * (len(placed.shape) - 1 - at))
+    shape = integers(-1, *[1] * (len(placed.shape) - 1 - at))
     terms = (
-        emit("Mul", emit("Gather", placed.value, index, axis=at), weight.reshape(shape))
-        for index, weight in zip(taps.index.T, taps.weight.T, strict=True)
+        emit("Mul", emit("Gather", placed.value, index, axis=at), emit("Reshape", weight, shape))
+        for index, weight in zip(indices, weights, strict=True)
     )
     return functools.reduce(functools.partial(emit, "Add"), terms)
 
 
-def _resized(like: Placed, value: ir.Value, axis: int, size: int) -> Placed:
+def _resized(like: Placed, value: ir.Value, axis: int, size: Dim) -> Placed:
     return replace(like, value=value, shape=(*like.shape[:axis], size, *like.shape[axis + 1 :]))

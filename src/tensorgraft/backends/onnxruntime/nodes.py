@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 
-from tensorgraft.graph.editor import Names
+from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.opset import AXES_AS_INPUT
+from tensorgraft.graph.size_nodes import SizeNodes
+from tensorgraft.shapes.dim import Dim, at_most, ceil_divide
 
 Operand = ir.Value | NDArray[Any] | np.generic | None
 
@@ -16,8 +18,9 @@ Operand = ir.Value | NDArray[Any] | np.generic | None
 class Nodes:
     """Collects nodes in running order. NumPy operands become initializers."""
 
-    def __init__(self, names: Names, opset: int, *, contrib: bool = True) -> None:
-        self.names = names
+    def __init__(self, editor: Editor, opset: int, *, contrib: bool = True) -> None:
+        self.names = editor.names
+        self._sizes = SizeNodes(editor)
         self.opset = opset
         self.contrib = contrib  # whether ONNX Runtime's own operators may be used
         self.nodes: list[ir.Node] = []
@@ -55,9 +58,36 @@ class Nodes:
     def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
         return value if list(order) == sorted(order) else self("Transpose", value, perm=list(order))
 
-    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-        """The first axis takes whatever is left, so it follows the batch."""
-        return self("Reshape", value, integers(-1, *shape[1:]))
+    def reshape(self, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
+        return self("Reshape", value, self._sizes.target(shape))
+
+    def sizes(self, *dims: Dim) -> ir.Value:
+        return self._sizes.vector(dims)
+
+    def number(self, size: Dim) -> ir.Value:
+        """A size as a float32 scalar."""
+        return self.cast(self._sizes.scalar(size), np.float32)
+
+    def arange(self, size: Dim, dtype: type[np.generic] = np.int64) -> ir.Value:
+        if isinstance(size, int):
+            return self.constant(np.arange(size).astype(dtype))
+        return self.cast(self("Range", np.int64(0), self._sizes.scalar(size), np.int64(1)), dtype)
+
+    def triangle(self, rows: Dim, columns: Dim) -> ir.Value:
+        """True on and below the diagonal."""
+        return self("LessOrEqual", self.arange(columns), self("Unsqueeze", self.arange(rows), integers(1)))
+
+    def table(self, array: NDArray[Any], shape: Sequence[Dim]) -> ir.Value:
+        """A constant that broadcasts to this shape, as `ir/tables.py` defines for free sizes."""
+        value = self.constant(array)
+        for axis in range(-array.ndim, 0):
+            if (size := array.shape[axis]) not in (1, shape[axis]):
+                if not at_most(shape[axis], size):
+                    repeats: list[Dim] = [1] * array.ndim
+                    repeats[axis] = ceil_divide(shape[axis], size)
+                    value = self("Tile", value, self.sizes(*repeats))
+                value = self("Slice", value, integers(0), self.sizes(shape[axis]), integers(axis))
+        return value
 
 
 def integers(*values: int) -> NDArray[np.int64]:

@@ -1,6 +1,5 @@
 """The CPU's side of `backends.non_finite`: a flag for each sample that is 0, or NaN if it failed."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from tensorgraft.backends.non_finite import Check, is_real
 from tensorgraft.backends.onnxruntime.layout import Placed
 from tensorgraft.backends.onnxruntime.nodes import Nodes
 from tensorgraft.ir.program import Program
+from tensorgraft.shapes.dim import product
 
 
 class Checks:
@@ -39,4 +39,4 @@ class Checks:
         return placed
 
     def _by_sample(self, placed: Placed, check: Check) -> ir.Value:
-        return self._emit.reshape(placed.value, (-1, math.prod(placed.shape) // check.samples))
+        return self._emit.reshape(placed.value, (check.samples, product(placed.shape) // check.samples))

@@ -1,6 +1,5 @@
 """Any backend's arithmetic, on the operators that ONNX Runtime is quickest with where those are exact."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -14,6 +13,7 @@ from tensorgraft.backends.onnxruntime.layout import Layout, Placed
 from tensorgraft.backends.onnxruntime.writer import Writer
 from tensorgraft.ir.layer import Attention, Conv, Normalise
 from tensorgraft.ir.tensor import INT8
+from tensorgraft.shapes.dim import product
 
 
 class Simulator(Writer):
@@ -40,7 +40,7 @@ class Simulator(Writer):
 
     def normalise(self, rows: Placed, layer: Normalise, affine: transformers.Affine) -> Placed:
         # In rank 3, ONNX Runtime would fuse it with the sum before it, which takes five times as long.
-        shape = (math.prod(rows.shape[:-1]), 1, 1, rows.shape[-1])
+        shape = (product(rows.shape[:-1]), 1, 1, rows.shape[-1])
         return super().normalise(
             Placed(self.emit.reshape(rows.to(Layout.NHWC, self.emit), shape), shape), layer, affine
         )

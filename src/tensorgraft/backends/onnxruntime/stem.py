@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
 from tensorgraft.backends.onnxruntime.nodes import Nodes, integers
 from tensorgraft.ir.layer import Window
+from tensorgraft.shapes.dim import Dim
 
 LANES = 4
 _DEEPER_TAPS = 1.4  # how many more products in the same time, when a tap has more than four channels
@@ -22,7 +23,7 @@ class Correlation:
     pixels: int = 1  # how many neighbouring output pixels each step gives, their channels side by side
 
 
-def aligned(dense: Correlation, output_width: int, emit: Nodes) -> Correlation:
+def aligned(dense: Correlation, output_width: Dim, emit: Nodes) -> Correlation:
     """The same sums over a multiple of four channels, by whichever way is quicker."""
     if dense.weight.shape[3] % LANES == 0:
         return dense
@@ -39,9 +40,9 @@ def _with_spare_channels(dense: Correlation, emit: Nodes) -> Correlation:
     )
 
 
-def _over_cells(dense: Correlation, output_width: int, emit: Nodes) -> Correlation | None:
+def _over_cells(dense: Correlation, output_width: Dim, emit: Nodes) -> Correlation | None:
     """Neighbouring pixels of a row count as one cell. With the channels last, that moves no data."""
-    window, (images, height, width, channels) = dense.window, dense.image.shape
+    window, (images, height, width, _), channels = dense.window, dense.image.shape, dense.weight.shape[3]
     stride = window.stride[1]
     cell = math.lcm(LANES // math.gcd(LANES, channels), stride)
     pixels, cells_before = cell // stride, -(-window.before[1] // cell)

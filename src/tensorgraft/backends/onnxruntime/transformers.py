@@ -49,7 +49,7 @@ def attention(emit: Nodes, factors: Sequence[Placed], mask: ir.Value | None, lay
     scores = emit("Mul", scores, np.float32(layer.scale))
     scores = scores if mask is None else emit("Add", scores, mask)
     if layer.causal:
-        scores = emit("Where", np.tri(query.shape[1], key.shape[1], dtype=bool), scores, np.float32(-np.inf))
+        scores = emit("Where", emit.triangle(query.shape[1], key.shape[1]), scores, np.float32(-np.inf))
     weights = emit("Softmax", scores, axis=-1)
     if layer.guarded:
         weights = emit("Where", emit("IsNaN", weights), np.float32(0), weights)

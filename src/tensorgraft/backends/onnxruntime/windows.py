@@ -5,25 +5,41 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand, integers
 from tensorgraft.ir.layer import Conv, Pool, Window
 from tensorgraft.ir.tensor import Tensor
+from tensorgraft.shapes.dim import Dim, all_fixed, fixed
+from tensorgraft.shapes.guards import simplified
 
 
-def is_global(window: Window, source: Tensor) -> bool:
-    return window.size == source.image[1:3] and not window.padded and window.dilation == (1, 1)
+def is_global(pool: Pool, source: Tensor) -> bool:
+    window = pool.window
+    return pool.whole or (
+        window.size == source.image[1:3] and not window.padded and window.dilation == (1, 1)
+    )
 
 
-def pads(window: Window, image: Sequence[int], output: Tensor) -> list[int]:
+def pads(window: Window, image: Sequence[Dim], output: Tensor) -> list[int]:
     """The padding on each side, in ONNX's order, with a last window's overhang counted in."""
-    places = (window.places(axis, output.image[1 + axis]) for axis in (0, 1))
-    reach = (int(p.max()) + 1 - size for p, size in zip(places, image[1:3], strict=True))
-    return [*window.before, *map(max, window.after, reach)]
+    return [
+        *window.before,
+        *(_after(window, axis, image[1 + axis], output.image[1 + axis]) for axis in (0, 1)),
+    ]
 
 
-def attributes(window: Window, image: Sequence[int], output: Tensor) -> dict[str, Any]:
+def _after(window: Window, axis: int, size: Dim, steps: Dim) -> int:
+    """The least padding at the end, from the window's own up, that gives so many steps at every size."""
+    stride, after = window.stride[axis], window.after[axis]
+    reach = (window.size[axis] - 1) * window.dilation[axis] + 1
+    for padding in range(after, after + stride + reach):
+        missing = simplified(steps - (size + window.before[axis] + padding - reach) // stride - 1)
+        if isinstance(missing, int) and missing <= 0:
+            return padding
+    return max(after, fixed(simplified((steps - 1) * stride + reach - window.before[axis] - size)))
+
+
+def attributes(window: Window, image: Sequence[Dim], output: Tensor) -> dict[str, Any]:
     plain = {"kernel_shape": window.size, "strides": window.stride, "pads": pads(window, image, output)}
     return plain if window.dilation == (1, 1) else plain | {"dilations": window.dilation}
 
@@ -36,13 +52,14 @@ def transposed_conv(
     if groups == 1:
         weight = emit("Transpose", flipped, perm=[1, 0, 2, 3])
     else:
-        by_group = emit("Reshape", flipped, integers(groups, -1, source.channels // groups, window.taps))
+        by_group = emit("Reshape", flipped, integers(groups, -1, source.features // groups, window.taps))
         weight = emit.reshape(
-            emit.transpose(by_group, [0, 2, 1, 3]), (-1, output.channels // groups, *window.size)
+            emit.transpose(by_group, [0, 2, 1, 3]), (-1, output.features // groups, *window.size)
         )
     reach = np.subtract(window.size, 1) * window.dilation
     first = reach - window.before
-    last = np.subtract(source.image[1:3], 1) * window.spread + 1 + reach - first - output.image[1:3]
+    sizes = zip(source.image[1:3], window.spread, output.image[1:3], strict=True)
+    last = reach - first + all_fixed(simplified((old - 1) * gap + 1 - new) for old, gap, new in sizes)
     return emit(
         "ConvTranspose", image, weight, bias, group=groups, strides=window.spread, dilations=window.dilation,
         pads=[*first.tolist(), *last.clip(min=0).tolist()], output_padding=(-last).clip(min=0).tolist(),
@@ -58,10 +75,10 @@ def fits_pool_operator(layer: Pool, source: Tensor, output: Tensor) -> bool:
 
 
 def pool(emit: Nodes, image: ir.Value, layer: Pool, source: Tensor, output: Tensor) -> ir.Value:
+    if is_global(layer, source):
+        return emit("GlobalMaxPool" if layer.kind == "max" else "GlobalAveragePool", image)
     window = attributes(layer.window, source.image, output)
     fits = fits_pool_operator(layer, source, output)
-    if is_global(layer.window, source):
-        return emit("GlobalMaxPool" if layer.kind == "max" else "GlobalAveragePool", image)
     if layer.kind == "max":
         if not fits:
             top, left, bottom, right = window.pop("pads")
@@ -69,15 +86,11 @@ def pool(emit: Nodes, image: ir.Value, layer: Pool, source: Tensor, output: Tens
         return emit("MaxPool", image, **window)
     if fits:
         return emit("AveragePool", image, count_include_pad=int(layer.count_padding), **window)
-    ones = np.ones((source.channels, 1, *layer.window.size), np.float32)
-    total = emit("Conv", image, ones, group=source.channels, **window)
-    counts = np.outer(*(_counts(layer, source, output, axis) for axis in (0, 1)))
-    return emit("Div", total, counts.astype(np.float32))
-
-
-def _counts(layer: Pool, source: Tensor, output: Tensor, axis: int) -> NDArray[np.int64]:
-    places, size = layer.window.places(axis, output.image[1 + axis]), source.image[1 + axis]
-    counted = (
-        places < size + layer.window.after[axis] if layer.count_padding else (places >= 0) & (places < size)
-    )
-    return np.asarray(counted.sum(1))
+    ones = np.ones((source.features, 1, *layer.window.size), np.float32)
+    total = emit("Conv", image, ones, group=source.features, **window)
+    # The divisor is the same sum over ones, which stand in the padding too if that counts.
+    counted = np.array([*layer.window.before, *layer.window.after]) * layer.count_padding
+    sizes = (size + int(counted[axis::2].sum()) for axis, size in enumerate(source.image[1:3]))
+    window["pads"] = (window["pads"] - counted).tolist()
+    pixels = emit("Expand", np.float32(1), emit.sizes(1, 1, *sizes))
+    return emit("Div", total, emit("Conv", pixels, ones[:1], **window))

@@ -1,10 +1,9 @@
 """Any program as standard ONNX: each layer reads real values, computes in float32, and rounds its output."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, assert_never
 
 import numpy as np
 import onnx_ir as ir
@@ -14,15 +13,16 @@ from tensorgraft.backends.non_finite import find_checks
 from tensorgraft.backends.onnxruntime import epilogue, movement, transformers, windows
 from tensorgraft.backends.onnxruntime.encodings import clamped, factors, shifted_bias
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
-from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand, integers
+from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand
 from tensorgraft.backends.onnxruntime.non_finite import Checks
-from tensorgraft.ir.expression import Constant, Expression, Load, Result, loads
+from tensorgraft.ir.expression import Constant, Count, Expression, Leaf, Load, Result, loads
 from tensorgraft.ir.layer import (
     Attention,
     Composite,
     Concat,
     Conv,
     Copy,
+    Iota,
     Layer,
     Lookup,
     MatMul,
@@ -31,10 +31,13 @@ from tensorgraft.ir.layer import (
     Pool,
     Reduce,
     Resample,
+    Take,
+    kind_of,
 )
 from tensorgraft.ir.operators.table import dims
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, FLOAT32, INT8, Tensor
+from tensorgraft.shapes.dim import Dims, product
 
 # ONNX Runtime moves a DequantizeLinear past these.
 _PASS_SCALES_ON = ("Gather", "MaxPool", "Reshape", "Resize", "Slice", "Tile", "Transpose")
@@ -72,7 +75,7 @@ class Writer:
         ):
             expression = bounded.expression
         if isinstance(layer, Normalise):
-            affine, expression = transformers.leading_affine(expression, output.channels)
+            affine, expression = transformers.leading_affine(expression, output.features)
             rows = self.evaluate(layer.operand, None, output.shape)
             result: Placed | None = self.normalise(rows, layer, affine)
         else:
@@ -85,35 +88,43 @@ class Writer:
 
     def result(self, layer: Layer) -> Placed | None:
         """What the layer computes before its epilogue."""
-        match layer:
+        shape = self.tensors[layer.output].shape
+        match known := kind_of(layer):
             case Conv():
-                return self.conv(layer)
+                return self.conv(known)
             case Pool():
-                return self.pool(layer)
+                return self.pool(known)
             case Copy():
-                return self.real(layer.input).permuted(layer.order, self.emit)
+                return self.real(known.input).permuted(known.order, self.emit)
             case Resample():
                 return movement.resample(
-                    self.emit, self.real(layer.input), layer.axes, np.float32(layer.fill)
+                    self.emit, self.real(known.input), known.axes, np.float32(known.fill), shape
                 )
             case Concat():
-                return movement.concat(self.emit, [self.real(name) for name in layer.inputs], layer.axis)
+                return movement.concat(self.emit, [self.real(name) for name in known.inputs], known.axis)
             case Reduce():
-                return self._reduce(layer)
+                return self._reduce(known)
             case MatMul():
-                return self._matmul(layer)
+                return self._matmul(known)
             case Attention():
-                return self._attention(layer)
+                return self._attention(known)
             case Lookup():
-                indices = [self.stored[name].to(Layout.NHWC, self.emit) for name in layer.indices]
+                indices = [self.stored[name].to(Layout.NHWC, self.emit) for name in known.indices]
+                return Placed(transformers.look_up(self.emit, indices, known), shape)
+            case Take():
+                given = self.real(known.input), self.evaluate(known.places, None, shape)
+                data, places = (placed.to(Layout.NHWC, self.emit) for placed in given)
                 return Placed(
-                    transformers.look_up(self.emit, indices, layer), self.tensors[layer.output].shape
+                    self.emit("GatherElements", data, self.emit.cast(places, np.int64), axis=-1), shape
                 )
+            case Iota():
+                return Placed(self.emit.arange(shape[0], np.float32), shape)
             case Composite():
-                return self._composite(layer)
-            case Pointwise():
+                return self._composite(known)
+            case Pointwise() | Normalise():  # a normalisation takes a part of its epilogue, in `layer`
                 return None
-        raise NotImplementedError(f"There is no ONNX form of a {type(layer).__name__} layer.")
+            case _:
+                assert_never(known)
 
     def zero_point(self, zero: int) -> np.generic:
         """An int8 value, in the type that holds int8 tensors."""
@@ -233,28 +244,30 @@ class Writer:
         self,
         expression: Expression,
         result: Placed | None,
-        shape: tuple[int, ...],
+        shape: Dims,
         on_load: Callable[[Placed, str], Placed] = lambda placed, name: placed,
     ) -> Placed:
         loaded = {name: on_load(self.real(name), name) for name in loads(expression)}
         whole = [placed for placed in (result, *loaded.values()) if placed and placed.shape == shape]
         layout = whole[0].layout if whole else Layout.NHWC
 
-        def leaf(node: Result | Load | Constant) -> ir.Value:
+        def leaf(node: Leaf) -> ir.Value:
             if isinstance(node, Constant):
-                return self._constant(layout.constant(node.value, len(shape)))
+                return self.emit.table(layout.constant(node.value, len(shape)), layout.shape(shape))
+            if isinstance(node, Count):
+                return self.emit.number(node.size)
             placed = loaded[node.tensor] if isinstance(node, Load) else result
             assert placed is not None, "a Pointwise layer has no result"
             return placed.to(layout, self.emit)
 
         value = epilogue.write(self.emit, expression, leaf)
         if not whole:
-            value = self.emit("Expand", value, self._grown(layout.shape(shape)))
+            value = self.emit("Expand", value, self.emit.sizes(*layout.shape(shape)))
         return Placed(value, shape, layout)
 
     def _reduce(self, layer: Reduce) -> Placed:
         before, after = layer.shape[: layer.axes.start], layer.shape[layer.axes.stop :]
-        length = math.prod(layer.shape[axis] for axis in layer.axes)
+        length = product(layer.shape[axis] for axis in layer.axes)
         runs = self.evaluate(layer.operand, None, layer.shape).reshaped((*before, length, *after), self.emit)
         axis = runs.axis(len(before))
         if layer.kind.startswith("arg"):
@@ -271,13 +284,18 @@ class Writer:
         return Placed(self.emit("MatMul", *factors), shape)
 
     def _attention(self, layer: Attention) -> Placed:
-        def leaf(node: Result | Load | Constant) -> ir.Value:
+        def leaf(node: Leaf) -> ir.Value:
             assert not isinstance(node, Result)
             if isinstance(node, Load):
                 return self.real(node.tensor).to(Layout.NHWC, self.emit)
-            return self._constant(node.value)
+            return (
+                self.emit.number(node.size)
+                if isinstance(node, Count)
+                else self.emit.table(node.value, scores)
+            )
 
         factors = [self.real(name) for name in (layer.query, layer.key, layer.value)]
+        scores = factors[0].shape[0], layer.heads, factors[0].shape[1], factors[1].shape[1]
         mask = None if layer.mask is None else epilogue.write(self.emit, layer.mask, leaf)
         return self.attend(factors, mask, layer)
 
@@ -297,24 +315,6 @@ class Writer:
         return (
             Placed(value, dims(node.outputs[0])).reshaped(shape, self.emit).permuted(layer.order, self.emit)
         )
-
-    def _constant(self, array: NDArray[np.float32]) -> ir.Value:
-        if self.program.batched and array.ndim > 1 and len(array) > 1:
-            return self.emit("Tile", array, self._grown([1] * array.ndim))
-        return self.emit.constant(array)
-
-    def _grown(self, shape: Sequence[int]) -> Operand:
-        """The shape with its first size multiplied by the batch."""
-        if not self.program.batched:
-            return integers(*shape)
-        first = self.emit("Mul", self._batch, integers(shape[0]))
-        return self.emit("Concat", first, integers(*shape[1:]), axis=0)
-
-    @cached_property
-    def _batch(self) -> ir.Value:
-        first = self.stored[self.program.inputs[0]]
-        size = self.emit("Gather", self.emit("Shape", first.value), integers(0))
-        return self.emit("Div", size, integers(first.shape[0]))
 
 
 def _just_dequantized(value: ir.Value | None) -> bool:

@@ -1,5 +1,7 @@
 """`tensorgraft build`."""
 
+import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -40,29 +42,34 @@ def build(
     lean: Annotated[bool, Option("--lean", help="Leave the float weights out of the file.")] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Compile a model into an engine file."""
+    """Compile a model into an engine file, or bring an engine file of an older format up to date."""
     from tensorgraft.cli.arrays import read_inputs
+    from tensorgraft.runtime.engine.archive import is_engine_file
 
     unchecked: dict[str, Any] = {"precision": precision, "method": method, "metric": metric}
     with producing(output), working("Building"):
-        engine = tg.compile(
-            o.model(model, tag, signature),
-            read_inputs(example) if example else None,
-            calibration=calibration,
-            device=device,
-            target=target,
-            shapes=o.shapes(shape),
-            inputs=input_tensor,
-            outputs=output_tensor,
-            min_segment_size=min_segment_size,
-            check=check and (check_data or True),
-            exclude_ops=exclude_op or (),
-            exclude_nodes=exclude_node or (),
-            layer_precisions=o.pins(pin),
-            tolerance=tolerance,
-            preprocessing=o.preprocessing(resize, crop, mean, std),
-            uint8_images=uint8_images,
-            **unchecked,
+        engine = (
+            _reopened(model, device)
+            if is_engine_file(model)
+            else tg.compile(
+                o.model(model, tag, signature),
+                read_inputs(example) if example else None,
+                calibration=calibration,
+                device=device,
+                target=target,
+                shapes=o.shapes(shape),
+                inputs=input_tensor,
+                outputs=output_tensor,
+                min_segment_size=min_segment_size,
+                check=check and (check_data or True),
+                exclude_ops=exclude_op or (),
+                exclude_nodes=exclude_node or (),
+                layer_precisions=o.pins(pin),
+                tolerance=tolerance,
+                preprocessing=o.preprocessing(resize, crop, mean, std),
+                uint8_images=uint8_images,
+                **unchecked,
+            )
         )
         engine.save(output, lean=lean)
     try:
@@ -71,3 +78,9 @@ def build(
         show(f"Wrote {output}. {o.NOT_BUILT}", {"notes": [o.NOT_BUILT]}, as_json=as_json)
     else:
         show(f"{summary}\n\nWrote {output}", summary.to_json(), as_json=as_json)
+
+
+def _reopened(path: Path, device: str) -> "tg.Engine":
+    """Saving it builds again for each of its targets, so it matters little where it would run."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return tg.load(path, device)

@@ -8,11 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.graph.macs import count_macs
+from tensorgraft.graph.symbols import SymbolicInputs
 from tensorgraft.ir.layer import Conv, InputLayer, Layer, MatMul
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32
 from tensorgraft.partition.onnx import Part
-from tensorgraft.summary import Fallback, FusedLayer, Segment
+from tensorgraft.shapes.dim import UNBOUNDED
+from tensorgraft.summary import Fallback, FreeSize, FusedLayer, Segment
 
 _PRECISIONS = {
     "float8_e4m3fn": "fp8",
@@ -37,6 +39,28 @@ def segment(part: Part, program: Program) -> Segment:
         if layer.nodes
     )
     return Segment(len(part.nodes), program.inputs, program.outputs, layers)
+
+
+def free_sizes(inputs: SymbolicInputs, *, unguarded: bool) -> dict[str, Any]:
+    """The fields of a summary that say which shapes a build serves."""
+    symbols = inputs.scope.symbols
+    if unguarded:
+        shapes = {
+            name: tuple(d if isinstance(d, int) else str(d) for d in s) for name, s in inputs.shapes.items()
+        }
+        return {
+            "shapes": shapes,
+            "sizes": {s.name: FreeSize(min(s.usual, 1), s.usual, None) for s in symbols},
+        }
+    served = inputs.served()
+    return {
+        "shapes": {spec.name: spec.shape for spec in served.inputs if spec.shape is not None},
+        "sizes": {
+            s.name: FreeSize(s.low, s.usual, None if s.high >= UNBOUNDED else s.high) for s in inputs.free
+        },
+        "guards": served.guards,
+        "fixed": inputs.reasons_fixed(),
+    }
 
 
 def layer_precision(program: Program, layer: Layer) -> str:

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from tensorgraft.graph.symbols import Ranges
 from tensorgraft.quantize.scaling.ranges import Method
-from tensorgraft.runtime.inputs import Shape
-
-Ranges = Mapping[str, tuple[Shape, Shape]]  # the smallest and largest shapes of each input that declares them
 
 
 @dataclass(frozen=True)
@@ -18,6 +16,8 @@ class Options:
     method: Method = "auto"
     batches: tuple[int, int, int] = (1, 1, 128)  # the smallest, usual and largest to tune for
     ranges: Ranges = field(default_factory=dict)
+    fixed_batch: bool = False  # whether the ranges give the batch equal bounds
+    tune_range: bool = True  # if not, tactics are chosen for the usual sizes alone
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:

@@ -1,8 +1,7 @@
 """A clean model with all that was decided about it: enough to build it again anywhere, without the data."""
 
 import json
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self
@@ -13,15 +12,12 @@ from tensorgraft.backends.base import Segments, Steps
 from tensorgraft.backends.onnxruntime.graft import graft
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building import describe
-from tensorgraft.compiler.building.lengths import Reach
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.outline import Outline, outline
+from tensorgraft.compiler.building.tuning import tuning_points
 from tensorgraft.compiler.building.verdicts import carried_over
-from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
-from tensorgraft.graph.lengths import NotUniform
 from tensorgraft.graph.signature import signature
-from tensorgraft.ir.family import Family
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32, Tensor
 from tensorgraft.quantize.calibration import Calibration
@@ -29,8 +25,9 @@ from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.runtime.inputs import Shapes
-from tensorgraft.runtime.plan import Kernel, Plan
-from tensorgraft.runtime.variant import Blob, Variant
+from tensorgraft.runtime.plan import Plan
+from tensorgraft.runtime.variant import UNNAMED, Blob, Variant
+from tensorgraft.shapes.dim import BATCH
 from tensorgraft.summary import Check, Fallback, Summary
 
 if TYPE_CHECKING:
@@ -49,73 +46,15 @@ class Recipe:
     scales: Scales | None = None
     precisions: Precisions = field(default_factory=lambda: Precisions(None))
     host_only: bool = False  # whether the host alone was found to be faster than the segmented model
-    target: str = "cpu"  # what `check`, `notes` and `stock` are for
+    target: str = "cpu"  # what `check` and `notes` are for
     check: Check = NO_DATA
     notes: tuple[str, ...] = ()
-    stock: Mapping[str, Kernel] | None = None  # kernels for any size, so that a new shape compiles nothing
-    # Why no variant serves many lengths, for each target where finding that out took builds.
-    _rigid: dict[str, str] = field(default_factory=dict, init=False)
 
     def build(self, target: str, gpu: "Gpu | None", shapes: Shapes) -> tuple[Variant, Summary]:
-        """The model for inputs of these shapes, and any other batch size and length that it leaves free."""
+        """The model for inputs of these shapes, and for all others that its guards allow."""
         cut = outline(self.model, self.options, backend_for(target), shapes)
         segments = self.quantize(cut)
-        if self.stock and target == self.target:
-            variant = self.assemble(cut, segments, target, gpu, self.stock)
-            return variant, self.summarise(cut, segments, target)
-        return self.finish(
-            cut, segments, shapes, target, gpu, partial(self.assemble, cut, segments, target, gpu)
-        )
-
-    def finish(
-        self,
-        cut: Outline,
-        segments: Segments,
-        shapes: Shapes,
-        target: str,
-        gpu: "Gpu | None",
-        fixed: Callable[[], Variant],
-    ) -> tuple[Variant, Summary]:
-        """A variant for other lengths too if there can be one, and otherwise the `fixed` one."""
-        summary = self.summarise(cut, segments, target)
-        reach = Reach.of(self.model, shapes, self.options.ranges)
-        if reach is None:
-            return fixed(), summary
-        if not segments or (cut.backend.runs_on_host and not reduced(cut, segments)):
-            return Variant(reach.inputs, self.host().steps, (1, sys.maxsize)), summary
-        try:
-            variant = self._for_lengths(reach, cut, segments, target, gpu)
-            assert variant.lengths
-            note = "One build serves every length from {} to {}.".format(*variant.lengths)
-        except NotUniform as error:
-            variant, note = fixed(), f"Each length takes a build of its own: {error}."
-        return variant, replace(summary, notes=(*summary.notes, note))
-
-    def _for_lengths(
-        self, reach: Reach, cut: Outline, segments: Segments, target: str, gpu: "Gpu | None"
-    ) -> Variant:
-        def steps_at(length: int) -> Steps:
-            if length == reach.given:
-                return self._steps(cut, segments, target)
-            other = outline(self.model, self.options, cut.backend, reach.shapes(length))
-            return self._steps(other, self.quantize(other), target)
-
-        if target in self._rigid:
-            raise NotUniform(self._rigid[target])
-        reach = reach.uniform(self.model)
-        try:
-            reach, steps = reach.steps(steps_at)
-            plans: Iterator[Plan] = iter(())
-            if families := [step for step in steps if isinstance(step, Family)]:
-                build = partial(cut.backend.compile_for_lengths, gpu=gpu, batches=self.options.batches)
-                plans = iter(build(families, reach.lengths, reach.usual))
-        except (NotUniform, InputError, CalibrationError) as error:  # it may not take the longest, for one
-            self._rigid[target] = str(error).rstrip(".")
-            raise NotUniform(self._rigid[target]) from error
-        if reach.given not in reach.lengths:
-            raise NotUniform("at this one, a tensor is empty")
-        ready = tuple(next(plans) if isinstance(step, Family) else step for step in steps)
-        return Variant(reach.inputs, ready, (reach.lengths[0], reach.lengths[-1]))
+        return self.assemble(cut, segments, target, gpu), self.summarise(cut, segments, target)
 
     def host(self) -> Variant:
         """The float model, wholly in ONNX Runtime."""
@@ -130,21 +69,36 @@ class Recipe:
             for part, program in cut.segments
         ]
 
-    def assemble(
-        self,
-        cut: Outline,
-        segments: Segments,
-        target: str,
-        gpu: "Gpu | None",
-        stock: Mapping[str, Kernel] | None = None,
-    ) -> Variant:
+    def assemble(self, cut: Outline, segments: Segments, target: str, gpu: "Gpu | None") -> Variant:
+        served = self._served(cut, segments)
+        if self._is_float_model(cut, segments):
+            return replace(served, steps=self.host().steps)
         steps = self._steps(cut, segments, target)
         plans: Iterator[Plan] = iter(())
         if programs := [step for step in steps if isinstance(step, Program)]:
-            plans = iter(cut.backend.compile(programs, gpu=gpu, batches=self.options.batches, stock=stock))
-        return Variant(
-            cut.inputs, tuple(next(plans) if isinstance(step, Program) else step for step in steps)
-        )
+            plans = iter(
+                cut.backend.compile(programs, gpu=gpu, points=tuning_points(cut.inputs, self.options))
+            )
+        ready = tuple(next(plans) if isinstance(step, Program) else step for step in steps)
+        ranges = dict(served.ranges)
+        # An empty batch launches nothing, which is right only if every result has the batch.
+        if ranges.get(BATCH, (0,))[0] == 1 and all(s.separate_samples for s in ready if isinstance(s, Plan)):
+            ranges[BATCH] = 0, ranges[BATCH][1]
+        return replace(served, steps=ready, ranges=ranges)
+
+    def _is_float_model(self, cut: Outline, segments: Segments) -> bool:
+        """Whether the model as it came does the same as this build would, and for more shapes."""
+        unchanged = not segments or (cut.backend.runs_on_host and not reduced(cut, segments))
+        symbols = cut.inputs.scope.symbols
+        return unchanged and any(symbol.name != BATCH or symbol.low == symbol.high for symbol in symbols)
+
+    def _served(self, cut: Outline, segments: Segments) -> Variant:
+        if not self._is_float_model(cut, segments):
+            return cut.inputs.served()
+        shapes = {
+            n: tuple(d if isinstance(d, int) else UNNAMED for d in s) for n, s in cut.inputs.shapes.items()
+        }
+        return Variant(tuple(replace(spec, shape=shapes.get(spec.name)) for spec in cut.inputs.specs), ())
 
     def _steps(self, cut: Outline, segments: Segments, target: str) -> Steps:
         """What runs, in order, before the programs become plans."""
@@ -171,10 +125,11 @@ class Recipe:
         if precision is not None and precision not in used:
             why = cut.backend.why_not(precision)
             notes += (f"No layer runs in {precision}: {why}." if why else f"No layer runs in {precision}.",)
+        unguarded = self._is_float_model(cut, segments)
         return Summary(
             device=target,
             precision=precision if precision in used else next(iter(used), "fp32"),
-            shapes={spec.name: spec.shape for spec in cut.inputs if spec.shape is not None},
+            **describe.free_sizes(cut.inputs, unguarded=unguarded),
             segments=described,
             fallbacks=fallbacks,
             mac_fraction=shares,
@@ -184,7 +139,6 @@ class Recipe:
         )
 
     def to_files(self) -> Mapping[str, Blob]:
-        stock = self.stock or {}
         decisions = {
             "options": asdict(self.options),
             "default": self.precisions.default,
@@ -195,11 +149,9 @@ class Recipe:
             "target": self.target,
             "check": asdict(self.check),
             "notes": self.notes,
-            "stock": {key: [k.entry, k.threads, k.shared_bytes] for key, k in stock.items()},
         }
         model = serialise.whole(self.model)
         files = {"recipe.json": json.dumps(decisions).encode(), "model.onnx": model.onnx, **model.weights}
-        files |= {f"kernels/{key}": kernel.code for key, kernel in stock.items()}
         for name, kind in _SCALE_FILES.items():
             if isinstance(self.scales, kind):
                 files[name] = self.scales.to_bytes()
@@ -209,10 +161,6 @@ class Recipe:
     def from_files(cls, files: Mapping[str, bytes]) -> Self:
         decisions = json.loads(files["recipe.json"])
         scales = (kind.from_bytes(files[name]) for name, kind in _SCALE_FILES.items() if name in files)
-        stock = {
-            key: Kernel(entry, files[f"kernels/{key}"], *sizes)
-            for key, (entry, *sizes) in decisions["stock"].items()
-        }
         return cls(
             model=serialise.from_bytes(files["model.onnx"], files),
             options=Options.from_json(decisions["options"]),
@@ -227,7 +175,6 @@ class Recipe:
             target=decisions["target"],
             check=Check.from_json(decisions["check"]),
             notes=tuple(decisions["notes"]),
-            stock=stock or None,
         )
 
     def with_tf32(self, program: Program, target: str) -> Program:

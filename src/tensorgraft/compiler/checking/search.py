@@ -20,6 +20,7 @@ from tensorgraft.quantize.data.batches import Batch, count_samples
 from tensorgraft.quantize.noise import suspected
 from tensorgraft.quantize.precision import Precision
 from tensorgraft.runtime.inputs import shapes_of
+from tensorgraft.shapes.dim import per_sample
 
 Nodes = tuple[str, ...]  # those of one fused layer
 
@@ -111,10 +112,9 @@ class Search:
         for _, program in self._outline.segments:
             for layer in program.layers:
                 moved = (program.tensors[name] for name in (*layer.reads, layer.output))
-                macs[layer.nodes] += int(program.macs(layer))
-                costs[layer.nodes] += int(
-                    program.macs(layer) + _MOVING * sum(t.rows * t.channels for t in moved)
-                )
+                elements = sum(per_sample(t.rows * t.channels) for t in moved)
+                macs[layer.nodes] += program.macs(layer)
+                costs[layer.nodes] += program.macs(layer) + int(_MOVING * elements)
         shares = [{layer: n / (c.total() or 1) for layer, n in c.items()} for c in (macs, costs)]
         return shares[0], shares[1]
 

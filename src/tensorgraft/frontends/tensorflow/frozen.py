@@ -9,8 +9,8 @@ import numpy as np
 
 from tensorgraft.frontends.tensorflow.library import callees, with_own_functions
 from tensorgraft.frontends.tensorflow.quiet import tf
-from tensorgraft.runtime.inputs import UNNAMED
-from tensorgraft.runtime.variant import BATCH, Spec
+from tensorgraft.runtime.variant import UNNAMED, Spec
+from tensorgraft.shapes.dim import BATCH
 
 # TensorFlow 1 builds branches and loops from these, and from control edges.
 _CONTROL_FLOW = ("Switch", "Merge", "Enter")

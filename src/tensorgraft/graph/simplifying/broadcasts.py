@@ -12,8 +12,6 @@ import onnx_ir as ir
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.nodes import are_constant, constant, written_by
 
-BROADCASTING = ("Add", "And", "Cast", "Div", "Mul", "Not", "Or", "Sub", "Where")
-
 
 def look_up_once(editor: Editor, node: ir.Node) -> None:
     """For a Gather from a constant by constant indices that are alike along their first axis."""

@@ -9,22 +9,24 @@ from numpy.typing import NDArray
 
 from tensorgraft import limits
 from tensorgraft.errors import TensorgraftError
-from tensorgraft.graph.arithmetic import to_terms
+from tensorgraft.graph import traits
 from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.nodes import bodies, constant, is_needed, operand, reads, standard_op, writes
+from tensorgraft.graph.nodes import (
+    are_constant,
+    bodies,
+    constant,
+    is_needed,
+    operand,
+    reads,
+    standard_op,
+    writes,
+)
 from tensorgraft.graph.serialise import extract
-from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.shapes import known_shape, partial_shape
+from tensorgraft.graph.traits import Trait
 from tensorgraft.runtime import host
+from tensorgraft.shapes.dim import product
 
-_RANDOM = {
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 _SCALED = {"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"}  # the scales are the point of them
 _GROWTH = 1 << 18  # elements by which a result may exceed its operands
 
@@ -32,7 +34,8 @@ _GROWTH = 1 << 18  # elements by which a result may exceed its operands
 def evaluate(model: ir.Model, node: ir.Node) -> list[NDArray[Any]] | None:
     """The outputs of a node of constants, as the host computes them: ONNX's reference evaluator differs."""
     if (
-        standard_op(node) in (None, *_RANDOM, *_SCALED)
+        standard_op(node) in (None, *_SCALED)
+        or traits.has(node, Trait.RANDOM)
         or bodies(node)
         or len(writes(node)) < len(node.outputs)
     ):
@@ -78,8 +81,10 @@ def changes_nothing(node: ir.Node) -> bool:
         return (amounts := constant(operand(node, 1))) is not None and not amounts.any()
     if op == "Resize" and node.attributes.get_string("coordinate_transformation_mode", "") == "asymmetric":
         return (scales := constant(operand(node, 2))) is not None and set(scales.flat) == {1}
-    if op == "Slice" and data.shape is not None and operand(node, 4) is None:
-        return _keeps_sliced_axes(node, data.shape)
+    if op == "Slice" and data.shape is not None and are_constant(node.inputs[4:]):
+        forwards = (steps := constant(operand(node, 4))) is None or (steps == 1).all()
+        whole = known_shape(data) is not None and known_shape(data) == known_shape(node.outputs[0])
+        return (steps is None and _keeps_sliced_axes(node, data.shape)) or bool(forwards and whole)
     return op == "Identity"
 
 
@@ -90,21 +95,26 @@ def _keeps_sliced_axes(node: ir.Node, old: ir.Shape) -> bool:
 
 def fix_reshape_target(editor: Editor, node: ir.Node) -> None:
     """Makes the target a constant with -1 for the one size that varies, which suits an empty batch too."""
-    data, target, shape = node.inputs[0], node.inputs[1], node.outputs[0].shape
-    if data is None or data.shape is None or shape is None:
+    old, new = known_shape(node.inputs[0]), known_shape(node.outputs[0])
+    if old is None or new is None:
         return
-    sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
-    if (
-        sizes != np.asarray(constant(target)).tolist()
-        and sizes.count(-1) <= 1
-        and 0 not in sizes
-        and math.prod(to_terms(shape)) == math.prod(to_terms(data.shape))
-    ):
+    sizes = [dim if isinstance(dim, int) else -1 for dim in new]
+    changes = sizes != np.asarray(constant(node.inputs[1])).tolist()
+    if changes and sizes.count(-1) <= 1 and 0 not in sizes and product(old) == product(new):
         editor.set_input(node, 1, np.array(sizes, np.int64))
 
 
+def drop_empty_parts(editor: Editor, concat: ir.Node) -> None:
+    """A cache of keys and values starts as an empty tensor, which exporters concatenate with the first."""
+    parts = [value for value in concat.inputs if value and 0 not in (partial_shape(value) or ())]
+    if len(parts) == 1:
+        editor.replace(concat, parts)
+    elif 0 < len(parts) < len(concat.inputs):
+        editor.rewrite(concat, "Concat", *parts, axis=concat.attributes.get_int("axis"))
+
+
 def skip_flattening(node: ir.Node) -> None:
-    """Reshapes what was there before it was made a vector, which with a free batch no segment can hold."""
+    """Reshapes what was there before it was made a vector, which would cost a copy."""
     data, target = operand(node, 0), constant(operand(node, 1))
     earlier = data.producer() if data is not None and len(data.shape or ()) == 1 else None
     if (
@@ -147,14 +157,13 @@ def fix_resize_target(editor: Editor, node: ir.Node) -> None:
 
 def _changed_sizes(node: ir.Node) -> list[tuple[int, int]] | None:
     """Each axis's size in the first input and in the output; (1, 1) where it is the same in both."""
-    data, shape = operand(node, 0), node.outputs[0].shape
-    if data is None or data.shape is None or shape is None or len(shape) != len(data.shape):
+    before, after = partial_shape(operand(node, 0)), partial_shape(node.outputs[0])
+    if before is None or after is None or len(before) != len(after):
         return None
-    pairs = zip(to_terms(data.shape), to_terms(shape), strict=True)
-    sizes: list[Any] = [(1, 1) if old == new else (old, new) for old, new in pairs]
-    if not all(size == 1 or (size.is_Integer and size > 0) for pair in sizes for size in pair):
-        return None
-    return [(int(old), int(new)) for old, new in sizes]
+    sizes: list[Any] = [
+        (1, 1) if a == b and a is not None else (a, b) for a, b in zip(before, after, strict=True)
+    ]
+    return sizes if all(isinstance(size, int) and size > 0 for pair in sizes for size in pair) else None
 
 
 def inline_taken_branch(editor: Editor, node: ir.Node) -> None:

@@ -1,1 +1,1 @@
-"""Rewrites that need fixed input shapes. `specialise` runs them in order."""
+"""Rewrites that need the inputs' shapes. `specialise` runs them in order."""

@@ -1,4 +1,4 @@
-"""Keeps the batch first where a model moves it away for a while, since a segment holds it nowhere else.
+"""Keeps the batch first where a model moves it away for a while, which would cost transpositions.
 
 Attention does so to unpack (3, batch, heads, ...) into queries, keys and values, and PyTorch's own works on
 (tokens, batch, channels). From such a Transpose on, values are followed as views. Work on single rows is done
@@ -12,32 +12,34 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.graph.editor import Editor
+from tensorgraft.graph import traits
+from tensorgraft.graph.arithmetic import sizes_in
 from tensorgraft.graph.names import stand_in
 from tensorgraft.graph.nodes import are_constant, constant, operand, standard_op, writes
-from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.shape_rules import slice_of
+from tensorgraft.graph.shapes import held_sizes
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
-from tensorgraft.graph.specialising.views import View, by_stride, sizes_of
+from tensorgraft.graph.specialising.views import View, by_stride, has_batch, sizes_of
+from tensorgraft.graph.traits import Trait
+from tensorgraft.shapes.dim import Dim, at_most
 
-_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_RESHAPES = traits.operators(Trait.RESHAPES) - {"Identity"}
 _PICKS = ("Gather", "Slice", "Split")
-_ELEMENTWISE = (
-    "Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Neg", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid",
-    "Relu", "Gelu", "Cast",
-)  # fmt: skip
+_ELEMENTWISE = traits.operators(Trait.ELEMENTWISE)
 
 
-def keep_batch_first(model: ir.Model, editor: Editor) -> None:
+def keep_batch_first(builder: Rebuilder) -> None:
+    model = builder.model
     views: dict[ir.Value | None, View] = {}
     plain: set[ir.Value] = set()  # views that cannot be written more simply than they are
 
     def write_out(value: ir.Value | None) -> None:
         if value in views and value not in plain and value and (node := value.producer()):
-            new = Rebuilder(model, editor, node).substitute(value, views[value].written)
+            new = builder.at(node).substitute(value, views[value].written)
             views[new] = views[value]
             plain.add(new)
 
-    for node in list(model.graph):
+    for node in [node for node in model.graph if held_sizes(node.outputs[0]) is None]:
         data = operand(node, 0)
         if data not in views and (start := _start(node)):
             found = _moved(node, start)
@@ -45,7 +47,7 @@ def keep_batch_first(model: ir.Model, editor: Editor) -> None:
         else:
             follows = data in views and not (node.op_type in _PICKS and _is_in_place(views[data]))
             found = _moved(node, views[data]) if follows else None
-            found = found or _on_rows(Rebuilder(model, editor, node), views)
+            found = found or _on_rows(builder.at(node), views)
         if found:
             views |= zip(node.outputs, found, strict=False)
         else:
@@ -63,7 +65,7 @@ def _start(node: ir.Node) -> View | None:
     if op == "Transpose":
         starts = node.attributes.get_ints("perm", [1])[0] != 0
     elif op in _RESHAPES:
-        starts = known_shape(data) is not None and known_shape(node.outputs[0]) is None
+        starts = has_batch(sizes[0]) and any(map(has_batch, (sizes_of(node.outputs[0]) or [])[1:]))
     else:
         reshaped = standard_op(data.producer()) == "Reshape"
         starts = reshaped and len(sizes) == 5 and node.attributes.get_int("axis") in (2, -3)
@@ -78,7 +80,7 @@ def _start(node: ir.Node) -> View | None:
 
 def _is_in_place(view: View) -> bool:
     """Whether the base's first axis still comes first. If its size is 1, it has no run."""
-    return list(view.axes[0][:1]) == by_stride(view.runs)[: View.of(view.base).sizes[0] > 1]
+    return list(view.axes[0][:1]) == by_stride(view.runs)[: View.of(view.base).sizes[0] != 1]
 
 
 def _moved(node: ir.Node, view: View) -> list[View] | None:
@@ -96,7 +98,8 @@ def _moved(node: ir.Node, view: View) -> list[View] | None:
         found = [view.sliced(axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
     elif op == "Gather" and (index := constant(node.inputs[1])) is not None and index.size == 1:
         place, size = int(index.item()), view.sizes[axis]
-        picked = view.sliced(axis, place % size, 1) if -size <= place < size else None
+        inside = at_most(max(place + 1, -place), size)
+        picked = view.sliced(axis, place + size * (place < 0), 1) if inside else None
         found = [picked and picked.reshaped(shapes[0])]
     elif op == "Slice":
         found = [_sliced(node, view, shapes[0])]
@@ -104,14 +107,19 @@ def _moved(node: ir.Node, view: View) -> list[View] | None:
     return regular if len(regular) == len(shapes) else None
 
 
-def _sliced(node: ir.Node, view: View, sizes: list[int]) -> View | None:
-    starts, _, axes, steps = (constant(operand(node, index)) for index in range(1, 5))
-    if not are_constant(node.inputs[1:]) or starts is None:
+def _sliced(node: ir.Node, view: View, sizes: list[Dim]) -> View | None:
+    starts, ends, axes, steps = (sizes_in(operand(node, index)) for index in range(1, 5))
+    if (
+        not are_constant(node.inputs[3:])
+        or not starts
+        or not ends
+        or len(starts) != 1
+        or steps not in (None, [1])
+    ):
         return None
-    if starts.size != 1 or (steps is not None and steps.item() != 1):
-        return None
-    axis = 0 if axes is None else int(axes.item())
-    return view.sliced(axis, slice(int(starts.item()), None).indices(view.sizes[axis])[0], sizes[axis])
+    axis = int(axes[0]) if axes else 0
+    taken = slice_of(node, starts[0], ends[0], 1, view.sizes[axis])
+    return taken and view.sliced(axis, taken[0], sizes[axis])
 
 
 def _on_rows(builder: Rebuilder, views: dict[ir.Value | None, View]) -> list[View] | None:
@@ -127,7 +135,7 @@ def _on_rows(builder: Rebuilder, views: dict[ir.Value | None, View]) -> list[Vie
         return None
     if rows != by_stride(rows) if single else by_stride(first.runs)[0] not in rows:
         return None  # the rows were not moved just to get at the batch
-    given: dict[ir.Value | None, ir.Value] = {}
+    given: dict[ir.Value | None, Any] = {}
     for value in dict.fromkeys(moving):
         view = views[value]
         leading = by_stride(run for axis in view.axes[:-1] for run in axis)
@@ -139,7 +147,7 @@ def _on_rows(builder: Rebuilder, views: dict[ir.Value | None, View]) -> list[Vie
     for fixed in node.inputs if node.op_type in _ELEMENTWISE else ():
         if (array := constant(fixed)) is not None and array.ndim > 1:
             given[fixed] = builder.editor.constant(f"{node.name}/rows", _in_stored_order(array, first))
-    result = _repeated_on(builder, [given.get(value, value) for value in node.inputs if value])
+    result = _repeated_on(builder, [given.get(value, value) for value in node.inputs])
     stand_in(result, node.outputs[0])
     *stored, last = View.of(result).axes[len(single) :]
     runs = dict(zip(by_stride(rows), (run for (run,) in stored), strict=True))
@@ -150,7 +158,7 @@ def _in_stored_order(array: NDArray[Any], view: View) -> NDArray[Any]:
     """A constant that broadcasts to the view, made to broadcast to its rows as they are stored."""
     *leading, channels = (1,) * (len(view.axes) - array.ndim) + array.shape
     sizes = {
-        run: run.size if size > 1 else 1
+        run: int(run.size) if size > 1 else 1
         for size, axis in zip(leading, view.axes, strict=False)
         for run in axis
     }
@@ -194,7 +202,7 @@ def _repeated_on(builder: Rebuilder, inputs: list[Any]) -> ir.Value:
     if node.op_type == "Gemm":
         weights = inputs[1].const_value.numpy().T if node.attributes.get_int("transB", 0) else inputs[1]
         product = builder.add("MatMul", inputs[0], weights)
-        return builder.add("Add", product, inputs[2]) if len(inputs) > 2 else product
+        return builder.add("Add", product, inputs[2]) if any(inputs[2:]) else product
     attributes: dict[str, Any] = dict(node.attributes)
     attributes |= {name: last for name, last in (("axis", -1), ("axes", [-1])) if name in attributes}
     if node.op_type == "ReduceMean" and len(inputs) > 1:

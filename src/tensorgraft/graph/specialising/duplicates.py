@@ -2,14 +2,15 @@
 
 import onnx_ir as ir
 
+from tensorgraft.graph import traits
+from tensorgraft.graph.arithmetic import sizes_in
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.names import absorb
 from tensorgraft.graph.nodes import constant, standard_op
+from tensorgraft.graph.shapes import held_sizes, known_shape
+from tensorgraft.graph.traits import Trait
 
-_ON_MASKS = {
-    "Add", "And", "Cast", "Equal", "Expand", "Flatten", "Gather", "Greater", "Less", "Mul", "Not", "Or",
-    "Reshape", "Slice", "Sub", "Unsqueeze", "Where",
-}  # fmt: skip
+_ON_MASKS = traits.operators(Trait.ELEMENTWISE | Trait.MOVES) - {"Split"} | {"Range"}
 _LARGEST_CONSTANT = 1 << 14
 
 
@@ -23,10 +24,11 @@ def merge_masks(editor: Editor) -> None:
             standard_op(node) not in _ON_MASKS
             or None in operands
             or embeds
+            or held_sizes(node.outputs[0]) is not None
             or node.outputs[0].is_graph_output()
         ):
             continue
-        attributes = sorted((name, attribute.value) for name, attribute in node.attributes.items())
+        attributes = sorted((name, repr(attribute.value)) for name, attribute in node.attributes.items())
         earlier = first.setdefault((node.op_type, *attributes, *operands), node)
         masks.add(earlier.outputs[0])
         if earlier is not node:
@@ -35,6 +37,8 @@ def merge_masks(editor: Editor) -> None:
 
 
 def _small_constant(value: ir.Value | None) -> object:
+    if value is not None and held_sizes(value) is not None and (sizes := sizes_in(value)):
+        return value.dtype, known_shape(value), *sizes
     small = (
         value is not None and value.const_value is not None and value.const_value.size <= _LARGEST_CONSTANT
     )

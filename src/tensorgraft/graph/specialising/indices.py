@@ -1,111 +1,194 @@
-"""Gathers whose indices only say "the same places in each sample", as plain Gathers by constant places.
+"""Gathers by indices that only count positions, as slices or as plain Gathers by constant places.
 
-`mask[arange(batch)[:, None], keys]` is exported with indices computed from the batch size, and that is how
-Hugging Face models read their attention masks.
+`mask[arange(batch)[:, None], arange(keys)]` is how Hugging Face models read their attention masks, and
+`table[arange(length)]` their position embeddings. A comparison of positions that cannot fail is folded too.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.nodes import constant, standard_op, written_by
-from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph import traits
+from tensorgraft.graph.nodes import constant, operand, standard_op, written_by
+from tensorgraft.graph.shapes import held_sizes, known_shape, set_triangle
+from tensorgraft.graph.specialising.positions import PositionAnalysis, Positions
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
-
-# Two arrays stacked, each of the value's shape at batch 1: sample i holds `first + i * second`.
-Ramp = NDArray[np.int64]
-
-_LARGEST = 1 << 20
+from tensorgraft.graph.traits import Trait
+from tensorgraft.shapes.dim import Dim, Dims, all_fixed, at_most, is_free, product
+from tensorgraft.shapes.guards import assume_at_most
 
 
-def settle_indices(model: ir.Model, editor: Editor) -> None:
-    ramps: dict[ir.Value | None, Ramp] = {}
-    for node in list(model.graph):
-        op, builder = standard_op(node), Rebuilder(model, editor, node)
-        if op in ("Gather", "GatherND", "GatherElements"):
+def settle_indices(start: Rebuilder) -> None:
+    positions, highest = PositionAnalysis(), dict[ir.Value | None, Dim]()
+    pending = list(reversed(start.model.graph))
+    while pending:
+        builder, known = start.at(node := pending.pop()), len(start.editor.added)
+        op = standard_op(node)
+        if op in ("Gather", "GatherND", "GatherElements") and held_sizes(node.outputs[0]) is None:
             data, indices = node.inputs
             assert data is not None and indices is not None
             if op == "GatherElements":
                 _from_one_row(builder, data, indices)
                 _from_each_matrix(builder, data, indices)
-            elif op == "GatherND" and (places := constant(indices)) is not None:
-                _by_constant(builder, data, places)
-            elif indices in ramps:
-                _within_samples(builder, data, ramps[indices])
-        elif (ramp := _follow(node, ramps)) is not None:
-            ramps[node.outputs[0]] = ramp
+            elif op == "GatherND":
+                _by_coordinates(builder, data, indices, positions)
+            elif indices.const_value is None and (found := positions(indices)):
+                _by_positions(builder, data, found)
+            elif indices in highest and data.shape and isinstance(rows := data.shape[0], int):
+                assume_at_most(highest[indices] + 1, rows, _table_ends(node, rows))
+        elif traits.has(node, Trait.COMPARES):
+            _fold_comparison(builder, *map(positions, node.inputs))
+        pending += reversed(start.editor.added[known:])
+        if node.graph is not None:
+            positions.follow(node)
+            _follow_counts(node, highest)
 
 
-def _follow(node: ir.Node, ramps: dict[ir.Value | None, Ramp]) -> Ramp | None:
-    op, shape = standard_op(node), known_shape(node.outputs[0]) if node.outputs else None
-    if not shape or not shape.batched or shape.dims[0] != 1 or node.outputs[0].dtype != ir.DataType.INT64:
-        return None
-    if math.prod(shape.dims) > _LARGEST:
-        return None
-    if op == "Range":  # it has this shape only if it counts the samples
-        return np.array([[0], [1]])
-
-    def ramp(value: ir.Value | None) -> Ramp | None:
-        if (array := constant(value)) is None:
-            return ramps.get(value)
-        return np.stack([array, 0 * array]).reshape(2, *[1] * (len(shape.dims) - array.ndim), *array.shape)
-
-    operands = [ramp(value) for value in node.inputs[: None if op in ("Add", "Mul", "Concat") else 1]]
-    if op not in _RULES or any(each is None for each in operands):
-        return None
-    return _RULES[op](node, (2, *shape.dims), *operands)
+def _table_ends(node: ir.Node, rows: Dim) -> str:
+    return f"{node.op_type} node '{node.name}' has {rows} entries to take"
 
 
-def _multiply(node: ir.Node, shape: tuple[int, ...], a: Ramp, b: Ramp) -> Ramp | None:
-    return None if (a[1] * b[1]).any() else np.stack([a[0] * b[0], a[0] * b[1] + a[1] * b[0]])
+def _follow_counts(node: ir.Node, highest: dict[ir.Value | None, Dim]) -> None:
+    """The largest position of a model that counts its tokens. A mistake only costs another build."""
+    op, first, second = standard_op(node), operand(node, 0), constant(operand(node, 1))
+    if op == "CumSum" and second is not None and (shape := known_shape(first)):
+        highest[node.outputs[0]] = shape[int(second.item())]
+    elif first in highest and (op in ("Add", "Cast", "Mul") or traits.has(node, Trait.RESHAPES)):
+        added = int(second.max()) if op == "Add" and second is not None else 0
+        highest[node.outputs[0]] = highest[first] + added
 
 
-def _join(node: ir.Node, shape: tuple[int, ...], *parts: Ramp) -> Ramp | None:
-    axis = node.attributes.get_int("axis", 0) % (len(shape) - 1)
-    return np.concatenate(parts, axis + 1) if axis else None
-
-
-_RULES: dict[str | None, Callable[..., Ramp | None]] = {
-    "Add": lambda node, shape, a, b: a + b,
-    "Concat": _join,
-    "Expand": lambda node, shape, x: np.broadcast_to(x, shape) if x.ndim == len(shape) else None,
-    "Mul": _multiply,
-    **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze"), lambda node, shape, x: x.reshape(shape)),
-}
-
-
-def _within_samples(builder: Rebuilder, data: ir.Value, ramp: Ramp) -> None:
-    node, shape, (first, step) = builder.node, known_shape(data), ramp
-    if not shape or not shape.batched:
+def _fold_comparison(builder: Rebuilder, left: Positions | None, right: Positions | None) -> None:
+    node = builder.node
+    shape, negated = known_shape(node.outputs[0]), right and right.times(-1)
+    if not left or not negated or not shape or not is_free(*shape) or node.op_type == "Equal":
         return
-    if node.op_type == "Gather":
-        if node.attributes.get_int("axis", 0) % len(shape.dims):
-            return
-        first, step = first[..., None], step[..., None]
-    if (step[..., 0] == shape.dims[0]).all() and not step[..., 1:].any() and (first[..., 0] >= 0).all():
-        _pick(builder, data, first[0], [-1])
+    difference = left.broadcast(shape).plus(negated.broadcast(shape))
+    slack = difference.times(-1 if node.op_type.startswith("Less") else 1)
+    assert slack
+    (low, high), needed = slack.ends, 0 if node.op_type.endswith("OrEqual") else 1
+    if (holds := at_most(needed, low)) or at_most(high + 1, needed):
+        builder.finish(builder.add("Expand", np.array(holds), builder.sizes(shape)))
+    elif slack.table is None and not any(slack.steps[:-2]) and shape[-2:-1] == shape[-1:]:
+        test = *slack.steps[-2:], slack.offset - needed
+        if test in ((1, -1, 0), (-1, 1, -1)):  # `row - column >= 0`, or its opposite
+            set_triangle(node.outputs[0], below=test[0] == 1)
 
 
-def _by_constant(builder: Rebuilder, data: ir.Value, places: NDArray[Any]) -> None:
-    if (shape := known_shape(data)) and not shape.batched:
-        _pick(builder, data, places, [])
-
-
-def _pick(builder: Rebuilder, data: ir.Value, places: NDArray[Any], samples: list[int]) -> None:
-    """Gather by coordinates, which lie along the last axis of `places`."""
+def _by_positions(builder: Rebuilder, data: ir.Value, places: Positions) -> None:
     shape = known_shape(data)
-    assert shape is not None
-    picked, rest = shape.dims[: places.shape[-1]], shape.dims[places.shape[-1] :]
-    inside = ((places >= np.negative(picked)) & (places < picked)).all()
-    if inside and places.size and 0 not in rest and not builder.node.attributes.get_int("batch_dims", 0):
+    if not shape or builder.node.attributes.get_int("axis", 0) % len(shape):
+        return
+    if data.const_value is not None:
+        assume_at_most(places.ends[1] + 1, shape[0], _table_ends(builder.node, shape[0]))
+        if is_free(places.offset) or places.table is not None:
+            return  # it stays a look-up
+    flattening = data.producer()
+    source = flattening.inputs[0] if flattening and traits.has(flattening, Trait.RESHAPES) else None
+    whole = known_shape(source) or ()
+    count = next((n for n in range(len(whole), 1, -1) if product(whole[:n]) == shape[0]), 0)
+    if not (source and count and _pick(builder, source, whole[:count], shape[1:], places)):
+        _pick(builder, data, shape[:1], shape[1:], places)
+
+
+def _by_coordinates(
+    builder: Rebuilder, data: ir.Value, indices: ir.Value, positions: PositionAnalysis
+) -> None:
+    shape, wanted = known_shape(data), known_shape(indices)
+    if not shape or not wanted or builder.node.attributes.get_int("batch_dims", 0) != 0:
+        return
+    if (places := constant(indices)) is not None:
+        _by_constant(builder, data, shape, places)
+        return
+    if wanted[-1] == 1:
+        builder.finish(builder.add("Gather", data, builder.reshape(indices, wanted[:-1]), axis=0))
+        return
+    concat = written_by(indices, "Concat")
+    parts = list(map(positions, concat.inputs if concat else [indices]))
+    if len(parts) != wanted[-1]:
+        return
+    flat: Positions | None = Positions(wanted[:-1], 0, (0,) * (len(wanted) - 1))
+    for part, size in zip(parts, shape, strict=False):
+        part, flat = part and part.reshaped(wanted[:-1]), flat and flat.times(size)
+        if not part or not flat or not _is_inside(builder.node, part, size):
+            return
+        flat = flat.plus(part)
+    assert flat
+    _pick(builder, data, shape[: len(parts)], shape[len(parts) :], flat)
+
+
+def _is_inside(node: ir.Node, places: Positions, size: Dim) -> bool:
+    low, high = places.ends
+    return at_most(0, low) and assume_at_most(high + 1, size, f"{node.op_type} node '{node.name}' needs it")
+
+
+def _pick(builder: Rebuilder, data: ir.Value, picked: Dims, rest: Dims, places: Positions) -> bool:
+    """Rewrites a Gather of rows of shape `rest`, by their flat places among the axes `picked`."""
+    strides = [product(picked[axis + 1 :]) for axis in range(len(picked))]
+    walks = [
+        (step, size) for step, size in zip(places.steps, places.shape, strict=True) if step and size != 1
+    ]
+    counts: list[Dim] = [1] * len(picked)
+    for axis in (axis for axis, size in enumerate(picked) if size != 1):
+        if walks and walks[0][0] == strides[axis]:
+            counts[axis] = walks.pop(0)[1]
+    if walks or places.table is not None:
+        return _within_samples(builder, data, picked, rest, places)
+    starts: list[Dim] = [*[0] * (len(picked) - 1), places.offset]
+    ends = [start + count for start, count in zip(starts, counts, strict=True)]
+    inside = (Positions((n,), start, (1,)) for start, n in zip(starts, counts, strict=True))
+    if not all(_is_inside(builder.node, each, size) for each, size in zip(inside, picked, strict=True)):
+        return False
+    kept = [size if step else 1 for step, size in zip(places.steps, places.shape, strict=True)]
+    value = builder.reshape(data, [*picked, *rest])
+    if value.const_value is not None and not is_free(*starts, *ends):
+        cut: Any = tuple(map(slice, starts, ends))
+        value = builder.editor.constant(f"{builder.node.name}/rows", value.const_value.numpy()[cut])
+    elif value.const_value is not None:  # a table is reshaped before it is cut, so that it stays a constant
+        kept_axis = next((axis for axis, size in enumerate(kept) if size != 1), 0)
+        table = value.const_value.numpy()
+        if kept:
+            table = table.reshape(
+                [1] * kept_axis + [-1] + [1] * (len(kept) - kept_axis - 1) + list(all_fixed(rest))
+            )
+        value = builder.add("Slice", table, builder.sizes(starts), builder.sizes(ends), [kept_axis])
+    elif tuple(counts) != picked:
+        value = builder.add("Slice", value, builder.sizes(starts), builder.sizes(ends))
+    value = builder.reshape(value, [*kept, *rest])
+    if tuple(kept) != places.shape or value.const_value is not None:
+        value = builder.add("Expand", value, builder.sizes([*places.shape, *rest]))
+    builder.finish(value)
+    return True
+
+
+def _within_samples(builder: Rebuilder, data: ir.Value, picked: Dims, rest: Dims, places: Positions) -> bool:
+    """The same constant places in each sample."""
+    each, inner = product(picked[1:]), places.shape[1:]
+    if places.shape[:1] != picked[:1] or places.steps[0] != each:
+        return False
+    if is_free(*inner, *places.steps[1:], places.offset):
+        return False
+    steps, counts = all_fixed(places.steps[1:]), np.indices(all_fixed(inner), sparse=True)
+    table = np.zeros((1, *all_fixed(inner)), np.int64) + (0 if places.table is None else places.table)
+    flat = table[0] + int(places.offset) + sum(map(np.multiply, steps, counts))
+    if len(table) > 1 or not _is_inside(builder.node, Positions.of(flat), each):
+        return False
+    builder.finish(builder.add("Gather", builder.reshape(data, [picked[0], each, *rest]), flat, axis=1))
+    return True
+
+
+def _by_constant(builder: Rebuilder, data: ir.Value, shape: Dims, places: NDArray[Any]) -> None:
+    """Gather by coordinates, which lie along the last axis of `places`."""
+    if is_free(*shape[: places.shape[-1]]):
+        return
+    picked, rest = all_fixed(shape[: places.shape[-1]]), shape[places.shape[-1] :]
+    if ((places >= np.negative(picked)) & (places < picked)).all() and places.size and 0 not in rest:
         flat = np.ravel_multi_index(tuple(np.moveaxis(places, -1, 0)), picked, mode="wrap")
-        rows = builder.reshape(data, [*samples, math.prod(picked), *rest])
-        builder.finish(builder.add("Gather", rows, np.asarray(flat, np.int64), axis=len(samples)))
+        rows = builder.reshape(data, [math.prod(picked), *rest])
+        builder.finish(builder.add("Gather", rows, np.asarray(flat, np.int64), axis=0))
 
 
 def _from_one_row(builder: Rebuilder, data: ir.Value, indices: ir.Value) -> None:
@@ -121,23 +204,20 @@ def _from_one_row(builder: Rebuilder, data: ir.Value, indices: ir.Value) -> None
 def _from_each_matrix(builder: Rebuilder, data: ir.Value, indices: ir.Value) -> None:
     """GatherElements along the rows of a stack of matrices, by the same constant places in each."""
     places, shape, wanted = _unexpanded(indices), known_shape(data), known_shape(indices)
-    if not builder.node.graph or places is None or not shape or not wanted or len(shape.dims) != 3:
+    if not builder.node.graph or places is None or not shape or not wanted or len(shape) != 3:
         return
-    alike = (
-        places.size
-        and places.shape[-2:] == wanted.dims[1:]
-        and (places == places.reshape(-1, *wanted.dims[1:])[0]).all()
-    )
-    whole = (shape.batched, shape.dims[:2]) == (wanted.batched, wanted.dims[:2])
-    _, height, width = shape.dims
+    if is_free(*shape[1:], *wanted[1:]) or shape[:2] != wanted[:2] or places.shape[-2:] != wanted[1:]:
+        return
+    (height, width), matrices = all_fixed(shape[1:]), places.reshape(-1, *places.shape[-2:])
+    along_rows = builder.node.attributes.get_int("axis", 0) in (2, -1)
     if (
-        alike
-        and whole
-        and builder.node.attributes.get_int("axis", 0) in (2, -1)
+        along_rows
+        and places.size
+        and (places == matrices[0]).all()
         and -width <= places.min() <= places.max() < width
     ):
-        flat = places.reshape(-1, *wanted.dims[1:])[0] % width + np.arange(height)[:, None] * width
-        builder.finish(builder.add("Gather", builder.reshape(data, [-1, height * width]), flat, axis=1))
+        flat = matrices[0] % width + np.arange(height)[:, None] * width
+        builder.finish(builder.add("Gather", builder.reshape(data, [shape[0], height * width]), flat, axis=1))
 
 
 def _unexpanded(value: ir.Value) -> NDArray[Any] | None:

@@ -3,39 +3,42 @@
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.graph.editor import Editor
-from tensorgraft.graph.nodes import constant, operand, standard_op, written_by
-from tensorgraft.graph.shapes import KnownShape, known_shape
+from tensorgraft.graph.nodes import standard_op, written_by
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.specialising.positions import PositionAnalysis, Positions
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
+from tensorgraft.shapes.dim import Dim
 
 
-def pick_by_summing(model: ir.Model, editor: Editor) -> None:
-    for node in list(model.graph):
-        if found := _flat(node) or _by_coordinates(node):
-            _rewrite(Rebuilder(model, editor, node), *found)
+def pick_by_summing(start: Rebuilder) -> None:
+    positions = PositionAnalysis()
+    for node in list(start.model.graph):
+        positions.follow(node)
+        if found := _flat(node, positions) or _by_coordinates(node, positions):
+            _rewrite(start.at(node), *found)
 
 
-def _flat(node: ir.Node) -> tuple[ir.Value, ir.Node] | None:
+def _flat(node: ir.Node, positions: PositionAnalysis) -> tuple[ir.Value, ir.Node] | None:
     if standard_op(node) != "Gather" or node.attributes.get_int("axis", 0) != 0:
         return None
     flatten, total = written_by(node.inputs[0], "Flatten"), written_by(node.inputs[1], "Add")
     data = flatten.inputs[0] if flatten and flatten.attributes.get_int("axis", 1) == 2 else None
-    if not data or not total or not (shape := known_shape(data)) or len(shape.dims) != 3:
+    if not data or not total or not (shape := known_shape(data)) or len(shape) != 3:
         return None
     for place, start in (total.inputs, total.inputs[::-1]):
-        if (search := written_by(place, "ArgMax")) and _counts_samples(start, data, shape.dims[1]):
+        if (search := written_by(place, "ArgMax")) and _counts_samples(positions(start), data, shape[1]):
             return data, search
     return None
 
 
-def _by_coordinates(node: ir.Node) -> tuple[ir.Value, ir.Node] | None:
+def _by_coordinates(node: ir.Node, positions: PositionAnalysis) -> tuple[ir.Value, ir.Node] | None:
     plain = standard_op(node) == "GatherND" and not node.attributes.get_int("batch_dims", 0)
     pairs = written_by(node.inputs[1], "Concat") if plain else None
     if not pairs or len(pairs.inputs) != 2 or pairs.attributes.get_int("axis") not in (1, -1):
         return None
     data, (samples, place) = node.inputs[0], map(_unsqueezed, pairs.inputs)
     search = written_by(place, "ArgMax")
-    return (data, search) if data and search and _counts_samples(samples, data, 1) else None
+    return (data, search) if data and search and _counts_samples(positions(samples), data, 1) else None
 
 
 def _rewrite(builder: Rebuilder, data: ir.Value, search: ir.Node) -> None:
@@ -48,27 +51,21 @@ def _rewrite(builder: Rebuilder, data: ir.Value, search: ir.Node) -> None:
         return
     last = search.attributes.get_int("select_last_index", 0)
     place = builder.add("Unsqueeze", builder.add("ArgMax", scores, axis=1, select_last_index=last), [2])
-    chosen = builder.add("Equal", place, np.arange(shape.dims[1]).reshape(1, -1, 1))
+    if isinstance(length := shape[1], int):
+        numbers = builder.editor.constant("tokens", np.arange(length).reshape(1, -1, 1))
+    else:
+        numbers = builder.reshape(builder.count(0, length), [1, length, 1])
+    chosen = builder.add("Equal", place, numbers)
     rows = builder.add("Where", chosen, data, np.zeros((), data.dtype.numpy()))
     builder.finish(builder.add("ReduceSum", rows, [1], keepdims=0))
 
 
-def _counts_samples(value: ir.Value | None, data: ir.Value, step: int) -> bool:
+def _counts_samples(places: Positions | None, data: ir.Value, step: Dim) -> bool:
     """Whether it is 0, `step`, twice that and so on, once for each sample of the data."""
-    if (shape := known_shape(data)) is None:
+    samples = (known_shape(data) or ())[:1]
+    if (flat := places and places.reshaped(samples)) is None or not samples:
         return False
-    if (array := constant(value)) is not None:
-        return not shape.batched and np.array_equal(array.ravel(), np.arange(shape.dims[0]) * step)
-    if product := written_by(value, "Mul"):
-        factor = constant(operand(product, 1))
-        return (
-            factor is not None
-            and factor.tolist() in (step, [step])
-            and _counts_samples(product.inputs[0], data, 1)
-        )
-    # A Range has a batch's length only if it counts from 0 in ones.
-    counted = known_shape(value) if value and written_by(value, "Range") else None
-    return step == 1 and shape.batched and counted == KnownShape(shape.dims[:1], batched=True)
+    return flat.table is None and flat.offset == 0 and (flat.steps == (step,) or samples == (1,))
 
 
 def _unsqueezed(value: ir.Value | None) -> ir.Value | None:

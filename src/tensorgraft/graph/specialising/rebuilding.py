@@ -1,35 +1,51 @@
 """Replacing a node of a specialised model by others, whose shapes are inferred as they are added."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import ArrayLike
 
-from tensorgraft.graph.arithmetic import Arithmetic
-from tensorgraft.graph.batch_shapes import refine
-from tensorgraft.graph.editor import Editor
+from tensorgraft.graph.editor import Editor, Operand
 from tensorgraft.graph.inference import infer
+from tensorgraft.graph.nodes import constant
+from tensorgraft.graph.shape_rules import refine
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.size_nodes import SizeNodes
+from tensorgraft.shapes.dim import Dim, all_fixed, is_free
 
 
 @dataclass(frozen=True)
 class Rebuilder:
     model: ir.Model
     editor: Editor
+    size_nodes: SizeNodes
     node: ir.Node
 
-    def add(self, op: str, *inputs: ir.Value | ArrayLike, **attributes: Any) -> ir.Value:
+    def at(self, node: ir.Node) -> "Rebuilder":
+        return replace(self, node=node)
+
+    def add(self, op: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         value = self.editor.insert(self.node, op, *inputs, **attributes)
         infer(self.model, self.editor.added[-1])
-        refine(self.editor.added[-1], Arithmetic())
+        refine(self.editor.added[-1])
         return value
 
-    def reshape(self, value: ir.Value, sizes: Sequence[int]) -> ir.Value:
-        """The one size that follows the batch is given as -1."""
-        same = [size if isinstance(size, int) else -1 for size in value.shape or ()] == list(sizes)
-        return value if same else self.add("Reshape", value, np.array(sizes, np.int64))
+    def sizes(self, dims: Sequence[Dim]) -> ir.Value:
+        return self.size_nodes.vector(dims)
+
+    def count(self, first: Dim, length: Dim) -> ir.Value:
+        """So many consecutive integers."""
+        return self.add("Range", *map(self.size_nodes.scalar, (first, first + length, 1)))
+
+    def reshape(self, value: ir.Value, dims: Sequence[Dim]) -> ir.Value:
+        if (array := constant(value)) is not None and not is_free(*dims):
+            return self.editor.constant(f"{self.node.name}/reshaped", array.reshape(all_fixed(dims)))
+        return (
+            value
+            if known_shape(value) == tuple(dims)
+            else self.add("Reshape", value, self.size_nodes.target(dims))
+        )
 
     def finish(self, value: ir.Value) -> None:
         """A new value takes the place and the name of the node's output."""

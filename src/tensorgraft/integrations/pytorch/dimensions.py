@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
 import torch
 
 from tensorgraft.compiler.shapes import declared_ranges
 from tensorgraft.integrations.pytorch.regions import Tensors
-from tensorgraft.runtime.inputs import UNNAMED
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.variant import UNNAMED, Spec
 
 Key = TypeVar("Key")
 Place = tuple[int, int]  # an input's position, and an axis
@@ -110,17 +108,9 @@ def declared_axes(shapes: object, names: Sequence[str], example: Tensors) -> tup
     free, pinned = set(), set()
     for name, bounds in declared_ranges(shapes, specs).items():
         index = names.index(name)
-        for axis, sizes in enumerate(zip(example[index].shape, *bounds, strict=True)):
+        for axis, sizes in enumerate(zip(example[index].shape, *bounds[:3], strict=True)):
             if len(set(sizes)) > 1:
                 free.add((index, axis))
-            elif axis or np.ndim(_by_name(shapes, names)[name]) > 1:
+            elif axis or not bounds.bare:
                 pinned.add((index, axis))
     return free, pinned
-
-
-def _by_name(shapes: Any, names: Sequence[str]) -> Mapping[str, Any]:
-    if isinstance(shapes, Mapping):
-        return shapes
-    return dict(
-        zip(names, shapes if len(shapes) == len(names) and np.ndim(shapes[0]) else [shapes], strict=True)
-    )

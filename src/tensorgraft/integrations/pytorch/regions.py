@@ -35,8 +35,8 @@ from tensorgraft.partition.regions import Cut, Untranslatable, find_regions
 from tensorgraft.partition.segmenter import Stage
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.conditions import Conditions
-from tensorgraft.runtime.inputs import UNNAMED, Shape, matches
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.inputs import Shape, matches
+from tensorgraft.runtime.variant import UNNAMED, Spec
 
 Tensors = tuple[torch.Tensor, ...]
 Example = Mapping[fx.Node, torch.Tensor]  # for each argument of a trace, in order

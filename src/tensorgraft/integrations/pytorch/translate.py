@@ -7,7 +7,6 @@ import sympy
 import torch
 from torch import fx
 
-from tensorgraft.compiler.building.outline import fixed_inputs
 from tensorgraft.graph.editor import Names
 from tensorgraft.graph.nodes import reads, standard_op
 from tensorgraft.graph.signature import signature
@@ -18,7 +17,7 @@ from tensorgraft.integrations.pytorch.sizes import Sizes, evaluate, expression
 from tensorgraft.integrations.pytorch.trace import value
 from tensorgraft.partition.regions import Translation, Untranslatable
 from tensorgraft.runtime.foreign import dtype_of
-from tensorgraft.runtime.variant import BATCH
+from tensorgraft.shapes.dim import BATCH
 
 
 class Translator:
@@ -69,7 +68,7 @@ class Translator:
             if n in values
         }
         owners = {name: i if i in inside else twins.get(i, i) for name, i in self.owners.items()}
-        return Translation(model, {s.name: s.shape or () for s in fixed_inputs(inputs, shapes)}, owners)
+        return Translation(model, shapes, owners)
 
     def extract(
         self, members: Sequence[fx.Node], outputs: Mapping[str, fx.Node], inputs: Sequence[fx.Node] = ()

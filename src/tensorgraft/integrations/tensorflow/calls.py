@@ -9,8 +9,8 @@ from tensorgraft.compiler.hosted import Region
 from tensorgraft.errors import InputError
 from tensorgraft.frontends.tensorflow.frozen import Frozen
 from tensorgraft.frontends.tensorflow.quiet import quietly, tf
-from tensorgraft.runtime.inputs import UNNAMED, host_input, named
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.inputs import host_input, named
+from tensorgraft.runtime.variant import UNNAMED, Spec
 
 Tensors = dict[str, Any]
 

@@ -10,7 +10,6 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.compiler.building.describe import host_macs
-from tensorgraft.compiler.building.outline import fixed_inputs
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.frozen import Frozen
@@ -18,7 +17,6 @@ from tensorgraft.frontends.tensorflow.probe import Probe
 from tensorgraft.frontends.tensorflow.quiet import tf
 from tensorgraft.frontends.tensorflow.translate import NoOnnxForm, is_known, translate
 from tensorgraft.graph.editor import Names
-from tensorgraft.graph.signature import signature
 from tensorgraft.partition.regions import HostNode, Translation, Untranslatable, find_regions
 from tensorgraft.runtime.inputs import shapes_of
 
@@ -60,7 +58,7 @@ class Division:
         for index in (index for stage in self.cut.stages if not stage.compiled for index in stage.nodes):
             if _MULTIPLYING.search(self._ops[index].type):
                 with suppress(Untranslatable, ModelError, InputError):
-                    macs += host_macs(self._region([index]).specialised().graph)
+                    macs += host_macs(self._region([index]).specialised().model.graph)
         return macs
 
     def _host_node(self, op: Any) -> HostNode:
@@ -78,8 +76,7 @@ class Division:
         except NoOnnxForm as error:
             raise self._blame(indices, str(error)) from error
         shapes = shapes_of(self._probe.values(self.ports(indices)[0]))
-        fixed = {spec.name: spec.shape or () for spec in fixed_inputs(signature(model)[0], shapes)}
-        return Translation(model, fixed, {name: self._index.get(op, -1) for name, op in owners.items()})
+        return Translation(model, shapes, {name: self._index.get(op, -1) for name, op in owners.items()})
 
     def _translate(self, indices: Sequence[int]) -> tuple[ir.Model, dict[str, str]]:
         inputs, outputs = self.ports(indices)

@@ -1,12 +1,12 @@
 """Attention, as one node or in pieces."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.ir.expression import Expression, apply, constant
 from tensorgraft.ir.layer import Attention
 from tensorgraft.ir.operators.masks import HUGE, Masks
@@ -23,6 +23,7 @@ from tensorgraft.ir.operators.table import (
     operand,
     optional_operand,
 )
+from tensorgraft.shapes.dim import Dims, fixed, is_free, product
 
 MAX_DEPTH = 256  # of a head
 _BY_TOKEN: Order = (0, 2, 1, 3)
@@ -41,7 +42,7 @@ def attention(builder: ProgramBuilder, node: ir.Node) -> None:
     given, output = [operand(node, index) for index in range(3)], node.outputs[0]
     counts = [node.attributes.get_int(name, 0) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
     if split := len(dims(given[0])) == 4:
-        counts = [dims(value)[1] for value in given]
+        counts = [fixed(dims(value)[1]) for value in given]
     heads = counts[0]
     if not all(counts) or any(heads % count for count in counts) or len({x.dtype for x in given}) > 1:
         raise Unsupported("queries, keys and values that do not match")
@@ -49,13 +50,13 @@ def attention(builder: ProgramBuilder, node: ir.Node) -> None:
         _for_each_head(builder, node, _side_by_side(builder, x, _BY_TOKEN) if split else x, count, heads)
         for x, count in zip(given, counts, strict=True)
     )
-    scale = node.attributes.get_float("scale", (dims(query)[2] // heads) ** -0.5)
-    if scale <= 0 or max(dims(query)[2], dims(value)[2]) > MAX_DEPTH * heads:
+    scale = node.attributes.get_float("scale", (fixed(dims(query)[2]) // heads) ** -0.5)
+    if scale <= 0 or max(fixed(dims(query)[2]), fixed(dims(value)[2])) > MAX_DEPTH * heads:
         raise Unsupported(f"heads of more than {MAX_DEPTH} channels, or a scale that is not positive")
     masks = Masks(Matcher(builder, node), (dims(query)[0], heads, dims(query)[1], dims(key)[1]))
     mask = None
     if (hidden := optional_operand(node, 3)) is not None:
-        if not hidden.shape or hidden.shape[-1] != masks.shape[3]:
+        if (known_shape(hidden) or ())[-1:] != masks.shape[3:]:
             raise Unsupported("a mask that is shorter than the keys")
         mask = masks.read(hidden, masks.shape)
         mask = apply("Where", mask, 0, -np.inf) if hidden.dtype == ir.DataType.BOOL else mask
@@ -84,7 +85,7 @@ class _Masking:
 @dataclass(frozen=True)
 class _Scores:
     matcher: Matcher
-    product: ir.Node
+    matmul: ir.Node
     scale: float
     maskings: tuple[_Masking, ...]  # in running order
 
@@ -103,14 +104,15 @@ def in_pieces(builder: ProgramBuilder, node: ir.Node) -> bool:
     if not found or not _is_private(found.matcher.nodes):
         return False
     matcher = found.matcher
-    (query, first), (key, second) = (matcher.unscaled(operand(found.product, index)) for index in (0, 1))
+    (query, first), (key, second) = (matcher.unscaled(operand(found.matmul, index)) for index in (0, 1))
     factors = query, key, value
     if any(is_constant(x) or x.dtype != value.dtype or dims(x)[:-2] != shape[:-2] for x in factors):
         return False
-    if min(len(dims(x)) for x in factors) < 2 or max(dims(query)[-1], dims(value)[-1]) > MAX_DEPTH:
+    depths = dims(query)[-1], dims(value)[-1]
+    if min(len(dims(x)) for x in factors) < 2 or is_free(*depths) or max(depths) > MAX_DEPTH:
         return False
     heads = max(_count_heads(matcher, factor) for factor in factors)
-    masks = Masks(matcher, (math.prod(shape[:-2]) // heads, heads, *shape[-2:]))
+    masks = Masks(matcher, (product(shape[:-2]) // heads, heads, *shape[-2:]))
     try:
         mask = _mask(masks, found.maskings)
     except Unsupported:
@@ -155,9 +157,9 @@ def _unguarded(matcher: Matcher, value: ir.Value) -> tuple[ir.Value, bool]:
     return operand(test, 0), True
 
 
-def _scores(matcher: Matcher, value: ir.Value, shape: tuple[int, ...], factor: float) -> _Scores | None:
+def _scores(matcher: Matcher, value: ir.Value, shape: Dims, factor: float) -> _Scores | None:
     """The way back from the softmax to the product of queries and keys."""
-    if is_constant(value) or math.prod(dims(value)) != math.prod(shape) or len(matcher.nodes) > 32:
+    if is_constant(value) or product(dims(value)) != product(shape) or len(matcher.nodes) > 32:
         return None
     earlier, number = matcher.unscaled(_unmoved(matcher, value))
     if earlier is not value:
@@ -190,7 +192,8 @@ def _count_heads(matcher: Matcher, factor: ir.Value) -> int:
         if dims(source)[-2:] != dims(factor)[-2:]:
             break
         factor = source
-    return dims(factor)[-3] if len(dims(factor)) > 3 else 1
+    heads = dims(factor)[-3] if len(dims(factor)) > 3 else 1
+    return heads if isinstance(heads, int) else 1
 
 
 def _mask(masks: Masks, maskings: Sequence[_Masking]) -> Expression | None:
@@ -232,7 +235,7 @@ def _add(
         key=key,
         value=value,
         output=builder.write(output, natural(3)),
-        heads=masks.shape[1],
+        heads=fixed(masks.shape[1]),
         scale=scale,
         mask=mask,
         causal=causal,
@@ -259,7 +262,7 @@ def _for_each_head(
     """Keys or values that several heads share, repeated for each of them."""
     if count == heads:
         return value
-    channels = np.arange(dims(value)[2]).reshape(count, -1).repeat(heads // count, axis=0).ravel()
+    channels = np.arange(fixed(dims(value)[2])).reshape(count, -1).repeat(heads // count, axis=0).ravel()
     repeated = builder.step(value, (*dims(value)[:2], len(channels)))
     select(builder, node, value, repeated, {2: channels})
     return repeated

@@ -3,17 +3,26 @@
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.ir.layer import Lookup
+from tensorgraft.ir.layer import Lookup, Take
 from tensorgraft.ir.operators import integers, selection
 from tensorgraft.ir.operators.matcher import is_float
 from tensorgraft.ir.operators.movement import write_reshaped
-from tensorgraft.ir.operators.program_builder import ProgramBuilder, natural
-from tensorgraft.ir.operators.table import Unsupported, constant_array, dims, is_constant, lowers, operand
+from tensorgraft.ir.operators.program_builder import ProgramBuilder, channels_last, natural
+from tensorgraft.ir.operators.table import (
+    Unsupported,
+    axis_of,
+    constant_array,
+    dims,
+    is_constant,
+    lowers,
+    operand,
+)
+from tensorgraft.shapes.dim import bounds
 
 
 @lowers("Gather")
 def gather(builder: ProgramBuilder, node: ir.Node) -> None:
-    """Constant indices, not along a free batch; or the rows of a constant table, as in an embedding."""
+    """Constant indices; or the rows of a constant table, as in an embedding."""
     if not is_constant(operand(node, 0)):
         selection.gather(builder, node)
         return
@@ -35,7 +44,26 @@ def gather(builder: ProgramBuilder, node: ir.Node) -> None:
         indices=(builder.read(ids, natural(len(shape) - 1)),),
         tables=(rows if is_float(output) else rows.astype(np.float32),),
         output=builder.write(found, natural(len(shape))),
+        in_range=in_range,
     )
     builder.add(layer)
     if found is not output:
         write_reshaped(builder, node, found, output)
+
+
+@lowers("GatherElements")
+def gather_elements(builder: ProgramBuilder, node: ir.Node) -> None:
+    """Indices that are known to be in range, such as clipped ones, for every row of the data."""
+    data, places, axis = operand(node, 0), operand(node, 1), axis_of(node, 0)
+    order = channels_last(len(dims(data)), axis)
+    if any(dims(data)[each] != dims(places)[each] for each in order[:-1]):
+        raise Unsupported("indices for only a part of the data")
+    if not integers.bound(places) < bounds(dims(data)[axis])[0]:
+        raise Unsupported("indices that may be out of range")
+    layer = Take(
+        nodes=(str(node.name),),
+        input=builder.read(data, order),
+        places=builder.leaf(places, order),
+        output=builder.write(node.outputs[0], order),
+    )
+    builder.add(layer)

@@ -9,22 +9,26 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from tensorgraft.graph import traits
+from tensorgraft.graph.arithmetic import sizes_in
 from tensorgraft.graph.nodes import constant, is_needed, standard_op
-from tensorgraft.graph.shapes import known_shape
+from tensorgraft.graph.shapes import known_shape, value_range
+from tensorgraft.graph.traits import Trait
 from tensorgraft.ir.operators.table import operand
+from tensorgraft.shapes import dim
+from tensorgraft.shapes.guards import limit
 
 TYPES = ir.DataType.INT32, ir.DataType.INT64
 
 _EXACT = 2**23
+_MOST_TERMS = 2**16  # along free axes, so that a count of tokens is exact
 _DEPTH = 12  # nodes that are followed in either direction
-_MOVES = {
-    "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
-    "Unsqueeze", "Abs", "Neg", "Cast", "ReduceMax", "ReduceMin",
-}  # fmt: skip
+_MOVES = traits.operators(Trait.MOVES) | {"Abs", "Neg", "Cast", "ReduceMax", "ReduceMin"}
 _CHOICES = {"Clip", "Concat", "Max", "Min", "Where"}
 _ARITHMETIC = {"Add", "Mul", "Sub"}
 _ROUGH = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.BOOL
-_COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_COMPARISONS = traits.operators(Trait.COMPARES)
+_GENERATORS = {"ConstantOfShape", "Range"}
 
 
 def inexact(node: ir.Node) -> ir.Value | None:
@@ -46,12 +50,20 @@ def bound(value: ir.Value, depth: int = _DEPTH) -> float:
         return 1 if value.dtype == ir.DataType.BOOL else 255
     if (array := constant(value)) is not None:
         return float(np.abs(array.astype(np.float64)).max(initial=0))
+    if ends := value_range(value) or sizes_in(value):
+        return max(abs(end) for size in ends for end in dim.bounds(size))
     node = value.producer()
     if node is None or not depth or not _is_known(node):
         return math.inf
     op, shape = node.op_type, known_shape(operand(node, 0))
     if op in ("ArgMax", "ArgMin"):
-        return shape.dims[node.attributes.get_int("axis", 0)] if shape else math.inf
+        return dim.upper(shape[node.attributes.get_int("axis", 0)]) if shape else math.inf
+    if op in _GENERATORS:
+        return (
+            abs(node.attributes["value"].as_tensor().numpy().item()) if op == "ConstantOfShape" else math.inf
+        )
+    if op == "Clip" and len(limits := [x for x in node.inputs[1:] if x]) == 2:
+        return max(bound(x, depth - 1) for x in limits)
     bounds = [bound(x, depth - 1) for x in node.inputs[: 1 if op in _MOVES else None] if x]
     if op in ("CumSum", "ReduceSum"):
         return bounds[0] * _terms(node)
@@ -63,14 +75,11 @@ def bound(value: ir.Value, depth: int = _DEPTH) -> float:
 def _terms(node: ir.Node) -> float:
     """How many numbers a sum adds up."""
     shape, axes = known_shape(operand(node, 0)), constant(node.inputs[-1])
-    if (
-        shape is None
-        or axes is None
-        or not axes.size
-        or (shape.batched and 0 in axes.ravel() % len(shape.dims))
-    ):
+    if shape is None or axes is None or not axes.size:
         return math.inf
-    return math.prod(shape.dims[axis] for axis in axes.flat)
+    counted = dim.product(shape[axis] for axis in axes.flat)
+    limit(counted, _MOST_TERMS, f"{node.op_type} node '{node.name}' adds up so many integers")
+    return dim.upper(counted)
 
 
 def _is_known(node: ir.Node) -> bool:
@@ -78,12 +87,24 @@ def _is_known(node: ir.Node) -> bool:
     op = standard_op(node)
     if op == "Cast" and node.outputs[0].dtype in TYPES:
         return operand(node, 0).dtype in (*TYPES, ir.DataType.BOOL, ir.DataType.UINT8)
-    return op in {*_MOVES, *_CHOICES, *_COMPARISONS, *_ARITHMETIC, "ArgMax", "ArgMin", "CumSum", "ReduceSum"}
+    return op in {
+        *_MOVES,
+        *_CHOICES,
+        *_COMPARISONS,
+        *_ARITHMETIC,
+        *_GENERATORS,
+        "ArgMax",
+        "ArgMin",
+        "CumSum",
+        "ReduceSum",
+    }
 
 
 def _is_data(node: ir.Node, index: int) -> bool:
     """False for shapes, axes and constant places, which never reach a kernel as numbers."""
-    if node.op_type in ("Gather", "Pow") and index:
+    if node.op_type in _GENERATORS:
+        return False
+    if node.op_type in ("Gather", "GatherElements", "Pow") and index:
         return operand(node, 1).const_value is None
     return not index or node.op_type in _CHOICES | _COMPARISONS | _ARITHMETIC
 
@@ -112,6 +133,8 @@ def _need(node: ir.Node, index: int, depth: int) -> float:
     op, output = standard_op(node), node.outputs[0]
     if op == "Shape" or (op == "Cast" and output.dtype in _ROUGH):
         return 0
+    if op == "GatherElements" and index:
+        return math.inf
     if op == "Gather" and index:
         table = operand(node, 0).const_value
         return math.inf if table is None else max(table.shape.numpy()) + 1

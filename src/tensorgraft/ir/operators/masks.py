@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.ir import reference
+from tensorgraft.graph.shapes import triangle
+from tensorgraft.ir import reference, tables
 from tensorgraft.ir.expression import (
     Apply,
     Constant,
+    Count,
     Expression,
     Load,
     compact,
@@ -24,11 +26,12 @@ from tensorgraft.ir.expression import (
 from tensorgraft.ir.layer import Pointwise
 from tensorgraft.ir.operators.matcher import Matcher, is_float
 from tensorgraft.ir.operators.movement import reshaped
-from tensorgraft.ir.operators.pointwise import FORMULAS
+from tensorgraft.ir.operators.pointwise import FORMULAS, from_sizes
 from tensorgraft.ir.operators.program_builder import natural
 from tensorgraft.ir.operators.table import Unsupported, constant_array, dims, is_constant, operand
+from tensorgraft.shapes.dim import Dims, all_fixed, at_most, is_free, product, upper
 
-Shape = tuple[int, ...]
+Shape = Dims
 
 HUGE = 1e30  # a float32 that swallows any score
 _MOST_PIECES = 16
@@ -45,9 +48,13 @@ class Masks:
         """A value that broadcasts to `frame`: the scores, with their leading axes grouped in some way."""
         if is_constant(value):
             return self._constant(constant_array(value, "a mask"), frame)
-        source = self.matcher.builder.reshaped_from.get(value)
-        if source and (unit := self.matcher.builder.repeated.get(source)) is not None:
-            return self._constant(np.broadcast_to(unit, dims(source)).reshape(dims(value)), frame)
+        builder = self.matcher.builder
+        if (unit := builder.repeated.get(value)) is not None:
+            return self._constant(unit, frame)
+        if (below := triangle(value)) is not None and dims(value)[-2:] == self.shape[2:]:
+            loaded = self._loaded(value, frame)
+            builder.triangles[loaded.tensor] = below
+            return loaded
         node = self.matcher.peek(value, "Expand", "Reshape", *FORMULAS) if depth else None
         if node and node.op_type == "Expand":
             self.matcher.nodes.append(node)
@@ -57,9 +64,9 @@ class Masks:
             if len(old) > 2 and old[-2:] == new[-2:] and new[:-2] == frame[:-2]:
                 self.matcher.nodes.append(node)
                 return self.read(operand(node, 0), (*old[:-2], *frame[-2:]), depth - 1)
-        elif node and not _rounds(node) and math.prod(dims(value)[-3:-1]) > 1:
+        elif node and not _rounds(node) and product(dims(value)[-3:-1]) != 1:
             self.matcher.nodes.append(node)
-            operands = [self.read(x, frame, depth - 1) for x in node.inputs if x is not None]
+            operands = [from_sizes(x) or self.read(x, frame, depth - 1) for x in node.inputs if x is not None]
             return FORMULAS[node.op_type](node, *operands)
         return self._loaded(value, frame)
 
@@ -75,7 +82,10 @@ class Masks:
         builder = self.matcher.builder
         shapes = [builder.shape(name) for name in loads(mask)]
         shapes += [leaf.value.shape for leaf in walk(mask) if isinstance(leaf, Constant)]
-        shape = np.broadcast_shapes(*shapes)
+        shape = tuple(
+            size if any(each[axis:][:1] not in ((), (1,)) and len(each) >= -axis for each in shapes) else 1
+            for axis, size in enumerate(self.shape, -4)
+        )
         if isinstance(mask, Load) or shape[1:3] != (1, 1):
             return mask, causal
         key = fold(mask, _spelling)  # every layer of a model has the same one
@@ -88,13 +98,17 @@ class Masks:
         array = array.reshape((1,) * (len(frame) - array.ndim) + array.shape)
         if math.prod(array.shape[:-2]) == 1:
             return compact(array.reshape(1, 1, *array.shape[-2:]))
-        array = np.broadcast_to(array, (*frame[:-2], *array.shape[-2:]))
-        return compact(array.reshape(*self.shape[:2], *array.shape[-2:]))
+        table = tables.reshaped(array, frame, (*self.shape[:2], *frame[-2:]))
+        if table is None:
+            raise Unsupported("a mask that is shared in an unusual way")
+        return compact(table)
 
     def _loaded(self, value: ir.Value, frame: Shape) -> Load:
         shape = (1,) * (len(frame) - len(dims(value))) + dims(value)
         if frame[:-2] == self.shape[:2]:
             leading = shape[:2]
+        elif product(shape[:-2]) == 1:
+            leading = 1, 1
         elif shape[:-2] == frame[:-2]:
             leading = self.shape[:2]
         else:
@@ -109,13 +123,26 @@ class Masks:
 
     def _below_diagonal(self, mask: Expression) -> Expression | None:
         """If the mask hides each query's later keys whatever it loads, a simpler one for the other keys."""
-        seen = np.tri(*self.shape[2:], dtype=np.bool_)
+        queries, keys = self.shape[2:]
+        if is_free(queries, keys) and queries != keys:
+            return None
+        # For a free length, a table holds the mask of the longest.
+        squares = (x.value.shape[-2:] for x in walk(mask) if isinstance(x, Constant) and x.value.ndim > 1)
+        side = min((rows for rows, columns in squares if rows == columns >= upper(keys)), default=2)
+        seen = np.tri(*((side, side) if is_free(keys) else all_fixed(self.shape[2:])), dtype=np.bool_)
+        triangles = self.matcher.builder.triangles
         if seen.all():
             return None
 
         def part(where: reference.Array) -> Expression:
             def visit(node: Expression, operands: list[Expression]) -> Expression:
-                if isinstance(node, Constant) and node.value.shape[-2:] == seen.shape:
+                if isinstance(node, Load) and node.tensor in triangles:
+                    return constant(triangles[node.tensor] == where[0, 0])
+                if (
+                    isinstance(node, Constant)
+                    and node.value.shape[-2:] == seen.shape
+                    and at_most(keys, seen.shape[1])
+                ):
                     values = node.value[..., where]
                     return constant(values.flat[0]) if (values == values.flat[0]).all() else node
                 return _folded(node, operands)
@@ -142,7 +169,7 @@ def _folded(node: Expression, operands: list[Expression]) -> Expression:
     if not isinstance(node, Apply):
         return node
     arrays = [x.value for x in operands if isinstance(x, Constant)]
-    if len(arrays) == len(operands):
+    if len(arrays) == len(operands) and tables.line_up(arrays):
         return compact(np.array(reference.OPERATORS[node.operator](*arrays), ndmin=4))
     match node.operator, operands:
         case "Where", [Constant(condition), yes, no] if not condition.ndim:
@@ -157,4 +184,6 @@ def _folded(node: Expression, operands: list[Expression]) -> Expression:
 def _spelling(node: Expression, operands: list[object]) -> object:
     if isinstance(node, Apply):
         return node.operator, *operands
+    if isinstance(node, Count):
+        return node.size
     return (node.value.shape, node.value.tobytes()) if isinstance(node, Constant) else loads(node)

@@ -1,15 +1,16 @@
 """Operators that move elements and compute nothing."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensorgraft.ir import tables
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, apply, compact
-from tensorgraft.ir.layer import Concat, Resample, Taps
+from tensorgraft.ir.layer import Concat, Resample
 from tensorgraft.ir.operators.program_builder import Order, ProgramBuilder, channels_last, natural, permute
 from tensorgraft.ir.operators.table import (
     Unsupported,
@@ -20,6 +21,8 @@ from tensorgraft.ir.operators.table import (
     operand,
     optional_operand,
 )
+from tensorgraft.shapes.dim import Dims, is_free, product
+from tensorgraft.shapes.guards import simplified
 
 
 @lowers("Identity")
@@ -39,18 +42,26 @@ def dropout(builder: ProgramBuilder, node: ir.Node) -> None:
 
 @lowers("Transpose")
 def transpose(builder: ProgramBuilder, node: ir.Node) -> None:
-    """A free batch must stay first."""
     source = operand(node, 0)
     permutation = node.attributes.get_ints("perm") or natural(len(dims(source)))[::-1]
-    builder.alias(node.outputs[0], source, tuple(permutation))
+    if source in builder.repeated:
+        builder.fill(node, node.outputs[0], builder.repeated[source].transpose(permutation))
+    else:
+        builder.alias(node.outputs[0], source, tuple(permutation))
 
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 def reshape(builder: ProgramBuilder, node: ir.Node) -> None:
-    """A constant shape, apart from the free batch."""
+    """A shape that follows from the inputs' shapes."""
     source, output = operand(node, 0), node.outputs[0]
-    if math.prod(dims(source)) != math.prod(dims(output)):
+    if is_constant(source):
+        source = builder.filled(node, source)
+    if simplified(product(dims(source)) - product(dims(output))) != 0:
         raise Unsupported("shapes that differ in size")
+    unit = builder.repeated.get(source)
+    if unit is not None and (unit := tables.reshaped(unit, dims(source), dims(output))) is not None:
+        builder.fill(node, output, unit)
+        return
     earlier = builder.reshaped_from.get(source)
     if earlier is not None and dims(earlier) == dims(output):
         source = earlier
@@ -86,16 +97,15 @@ def blocks(builder: ProgramBuilder, node: ir.Node) -> None:
 
 @lowers("Concat")
 def concat(builder: ProgramBuilder, node: ir.Node) -> None:
-    """Not along a free batch."""
     values, output = [value for value in node.inputs if value is not None], node.outputs[0]
     rank = len(dims(output))
     axis, order = node.attributes.get_int("axis", 0) % rank, builder.cheapest_order(values, rank)
-    builder.keep_batch([axis])
     fixed = {
         v: constant_array(v, "an operand") if is_constant(v) else builder.repeated.get(v) for v in values
     }
     moving = [value for value in values if fixed[value] is None]
-    if len(moving) == 1 < len(values) and axis != order[-1] and len(dims(output)) == 3:
+    tokens = rank == 3 and axis != order[-1] and not is_free(dims(output)[axis])
+    if tokens and len(moving) == 1 < len(values) and all(_is_plain(fixed[x], x) for x in values):
         _with_tokens(builder, node, fixed, axis, order)
         return
     inputs = []
@@ -106,6 +116,13 @@ def concat(builder: ProgramBuilder, node: ir.Node) -> None:
         inputs.append(builder.read(filled if is_constant(value) else value, order))
     joined = builder.write(output, order)
     builder.add(Concat(nodes=(str(node.name),), inputs=tuple(inputs), output=joined, axis=order.index(axis)))
+
+
+def _is_plain(array: NDArray[Any] | None, value: ir.Value) -> bool:
+    """Whether a value's constant is the same all along its free axes."""
+    if array is None or is_constant(value):
+        return True
+    return all(size == 1 or not is_free(dim) for size, dim in zip(array.shape, dims(value), strict=True))
 
 
 def _with_tokens(
@@ -119,7 +136,8 @@ def _with_tokens(
     places, parts = [], []
     for value in filter(None, node.inputs):
         array = fixed[value]
-        shape = array.shape if array is not None and is_constant(value) else dims(value)
+        given = array.shape if array is not None and is_constant(value) else dims(value)
+        shape = [size if isinstance(size, int) else 1 for size in given]
         places.append(np.arange(shape[axis]) if array is None else np.full(shape[axis], -1))
         parts.append(np.broadcast_to(np.float32(-0.0) if array is None else array, shape))
     source = next(value for value, array in fixed.items() if array is None)
@@ -134,7 +152,7 @@ def _with_tokens(
     builder.add(layer)
 
 
-def reshaped(builder: ProgramBuilder, node: ir.Node, source: ir.Value, shape: tuple[int, ...]) -> ir.Value:
+def reshaped(builder: ProgramBuilder, node: ir.Node, source: ir.Value, shape: Dims) -> ir.Value:
     if dims(source) == shape:
         return source
     output = builder.step(source, shape)
@@ -148,19 +166,13 @@ def write_reshaped(builder: ProgramBuilder, node: ir.Node, source: ir.Value, out
     builder.copy((str(node.name),), view.tensor, view.moves(before), builder.write(output, after))
 
 
-def _reshape_orders(old: Sequence[int], new: Sequence[int], held: Order) -> tuple[Order, Order]:
+def _reshape_orders(old: Dims, new: Dims, held: Order) -> tuple[Order, Order]:
     """Orders of the old and the new shape that list the same elements, as near as can be to `held`.
 
     A reshape merges and splits axes only within runs, and the runs can stay where they are: (N, C, H, W)
     held channels-last becomes (N, C, H * W) held channels-last. The first axis is kept first.
     """
-    cuts = set(_starts(old)) & set(_starts(new))
-
-    def runs(shape: Sequence[int]) -> dict[int, int]:
-        starts = _starts(shape)
-        return {a: max(cut for cut in cuts if cut <= starts[a]) for a, size in enumerate(shape) if size > 1}
-
-    old_runs, new_runs = runs(old), runs(new)
+    old_runs, new_runs = tables.runs(old, new)
     place = {old_runs[axis]: held.index(axis) for axis in reversed(held) if axis in old_runs}
     if 0 in new_runs:
         place[new_runs[0]] = 0
@@ -169,8 +181,3 @@ def _reshape_orders(old: Sequence[int], new: Sequence[int], held: Order) -> tupl
         return tuple(sorted(range(rank), key=lambda axis: place[run_of[axis]] if axis in run_of else 0))
 
     return order(len(old), old_runs), order(len(new), new_runs)
-
-
-def _starts(shape: Sequence[int]) -> list[int]:
-    """For each axis, the number of elements in the axes before it."""
-    return [math.prod(shape[:axis]) for axis in range(len(shape))]

@@ -28,13 +28,13 @@ from tensorgraft.ir.operators.table import (
     operand,
     optional_operand,
 )
+from tensorgraft.shapes.dim import fixed, is_free
 
 MAX_ROW = 16384  # a kernel holds a whole row
 
 
 @lowers("Softmax", "LogSoftmax")
 def softmax(builder: ProgramBuilder, node: ir.Node) -> None:
-    """Not along a free batch."""
     order, x, reducer = along(builder, node, operand(node, 0), [axis_of(node, -1)])
     with builder.composite(node, x.tensor, order):
         shifted = apply("Sub", x, reducer("max", x))
@@ -48,7 +48,6 @@ def softmax(builder: ProgramBuilder, node: ir.Node) -> None:
 
 @lowers("LpNormalization")
 def lp_normalization(builder: ProgramBuilder, node: ir.Node) -> None:
-    """Not along a free batch."""
     order, x, reducer = along(builder, node, operand(node, 0), [axis_of(node, -1)])
     with builder.composite(node, x.tensor, order):
         if node.attributes.get_int("p", 2) == 1:
@@ -63,7 +62,7 @@ def layer_normalization(builder: ProgramBuilder, node: ir.Node) -> None:
     """Constant scale and bias; without the extra outputs."""
     source = operand(node, 0)
     axes, centred = range(axis_of(node, -1), len(dims(source))), node.op_type == "LayerNormalization"
-    if len(axes) == 1 and _fits_a_kernel(builder, source, axes[0]):
+    if len(axes) == 1 and _fits_a_kernel(source, axes[0]):
         order = _rows(builder, source, axes[0])
         layer = Normalise(
             nodes=(str(node.name),),
@@ -95,7 +94,7 @@ def in_pieces(builder: ProgramBuilder, node: ir.Node) -> bool:
                 continue
             (source, centred), axis = _uncentred(matcher, x, mean[1]), mean[1]
             same = (source, centred) == _uncentred(matcher, squared, axis)
-            if same and source.shape == node.outputs[0].shape and _fits_a_kernel(builder, source, axis):
+            if same and source.shape == node.outputs[0].shape and _fits_a_kernel(source, axis):
                 order = _rows(builder, source, axis)
                 loaded, output = Load(builder.read(source, order)), builder.write(node.outputs[0], order)
                 builder.add(
@@ -151,8 +150,8 @@ def _unwidened(matcher: Matcher, value: ir.Value) -> ir.Value:
     return matcher.uncast(value) if value.dtype == ir.DataType.FLOAT else value
 
 
-def _fits_a_kernel(builder: ProgramBuilder, source: ir.Value, axis: int) -> bool:
-    return not is_constant(source) and dims(source)[axis] <= MAX_ROW and not (builder.batched and axis == 0)
+def _fits_a_kernel(source: ir.Value, axis: int) -> bool:
+    return not is_constant(source) and not is_free(dims(source)[axis]) and dims(source)[axis] <= MAX_ROW
 
 
 def _rows(builder: ProgramBuilder, source: ir.Value, axis: int) -> Order:
@@ -167,7 +166,7 @@ def group_normalization(builder: ProgramBuilder, node: ir.Node) -> None:
     source, output = operand(node, 0), node.outputs[0]
     if len(dims(source)) < 3:
         raise Unsupported("an input with no pixels")
-    groups = node.attributes.get_int("num_groups", dims(source)[1])
+    groups = node.attributes.get_int("num_groups", fixed(dims(source)[1]))
     if not groups or dims(source)[1] % groups:
         raise Unsupported("channels that do not divide into the groups")
     image = _before_grouping(builder, source)
@@ -182,7 +181,7 @@ def group_normalization(builder: ProgramBuilder, node: ir.Node) -> None:
         return _group_means(builder, node, pixels.mean(values), groups, then)
 
     def by_channel(array: NDArray[Any]) -> NDArray[Any]:
-        return np.repeat(array, shape[1] // array.size).reshape(-1, *[1] * (len(shape) - 2))
+        return np.repeat(array, fixed(shape[1]) // array.size).reshape(-1, *[1] * (len(shape) - 2))
 
     with builder.composite(node, x.tensor, order):
         builder.pointwise(

@@ -8,7 +8,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.ir.expression import Constant, Expression, Operator, apply
+from tensorgraft.graph.arithmetic import Ratio, terms
+from tensorgraft.graph.nodes import standard_op
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.ir import tables
+from tensorgraft.ir.expression import Constant, Expression, Operator, apply, constant, count
 from tensorgraft.ir.operators import integers
 from tensorgraft.ir.operators.program_builder import ProgramBuilder, natural
 from tensorgraft.ir.operators.selection import repeat
@@ -16,6 +20,7 @@ from tensorgraft.ir.operators.table import (
     Unsupported,
     constant_array,
     dims,
+    is_constant,
     lowers,
     operand,
     optional_operand,
@@ -44,14 +49,18 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
         @functools.wraps(build)
         def lowering(builder: ProgramBuilder, node: ir.Node) -> None:
             values = [value for value in node.inputs if value is not None]
-            order = builder.cheapest_order(values, len(dims(node.outputs[0])))
-            leaves = {value: builder.leaf(value, order) for value in values}
+            if all(map(is_constant, values)):
+                raise Unsupported("every input is a constant")
+            counts = {value: found for value in values if (found := from_sizes(value))}
+            order = builder.cheapest_order([x for x in values if x not in counts], len(dims(node.outputs[0])))
+            leaves = {value: counts.get(value) or builder.leaf(value, order) for value in values}
+            arrays = [x.value for x in leaves.values() if isinstance(x, Constant)]
             output = node.outputs[0]
-            if output.dtype in integers.TYPES and all(isinstance(x, Constant) for x in leaves.values()):
+            if output.dtype in integers.TYPES and len(arrays) == len(leaves) and tables.line_up(arrays):
                 operands = [
                     builder.leaf(value, natural(len(order))) for value in values
                 ]  # as `fill` holds it
-                builder.fill(node, output, evaluate(build(node, *operands), None, {}, 1).astype(np.int64))
+                builder.fill(node, output, evaluate(build(node, *operands), None, {}).astype(np.int64))
                 return
             if len(values) == 1 and (small := builder.expanded.get(values[0])):  # as a mask is cast
                 output = builder.step(output, dims(small))
@@ -63,6 +72,27 @@ def formula(*op_types: str) -> Callable[[Formula], Formula]:
         return build
 
     return register
+
+
+def from_sizes(value: ir.Value, depth: int = 8) -> Expression | None:
+    """The value as an expression of free sizes, if it is one number that follows from those alone."""
+    node, shape = value.producer(), known_shape(value)
+    if node is None or shape is None or any(size != 1 for size in shape) or not depth:
+        return None
+    if (held := terms(value)) is not None and (term := held.item()) is not None:
+        return (
+            apply("Div", count(term.numerator), term.denominator) if isinstance(term, Ratio) else count(term)
+        )
+    if standard_op(node) not in FORMULAS or value.dtype != ir.DataType.FLOAT:
+        return None
+    operands = [
+        from_sizes(x, depth - 1) if x.const_value is None else constant(x.const_value.numpy().item())
+        for x in filter(None, node.inputs)
+    ]
+    try:
+        return FORMULAS[node.op_type](node, *operands) if all(operands) else None
+    except Unsupported:
+        return None
 
 
 @lowers("BatchNormalization")

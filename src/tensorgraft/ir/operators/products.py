@@ -21,6 +21,8 @@ from tensorgraft.ir.operators.table import (
     operand,
     optional_operand,
 )
+from tensorgraft.ir.passes.rewriting import with_result_replaced
+from tensorgraft.shapes.dim import Dims
 
 Epilogue = Callable[[Order], Expression]  # for an output held in that order
 
@@ -95,6 +97,11 @@ def _multiply(
             )
             builder.add(layer)
             return
+    if _shape(left)[-1] == 1:  # as of positions and frequencies, whose product must keep all its bits
+        order = natural(rank)
+        outer = apply("Mul", builder.leaf(left, order), builder.leaf(right, order))
+        builder.pointwise(node, output, order, with_result_replaced(epilogue(order), outer))
+        return
     left, right = (_stacked(builder, node, value, shape[:-2]) for value in (left, right))
     order, transposed = natural(rank), builder.view(right).order[-1] == rank - 2
     product = MatMul(
@@ -108,7 +115,7 @@ def _multiply(
     builder.add(product)
 
 
-def _stacked(builder: ProgramBuilder, node: ir.Node, value: ir.Value, leading: tuple[int, ...]) -> ir.Value:
+def _stacked(builder: ProgramBuilder, node: ir.Node, value: ir.Value, leading: Dims) -> ir.Value:
     """An activation with a matrix for each one of the output."""
     shape = (*leading, *_shape(value)[-2:])
     if not is_constant(value) and dims(value) == shape:
@@ -145,5 +152,5 @@ def _array(value: ir.Value) -> NDArray[Any]:
     return constant_array(value, "weights")
 
 
-def _shape(value: ir.Value) -> tuple[int, ...]:
+def _shape(value: ir.Value) -> Dims:
     return _array(value).shape if is_constant(value) else dims(value)

@@ -4,7 +4,6 @@ An order lists the value's axes as the tensor has them: `tensor = value.transpos
 the order it was made in, so a Transpose is free and a Copy appears only when a reader needs another order.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,12 +13,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.graph.names import source_of
-from tensorgraft.graph.shapes import batch_dim
+from tensorgraft.graph.shapes import to_shape
 from tensorgraft.ir.expression import Constant, Expression, Load, compact
 from tensorgraft.ir.layer import Composite, Copy, Layer, Pointwise
-from tensorgraft.ir.operators.table import Unsupported, constant_array, dims, is_batched, is_constant
+from tensorgraft.ir.operators.table import Unsupported, constant_array, dims, is_constant
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32, Origin, Tensor, unused_name
+from tensorgraft.shapes.dim import Dim, Dims, per_sample, product
 
 T = TypeVar("T")
 Order = tuple[int, ...]
@@ -49,17 +49,17 @@ class View:
 
 class ProgramBuilder:
     def __init__(self, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value]) -> None:
-        self.batched = any(map(is_batched, inputs))
         self.nodes = frozenset(nodes)
         self.repeated: dict[ir.Value, NDArray[Any]] = {}  # the constants that these values broadcast
         self.expanded: dict[ir.Value, ir.Value] = {}  # the smaller values that these broadcast
         self.masks: dict[object, str] = {}  # the tensors that hold attention masks, by what they hold
+        self.triangles: dict[str, bool] = {}  # of those, which are true where key <= query, or just elsewhere
         self.reshaped_from: dict[ir.Value, ir.Value] = {}  # the same elements, in an earlier shape
         self._steps: set[ir.Value] = set()
         self._layers: list[Layer] = []
         self._tensors: dict[str, Tensor] = {}
         self._views: dict[ir.Value, View] = {}
-        self._copies: dict[tuple[str, Order, tuple[int, ...]], str] = {}
+        self._copies: dict[tuple[str, Order, Dims], str] = {}
         self._names = {value.name for node in nodes for value in (*node.inputs, *node.outputs) if value}
         self._inputs = tuple(self.write(value, natural(len(dims(value)))) for value in inputs)
 
@@ -75,16 +75,19 @@ class ProgramBuilder:
         self.pointwise(node, output, order, self.broadcast(array, order))
         self.repeated[output] = array.reshape((1,) * (len(order) - array.ndim) + array.shape)
 
-    def step(self, like: ir.Value, shape: Sequence[int]) -> ir.Value:
+    def filled(self, node: ir.Node, constant: ir.Value) -> ir.Value:
+        """A constant as an activation."""
+        array = constant_array(constant, "an operand")
+        self.fill(node, value := self.step(constant, array.shape or (1,)), array)
+        return value
+
+    def step(self, like: ir.Value, shape: Sequence[Dim]) -> ir.Value:
         """A value of the same type that the model lacks, for a node that takes several steps."""
-        first = batch_dim(shape[0]) if self.batched else shape[0]
-        value = ir.Value(
-            name=self._fresh(str(like.name)), type=like.type, shape=ir.Shape([first, *shape[1:]])
-        )
+        value = ir.Value(name=self._fresh(str(like.name)), type=like.type, shape=to_shape(shape))
         self._steps.add(value)
         return value
 
-    def scratch(self, node: ir.Node, shape: Sequence[int]) -> str:
+    def scratch(self, node: ir.Node, shape: Sequence[Dim]) -> str:
         """A float32 tensor for numbers that a node needs on the way to its output."""
         name = self._fresh(str(node.outputs[0].name))
         self._tensors[name] = Tensor(tuple(shape), FLOAT32, None)
@@ -98,9 +101,7 @@ class ProgramBuilder:
         layers, output = tuple(self._layers[start:]), self._layers[-1].output
         tensors = {layer.output: self._tensors.pop(layer.output) for layer in layers}
         self._tensors[output] = tensors[output]
-        steps = Program(
-            {source: self._tensors[source], **tensors}, layers, (source,), (output,), self.batched
-        )
+        steps = Program({source: self._tensors[source], **tensors}, layers, (source,), (output,))
         value = str(node.outputs[0].name)
         self._layers[start:] = [
             Composite(
@@ -108,7 +109,7 @@ class ProgramBuilder:
             )
         ]
 
-    def shape(self, tensor: str) -> tuple[int, ...]:
+    def shape(self, tensor: str) -> Dims:
         return self._tensors[tensor].shape
 
     def view(self, value: ir.Value) -> View:
@@ -119,7 +120,7 @@ class ProgramBuilder:
 
     def write(self, value: ir.Value, order: Order) -> str:
         """A new tensor to hold the value in this order."""
-        self._check(value, order)
+        dims(value)
         name = self._declare(value, order)
         self._views[value] = View(name, order)
         return name
@@ -128,7 +129,7 @@ class ProgramBuilder:
         """Hold `value = source.transpose(permutation)` in the tensor of `source`."""
         view = self.view(source)
         order = tuple(permutation.index(axis) for axis in view.order)
-        self._check(value, order)
+        dims(value)
         self._views[value] = View(view.tensor, order)
 
     def read(self, value: ir.Value, order: Order) -> str:
@@ -139,7 +140,7 @@ class ProgramBuilder:
         view = self.view(value)
         if order == view.order:
             return view.tensor
-        self._check(value, order)
+        dims(value)
         added = len(order) - len(view.order)
         moves = view.moves(tuple(axis - added for axis in order if axis >= added))
         key = (view.tensor, moves, _shape(value, order))
@@ -160,10 +161,12 @@ class ProgramBuilder:
         held = {value: self.orders(value) for value in values if not is_constant(value)}
         held = {value: orders for value, orders in held.items() if value not in self.repeated} or held
         if not held:
-            raise Unsupported("every input is a constant")
+            return natural(rank)
 
         def cost(order: Order) -> tuple[int, bool]:
-            return sum(math.prod(dims(v)) for v in held if order not in held[v]), order == natural(rank)
+            return sum(per_sample(product(dims(v))) for v in held if order not in held[v]), order == natural(
+                rank
+            )
 
         # Channels must run along an axis that every operand has, or its tensor would have no origin.
         added = rank - min(len(dims(value)) for value in held)
@@ -180,15 +183,13 @@ class ProgramBuilder:
 
     def copy(self, nodes: tuple[str, ...], source: str, moves: Order, output: str) -> None:
         shape = self._tensors[source].shape
-        moved = [axis for axis in moves if shape[axis] > 1]
+        moved = [axis for axis in moves if shape[axis] != 1]
         order = natural(len(shape)) if moved == sorted(moved) else moves
         self.add(Copy(nodes=nodes, input=source, output=output, order=order))
 
     def broadcast(self, array: NDArray[Any], order: Order) -> Constant:
         """A constant operand of a value that is held in this order."""
         array = array.reshape((1,) * (len(order) - array.ndim) + array.shape)
-        if self.batched and len(array) > 1:
-            raise Unsupported("a constant that varies along the free batch")
         return compact(array.transpose(order))
 
     def finish(self, outputs: Sequence[ir.Value]) -> Program:
@@ -198,19 +199,7 @@ class ProgramBuilder:
             if source != value.name:
                 self.copy((), source, order, self._declare(value, order))
         names = tuple(str(value.name) for value in outputs)
-        return Program(self._tensors, tuple(self._layers), self._inputs, names, self.batched)
-
-    def keep_batch(self, axes: Sequence[int]) -> None:
-        """Refuse to work along these axes of a value if the free batch is one of them."""
-        if self.batched and 0 in axes:
-            raise Unsupported("it mixes values along the free batch")
-
-    def _check(self, value: ir.Value, order: Order) -> None:
-        dims(value)
-        if is_batched(value) != self.batched:
-            raise Unsupported(f"'{value.name}' does not follow the free batch, and another value does")
-        if self.batched and (order[0] != 0 or len(order) != len(dims(value))):
-            raise Unsupported("it mixes values along the free batch")
+        return Program(self._tensors, tuple(self._layers), self._inputs, names)
 
     def _declare(self, value: ir.Value, order: Order) -> str:
         name, rank = str(value.name), len(dims(value))
@@ -228,6 +217,6 @@ class ProgramBuilder:
         return name
 
 
-def _shape(value: ir.Value, order: Order) -> tuple[int, ...]:
+def _shape(value: ir.Value, order: Order) -> Dims:
     shape = dims(value)
     return permute((1,) * (len(order) - len(shape)) + shape, order)

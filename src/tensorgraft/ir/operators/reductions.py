@@ -1,19 +1,20 @@
 """Operators that reduce axes. Axes that lie apart in a tensor are reduced in turn."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.ir.expression import RESULT, Expression, Load, apply, compact
+from tensorgraft.ir.expression import RESULT, Expression, Load, apply, compact, count
 from tensorgraft.ir.layer import Reduce, Reduction
 from tensorgraft.ir.operators.matcher import is_float
 from tensorgraft.ir.operators.program_builder import Order, ProgramBuilder, channels_last, natural
-from tensorgraft.ir.operators.selection import select
+from tensorgraft.ir.operators.selection import require_exact, select, strided
 from tensorgraft.ir.operators.table import Unsupported, axis_of, dims, integers, lowers, operand
 from tensorgraft.ir.operators.windows import add_global_pool
+from tensorgraft.shapes.dim import Dim, product, upper, usual
+from tensorgraft.shapes.guards import limit
 
 Step = Callable[[Expression], Expression]
 
@@ -48,11 +49,10 @@ class Reducer:
     """Adds the layers that reduce expressions over one tensor's shape, along some axes of that tensor."""
 
     def __init__(
-        self, builder: ProgramBuilder, node: ir.Node, shape: Sequence[int], axes: Collection[int]
+        self, builder: ProgramBuilder, node: ir.Node, shape: Sequence[Dim], axes: Collection[int]
     ) -> None:
-        builder.keep_batch(list(axes))
         self._builder, self._node, self._shape, self._axes = builder, node, tuple(shape), axes
-        self.count = math.prod(shape[axis] for axis in axes)
+        self.count = product(shape[axis] for axis in axes)
 
     def __call__(self, kind: Reduction, x: Expression, epilogue: Expression = RESULT) -> Load:
         """The result, in a scratch tensor of the same rank."""
@@ -68,13 +68,13 @@ class Reducer:
         return Load(output)
 
     def mean(self, x: Expression, then: Step = _same) -> Load:
-        return self("sum", x, then(apply("Div", RESULT, self.count)))
+        return self("sum", x, then(apply("Div", RESULT, count(self.count))))
 
     def _runs(self) -> list[range]:
         """Adjacent axes go together, and the channels alone."""
         runs: list[range] = []
-        for axis in sorted(axis for axis in self._axes if self._shape[axis] > 1) or [max(self._axes)]:
-            if runs and axis < len(self._shape) - 1 and math.prod(self._shape[runs[-1].stop : axis]) == 1:
+        for axis in sorted(axis for axis in self._axes if self._shape[axis] != 1) or [max(self._axes)]:
+            if runs and axis < len(self._shape) - 1 and product(self._shape[runs[-1].stop : axis]) == 1:
                 runs[-1] = range(runs[-1].start, axis + 1)
             else:
                 runs.append(range(axis, axis + 1))
@@ -83,7 +83,7 @@ class Reducer:
 
 @lowers(*_RECIPES, "ReduceLogSumExp")
 def reduce(builder: ProgramBuilder, node: ir.Node) -> None:
-    """Constant axes other than a free batch; the result may not be a scalar."""
+    """Constant axes; the result may not be a scalar."""
     source = operand(node, 0)
     rank = len(dims(source))
     axes = {axis % rank for axis in integers(node, 1, "axes")}
@@ -115,17 +115,22 @@ def reduce(builder: ProgramBuilder, node: ir.Node) -> None:
 
 @lowers("ArgMax", "ArgMin")
 def place_of_extreme(builder: ProgramBuilder, node: ir.Node) -> None:
-    """Not along a free batch."""
     source, axis = operand(node, 0), axis_of(node, 0)
     size = dims(source)[axis]
-    if size > _EXACT_INDICES:
-        raise Unsupported(f"an axis of {size:,} elements")
+    if upper(size) > _EXACT_INDICES:
+        require_exact(node, size)
     if last := node.attributes.get_int("select_last_index", 0):
         forwards, source = source, builder.step(source, dims(source))
-        select(builder, node, forwards, source, {axis: np.arange(size)[::-1]})
+        select(builder, node, forwards, source, {axis: strided(size - 1, -1, size, size)})
     order, x, reducer = along(builder, node, source, [axis])
     kind: Reduction = "argmax" if node.op_type == "ArgMax" else "argmin"
-    _write(builder, node, reducer(kind, x, apply("Sub", size - 1, RESULT) if last else RESULT), order, [axis])
+    _write(
+        builder,
+        node,
+        reducer(kind, x, apply("Sub", count(size - 1), RESULT) if last else RESULT),
+        order,
+        [axis],
+    )
 
 
 @lowers("CumSum")
@@ -134,16 +139,17 @@ def running_sum(builder: ProgramBuilder, node: ir.Node) -> None:
     source, output = operand(node, 0), node.outputs[0]
     shape = dims(source)
     axis = integers(node, 1, "axis")[0] % len(shape)
-    builder.keep_batch([axis])
-    if is_float(source) or shape[axis] > _LONGEST_RUNNING_SUM:
+    if is_float(source) or not limit(
+        shape[axis], _LONGEST_RUNNING_SUM, f"CumSum node '{node.name}' adds along it"
+    ):
         raise Unsupported(
-            "a running sum of floats" if is_float(source) else f"an axis of {shape[axis]:,} elements"
+            "a running sum of floats" if is_float(source) else f"an axis of {usual(shape[axis]):,} elements"
         )
     order, length = channels_last(len(shape), axis), shape[axis]
     rows = builder.shape(tensor := builder.read(source, order))[:-1]
     terms = builder.scratch(node, (*rows, 1, length))
     builder.copy((), tensor, natural(len(shape)), terms)
-    places = np.arange(length) * (-1 if node.attributes.get_int("reverse", 0) else 1)
+    places = np.arange(upper(length)) * (-1 if node.attributes.get_int("reverse", 0) else 1)
     term, total = (compact(places.reshape(*[1] * len(rows), *sizes)) for sizes in ((1, -1), (-1, 1)))
     counts = apply("Less" if node.attributes.get_int("exclusive", 0) else "LessOrEqual", term, total)
     sums = Reducer(builder, node, (*rows, length, length), [len(shape)])(

@@ -1,4 +1,4 @@
-"""Resize, as a table of taps for each axis.
+"""Resize, as a table of taps for each axis of a fixed size. `free_resize.py` does the others.
 
 Coordinates are worked out in float32 and from the output's whole size, as ONNX Runtime and PyTorch do:
 a pixel halfway between two others must fall to the same side.
@@ -13,21 +13,23 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.ir.layer import Resample, Taps
+from tensorgraft.ir.axes import Computed, Taps
+from tensorgraft.ir.layer import Resample
+from tensorgraft.ir.operators import free_resize
 from tensorgraft.ir.operators.program_builder import ProgramBuilder, permute
 from tensorgraft.ir.operators.selection import picking, select
-from tensorgraft.ir.operators.table import Unsupported, dims, integers, lowers, operand, optional_operand
+from tensorgraft.ir.operators.table import Unsupported, dims, lowers, operand, optional_operand, sizes
+from tensorgraft.shapes.dim import all_fixed, fixed, is_free, usual
 
 Array = NDArray[Any]
 
 MAX_TAPS = 64
 _TAPS_A_PASS = 16  # beyond this, a pass for each axis is less work
 
-_TIE = 1e-6  # float32 can leave an exact half this far off; ONNX Runtime allows the same
 
 _ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x.astype(np.float64) - 0.5 - _TIE),
-    "round_prefer_ceil": lambda x: np.floor(x.astype(np.float64) + 0.5 + _TIE),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(np.float64) - 0.5 - free_resize.TIE),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(np.float64) + 0.5 + free_resize.TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -68,11 +70,13 @@ class _Axis:
 
 @lowers("Resize")
 def resize(builder: ProgramBuilder, node: ir.Node) -> None:
-    """Every mode, with constant scales or sizes; antialiasing up to 64 taps along an axis."""
+    """Every mode, with constant scales, or sizes that follow from the inputs' shapes.
+
+    Antialiasing and cropping only along fixed sizes, with up to 64 taps along an axis.
+    """
     source, output = operand(node, 0), node.outputs[0]
     transformation = node.attributes.get_string("coordinate_transformation_mode", "half_pixel")
-    axes = _changed_axes(node, cropping=transformation == "tf_crop_and_resize")
-    builder.keep_batch(list(axes))
+    axes, free = _changed_axes(node, cropping=transformation == "tf_crop_and_resize")
     places = {number: axis.coordinates(transformation) for number, axis in axes.items()}
     outside = {
         number: (x < 0) | (x > axes[number].old - 1)
@@ -80,7 +84,7 @@ def resize(builder: ProgramBuilder, node: ir.Node) -> None:
         if transformation == "tf_crop_and_resize"
     }
     fill = node.attributes.get_float("extrapolation_value", 0.0)
-    if node.attributes.get_string("mode", "nearest") == "nearest" or not axes:
+    if node.attributes.get_string("mode", "nearest") == "nearest" or not (axes or free):
         rounding = _ROUNDINGS.get(node.attributes.get_string("nearest_mode", "round_prefer_floor"))
         if rounding is None:
             raise Unsupported("an unknown way to round")
@@ -88,9 +92,9 @@ def resize(builder: ProgramBuilder, node: ir.Node) -> None:
             n: np.where(outside.get(n, False), -1, rounding(x).clip(0, axes[n].old - 1))
             for n, x in places.items()
         }
-        select(builder, node, source, output, nearest, fill)
+        select(builder, node, source, output, {**nearest, **free}, fill)
         return
-    passes = _passes({number: _interpolation(node, axes[number], x) for number, x in places.items()})
+    passes = _passes({**{n: _interpolation(node, axes[n], x) for n, x in places.items()}, **free})
     if any(gaps.any() for gaps in outside.values()):
         passes.append({n: picking(np.where(g, -1, np.arange(len(g))), len(g)) for n, g in outside.items()})
     order = builder.cheapest_order([source], len(dims(source)))
@@ -98,7 +102,7 @@ def resize(builder: ProgramBuilder, node: ir.Node) -> None:
     with builder.composite(node, read, order):
         for tables in passes:
             taps = [tables.get(number) for number in range(len(shape))]
-            shape = tuple(len(t.index) if t else size for t, size in zip(taps, shape, strict=True))
+            shape = tuple(new if t else old for t, old, new in zip(taps, shape, dims(output), strict=True))
             written = (
                 builder.write(output, order)
                 if tables is passes[-1]
@@ -112,24 +116,38 @@ def resize(builder: ProgramBuilder, node: ir.Node) -> None:
             read = written
 
 
-def _changed_axes(node: ir.Node, cropping: bool) -> dict[int, _Axis]:
+def _changed_axes(node: ir.Node, cropping: bool) -> tuple[dict[int, _Axis], dict[int, Computed]]:
+    """The axes of fixed sizes, and the maps of the others."""
     old, new = dims(operand(node, 0)), dims(node.outputs[0])
     named = [axis % len(old) for axis in node.attributes.get_ints("axes", range(len(old)))]
     region = _floats(node, 1).reshape(2, -1) if cropping else np.repeat([[0], [1]], len(named), axis=1)
     scales: Array = _floats(node, 2)
+    given = dict(zip(named, map(float, scales), strict=False))
+    free = {
+        n: free_resize.axis_map(node, old[n], new[n], given.get(n))
+        for n in named
+        if is_free(old[n], new[n]) and old[n] != new[n]
+    }
+    if cropping and any(
+        is_free(old[n]) and tuple(ends) != (0, 1) for n, ends in zip(named, region.T, strict=False)
+    ):
+        raise Unsupported("a crop of a free size")
     if not scales.size:
-        scales = np.array(integers(node, 3, "sizes"), np.float32) / np.array(permute(old, named), np.float32)
+        wanted, had = (list(map(usual, each)) for each in (sizes(node, 3, "sizes"), permute(old, named)))
+        scales = np.array(wanted, np.float32) / np.array(had, np.float32)
         if (policy := node.attributes.get_string("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            all_fixed(permute(old, named))
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
     if region.shape[1] != len(named):
         raise Unsupported("a region that does not match the axes")
     axes = {
-        n: _Axis(old[n], new[n], scale, tuple(ends))
+        n: _Axis(fixed(old[n]), fixed(new[n]), scale, tuple(ends))
         for n, scale, ends in zip(named, scales, region.T, strict=True)
+        if not is_free(old[n], new[n])
     }
     if any(axis.old == axis.new and axis.region != (0, 1) for axis in axes.values()):
         raise Unsupported("a crop that keeps an axis's size")  # runtimes disagree on whether that crops
-    return {} if old == new else {number: axis for number, axis in axes.items() if axis.scale != 1}
+    return {} if old == new else {number: axis for number, axis in axes.items() if axis.scale != 1}, free
 
 
 def _floats(node: ir.Node, index: int) -> NDArray[np.float32]:
@@ -167,7 +185,8 @@ def _cubic(d: Array, a: float) -> Array:
     return np.where(d <= 1, near, far * (d < 2))
 
 
-def _passes(tables: Mapping[int, Taps]) -> list[Mapping[int, Taps | None]]:
-    if math.prod(taps.index.shape[1] for taps in tables.values()) <= _TAPS_A_PASS:
+def _passes(tables: Mapping[int, Taps | Computed]) -> list[Mapping[int, Taps | Computed | None]]:
+    counts = (taps.index.shape[1] if isinstance(taps, Taps) else len(taps.index) for taps in tables.values())
+    if math.prod(counts) <= _TAPS_A_PASS:
         return [tables]
     return [{number: taps} for number, taps in tables.items()]

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.graph.shapes import batch_multiple, known_shape
+from tensorgraft.graph.arithmetic import sizes_in
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.shapes.dim import Dim, Dims, per_sample
 
 if TYPE_CHECKING:
     from tensorgraft.ir.operators.program_builder import ProgramBuilder
@@ -15,11 +17,9 @@ if TYPE_CHECKING:
 Lowering = Callable[["ProgramBuilder", ir.Node], None]
 LOWERINGS: dict[str, Lowering] = {}
 
-# Kernels index with int32, a tile may overhang its tensor, and a launch should fit a batch of 32.
+# Kernels index with int32, and a tile may overhang its tensor.
 MAX_ELEMENTS = 2**31 - 2**24
-MAX_BATCHED_ELEMENTS = 2**31 // 32
 CHANNEL_ALIGNMENT = 16
-_ON_SCORES = ("Add", "Cast", "Div", "Flatten", "IsNaN", "Mul", "Reshape", "Softmax", "Sub", "Where")
 
 
 class Unsupported(Exception):
@@ -73,45 +73,32 @@ def integers(node: ir.Node, index: int, role: str) -> list[int]:
     return [int(number) for number in value.const_value.numpy().flat]
 
 
+def sizes(node: ir.Node, index: int, role: str) -> list[Dim]:
+    """As `integers`, for an input that may also be computed from the shapes of the model's inputs."""
+    value = optional_operand(node, index)
+    found = sizes_in(value)
+    if found is None and value is not None and value.dtype and value.dtype.is_floating_point():
+        raise Unsupported(f"a {role} that is not a known whole number")
+    return list(integers(node, index, role)) if found is None else found
+
+
 def axis_of(node: ir.Node, default: int) -> int:
     """The node's `axis` in its first input, counted from the start."""
     return node.attributes.get_int("axis", default) % len(dims(operand(node, 0)))
 
 
-def dims(value: ir.Value) -> tuple[int, ...]:
-    """An activation's shape at batch 1. It is refused unless a tensor can hold it in any axis order."""
+def dims(value: ir.Value) -> Dims:
+    """An activation's shape. It is refused unless a tensor can hold it in any axis order."""
     shape = known_shape(value)
-    if shape is None and value.shape and all(isinstance(d, int) or batch_multiple(d) for d in value.shape):
-        raise Unsupported(f"'{value.name}' has the free batch on an axis other than its first")
     if shape is None:
         raise Unsupported(f"the shape of '{value.name}' is not known before it runs")
-    if not shape.dims:
+    if not shape:
         raise Unsupported(f"'{value.name}' is a scalar")
-    if shape.batched and len(shape.dims) == 1:
-        raise Unsupported(f"'{value.name}' has no axis but the batch")
-    size = math.prod(shape.dims)
-    if size == 0:
+    if 0 in shape:
         raise Unsupported(f"'{value.name}' is empty")
-    padded = max(size // n * (n + -n % CHANNEL_ALIGNMENT) for n in shape.dims[1:] or shape.dims)
-    if padded >= (MAX_ELEMENTS if not shape.batched else MAX_BATCHED_ELEMENTS) and not (
-        padded < MAX_ELEMENTS and _are_scores(value)
-    ):
+    sample = [max(per_sample(dim), 1) for dim in shape]
+    size = math.prod(sample)
+    padded = max(size // n * (n + -n % CHANNEL_ALIGNMENT) for n in sample[1:] or sample)
+    if padded >= MAX_ELEMENTS:
         raise Unsupported(f"'{value.name}' is too large, at {size:,} elements")
-    return shape.dims
-
-
-def _are_scores(value: ir.Value | None, depth: int = 12) -> bool:
-    """Whether it comes from a product of activations. Attention never stores those, so they may be large."""
-    node = value.producer() if value is not None and depth else None
-    if node is not None and node.op_type == "MatMul":
-        return not any(is_constant(factor) for factor in node.inputs if factor)
-    return (
-        node is not None
-        and node.op_type in _ON_SCORES
-        and any(_are_scores(x, depth - 1) for x in node.inputs)
-    )
-
-
-def is_batched(value: ir.Value) -> bool:
-    shape = known_shape(value)
-    return shape is not None and shape.batched
+    return shape

@@ -1,14 +1,13 @@
 """Operators that slide a window: convolutions and pools."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensorgraft.ir.layer import Conv, Pool, Window
+from tensorgraft.ir.layer import MOST_SUMMED, Conv, Pool, Window
 from tensorgraft.ir.operators.program_builder import ProgramBuilder, channels_last, natural, permute
 from tensorgraft.ir.operators.table import (
     Unsupported,
@@ -18,6 +17,10 @@ from tensorgraft.ir.operators.table import (
     operand,
     optional_operand,
 )
+from tensorgraft.shapes.dim import Dim, all_fixed, at_most, product
+from tensorgraft.shapes.guards import assume_at_most, simplified
+
+T = TypeVar("T")
 
 
 @lowers("Conv")
@@ -35,9 +38,10 @@ def transposed_conv(builder: ProgramBuilder, node: ir.Node) -> None:
     if len(weight) % groups:
         raise Unsupported("weights that do not divide into the groups")
     spread, dilation = (_pair(node.attributes.get_ints(name, ()), 1) for name in ("strides", "dilations"))
-    image, steps = (np.array(_pair(dims(value)[2:], 1)) for value in (operand(node, 0), node.outputs[0]))
+    image, steps = (_pair(dims(value)[2:], 1) for value in (operand(node, 0), node.outputs[0]))
     reach = np.subtract(size, 1) * dilation
-    cropped = (image - 1) * spread + 1 + reach - steps  # from both ends of all that the taps reach
+    beyond = (simplified((n - 1) * gap + 1 - m) for n, gap, m in zip(image, spread, steps, strict=True))
+    cropped = reach + all_fixed(beyond)  # from both ends of all that the taps reach
     mode = node.attributes.get_string("auto_pad", "NOTSET")
     if "output_shape" in node.attributes or mode.startswith("SAME"):
         total = np.maximum(cropped + _pair(node.attributes.get_ints("output_padding", ()), 0), 0)
@@ -80,7 +84,8 @@ def pool(builder: ProgramBuilder, node: ir.Node) -> None:
     """1-D and 2-D, without indices."""
     source, output = operand(node, 0), node.outputs[0]
     window = _window(node, node.attributes.get_ints("kernel_shape", ()))
-    if _misses_image(window, _pair(dims(source)[2:], 1), _pair(dims(output)[2:], 1)):
+    images, steps = (_pair(dims(value)[2:], 1) for value in (source, output))
+    if any(_misses_image(window, axis, images[axis], steps[axis]) for axis in (0, 1)):
         raise Unsupported("a window that covers nothing but padding")
     order = channels_last(len(dims(source)))
     layer = Pool(
@@ -106,13 +111,14 @@ def add_global_pool(builder: ProgramBuilder, node: ir.Node, channel_axis: int) -
     source, output = operand(node, 0), node.outputs[0]
     rank = len(dims(source))
     order = channels_last(rank, channel_axis)
-    space = permute(dims(source), order)[1:-1]
+    pixels = product(permute(dims(source), order)[1:-1])
+    assume_at_most(pixels, MOST_SUMMED, f"{node.op_type} node '{node.name}' sums so many pixels")
     layer = Pool(
         nodes=(str(node.name),),
         input=builder.read(source, order),
         output=builder.write(output, order if len(dims(output)) == rank else natural(2)),
         kind=_kind(node),
-        window=Window(size=(math.prod(space[:-1]), space[-1])),
+        whole=True,
     )
     builder.add(layer)
 
@@ -142,15 +148,18 @@ def _size(kernel: Sequence[int]) -> tuple[int, int]:
     return _pair(kernel, 1)
 
 
-def _pair(values: Sequence[int], default: int) -> tuple[int, int]:
+def _pair(values: Sequence[T], default: T) -> tuple[T, T]:
     """Height and width. A 1-D operator works along the width."""
     *_, height, width = default, default, *values
     return height, width
 
 
-def _misses_image(window: Window, image: tuple[int, int], steps: tuple[int, int]) -> bool:
-    for axis in (0, 1):
-        places = window.places(axis, steps[axis])
-        if not ((places >= 0) & (places < image[axis])).any(axis=1).all():
+def _misses_image(window: Window, axis: int, size: Dim, steps: Dim) -> bool:
+    if isinstance(size, int) and isinstance(steps, int):
+        places = window.places(axis, steps)
+        return not ((places >= 0) & (places < size)).any(axis=1).all()
+    if window.dilation[axis] > 1 and window.padded:  # its taps may straddle a small image
+        assume_at_most(window.dilation[axis], size, "a dilated pool needs it")
+        if not at_most(window.dilation[axis], size):
             return True
-    return False
+    return max(window.before[axis], window.after[axis]) > (window.size[axis] - 1) * window.dilation[axis]

@@ -21,6 +21,7 @@ from tensorgraft.ir.layer import (
     Concat,
     Conv,
     Copy,
+    Iota,
     Layer,
     Lookup,
     Normalise,
@@ -48,6 +49,7 @@ from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.passes.tokens import with_unread_tokens_dropped
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
+from tensorgraft.ir.verify import verified
 
 # Beyond these a kernel runs short of registers and is slow to compile.
 MAX_EPILOGUE_NODES = 96
@@ -61,30 +63,30 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     tensor, of a copy or of a matrix product; or a clamp of a convolution, a pool or one binary operation.
     Composite layers give way to their steps, unless the backend takes `composites`.
     """
-    program = with_branches_summed(program if composites else inlined(program), regroup=side_inputs)
-    program = _fused(program, side_inputs)
+    program = verified(program if composites else inlined(program), "lowering")
+    program = _fused(with_branches_summed(program, regroup=side_inputs), side_inputs, "summing branches")
     if side_inputs and (early := with_means_taken_early(program)) is not program:
-        program = _fused(early, side_inputs)
+        program = _fused(early, side_inputs, "taking means early")
     if side_inputs and (reordered := with_rows_left_in_place(program)) is not program:
-        reordered = _fused(reordered, side_inputs)
+        reordered = _fused(reordered, side_inputs, "leaving rows in place")
         if all(map(operator.lt, moving(reordered), moving(program))):
             program = reordered
     program = with_projections_merged(program) if side_inputs else program  # a library would copy the slices
-    program = with_scales_gathered(program)
+    program = verified(with_scales_gathered(program), "merging projections")
     while (narrowed := with_unread_tokens_dropped(program)) is not program:
-        program = _fused(narrowed, side_inputs)
+        program = _fused(narrowed, side_inputs, "dropping unread tokens")
     return program
 
 
-def _fused(program: Program, side_inputs: bool) -> Program:
-    fusion = _Fusion(program, side_inputs)
+def _fused(program: Program, side_inputs: bool, after: str) -> Program:
+    fusion = _Fusion(verified(program, after), side_inputs)
     for name in list(fusion.writer):
         while name in fusion.writer and fusion.merge_with_a_writer(fusion.writer[name]):
             pass
     layers = schedule(fusion.writer, program.outputs)
     live = (*program.inputs, *(layer.output for layer in layers))
     tensors = {name: fusion.tensors[name] for name in live}
-    return replace(program, layers=layers, tensors=tensors)
+    return verified(replace(program, layers=layers, tensors=tensors), "fusion")
 
 
 class _Fusion:
@@ -211,7 +213,8 @@ def _summed(first: Layer, second: Layer) -> Lookup | None:
     match first, second, second.epilogue:
         case Lookup(epilogue=Result()), Lookup(), Apply("Add", (Result(), Load()) | (Load(), Result())):
             indices, tables = first.indices + second.indices, first.tables + second.tables
-            return replace(standing_for(first, second), indices=indices, tables=tables)
+            in_range = first.in_range and second.in_range
+            return replace(standing_for(first, second), indices=indices, tables=tables, in_range=in_range)
     return None
 
 
@@ -222,7 +225,7 @@ def _is_one_operator(layer: Layer) -> bool:
             isinstance(core, Apply) and all(isinstance(o, Load) for o in core.operands)
         )
     is_product = isinstance(layer, Conv) and layer.is_product
-    if isinstance(layer, Lookup):
+    if isinstance(layer, Iota | Lookup):
         return True
     return not loads(core) if is_product or isinstance(layer, Copy | Normalise) else isinstance(core, Result)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tensorgraft.ir.expression import Result, loads
-from tensorgraft.ir.layer import Conv, Layer, Pool, Window
+from tensorgraft.ir.layer import Conv, Layer, Pool
 from tensorgraft.ir.program import Program
 
 
@@ -27,7 +27,7 @@ def with_means_taken_early(program: Program) -> Program:
                     wide.dtype == narrow.dtype == tensors[pool.output].dtype
                     and wide.image[:3] == narrow.image[:3]
                 )
-                if linear and alike and narrow.channels < wide.channels and (both := _product(first, second)):
+                if linear and alike and narrow.features < wide.features and (both := _product(first, second)):
                     writer[pool.output], writer[second.output] = replace(pool, input=first.input), both
                     mean = tensors[pool.output]
                     tensors[pool.output] = replace(
@@ -39,7 +39,9 @@ def with_means_taken_early(program: Program) -> Program:
 
 
 def _is_mean(program: Program, pool: Pool) -> bool:
-    whole = pool.window == Window(program.tensors[pool.input].image[1:3], pool.window.stride)
+    whole = pool.whole or (
+        not pool.window.padded and pool.window.size == program.tensors[pool.input].image[1:3]
+    )
     inner = pool.output not in program.outputs
     return whole and inner and pool.kind == "average" and isinstance(pool.epilogue, Result)
 

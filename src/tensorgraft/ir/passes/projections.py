@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Apply, Constant, Result
-from tensorgraft.ir.layer import Attention, Conv, Layer, Resample, Taps
+from tensorgraft.ir.layer import Attention, Conv, Layer, Resample
 from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import unused_name

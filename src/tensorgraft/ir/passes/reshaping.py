@@ -1,13 +1,17 @@
 """Merges a Copy with the layer that writes its input."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
-from tensorgraft.ir.expression import RESULT, Constant, Expression, Result, compact, loads, substitute
-from tensorgraft.ir.layer import Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample, Taps
+from tensorgraft.graph.shapes import to_shape
+from tensorgraft.graph.specialising.views import View, by_stride
+from tensorgraft.ir import tables
+from tensorgraft.ir.axes import Taps
+from tensorgraft.ir.expression import RESULT, Constant, Expression, Result, compact, loads, substitute, walk
+from tensorgraft.ir.layer import Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample
 from tensorgraft.ir.passes.rewriting import (
     redirected,
     standing_for,
@@ -15,6 +19,7 @@ from tensorgraft.ir.passes.rewriting import (
     with_result_replaced,
 )
 from tensorgraft.ir.tensor import Tensor
+from tensorgraft.shapes.dim import all_fixed, is_free, product, quotient
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,10 @@ class Reshaping:
         if keeps_order(first) or keeps_order(second) or not isinstance(first.epilogue, Result):
             return False
         source, middle = self.tensors[first.input], self.tensors[first.output]
-        places = np.arange(source.rows * source.channels, dtype=np.int32)
-        moved = places.reshape(source.shape).transpose(first.order).reshape(middle.shape)
-        return source.dtype == middle.dtype and np.array_equal(moved.transpose(second.order).ravel(), places)
+        whole = View.of(ir.Value(shape=to_shape(source.shape)))
+        moved = whole.transposed(first.order).reshaped(middle.shape)
+        runs = moved.transposed(second.order).runs if moved else None
+        return source.dtype == middle.dtype and runs is not None and runs == by_stride(runs)
 
     def _composed(self, first: Copy, second: Copy) -> tuple[int, ...] | None:
         """One order for both, if the first only joins axes after it has moved them."""
@@ -49,9 +55,9 @@ class Reshaping:
         left, runs = list(first.order), list[list[int]]()
         for size in middle.shape:
             run = [] if runs else [left.pop(0)]
-            while left and math.prod(source.shape[axis] for axis in run) < size:
+            while left and quotient(size, product(source.shape[axis] for axis in run)) not in (None, 1):
                 run.append(left.pop(0))
-            if math.prod(source.shape[axis] for axis in run) != size:
+            if product(source.shape[axis] for axis in run) != size:
                 return None
             runs.append(run)
         order = (*(axis for each in second.order for axis in runs[each]), *left)
@@ -69,7 +75,8 @@ class Reshaping:
                 fits = isinstance(first, Copy)
         if not fits or not only_reshapes(copy) or (loads(first.epilogue) and old.shape != new.shape):
             return None
-        return replace(standing_for(first, copy), epilogue=self._carried(first.epilogue, copy))
+        epilogue = self._carried(first.epilogue, copy)
+        return None if epilogue is None else replace(standing_for(first, copy), epilogue=epilogue)
 
     def _flattened(self, first: Resample, copy: Copy) -> Layer | None:
         """A selection between splitting the channels into heads and joining them, without either step."""
@@ -82,7 +89,11 @@ class Reshaping:
             or any(self.tensors[n].shape != old for n in loads(first.epilogue))
         ):
             return None
-        layer: Layer = replace(standing_for(first, copy), epilogue=self._carried(first.epilogue, copy))
+        sizes, epilogue = self.tensors[first.input].shape[-2:], self._carried(first.epilogue, copy)
+        maps = [taps for taps in first.axes[-2:] if isinstance(taps, Taps | None)]
+        if epilogue is None or len(maps) < 2 or is_free(*sizes):
+            return None
+        layer: Layer = replace(standing_for(first, copy), epilogue=epilogue)
         for name in first.reads:
             split = self.writer.get(name)
             if not isinstance(split, Copy) or not only_reshapes(split):
@@ -91,11 +102,10 @@ class Reshaping:
             if (source.shape[:-1], source.dtype) != (new[:-1], self.tensors[name].dtype):
                 return None
             layer = redirected(layer, name, split.input)
-        sizes = self.tensors[first.input].shape[-2:]
         heads, depths = (
-            np.arange(n) if t is None else t.index[:, 0] for t, n in zip(first.axes[-2:], sizes, strict=True)
+            np.arange(n) if t is None else t.index[:, 0] for t, n in zip(maps, all_fixed(sizes), strict=True)
         )
-        channels = Taps((heads[:, None] * sizes[1] + depths).astype(np.int32).reshape(-1, 1))
+        channels = Taps((heads[:, None] * int(sizes[1]) + depths).astype(np.int32).reshape(-1, 1))
         assert isinstance(layer, Resample)
         return replace(layer, axes=(*first.axes[:-2], channels))
 
@@ -107,19 +117,22 @@ class Reshaping:
         if self.tensors[source].shape != self.tensors[first.output].shape:
             return None
         before = self._carried(with_load_replaced(first.epilogue, source, RESULT), copy)
+        if before is None:
+            return None
         epilogue = with_result_replaced(copy.epilogue, before)
         return replace(standing_for(copy, first), input=source, epilogue=epilogue)
 
-    def _carried(self, epilogue: Expression, copy: Copy) -> Expression:
-        """The expression with its constants laid out as the copy's output is."""
+    def _carried(self, epilogue: Expression, copy: Copy) -> Expression | None:
+        """The expression with its constants laid out as the copy's output is, if they can be."""
         old, new = self.tensors[copy.input].shape, self.tensors[copy.output].shape
-
-        def carry(leaf: Expression) -> Expression:
+        carried: dict[Expression, Expression] = {}
+        for leaf in walk(epilogue):
             if isinstance(leaf, Constant) and leaf.value.ndim:
-                return compact(np.broadcast_to(leaf.value, old).transpose(copy.order).reshape(new))
-            return leaf
-
-        return substitute(epilogue, carry)
+                moved = np.array(leaf.value, ndmin=len(old)).transpose(copy.order)
+                if (table := tables.reshaped(moved, [old[axis] for axis in copy.order], new)) is None:
+                    return None
+                carried[leaf] = compact(table)
+        return substitute(epilogue, lambda leaf: carried.get(leaf, leaf))
 
 
 def only_reshapes(copy: Copy) -> bool:

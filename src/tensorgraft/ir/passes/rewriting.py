@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tensorgraft.ir.axes import AxisMap, Strided, Taps
 from tensorgraft.ir.expression import (
     RESULT,
     Apply,
@@ -30,7 +31,7 @@ from tensorgraft.ir.layer import (
     Pointwise,
     Reduce,
     Resample,
-    Taps,
+    Take,
 )
 from tensorgraft.ir.program import Program
 
@@ -55,6 +56,10 @@ def redirected(layer: Layer, old: str, new: str) -> Layer:
         return new if name == old else name
 
     match layer:
+        case Take():
+            layer = replace(
+                layer, input=renamed(layer.input), places=with_load_replaced(layer.places, old, Load(new))
+            )
         case InputLayer():
             layer = replace(layer, input=renamed(layer.input))
         case Concat():
@@ -91,8 +96,7 @@ def as_pointwise(layer: Layer, result: str) -> Pointwise:
 
 def has_table(layer: Layer) -> bool:
     """Whether one of the layer's constants differs from row to row."""
-    roots = layer.epilogue, getattr(layer, "operand", None), getattr(layer, "mask", None)
-    return any(isinstance(leaf, Constant) and leaf.value.ndim > 1 for x in roots if x for leaf in walk(x))
+    return any(isinstance(leaf, Constant) and leaf.value.ndim > 1 for x in layer.formulas for leaf in walk(x))
 
 
 def composed(first: Resample, second: Resample) -> Resample | None:
@@ -101,11 +105,19 @@ def composed(first: Resample, second: Resample) -> Resample | None:
         return None
     if first.fills and second.fills and first.fill != second.fill:
         return None
-    axes = tuple(
-        Taps(np.where(b.index < 0, b.index, a.index[b.index, 0])) if a and b else a or b
-        for a, b in zip(first.axes, second.axes, strict=True)
+    axes: list[AxisMap | None] = []
+    for a, b in zip(first.axes, second.axes, strict=True):
+        if isinstance(a, Taps) and isinstance(b, Taps):
+            axes.append(Taps(np.where(b.index < 0, b.index, a.index[b.index, 0])))
+        elif isinstance(a, Strided) and isinstance(b, Strided):
+            axes.append(Strided(a.first + b.first * a.step, a.step * b.step))
+        elif a and b:
+            return None
+        else:
+            axes.append(a or b)
+    return replace(
+        second, input=first.input, axes=tuple(axes), fill=first.fill if first.fills else second.fill
     )
-    return replace(second, input=first.input, axes=axes, fill=first.fill if first.fills else second.fill)
 
 
 def rejoined(concat: Concat, parts: Sequence[Layer]) -> Resample | None:
@@ -117,7 +129,7 @@ def rejoined(concat: Concat, parts: Sequence[Layer]) -> Resample | None:
         negates = isinstance(part.epilogue, Apply) and part.epilogue.operator == "Neg"
         core = part.epilogue.operands[0] if isinstance(part.epilogue, Apply) and negates else part.epilogue
         taps = part.axes[concat.axis]
-        if taps is None or sum(map(bool, part.axes)) > 1 or not isinstance(core, Result):
+        if not isinstance(taps, Taps) or sum(map(bool, part.axes)) > 1 or not isinstance(core, Result):
             return None
         rank = len(part.axes)
         indices.append(taps.index)

@@ -9,19 +9,29 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.ir.axes import Taps
+from tensorgraft.ir.batch import separate_samples, with_first_axes
 from tensorgraft.ir.expression import Result
-from tensorgraft.ir.layer import Conv, Copy, Layer, Normalise, Pointwise, Resample, Taps, Window
+from tensorgraft.ir.layer import Conv, Copy, Layer, Normalise, Pointwise, Resample, Window
 from tensorgraft.ir.passes.reshaping import keeps_order, only_reshapes
 from tensorgraft.ir.passes.rewriting import as_pointwise, has_table, redirected
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor, unused_name
+from tensorgraft.shapes.dim import Dims, all_fixed, fixed, is_free, per_sample, quotient
 
-Rows = NDArray[np.int32]  # for each row of one tensor at batch 1, a row of another, or -1 for zeros
-Shape = tuple[int, ...]
+Rows = NDArray[np.int32]  # for each row of one tensor, a row of another, or -1 for zeros
+Shape = Dims
 
 
 def with_rows_left_in_place(program: Program) -> Program:
     """The program itself if it moves rows at most once. Otherwise its new layers are yet to be fused."""
+    batch = separate_samples(program)
+    if batch and all(quotient(tensor.shape[0], batch) for tensor in program.tensors.values()):
+        sample = with_first_axes(program, batch, 1)
+        result = with_rows_left_in_place(sample)
+        return program if result is sample else with_first_axes(result, 1, batch)
+    if any(is_free(*tensor.shape) for tensor in program.tensors.values()):  # the orders are tables of rows
+        return program
     moves = {layer: rows for layer in program.layers if (rows := _moved_rows(program, layer)) is not None}
     if sum(not _in_order(rows) for rows in moves.values()) < 2:
         return program
@@ -32,7 +42,7 @@ def moving(program: Program) -> tuple[int, int]:
     """How many layers only move or combine elements, and how many elements they write."""
     layers = (layer for layer in program.layers if isinstance(layer, Copy | Resample | Pointwise))
     written = [program.tensors[x.output] for x in layers if not (isinstance(x, Copy) and only_reshapes(x))]
-    return len(written), sum(tensor.rows * tensor.channels for tensor in written)
+    return len(written), sum(per_sample(tensor.rows * tensor.channels) for tensor in written)
 
 
 def _moved_rows(program: Program, layer: Layer) -> Rows | None:
@@ -41,20 +51,20 @@ def _moved_rows(program: Program, layer: Layer) -> Rows | None:
     source, output = program.tensors[layer.input], program.tensors[layer.output]
     if (source.dtype, source.channels) != (output.dtype, output.channels) or len(source.shape) < 2:
         return None
-    rows = _numbered(source).reshape(source.shape[:-1])
+    rows = _numbered(source).reshape(all_fixed(source.shape[:-1]))
     if isinstance(layer, Copy):
         return rows.transpose(layer.order[:-1]).ravel() if layer.order[-1] == rows.ndim else None
     if layer.axes[-1] or not layer.selects or (layer.fills and layer.fill != 0):
         return None
     for axis, taps in enumerate(layer.axes):
-        if taps:
+        if isinstance(taps, Taps):
             beyond = [(0, int(each == axis)) for each in range(rows.ndim)]
             rows = np.pad(rows, beyond, constant_values=-1).take(taps.index[:, 0], axis)
     return rows.ravel()
 
 
 def _numbered(tensor: Tensor) -> Rows:
-    return np.arange(tensor.rows, dtype=np.int32)
+    return np.arange(fixed(tensor.rows), dtype=np.int32)
 
 
 def _in_order(rows: Rows) -> bool:
@@ -107,7 +117,7 @@ class _Reordering:
             return copy
         view = self._view(copy.input)
         moved = self._declare(copy.input, replace(source, shape=(1, source.rows, source.channels)))
-        rows = view.rows.reshape(source.shape[:-1]).transpose(copy.order[:-1]).ravel()
+        rows = view.rows.reshape(all_fixed(source.shape[:-1])).transpose(copy.order[:-1]).ravel()
         self._views[moved] = _View(view.tensor, rows)
         return replace(copy, input=moved, order=(0, 1, 2))
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorgraft.ir.expression import Constant, Expression, Load, Result, substitute
+from tensorgraft.ir.axes import Strided, Taps
+from tensorgraft.ir.expression import Constant, Expression, Leaf, Load, substitute
 from tensorgraft.ir.layer import (
     Attention,
     Conv,
@@ -16,12 +17,12 @@ from tensorgraft.ir.layer import (
     Normalise,
     Pointwise,
     Resample,
-    Taps,
     Window,
 )
 from tensorgraft.ir.passes.rewriting import has_table
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import unused_name
+from tensorgraft.shapes.dim import Dim, upper
 
 _MOST_KEPT = 0.25  # of the tokens; otherwise the added slices may cost more than is saved
 
@@ -30,13 +31,14 @@ def with_unread_tokens_dropped(program: Program) -> Program:
     """The program itself if there are none. Otherwise its new layers are yet to be fused."""
     for layer in program.layers:
         match layer:
-            case Resample(axes=(None, Taps() as taps, None), selects=True, fills=False):
-                few = len(taps.index) <= _MOST_KEPT * program.tensors[layer.input].shape[1]
+            case Resample(axes=(None, Taps() | Strided() as taps, None), selects=True, fills=False):
+                kept, tokens = (program.tensors[name].shape[1] for name in (layer.output, layer.input))
+                few = isinstance(kept, int) and kept <= _MOST_KEPT * upper(tokens)
                 behind = _serving_only(program, layer) if few else []
-                # Only the first token is in the same place at every length, as a constant's entry must be.
-                movable = not taps.index.any() or not any(map(has_table, behind))
+                # A constant's entry can be picked only for a token whose place is fixed.
+                movable = isinstance(taps, Taps) or not any(map(has_table, behind))
                 if movable and any(isinstance(each, Conv) for each in behind):
-                    return _Narrowing(program, taps).of(behind, layer)
+                    return _Narrowing(program, taps, kept).of(behind, layer)
     return program
 
 
@@ -71,8 +73,8 @@ def _by_token(program: Program, layer: Layer) -> bool:
 
 
 class _Narrowing:
-    def __init__(self, program: Program, taps: Taps) -> None:
-        self._program, self._taps = program, taps
+    def __init__(self, program: Program, taps: Taps | Strided, kept: Dim) -> None:
+        self._program, self._taps, self._kept = program, taps, kept
         self._tensors = dict(program.tensors)
         self._layers: list[Layer] = []
         self._narrow: dict[tuple[str, int], str] = {}  # by the whole tensor and its axis of tokens
@@ -105,16 +107,17 @@ class _Narrowing:
         return replace(layer, epilogue=self._expression(layer.epilogue, 1))
 
     def _expression(self, expression: Expression, axis: int) -> Expression:
-        def narrowed(leaf: Result | Load | Constant) -> Expression:
+        def narrowed(leaf: Leaf) -> Expression:
             if isinstance(leaf, Constant) and leaf.value.ndim > 1 and leaf.value.shape[axis] > 1:
-                return Constant(np.take(leaf.value, self._taps.index[:, 0], axis))
+                assert isinstance(self._taps, Taps)
+                return Constant(np.take(leaf.value, self._taps.index[:, 0], axis, mode="wrap"))
             return Load(self._sliced(leaf.tensor, axis)) if isinstance(leaf, Load) else leaf
 
         return substitute(expression, narrowed)
 
     def _sliced(self, name: str, axis: int) -> str:
         shape = self._program.tensors[name].shape
-        if shape[axis] > 1 and (name, axis) not in self._narrow:
+        if shape[axis] != 1 and (name, axis) not in self._narrow:
             output = unused_name(f"{name}@tokens", self._tensors)
             axes = tuple(self._taps if each == axis else None for each in range(len(shape)))
             self._layers.append(Resample(nodes=(), input=name, output=output, axes=axes))
@@ -123,5 +126,5 @@ class _Narrowing:
 
     def _declare(self, name: str, whole: str, axis: int) -> None:
         tensor = self._program.tensors[whole]
-        shape = (*tensor.shape[:axis], len(self._taps.index), *tensor.shape[axis + 1 :])
+        shape = (*tensor.shape[:axis], self._kept, *tensor.shape[axis + 1 :])
         self._tensors[name], self._narrow[whole, axis] = replace(tensor, shape=shape), name

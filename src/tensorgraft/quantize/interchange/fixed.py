@@ -11,6 +11,7 @@ from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8, Encoding, Tensor
 from tensorgraft.quantize.links import convolving
 from tensorgraft.quantize.scheme import Scheme
+from tensorgraft.shapes.dim import is_free
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,11 @@ class FixedScales:
     weights: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)
 
     def covers(self, tensor: Tensor) -> bool:
-        return tensor.origin is not None and tensor.origin.value in self.activations
+        return (
+            tensor.origin is not None
+            and tensor.origin.value in self.activations
+            and not is_free(tensor.channels)
+        )
 
     def encodings(self, program: Program, scheme: Scheme) -> dict[str, Encoding]:
         """Each 8-bit tensor's scale, or a symmetric one of the same range where the backend needs that."""
@@ -46,8 +51,8 @@ class FixedScales:
                 elif scheme.zero_points_for(convolving(program, name)) == "none":
                     given = given.symmetric()
                 encodings[name] = Encoding(
-                    np.full(tensor.channels, given.scale, np.float32),
-                    np.full(tensor.channels, given.zero, np.int32),
+                    np.full(tensor.features, given.scale, np.float32),
+                    np.full(tensor.features, given.zero, np.int32),
                 )
         return encodings
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorgraft.ir import reference
-from tensorgraft.ir.expression import Constant, walk
+from tensorgraft.ir.expression import Constant, Count, walk
 from tensorgraft.ir.layer import Pointwise
 from tensorgraft.quantize.scaling import tails
 from tensorgraft.quantize.statistics import Reals, Statistics
@@ -147,10 +147,12 @@ def reaching(extent: Extent, activation: Pointwise, high: Reals) -> Extent:
 
 def _table(layer: Pointwise, values: Mapping[str, Reals], points: Reals) -> Reals | None:
     """The layer's results at the points, if they are finite and the same at every pixel."""
-    if any(isinstance(node, Constant) and node.value.ndim > 1 for node in walk(layer.epilogue)):
+    if any(
+        isinstance(n, Count) or (isinstance(n, Constant) and n.value.ndim > 1) for n in walk(layer.epilogue)
+    ):
         return None
     with np.errstate(all="ignore"):
-        table = reference.evaluate(layer.epilogue, None, values, batch=1)
+        table = reference.evaluate(layer.epilogue, None, values)
     return table if table.shape[1:] == points.shape and np.isfinite(table).all() else None
 
 

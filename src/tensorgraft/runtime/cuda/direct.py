@@ -9,12 +9,12 @@ from tensorgraft.runtime.cuda import capture
 from tensorgraft.runtime.cuda.driver import Gpu
 from tensorgraft.runtime.cuda.graph import Call, Function, Launcher, release
 from tensorgraft.runtime.executor import Executor, Workspace
-from tensorgraft.runtime.plan import Plan
+from tensorgraft.runtime.plan import Plan, Point, resolve
 from tensorgraft.runtime.platform import on_collection
 
 
 class DirectExecutor(Executor):
-    """For a plan of one schedule and one length, with no `TensorMap`."""
+    """For a plan of one schedule, with no `TensorMap`."""
 
     def __init__(self, plan: Plan, gpu: Gpu, weights: DeviceArray) -> None:
         super().__init__(plan)
@@ -27,16 +27,17 @@ class DirectExecutor(Executor):
         on_collection(self, release, gpu, functions.values)
         self._launchers = []
         for launch in self._schedule.launches:
-            blank = Call(functions[launch.kernel], 0, [0] * (len(launch.arguments) + 1))
+            blank = Call(functions[launch.kernel], 0, [0] * (len(launch.arguments)))
             self._launchers.append((launch, Launcher(blank, gpu.dependent_launch)))
 
-    def _launch(self, addresses: Sequence[int], batch: int, length: int, workspace: Workspace) -> None:
-        arena = workspace.arena(self._schedule.arena_bytes * batch) if self._schedule.arena_bytes else 0
+    def _launch(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> None:
+        sizes, nbytes = self.sizes(point), self._schedule.arena_bytes
+        arena = workspace.arena(resolve(nbytes, sizes)) if nbytes else 0
         with self._lock, self._gpu.current():
             if capture.is_capturing(workspace.stream):
                 capture.retain(workspace.stream, self)
             for launch, launcher in self._launchers:
-                values: Any = launch.values(self._weights.address, arena, addresses, batch)
+                values: Any = launch.values(self._weights.address, arena, addresses, sizes)
                 launcher.values[: len(values)] = values
-                launcher.config.gridDimX = launch.grid.blocks(batch, (), self._gpu.sm_count)
+                launcher.config.gridDimX = launch.blocks(sizes, self._gpu.sm_count)
                 launcher.launch(workspace.stream)

@@ -1,4 +1,4 @@
-"""Running a plan on a GPU: CUDA graphs for each stream, batch size and length."""
+"""Running a plan on a GPU: CUDA graphs for each stream and set of sizes."""
 
 import threading
 from collections import OrderedDict
@@ -10,8 +10,9 @@ from tensorgraft.runtime.cuda import capture
 from tensorgraft.runtime.cuda.driver import Gpu
 from tensorgraft.runtime.cuda.graph import Call, Function, Graph, Launcher, release
 from tensorgraft.runtime.executor import Executor, Workspace
-from tensorgraft.runtime.plan import Plan, Pointer, Schedule
+from tensorgraft.runtime.plan import Plan, Point, Pointer, Schedule, resolve
 from tensorgraft.runtime.platform import on_collection
+from tensorgraft.shapes.dim import BATCH
 
 SHAPES_PER_STREAM = 512
 # Updating a graph's kernel nodes costs more than the rest of a call, and allocators reuse a few addresses.
@@ -57,30 +58,28 @@ class GraphExecutor(Executor):
         self._weights = weights
         self._loading = threading.Lock()
         self._functions: dict[str, Function] = {}
-        self._recordings: dict[int, OrderedDict[tuple[int, int], _Recording]] = {}
+        self._recordings: dict[int, OrderedDict[Point, _Recording]] = {}
         on_collection(self, release, gpu, partial(_resources, self._functions, self._recordings))
 
-    def calls(
-        self, addresses: Sequence[int], batch: int, workspace: Workspace, length: int = 0
-    ) -> list[Call]:
+    def calls(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> list[Call]:
         """What a run launches. The caller makes the GPU current."""
-        schedule, sizes = self.plan.schedule(batch, length), self.plan.sizes(length)
-        bases = self._weights.address, workspace.arena(schedule.arena(batch, sizes)), addresses
+        sizes, sm_count = self.sizes(point), self._gpu.sm_count
+        schedule = self.plan.schedule(sizes)
+        bases = self._weights.address, workspace.arena(resolve(schedule.arena_bytes, sizes)), addresses
+        if not self._functions and set(self.plan.symbols) - {BATCH}:
+            for kernel in self.plan.kernels:  # or a new size would wait for its schedule's modules to load
+                self._function(kernel)
         return [
-            Call(
-                self._function(each.kernel),
-                each.grid.blocks(batch, sizes, self._gpu.sm_count),
-                each.values(*bases, batch, sizes),
-            )
+            Call(self._function(each.kernel), each.blocks(sizes, sm_count), each.values(*bases, sizes))
             for each in schedule.launches
         ]
 
-    def _launch(self, addresses: Sequence[int], batch: int, length: int, workspace: Workspace) -> None:
+    def _launch(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> None:
         with self._gpu.current():
             if workspace.capturing:
-                self._capture(self.calls(addresses, batch, workspace, length), workspace.stream)
+                self._capture(self.calls(addresses, point, workspace), workspace.stream)
             else:
-                self._recording((batch, length), workspace).graph(tuple(addresses)).launch(workspace.stream)
+                self._recording(point, workspace).graph(tuple(addresses)).launch(workspace.stream)
 
     def _capture(self, calls: Sequence[Call], stream: int) -> None:
         """Add the kernels to the caller's graph, in which a launch of our own graph cannot be captured."""
@@ -89,7 +88,7 @@ class GraphExecutor(Executor):
             # The first follows the caller's own node, which need not be a kernel.
             Launcher(call, self._gpu.dependent_launch and number > 0).launch(stream)
 
-    def _recording(self, shape: tuple[int, int], workspace: Workspace) -> _Recording:
+    def _recording(self, shape: Point, workspace: Workspace) -> _Recording:
         recent = self._recordings.get(workspace.stream)
         if recent is None:
             recent = self._recordings[workspace.stream] = OrderedDict()
@@ -101,15 +100,13 @@ class GraphExecutor(Executor):
         if len(recent) >= SHAPES_PER_STREAM:
             recent.popitem(last=False)[1].close()
         graphs = GRAPHS_PER_SHAPE if len(recent) < _FEW_SHAPES else 1
-        recent[shape] = recording = self._record(*shape, workspace, graphs)
+        recent[shape] = recording = self._record(shape, workspace, graphs)
         return recording
 
-    def _record(self, batch: int, length: int, workspace: Workspace, graphs: int) -> _Recording:
-        schedule = self.plan.schedule(batch, length)
-        nbytes = schedule.arena(batch, self.plan.sizes(length))
-        calls = self.calls(
-            [0] * len(self._ports), batch, workspace, length
-        )  # ports are set before each launch
+    def _record(self, point: Point, workspace: Workspace, graphs: int) -> _Recording:
+        schedule = self.plan.schedule(self.sizes(point))
+        nbytes = resolve(schedule.arena_bytes, self.sizes(point))
+        calls = self.calls([0] * len(self._ports), point, workspace)  # ports are set before each launch
         return _Recording(self._gpu, schedule, calls, workspace.arena(nbytes), nbytes, graphs)
 
     def _function(self, kernel: str) -> Function:
@@ -120,7 +117,7 @@ class GraphExecutor(Executor):
 
 
 def _resources(
-    functions: Mapping[str, Function], recordings: Mapping[int, Mapping[tuple[int, int], _Recording]]
+    functions: Mapping[str, Function], recordings: Mapping[int, Mapping[Point, _Recording]]
 ) -> Iterator[Graph | Function]:
     for recent in recordings.values():
         for recording in recent.values():

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import zipfile
-from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 from tensorgraft import files, limits
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.preprocessing import Preprocessing
-from tensorgraft.runtime.engine import codec, container
+from tensorgraft.runtime.engine import codec, container, format_2
 from tensorgraft.runtime.engine.contents import Built, Contents, Policy, damaged
-from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
+from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, Variant
 from tensorgraft.summary import Summary
 
 FORMAT = "tensorgraft-engine"
@@ -105,15 +104,17 @@ def _contents(path: object, archive: container.Reader, kind: str) -> Contents:
     manifest = json.loads(bytes(archive.read(_MANIFEST)))
     _check_format(path, manifest, kind)
     return Contents(
-        inputs=codec.decode(tuple[Spec | SpecWithConditions | SpecWithGaps, ...], manifest["inputs"], fetch),
+        inputs=codec.decode(tuple[Spec | SpecWithConditions, ...], manifest["inputs"], fetch),
         outputs=codec.decode(tuple[Spec, ...], manifest["outputs"], fetch),
         policy=codec.decode(Policy, manifest["policy"], fetch),
         built=tuple(
             Built(
                 codec.decode(str, item["target"], fetch),
                 codec.decode(Variant, item["variant"], fetch),
-                codec.decode(Summary, _with_compiled_fraction(item["summary"]), fetch),
+                codec.decode(Summary, item["summary"], fetch),
             )
+            if manifest["version"] == VERSION
+            else format_2.migrated(item, fetch)
             for item in manifest["built"]
         ),
         recipe_files={
@@ -124,16 +125,6 @@ def _contents(path: object, archive: container.Reader, kind: str) -> Contents:
     )
 
 
-def _with_compiled_fraction(summary: Any) -> Any:
-    """Format 2 does not store it. The share of a precision that only segments use gives the total."""
-    macs: Counter[str] = Counter()
-    for layer in (layer for segment in summary["segments"] for layer in segment["layers"]):
-        macs[layer["precision"]] += layer["macs"]
-    total = max((macs[name] / share for name, share in summary["mac_fraction"].items() if share), default=0)
-    share = min(macs.total() / total, 1.0) if total else 0.0
-    return {"compiled_fraction": share if summary["fallbacks"] else 1.0, **summary}
-
-
 def _check_format(path: object, manifest: Any, kind: str) -> None:
     if manifest.get("format") == TENSORFLOW != kind:
         raise NeedsTensorFlowError(
@@ -141,10 +132,10 @@ def _check_format(path: object, manifest: Any, kind: str) -> None:
         )
     if manifest.get("format") != kind:
         raise _foreign(path)
-    if codec.decode(int, manifest["version"], str.encode) > VERSION:
+    if codec.decode(int, manifest["version"], str.encode) not in (2, VERSION):
         raise FileError(
-            f"'{path}' is an engine file of format {manifest['version']}; this tensorgraft reads up to "
-            f"format {VERSION}. Upgrade tensorgraft, or rebuild the engine."
+            f"'{path}' is an engine file of format {manifest['version']}; this tensorgraft reads "
+            f"formats 2 and {VERSION}. Upgrade tensorgraft, or rebuild the engine."
         )
 
 

@@ -11,6 +11,7 @@ from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.executor import PORT_ALIGNMENT, Executor, Workspace
 from tensorgraft.runtime.variant import Spec
+from tensorgraft.shapes.dim import Values
 from tensorgraft.transfer.manager import writable
 
 
@@ -28,6 +29,7 @@ class Call:
         self._given: list[Any] = []  # the inputs, as the steps see them
         self._example: object = None  # the input whose type the results take
         self._to_device = False
+        self.shapes: inputs.Shapes = {}  # of the inputs
 
     def accept(self, arrays: Mapping[str, Any], specs: Sequence[Spec]) -> dict[str, inputs.Shape]:
         """Check and take the inputs. Returns their shapes."""
@@ -44,7 +46,7 @@ class Call:
         self._example = next(iter(resident or arrays.values()), None)
         values = self._host | self._device
         self._given = list(values.values())
-        shapes = inputs.shapes_of({spec.name: values[spec.name] for spec in specs})
+        self.shapes = shapes = inputs.shapes_of({spec.name: values[spec.name] for spec in specs})
         inputs.check_shapes(shapes, specs)
         return shapes
 
@@ -77,17 +79,15 @@ class Call:
         """Take values that were computed on the host."""
         self._host.update(values)
 
-    def launch(self, executor: Executor) -> None:
+    def launch(self, executor: Executor, symbols: Values) -> None:
         sources = [self.device(port.name) for port in executor.plan.inputs]
-        batch, length = executor.measure(sources)
-        sizes = executor.plan.sizes(length)
-        results = {
-            port.name: self._empty(port.shape_at(batch, sizes), port.dtype) for port in executor.plan.outputs
-        }
+        point = executor.measure(sources, symbols)
+        sizes = executor.sizes(point)
+        results = {port.name: self._empty(port.shape_at(sizes), port.dtype) for port in executor.plan.outputs}
         self._device |= results
         addresses = [array.address for array in (*sources, *results.values())]
         try:
-            executor.run(addresses, batch, self._workspace(), length)
+            executor.run(addresses, point, self._workspace())
         finally:
             # The other direction needs nothing: copies block, and earlier plans ran on the same stream.
             if self.compute_stream != self.stream:

@@ -8,7 +8,7 @@ from tensorgraft.errors import FileError
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime.engine.container import MappedFile
 from tensorgraft.runtime.inputs import Shape
-from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, SpecWithGaps, Variant
+from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, Variant
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_count
 
@@ -59,7 +59,7 @@ class Policy:
 
 @dataclass(frozen=True)
 class Contents:
-    inputs: tuple[Spec | SpecWithConditions | SpecWithGaps, ...]
+    inputs: tuple[Spec | SpecWithConditions, ...]
     outputs: tuple[Spec, ...]
     policy: Policy
     built: tuple[Built, ...]

@@ -18,11 +18,11 @@ from tensorgraft.runtime.engine.queued import QueuedCall, Replay
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.engine.runner import Runner
 from tensorgraft.runtime.engine.variants import Variants
-from tensorgraft.runtime.inputs import UNNAMED, Shape, Shapes, named
+from tensorgraft.runtime.inputs import Shape, Shapes, named
 from tensorgraft.runtime.platform import on_collection
 from tensorgraft.runtime.streams import StreamPool
 from tensorgraft.runtime.threads import Threads
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.variant import UNNAMED, Spec
 from tensorgraft.transfer.future import Future, start
 
 _REPLAYS = 1024

@@ -40,6 +40,7 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
     ) -> None:
         self.recipe = recipe
         self.device = device
+        self.target: str | None = None  # the GPU that `compile` was asked to build for
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.preprocessing = preprocessing  # how image files become its input, if that was stated
@@ -87,10 +88,16 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
         return in_order(map(self.submit, batches), depth)
 
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Build for these input shapes now, unless that is done, so that no call waits or falls back."""
+        """Build for these input shapes now, unless that is done, so that no call waits or falls back.
+
+        An engine that was compiled with `target` builds for that.
+        """
         checked = {name: as_shape(shape) for name, shape in named(shapes, self.inputs).items()}
         check_shapes(checked, self.inputs)
-        self._open().variants.prepare(checked)
+        if self.target is None:
+            self._open().variants.prepare(checked)
+        else:
+            self._open().variants.prepare_for(self.target, checked)
 
     def summary(self) -> Summary:
         """The first build for this device or, until there is one, for the target it was built for."""
@@ -150,7 +157,7 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
 
         A `lean` file has the same builds, but its recipe holds rounded weights in place of the float ones.
         """
-        built, recipe = self.builds, self.recipe.to_files()
+        built, recipe = self._open().variants.renewed(), self.recipe.to_files()
         if lean or not (self.file and sources.is_same(path, self.file)):  # else nothing of its file is lost
             sources.require_apart(path, self.made_from)
         contents = Contents(self.inputs, self.outputs, self._policy, built, recipe, self.preprocessing)

@@ -12,6 +12,7 @@ from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.peaks import Peaks
 from tensorgraft.runtime.plan import Launch, Sizes, resolve
 from tensorgraft.runtime.variant import HostModel
+from tensorgraft.shapes.dim import Values
 
 Timed = tuple[list[KernelTime], float]  # a step's kernels, and its microseconds as a whole
 
@@ -28,7 +29,7 @@ def profile(
     share = seconds / max(len(runner.steps), 1)
     for step, loaded in zip(runner.variant.steps, runner.steps, strict=True):
         if isinstance(loaded, Executor):
-            found, whole = _on_gpu(loaded, call, resources, share)
+            found, whole = _on_gpu(loaded, runner.variant.symbols(shapes), call, resources, share)
         else:
             assert isinstance(step, HostModel)
             found, whole = _on_host(step, call, share)
@@ -37,11 +38,9 @@ def profile(
     return Profile(device.gpu.name if device.gpu else str(device), dict(shapes), tuple(kernels), total)
 
 
-def against_floor(
-    launch: Launch, batch: int, microseconds: float, peaks: Peaks, sizes: Sizes = ()
-) -> KernelTime:
+def against_floor(launch: Launch, microseconds: float, peaks: Peaks, sizes: Sizes = ()) -> KernelTime:
     work = launch.work
-    nbytes, macs = resolve(work.traffic, sizes) * batch + work.weight_bytes, resolve(work.macs, sizes) * batch
+    nbytes, macs = resolve(work.traffic, sizes) + work.weight_bytes, resolve(work.macs, sizes)
     moving, multiplying = nbytes / peaks.bytes_a_microsecond, macs / peaks.macs_a_microsecond(work.factors)
     return KernelTime(
         name=launch.label,
@@ -56,25 +55,24 @@ def against_floor(
     )
 
 
-def _on_gpu(executor: Executor, call: Call, resources: Resources, seconds: float) -> Timed:
+def _on_gpu(executor: Executor, symbols: Values, call: Call, resources: Resources, seconds: float) -> Timed:
     from tensorgraft.runtime.cuda import profiler
     from tensorgraft.runtime.cuda.executor import GraphExecutor
 
     gpu, plan, workspace = resources.device.gpu, executor.plan, resources.workspace(call.stream)
     assert gpu and isinstance(executor, GraphExecutor)
-    call.launch(executor)  # which gives its outputs their memory
+    call.launch(executor, symbols)  # which gives its outputs their memory
     arrays = [call.device(port.name) for port in plan.inputs + plan.outputs]
-    batch, length = executor.measure(arrays[: len(plan.inputs)])
-    part = min(batch, plan.max_batch)  # a larger batch runs in slices
+    point = executor.measure(arrays[: len(plan.inputs)], symbols)
+    part = executor.slices(point)[0]  # a huge batch runs in several
+    sizes, timed_sizes = executor.sizes(point), executor.sizes(part)
+    scale = resolve(plan.work, sizes) / resolve(plan.work, timed_sizes)
     with workspace.lock, gpu.current():
-        calls = executor.calls([array.address for array in arrays], part, workspace, length)
+        calls = executor.calls([array.address for array in arrays], part, workspace)
         each, whole = profiler.microseconds(gpu, calls, call.stream, seconds)
-    peaks, timed = profiler.peaks(gpu), zip(plan.schedule(part, length).launches, each, strict=True)
-    kernels = [
-        against_floor(launch, batch, taken * batch / part, peaks, plan.sizes(length))
-        for launch, taken in timed
-    ]
-    return kernels, whole * batch / part
+    peaks, timed = profiler.peaks(gpu), zip(plan.schedule(timed_sizes).launches, each, strict=True)
+    kernels = [against_floor(launch, taken * scale, peaks, sizes) for launch, taken in timed]
+    return kernels, whole * scale
 
 
 def _on_host(model: HostModel, call: Call, seconds: float) -> Timed:

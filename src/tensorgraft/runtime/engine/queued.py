@@ -69,9 +69,9 @@ class Replay:
         self._executor = executor
         plan, names = executor.plan, [*inputs, *outputs]
         self._ports = [names.index(port.name) for port in plan.inputs + plan.outputs]
-        self._batch, self._length = executor.measure(
-            [_wrap(inputs[port.name], library, resources) for port in plan.inputs]
-        )
+        symbols = runner.variant.symbols({name: tuple(array.shape) for name, array in inputs.items()})
+        sources = [_wrap(inputs[port.name], library, resources) for port in plan.inputs]
+        self._point = executor.measure(sources, symbols)
         self._allocators = [
             library.allocator(tuple(array.shape), foreign.dtype_of(array), self._index)
             for array in outputs.values()
@@ -110,7 +110,7 @@ class Replay:
             if address % PORT_ALIGNMENT or not self._is_dense(array):
                 return None
             addresses.append(address)
-        self._executor.run(addresses, self._batch, self._workspace(stream), self._length)
+        self._executor.run(addresses, self._point, self._workspace(stream))
         self._runner.used = time.monotonic()
         return outputs
 

@@ -38,10 +38,11 @@ class Runner:
 
     def run(self, call: Call) -> None:
         spent: Sequence[str] = ()
+        symbols = self.variant.symbols(call.shapes)
         for step, last_reads in zip(self.steps, self._spent, strict=True):
             call.forget(spent)
             if isinstance(step, Executor):
-                call.launch(step)
+                call.launch(step, symbols)
             else:
                 step(call)
             spent = last_reads

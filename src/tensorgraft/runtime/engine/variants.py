@@ -15,9 +15,9 @@ from tensorgraft.runtime import fork
 from tensorgraft.runtime.engine.contents import Built, Policy, Recipe
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.engine.runner import Runner
-from tensorgraft.runtime.inputs import Shape, Shapes, matches
+from tensorgraft.runtime.inputs import Shape, Shapes
 from tensorgraft.runtime.threads import Threads
-from tensorgraft.runtime.variant import BATCH, LENGTH, Spec, Variant
+from tensorgraft.runtime.variant import Spec, Variant
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +75,11 @@ class Variants:
         if self._is_declared(shapes) or (policy.build_at_runtime and not policy.fallback):
             return self.prepare(shapes)
         if not policy.fallback:
+            needs = (item.variant.misfit(shapes) for item in self.built if item.target == self._target)
             raise InputError(
                 f"The engine is not built for {_describe(shapes)} on {self.resources.device}, and may "
                 "neither build nor fall back. Declare the shape with shapes=, or call engine.prepare first."
+                + next((f" Its build needs {need}." for need in needs), "")
             )
         if policy.build_at_runtime:
             self._queue(shapes)
@@ -90,9 +92,31 @@ class Variants:
         with self._building:
             return self.find(shapes) or self._build(shapes)
 
+    def prepare_for(self, target: str, shapes: Shapes) -> None:
+        """As `prepare`, for a GPU that need not be here. Nothing is timed, and nothing loaded."""
+        with self._building:
+            if not any(item.target == target and _fits(item.variant, shapes) for item in self.built):
+                self._add(_Entry(Built(target, *self._recipe.build(target, None, shapes)), evictable=False))
+
+    def renewed(self) -> tuple[Built, ...]:
+        """All builds, after those from a file of an older format have been made again."""
+        for entry in self._entries:
+            self._renew(entry)
+        return self.built
+
+    def _renew(self, entry: _Entry) -> None:
+        with self._loading:
+            target, variant, summary = entry.built
+            if variant.outdated:
+                logger.info("Building again for %s, since the file is of an older format", target)
+                gpu = self.resources.device.gpu if target == self._target else None
+                entry.built = Built(target, *self._recipe.build(target, gpu, summary.shapes_at(1)))
+
     def find(self, shapes: Shapes) -> Runner | None:
         """The variant for these shapes, if one is built."""
         for entry in self._entries:
+            if entry.built.variant.outdated and entry.built.target == self._target:
+                self._renew(entry)
             if entry.built.target == self._target and _fits(entry.built.variant, shapes):
                 runner = entry.runner or self._runner_of(entry)
                 runner.used = time.monotonic()
@@ -102,6 +126,7 @@ class Variants:
     def load_all(self) -> None:
         for entry in self._entries:
             if entry.built.target == self._target:
+                self._renew(entry)
                 self._runner_of(entry)
 
     def _runner_of(self, entry: _Entry) -> Runner:
@@ -133,7 +158,7 @@ class Variants:
 
     def _in_range(self, spec: Spec, shape: Shape) -> bool:
         if spec.name not in self._policy.ranges:
-            return spec.shape is not None and all(isinstance(dim, int) for dim in spec.shape[1:])
+            return True
         smallest, largest = self._policy.ranges[spec.name]
         return len(shape) == len(smallest) and all(
             low <= size <= high for low, size, high in zip(smallest[1:], shape[1:], largest[1:], strict=True)
@@ -202,22 +227,7 @@ class Variants:
 
 
 def _fits(variant: Variant, shapes: Shapes) -> bool:
-    batches, lengths = set(), set()
-    for spec in variant.inputs:
-        if spec.shape is None:
-            continue
-        shape = shapes[spec.name]
-        if not matches(shape, spec.shape):
-            return False
-        if spec.shape[:1] == (BATCH,):
-            batches.add(shape[0])
-        if LENGTH in spec.shape:
-            lengths |= {size for size, dim in zip(shape, spec.shape, strict=True) if dim == LENGTH}
-    if variant.lengths and not (
-        len(lengths) == 1 and variant.lengths[0] <= min(lengths) <= variant.lengths[1]
-    ):
-        return False
-    return len(batches) <= 1
+    return variant.misfit(shapes) is None
 
 
 def _describe(shapes: Shapes) -> str:

@@ -7,7 +7,7 @@ a few multiply-adds, and are passed at run time, so that layers of one shape sha
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -18,8 +18,26 @@ from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.non_finite import is_real
 from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
-from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Lookup, Resample
+from tensorgraft.ir.layer import (
+    Attention,
+    Composite,
+    Concat,
+    Conv,
+    Copy,
+    Iota,
+    Layer,
+    Lookup,
+    MatMul,
+    Normalise,
+    Pointwise,
+    Pool,
+    Reduce,
+    Resample,
+    Take,
+    kind_of,
+)
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
+from tensorgraft.shapes.dim import Dims, product
 
 _LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
 _TEMPLATES = {
@@ -69,9 +87,9 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
         value = translator.encoded(layer.epilogue, encode, tensor.dtype)
     non_finite.test(f, layer, translator.real)
 
-    repeats = math.prod(tensor.shape[f.split : -1])
+    repeats = product(tensor.shape[f.split : -1])
     sizes = storage.pitch(name), storage.width(name), tensor.channels
-    pitch, width, channels = (storage.channel_size(name, size * repeats) for size in sizes)
+    pitch, width, channels = (storage.size(size * repeats) for size in sizes)
     inner = name not in storage.ports
     return Output(
         pointer=storage.pointer(name),
@@ -85,9 +103,7 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
     )
 
 
-def formula(
-    storage: Storage, expression: Expression, shape: tuple[int, ...], lookup: Lookup | None = None
-) -> Formula:
+def formula(storage: Storage, expression: Expression, shape: Dims, lookup: Lookup | None = None) -> Formula:
     """An expression of loads and constants, and of a look-up's result, evaluated over that shape."""
     f = FormulaWriter(storage, shape, len(shape) - 1, exact=True)
     result = partial(movement.looked_up, f, lookup) if lookup else lambda: ("result", Affine())
@@ -95,16 +111,28 @@ def formula(
 
 
 def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affine]:
-    match layer:
+    def translate(result: str) -> Callable[[Expression], str]:
+        return _Translator(f, lambda: (result, Affine()), None, _EXACT).real
+
+    match known := kind_of(layer):
         case Copy():
-            return movement.copied(f, layer)
+            return movement.copied(f, known)
         case Resample():
-            return movement.resampled(f, layer)
+            return movement.resampled(f, known, translate)
         case Lookup():
-            return movement.looked_up(f, layer)
+            return movement.looked_up(f, known)
+        case Take():
+            return movement.taken(f, known, translate)
         case Concat():
-            return movement.joined(f, layer)
-    return "result", computed
+            return movement.joined(f, known)
+        case Iota():
+            return f.assign("channel.to(tl.float32)"), Affine()
+        case Attention() | Conv() | MatMul() | Normalise() | Pointwise() | Pool() | Reduce():
+            return "result", computed  # of the kernel; a Pointwise has one if it follows a normalisation
+        case Composite():
+            raise AssertionError("fusion puts a composite layer's steps in its place")
+        case _:
+            assert_never(known)
 
 
 def _is_multiplied(storage: Storage, name: str) -> bool:
@@ -146,7 +174,7 @@ class _Translator:
             elif isinstance(node, Parameter):
                 value = self._f.parameter(node)
             elif isinstance(node, Count):
-                value = self._f.assign(f"{self._f.size(node.count)} * 1.0")
+                value = self._f.assign(f"{self._f.size(node.size)} * 1.0")
             elif isinstance(node, Constant):
                 value = self._f.constant(node.value)
             else:
@@ -194,5 +222,5 @@ class _Translator:
         tensor = storage.program.tensors[leaf.tensor]
         if leaf.tensor == self._side:
             return "side", decoding(tensor)
-        address = self._f.broadcast(tensor.shape, storage.pitch(leaf.tensor), repeats=False)
+        address = self._f.broadcast(tensor.shape, storage.pitch(leaf.tensor))
         return self._f.load(storage.pointer(leaf.tensor), address), decoding(tensor)

@@ -1,6 +1,5 @@
 """Writing one elementwise Triton function of `row` and `channel`, and collecting the operands it reads."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tensorgraft.backends.cuda.arguments import Formula, Number, Packed, Source,
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.scales import Affine, Factor
 from tensorgraft.ir.expression import Parameter
+from tensorgraft.shapes.dim import Dim, Dims, at_most, fixed, product, quotient
 
 WIDEST_TILE = 256
 
@@ -22,8 +22,8 @@ def per_channel(values: NDArray[Any]) -> Packed:
     return Packed(np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)]))
 
 
-def strides_of(shape: Sequence[int], pitch: int) -> list[int]:
-    return [math.prod(shape[axis + 1 : -1]) * pitch for axis in range(len(shape) - 1)] + [1]
+def strides_of(shape: Sequence[Dim], pitch: Dim) -> list[Dim]:
+    return [product(shape[axis + 1 : -1]) * pitch for axis in range(len(shape) - 1)] + [1]
 
 
 class FormulaWriter:
@@ -32,7 +32,7 @@ class FormulaWriter:
     Each method appends lines to the function, and returns the source text of a value.
     """
 
-    def __init__(self, storage: Storage, shape: tuple[int, ...], split: int, *, exact: bool) -> None:
+    def __init__(self, storage: Storage, shape: Dims, split: int, *, exact: bool) -> None:
         self.storage, self.shape, self.split, self.exact = storage, shape, split, exact
         self._lines: list[str] = []
         self._loaded: dict[tuple[Stored | Packed, str, str], str] = {}
@@ -56,7 +56,7 @@ class FormulaWriter:
         self._operands.append(operand)
         return f"operands[{len(self._operands) - 1}]"
 
-    def size(self, value: int) -> str:
+    def size(self, value: Dim) -> str:
         return self.operand(self.storage.size(value))
 
     def load(self, pointer: Stored | Packed, address: str, mask: str = "mask") -> str:
@@ -66,15 +66,15 @@ class FormulaWriter:
 
     def constant(self, factor: Factor) -> str:
         value = np.asarray(factor, np.float32)
-        if value.ndim > 1:
-            address = self.broadcast(value.shape, value.shape[-1], repeats=True)
-            return self.load(Packed(np.ascontiguousarray(value)), address)
+        if value.ndim > 1 or (value.size > 1 and not at_most(self.shape[-1], value.size)):
+            table = np.ascontiguousarray(value).reshape((1,) * (len(self.shape) - value.ndim) + value.shape)
+            return self.load(Packed(table), self._in_table(table.shape))
         if not value.any():
             return self.assign("real(0.0)")
         # Ratios of scales that are equal by design differ in their last bits.
         if value.ndim == 0 or np.allclose(value, value[0], rtol=0 if self.exact else 5e-7, atol=0):
             return self.operand(Number(float(value.flat[0])))
-        self._vectors.append(per_channel(np.tile(value, math.prod(self.shape[self.split : -1]))))
+        self._vectors.append(per_channel(np.tile(value, fixed(product(self.shape[self.split : -1])))))
         return f"vectors[{len(self._vectors) - 1}]"
 
     def parameter(self, parameter: Parameter) -> str:
@@ -102,43 +102,54 @@ class FormulaWriter:
     def mapped(self, value: str, by: Affine) -> str:
         return self.linear([(value, by.scale)], by.offset)
 
-    def broadcast(self, shape: tuple[int, ...], pitch: int, *, repeats: bool) -> str:
-        """The offset in an array that broadcasts to this function's shape."""
-        strides = strides_of(shape, pitch)
-        grows = self.storage.program.batched and not repeats
-        kept = [size > 1 or (axis == 0 and grows) for axis, size in enumerate(shape)]
-        return self.address([s if keep else 0 for s, keep in zip(strides, kept, strict=True)], repeats)
+    def broadcast(self, shape: Dims, pitch: Dim) -> str:
+        """The offset in a tensor that broadcasts to this function's shape."""
+        pairs = zip(strides_of(shape, pitch), shape, strict=True)
+        return self.address([0 if size == 1 else stride for stride, size in pairs])
+
+    def _in_table(self, shape: tuple[int, ...]) -> str:
+        """The offset in a constant, which along a free axis may be longer, or repeat."""
+        axes: list[tuple[Dim, Dim]] = []
+        split, wrapped = self.split, []
+        for axis, (size, length, stride) in enumerate(
+            zip(self.shape, shape, strides_of(shape, shape[-1]), strict=True)
+        ):
+            if length == 1 or at_most(size, length):
+                axes.append((size, 0 if length == 1 else stride))
+            elif (repeats := quotient(size, length)) is not None:
+                axes += (repeats, 0), (length, stride)
+                split += axis < self.split
+            else:
+                axes.append((size, 0))
+                wrapped.append(f"{self.coordinate(axis)} % {length} * {stride}")
+        return " + ".join([self.split_address(axes, split), *wrapped])
 
     def coordinate(self, axis: int) -> str:
         return self.assign(self.address([int(other == axis) for other in range(len(self.shape))]))
 
-    def address(self, strides: Sequence[int], repeats: bool = False) -> str:
+    def address(self, strides: Sequence[Dim]) -> str:
         """The sum of each coordinate times its stride."""
-        return self.split_address(list(zip(self.shape, strides, strict=True)), self.split, repeats)
+        return self.split_address(list(zip(self.shape, strides, strict=True)), self.split)
 
-    def split_address(self, axes: Sequence[tuple[int, int]], split: int, repeats: bool) -> str:
+    def split_address(self, axes: Sequence[tuple[Dim, Dim]], split: int) -> str:
         """As `address`, for other axes with the same number of rows before `split`."""
-        terms = self.terms("row", axes[:split], repeats) + self.terms("channel", axes[split:], False)
-        return " + ".join(terms) or "row * 0"
+        return " + ".join(self.terms("row", axes[:split]) + self.terms("channel", axes[split:])) or "row * 0"
 
-    def terms(self, index: str, axes: Sequence[tuple[int, int]], repeats: bool) -> list[str]:
-        """An index split into coordinates along axes of these sizes, each times its stride.
-
-        The index outgrows the first axis with the batch; it wraps around if the array `repeats`.
-        """
-        merged: list[tuple[int, int]] = []
+    def terms(self, index: str, axes: Sequence[tuple[Dim, Dim]]) -> list[str]:
+        """An index split into coordinates along axes of these sizes, each times its stride."""
+        merged: list[tuple[Dim, Dim]] = []
         for position, (size, stride) in enumerate(axes):
             if merged and merged[-1][1] == size * stride:
                 merged[-1] = merged[-1][0] * size, stride
-            elif size > 1 or position == 0:
+            elif size != 1 or position == 0:
                 merged.append((size, stride))
         terms = []
         for position, (size, stride) in enumerate(merged):
             if stride:
-                term, inner = index, math.prod(size for size, _ in merged[position + 1 :])
-                if inner > 1:
+                term, inner = index, product(size for size, _ in merged[position + 1 :])
+                if inner != 1:
                     term += f" // {self.size(inner)}"
-                if position or repeats:
+                if position:
                     term += f" % {self.size(size)}"
                 terms.append(term if stride == 1 else f"{term} * {self.size(stride)}")
         return terms

@@ -6,7 +6,6 @@ the reader looks there: garbage can only point at a finite value, so nothing has
 checks take a launch that does.
 """
 
-import math
 from collections.abc import Callable
 
 from tensorgraft.backends.cuda.codegen import movement
@@ -14,6 +13,7 @@ from tensorgraft.backends.cuda.codegen.function import FormulaWriter
 from tensorgraft.backends.non_finite import Check
 from tensorgraft.ir.expression import RESULT, Expression, Load
 from tensorgraft.ir.layer import Copy, Layer
+from tensorgraft.shapes.dim import product
 
 
 def test(f: FormulaWriter, layer: Layer, real: Callable[[Expression], str]) -> None:
@@ -30,7 +30,7 @@ def test(f: FormulaWriter, layer: Layer, real: Callable[[Expression], str]) -> N
             else:
                 value, index = (
                     real(Load(check.source)),
-                    f.broadcast(source.shape, source.channels, repeats=False),
+                    f.broadcast(source.shape, source.channels),
                 )
         f.assign(f"flag_non_finite({value}, {f.operand(f.storage.pointer(flags))}, {index}, {size})")
 
@@ -45,8 +45,8 @@ def failed(f: FormulaWriter, check: Check) -> str:
 
 
 def _rows(f: FormulaWriter, check: Check) -> str:
-    return f.size(math.prod(f.shape[: f.split]) // check.samples)
+    return f.size(product(f.shape[: f.split]) // check.samples)
 
 
 def _elements(f: FormulaWriter, name: str, check: Check) -> str:
-    return f.size(math.prod(f.storage.program.tensors[name].shape) // check.samples)
+    return f.size(product(f.storage.program.tensors[name].shape) // check.samples)

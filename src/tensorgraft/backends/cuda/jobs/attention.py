@@ -18,6 +18,13 @@ from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.expression import Constant, Expression, Load, constant, walk
 from tensorgraft.ir.layer import Attention
+from tensorgraft.shapes.dim import (
+    Dims,
+    Values,
+    ceil_divide,
+    evaluate,
+    fixed,
+)
 
 _NARROWEST = 16  # a tensor core's tile
 _STEP_BYTES = 16384  # of keys, and of values
@@ -53,9 +60,9 @@ class FlashAttention(Job):
 
     def grid(self, tactic: Tactic) -> Grid:
         x = self.arguments.x
-        return Grid(value_of(self.rows), 1, x.heads * -(-value_of(x.queries) // tactic.rows))
+        return Grid(self.rows, 1, x.heads * ceil_divide(value_of(x.queries), tactic.rows))
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         x = self.arguments.x
         step = cost.gemm(
             tactic._replace(depth=x.lanes + self.columns),
@@ -70,17 +77,21 @@ class FlashAttention(Job):
             tactic.rows * x.lanes + self.step * (x.lanes + self.columns) * tactic.stages
         ) * self.itemsize
         registers = step.registers + tactic.rows * self.columns / step.threads
-        block = cost.in_turn([step] * -(-value_of(x.keys) // self.step), registers, shared_bytes)
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        block = cost.in_turn(
+            [step] * -(-evaluate(value_of(x.keys), at) // self.step), registers, shared_bytes
+        )
+        return self.microseconds(block, tactic, at, target)
 
 
 def attention(storage: Storage, layer: Attention) -> FlashAttention:
     query, key, value = (storage.program.tensors[name] for name in (layer.query, layer.key, layer.value))
     output = storage.program.tensors[layer.output]
     (sequences, queries, _), keys = query.shape, key.shape[1]
-    depth, value_depth = query.channels // layer.heads, value.channels // layer.heads
+    depth, value_depth = query.features // layer.heads, value.features // layer.heads
     lanes = max(next_power_of_2(depth), _NARROWEST)
-    columns = max(next_power_of_2(value_depth + storage.width(layer.output) - output.channels), _NARROWEST)
+    columns = max(
+        next_power_of_2(value_depth + fixed(storage.width(layer.output)) - output.features), _NARROWEST
+    )
     step = max(min(64, _STEP_BYTES // (max(lanes, columns) * query.dtype.itemsize)), _NARROWEST)
     key_count = storage.size(keys)
     left = key_count % step if isinstance(key_count, int) else step
@@ -101,20 +112,22 @@ def attention(storage: Storage, layer: Attention) -> FlashAttention:
     )
     scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))
     kind = "causal " * layer.causal + "masked " * (scores.mask is not None) + "attention" + " tf32" * x.tf32
-    sizes = f"{queries}x{keys}x{layer.heads}x{depth}"
     return FlashAttention(
         kernel="attention.attention",
         storage=storage,
         layers=(layer,),
         arguments=AttentionArguments(x, scores, epilogue.output(storage, layer)),
-        rows=storage.size(sequences),
-        workload=f"{kind} {query.dtype} {sizes} > {output.dtype} {value_depth}",
+        rows=sequences,
+        workload=lambda at: (
+            f"{kind} {query.dtype} {evaluate(queries, at)}x{evaluate(keys, at)}"
+            f"x{layer.heads}x{depth} > {output.dtype} {value_depth}"
+        ),
         columns=columns,
         step=step,
     )
 
 
-def _scores(storage: Storage, layer: Attention, shape: tuple[int, int, int, int]) -> Scores:
+def _scores(storage: Storage, layer: Attention, shape: Dims) -> Scores:
     # With no mask the kernel finds the highest score before scaling, which takes a positive scale.
     mask = constant(0) if layer.mask is None and layer.scale <= 0 else layer.mask
     scale = Number(float(layer.scale))
@@ -132,4 +145,4 @@ def _varies(storage: Storage, mask: Expression, axis: int) -> bool:
         for leaf in walk(mask)
         if isinstance(leaf, Load | Constant)
     )
-    return any(len(shape) > 1 and shape[axis] > 1 for shape in shapes)
+    return any(len(shape) > 1 and shape[axis] != 1 for shape in shapes)

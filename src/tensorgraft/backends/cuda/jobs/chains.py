@@ -12,7 +12,6 @@ from tensorgraft.backends.cuda.arguments import (
     Output,
     Packed,
     Tactic,
-    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
@@ -22,6 +21,9 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.expression import loads
 from tensorgraft.ir.layer import Conv, Window
 from tensorgraft.ir.tensor import FLOAT8, FLOAT32
+from tensorgraft.shapes.dim import (
+    Values,
+)
 
 # Rows, bytes of the second convolution's output in one step, and warps.
 _TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)]
@@ -50,7 +52,7 @@ class Chain(Job):
     shortcut: Convolution | None  # computes the second link's side input
 
     def grid(self, tactic: Tactic) -> Grid:
-        return Grid(value_of(self.rows), tactic.rows, 1)
+        return Grid(self.rows, tactic.rows, 1)
 
     def tactics(self, target: Target) -> list[Tactic]:
         first, second, *_ = self.links
@@ -72,7 +74,7 @@ class Chain(Job):
         )
         return cost.THREE_BLOCKS if near else None
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         first, second, *rest = self.links
         opening = first.block(tactic, first.width)
         step = second.block(tactic._replace(depth=first.width), tactic.columns)
@@ -87,7 +89,7 @@ class Chain(Job):
             held_bytes = tactic.rows * bypass.depth_bytes
         shared_bytes = max(opening.shared_bytes, step_bytes * tactic.stages + held_bytes)
         block = cost.in_turn(parts, 45 + 1.5 * self._accumulators(tactic), shared_bytes)
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
     def _accumulators(self, tactic: Tactic) -> int:
         """The most results that a thread holds at once."""
@@ -140,7 +142,9 @@ def _chain(links: Sequence[Convolution], shortcut: Convolution | None) -> Chain:
         layers=tuple(job.layers[0] for job in jobs),
         arguments=arguments,
         rows=first.rows,
-        workload=", then ".join(job.workload for job in jobs) + (", sampled" if arguments.sampled else ""),
+        workload=lambda at: (
+            ", then ".join(job.workload(at) for job in jobs) + (", sampled" if arguments.sampled else "")
+        ),
         links=tuple(links),
         shortcut=shortcut,
     )

@@ -1,6 +1,5 @@
 """Dense, grouped and transposed convolutions, as implicit GEMMs."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from tensorgraft.backends.cuda.arguments import (
     Image,
     Output,
     Tactic,
-    value_of,
 )
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
@@ -22,6 +20,7 @@ from tensorgraft.backends.scales import accumulator_decoding
 from tensorgraft.ir import phases
 from tensorgraft.ir.expression import loads
 from tensorgraft.ir.layer import Conv, Window
+from tensorgraft.shapes.dim import Values, ceil_divide, product
 
 # Tiles as M, N and warps. Eight warps need 128 rows, since each warpgroup computes 64.
 _TILES = [
@@ -75,7 +74,7 @@ class Convolution(Job):
 
     def grid(self, tactic: Tactic) -> Grid:
         across = -(-self.width // tactic.columns) * self.arguments.weights.groups * self.phases
-        return Grid(value_of(self.rows), tactic.rows, across)
+        return Grid(self.rows, tactic.rows, across)
 
     def tactics(self, target: Target) -> list[Tactic]:
         out = self.arguments.out
@@ -109,9 +108,9 @@ class Convolution(Job):
                 if lines * step_bytes * stages <= target.shared_bytes:
                     yield step_bytes // self.itemsize, stages
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         block = self.block(tactic, tactic.columns)
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
     def block(self, tactic: Tactic, columns: int) -> cost.Block:
         x, packed, out = self.arguments.x, self.arguments.weights, self.arguments.out
@@ -127,7 +126,7 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
     kind = "conv" if conv.groups == 1 else f"conv in {conv.groups} groups"
     if spread != (1, 1):
         split, extents = phases.split(conv), tuple(steps)
-        steps = [-(-(extents[i] + split.shift[i]) // spread[i]) for i in (0, 1)]
+        steps = [ceil_divide(extents[i] + split.shift[i], spread[i]) for i in (0, 1)]
         cells = geometry.axes(storage, Window(spread, spread, before=split.shift), extents, tuple(steps))
         window, weight, kind = split.window, split.weight, f"transposed {kind}"
     x = geometry.gemm_image(storage, conv.input, window, tuple(steps))
@@ -144,7 +143,7 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
         storage=storage,
         layers=(conv,),
         arguments=ConvolutionArguments(x, packed, out, tuple(cells)),
-        rows=storage.size(images * math.prod(steps)),
-        workload=f"{kind} {geometry.outline(storage, conv)}{' tf32' if packed.tf32 else ''}",
+        rows=images * product(steps),
+        workload=lambda at: f"{kind} {geometry.outline(storage, conv, at)}{' tf32' if packed.tf32 else ''}",
         phases=len(weight),
     )

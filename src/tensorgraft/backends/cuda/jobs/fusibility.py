@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from tensorgraft.backends.cuda.arguments import Number
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.ir.expression import Constant, Expression, Load, Parameter, loads, walk
 from tensorgraft.ir.layer import Conv, InputLayer, Layer
+from tensorgraft.shapes.dim import (
+    is_free,
+)
 
 
 def private(job: Job, reader: Job) -> bool:
@@ -48,10 +50,10 @@ def races_on_flags(job: Job) -> bool:
 
 
 def fixed_sizes(job: Job) -> bool:
-    """Whether the sizes of the tensors that it reads and writes are compiled in."""
+    """Whether the sizes of the tensors that it reads and writes are compiled in, apart from their first."""
     names = (name for layer in job.layers for name in (layer.output, *layer.reads))
-    sizes = (size for name in names for size in job.storage.program.tensors[name].shape)
-    return not any(isinstance(job.storage.size(size), Number) for size in sizes)
+    shapes = (job.storage.program.tensors[name].shape for name in names)
+    return not any(is_free(*(shape[1:] or shape)) for shape in shapes)
 
 
 def same_at_each_pixel(epilogue: Expression) -> bool:

@@ -16,6 +16,10 @@ from tensorgraft.backends.cuda.jobs.memory_bound import MemoryBound
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Pointwise
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
+from tensorgraft.shapes.dim import (
+    Values,
+    fixed,
+)
 
 _WIDEST_HIDDEN = 128
 
@@ -44,9 +48,9 @@ class SqueezeExcitation(Job):
         out, pixels = self.arguments.out, self.arguments.pixels
         return Grid(self.images, 1, -(-pixels // tactic.rows) * -(-out.channels // tactic.columns))
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         block = cost.gated(tactic, self.arguments.product, self.arguments.first.pitch)
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
 
 def gated(jobs: Sequence[Job], target: Target) -> Iterator[SqueezeExcitation]:
@@ -61,7 +65,7 @@ def gated(jobs: Sequence[Job], target: Target) -> Iterator[SqueezeExcitation]:
     depth = max(next_power_of_2(first_filter.pitch), 16) if first_filter.pitch <= 256 else 128
     fitting = (target.shared_bytes - (16 << 10)) // ((16 + columns) * depth * first.itemsize)
     product = Tactic(16, columns, depth, stages=min(-(-first_filter.pitch // depth), fitting, 6))
-    pixels = first.storage.program.tensors[last.layers[0].output].rows // first.images
+    pixels = fixed(first.storage.program.tensors[last.layers[0].output].rows // first.images)
     # The kernel takes the hidden tensor's type from a pointer that it never writes through.
     hidden = first.arguments.out._replace(pointer=x.pointer)
     yield SqueezeExcitation(
@@ -79,7 +83,7 @@ def gated(jobs: Sequence[Job], target: Target) -> Iterator[SqueezeExcitation]:
             pixels=pixels,
         ),
         rows=first.rows,
-        workload=", then ".join(job.workload for job in (first, second, last)),
+        workload=lambda at: ", then ".join(job.workload(at) for job in (first, second, last)),
     )
 
 

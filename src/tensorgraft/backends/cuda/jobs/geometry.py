@@ -1,13 +1,14 @@
 """A layer's window, as kernels take it."""
 
-from tensorgraft.backends.cuda.arguments import Axis, Image, Number
+from tensorgraft.backends.cuda.arguments import Axis, Image
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.ir.layer import Conv, Pool, Window
+from tensorgraft.shapes.dim import Dims, Values, at_most, shape_at
 
 _STILL = Axis(extent=1, steps=1, before=0, after=0, size=1, stride=1, dilation=1, overhangs=False)
 
 
-def axes(storage: Storage, window: Window, extents: tuple[int, ...], steps: tuple[int, ...]) -> list[Axis]:
+def axes(storage: Storage, window: Window, extents: Dims, steps: Dims) -> list[Axis]:
     result = []
     for i, size in enumerate(window.size):
         stride, dilation, before, after = (
@@ -17,16 +18,13 @@ def axes(storage: Storage, window: Window, extents: tuple[int, ...], steps: tupl
             window.after[i],
         )
         last = (steps[i] - 1) * stride + (size - 1) * dilation - before
-        # Padding can depend on the input's size, which a flexible kernel does not know.
-        overhangs = (
-            before > 0 or last >= extents[i] or (size > 1 and isinstance(storage.size(extents[i]), Number))
-        )
+        overhangs = before > 0 or not at_most(last + 1, extents[i])
         extent, count, before_, after_ = map(storage.size, (extents[i], steps[i], before, after))
         result.append(Axis(extent, count, before_, after_, size, stride, dilation, overhangs))
     return result
 
 
-def image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -> Image:
+def image(storage: Storage, name: str, window: Window, steps: Dims) -> Image:
     if cells := storage.space_to_depth.get(name):
         plain = axes(storage, Window(cells.window), (cells.height, cells.width), steps)
         down, across = (axis._replace(overhangs=False) for axis in plain)
@@ -35,18 +33,18 @@ def image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -
     return Image(*storage.rows(name), down, across, direct=False)
 
 
-def gemm_image(storage: Storage, name: str, window: Window, steps: tuple[int, ...]) -> Image:
+def gemm_image(storage: Storage, name: str, window: Window, steps: Dims) -> Image:
     """As `image`. A plain GEMM gets no spatial sizes, so that one kernel serves them all."""
     if window == Window() and steps == storage.program.tensors[name].image[1:3]:
         return Image(*storage.rows(name), _STILL, _STILL, direct=True)
     return image(storage, name, window, steps)
 
 
-def outline(storage: Storage, layer: Conv | Pool) -> str:
+def outline(storage: Storage, layer: Conv | Pool, at: Values) -> str:
     """The layer's part of `Job.workload`."""
     source, result = (storage.program.tensors[name] for name in (layer.input, layer.output))
     window = layer.window
-    sizes = [source.image[1:], result.image[1:], window.size, window.stride]
+    sizes = [shape_at(source.image[1:], at), shape_at(result.image[1:], at), window.size, window.stride]
     before, after, size, stride = ("x".join(map(str, numbers)) for numbers in sizes)
     reads = f" +{len(layer.reads) - 1}" if len(layer.reads) > 1 else ""
     dilated = " dilated {}x{}".format(*window.dilation) if window.dilation != (1, 1) else ""

@@ -3,17 +3,31 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-from tensorgraft.backends.cuda.arguments import Number, Output, Stored, Tactic, describe
+from tensorgraft.backends.cuda.arguments import Output, Stored, Tactic, describe
+from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Layer
-from tensorgraft.runtime.plan import Grid
+from tensorgraft.shapes.dim import BATCH, Dim, Values, ceil_divide, content, evaluate, symbols_of
 
-__all__ = ["Grid", "Job", "next_power_of_2"]
+
+@dataclass(frozen=True)
+class Grid:
+    """How many blocks a kernel is launched with."""
+
+    rows: Dim
+    tile_rows: int
+    tiles_across: Dim
+    most: int | None = None  # for a persistent kernel, which loops over the tiles: the SM count
+
+    @cached_property
+    def tiles(self) -> Dim:
+        return ceil_divide(self.rows, self.tile_rows) * self.tiles_across
 
 
 def next_power_of_2(size: int) -> int:
@@ -26,8 +40,9 @@ class Job(ABC):
     storage: Storage
     layers: tuple[Layer, ...]
     arguments: NamedTuple  # one field for each of the kernel's own parameters, with its name
-    rows: int | Number  # what the kernel multiplies by the batch size
-    workload: str  # the work for one image, in words: profiles show it, and it keys the shipped tactics
+    rows: Dim  # or images or sequences: what the kernel counts
+    # The work for one image at given sizes, in words: profiles show it, and it keys the shipped tactics.
+    workload: Callable[[Values], str]
     slow_to_compile: ClassVar[bool] = False
     optional: ClassVar[bool] = (
         False  # whether it is written in Gluon, and a portable job covers the same layers
@@ -41,16 +56,36 @@ class Job(ABC):
     def grid(self, tactic: Tactic) -> Grid: ...
 
     @abstractmethod
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         """Microseconds, good enough to rank tactics and to choose between fusing and not."""
 
     def registers(self, tactic: Tactic) -> int | None:
         """A cap on registers per thread (maxnreg), where a few more would lower occupancy by a block."""
         return None
 
+    def tile_count(self, tactic: Tactic, at: Values) -> int:
+        if tactic not in self._grids:
+            self._grids[tactic] = self.grid(tactic)
+        return evaluate(self._grids[tactic].tiles, at)
+
+    def blocks(self, tactic: Tactic, at: Values) -> int:
+        tiles = self.tile_count(tactic, at)
+        return min(tiles, self._grids[tactic].most or tiles)
+
+    def microseconds(self, block: cost.Block, tactic: Tactic, at: Values, target: Target) -> float:
+        """The estimate for a grid of such blocks."""
+        return cost.microseconds(block, self.blocks(tactic, at), evaluate(self.traffic, at), target)
+
+    @cached_property
+    def row_factors(self) -> tuple[int, Dim]:
+        """`rows` as the kernel's constant of that name, times its `Run.batch`."""
+        only_batch = all(symbol.name == BATCH for symbol in symbols_of(self.rows))
+        constant = content(self.rows) if only_batch else 1
+        return constant, self.rows // constant
+
     @property
-    def images(self) -> int:
-        """The size of the output's first axis at batch 1."""
+    def images(self) -> Dim:
+        """The size of the output's first axis."""
         return self.storage.program.tensors[self.layers[0].output].image[0]
 
     @property
@@ -60,8 +95,8 @@ class Job(ABC):
         return [(out.pointer, out.side.pointer) for out in outputs if out.side]
 
     @cached_property
-    def traffic(self) -> int:
-        """The bytes that it reads from memory and writes there, at batch 1."""
+    def traffic(self) -> Dim:
+        """The bytes that it reads from memory and writes there."""
         written = {layer.output for layer in self.layers}
         read = {name for layer in self.layers for name in layer.reads} - written
         readers = self.storage.program.readers
@@ -73,15 +108,22 @@ class Job(ABC):
         chosen = {"tactic": describe(tactic), "registers": self.registers(tactic), "optional": self.optional}
         return json.dumps(self._described | chosen)
 
-    @cached_property
-    def timing_key(self) -> str:
+    def timing_key(self, at: Values) -> tuple[str, int]:
         """Jobs that agree in it run the same code on the same sizes, and so share their timings.
 
         It adds to the workload all that is compiled in: the epilogue, padding, row pitches and operand types.
         """
-        return f"{self.workload} {hashlib.sha256(json.dumps(self._described).encode()).hexdigest()[:16]}"
+        return f"{self.workload(at)} {self._digest}", evaluate(self.images, at)
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._described).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _grids(self) -> dict[Tactic, Grid]:
+        return {}
 
     @cached_property
     def _described(self) -> dict[str, Any]:
         arguments = {name: describe(value) for name, value in self.arguments._asdict().items()}
-        return {"kernel": self.kernel, "arguments": arguments, "rows": describe(self.rows)}
+        return {"kernel": self.kernel, "arguments": arguments, "rows": self.row_factors[0]}

@@ -15,6 +15,14 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import MatMul
+from tensorgraft.shapes.dim import (
+    Dim,
+    Values,
+    ceil_divide,
+    evaluate,
+    product,
+    shape_at,
+)
 
 
 class MatMulArguments(NamedTuple):
@@ -25,7 +33,7 @@ class MatMulArguments(NamedTuple):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchedGemm(Job):
     arguments: MatMulArguments
-    width: int
+    width: Dim
 
     @property
     def itemsize(self) -> int:
@@ -40,15 +48,15 @@ class BatchedGemm(Job):
         return [Tactic(rows, columns, 64 // self.itemsize, stages=3) for rows, columns in tiles]
 
     def grid(self, tactic: Tactic) -> Grid:
-        down = -(-value_of(self.arguments.x.height) // tactic.rows)
-        return Grid(value_of(self.rows), 1, down * -(-self.width // tactic.columns))
+        down = ceil_divide(value_of(self.arguments.x.height), tactic.rows)
+        return Grid(self.rows, 1, down * ceil_divide(self.width, tactic.columns))
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        depth = value_of(self.arguments.x.depth)
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
+        depth = evaluate(value_of(self.arguments.x.depth), at)
         block = cost.gemm(
             tactic, tactic.columns, self.itemsize, depth, exact=self.exact, windowed=False, side=False
         )
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
 
 def matmul(storage: Storage, layer: MatMul) -> BatchedGemm:
@@ -65,7 +73,10 @@ def matmul(storage: Storage, layer: MatMul) -> BatchedGemm:
         storage=storage,
         layers=(layer,),
         arguments=MatMulArguments(factors, epilogue.output(storage, layer)),
-        rows=storage.size(output.rows // height),
-        workload=f"{kind} {left.dtype} {left.shape[1:]} > {output.dtype} {output.shape[1:]}",
+        rows=product(output.shape[:-2]),
+        workload=lambda at: (
+            f"{kind} {left.dtype} {shape_at(left.shape[1:], at)} "
+            f"> {output.dtype} {shape_at(output.shape[1:], at)}"
+        ),
         width=storage.width(layer.output),
     )

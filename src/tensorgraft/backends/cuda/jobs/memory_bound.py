@@ -1,12 +1,11 @@
 """Jobs that are bound by memory bandwidth: pointwise layers, data movement, reductions and normalisation."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorgraft.backends.cuda.arguments import Axis, NormOperand, Output, Packed, Reduction, Tactic, value_of
+from tensorgraft.backends.cuda.arguments import Axis, NormOperand, Output, Packed, Reduction, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry
@@ -14,8 +13,9 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.backends.scales import stored_zero
+from tensorgraft.ir.expression import Constant, walk
 from tensorgraft.ir.layer import Copy, Layer, Window
-from tensorgraft.ir.size import Size
+from tensorgraft.shapes.dim import Dim, Values, ceil_divide, evaluate, is_free, product, shape_at
 
 
 class PointwiseArguments(NamedTuple):
@@ -48,29 +48,31 @@ class MemoryBound(Job):
 
     arguments: PointwiseArguments | SpaceToDepthArguments | ReductionArguments | NormalisationArguments
     choices: tuple[Tactic, ...]
-    width: int
-    work: int = 1  # values read for each one written
+    width: Dim
+    work: Dim = 1  # values read for each one written
 
     def tactics(self, target: Target) -> list[Tactic]:
         return list(self.choices)
 
     def grid(self, tactic: Tactic) -> Grid:
-        return Grid(value_of(self.rows), tactic.rows, -(-self.width // tactic.columns))
+        return Grid(self.rows, tactic.rows, ceil_divide(self.width, tactic.columns))
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
-        elements = tactic.rows * tactic.columns
-        block = cost.memory_bound(tactic, results=elements, loads=elements * self.work, taps=self.work)
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
+        elements, work = tactic.rows * tactic.columns, evaluate(self.work, at)
+        block = cost.memory_bound(tactic, results=elements, loads=elements * work, taps=work)
+        return self.microseconds(block, tactic, at, target)
 
 
 def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
     name, tensors = layer.output, storage.program.tensors
     tensor, axes = tensors[name], _axes_as_channels(storage, layer)
-    out, repeats = epilogue.output(storage, layer, axes=axes), math.prod(tensor.shape[-axes:-1])
+    out, repeats = epilogue.output(storage, layer, axes=axes), product(tensor.shape[-axes:-1])
     width = storage.width(name) * repeats
-    sources = ", ".join(f"{tensors[source].dtype} {tensors[source].shape[1:]}" for source in layer.reads)
     order = f" by {layer.order}" if isinstance(layer, Copy) else ""
-    shape = f"{sources} > {tensor.dtype} {tensor.shape[1:]}{order}"
+
+    def workload(at: Values) -> str:
+        sources = ", ".join(f"{tensors[x].dtype} {shape_at(tensors[x].shape[1:], at)}" for x in layer.reads)
+        return f"{kind} {sources} > {tensor.dtype} {shape_at(tensor.shape[1:], at)}{order}"
 
     arguments: PointwiseArguments | SpaceToDepthArguments
     if cells := storage.space_to_depth.get(name):
@@ -78,40 +80,42 @@ def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
         window = Window(reader.stride, reader.stride, before=reader.before)
         down, across = geometry.axes(storage, window, tensor.image[1:3], (cells.height, cells.width))
         padding = per_channel(stored_zero(tensor).astype(np.float32))
-        kernel, shape = "elements.space_to_depth", f"space to depth {shape}"
+        kernel, kind = "elements.space_to_depth", "space to depth"
         arguments = SpaceToDepthArguments(down, across, padding, out)
         choices = [Tactic(rows, 16) for rows in (128, 256)]
     else:
-        kernel, shape = "elements.pointwise", f"{type(layer).__name__.lower()} {shape}"
+        kernel, kind = "elements.pointwise", type(layer).__name__.lower()
         arguments = PointwiseArguments(out)
         # As wide as a row, or as a divisor of it. A transposition reads along the rows, and needs many.
-        widths = {min(next_power_of_2(width), 128), min(max(width & -width, 32), next_power_of_2(width), 128)}
-        if not isinstance(out.width, int) or (
-            isinstance(layer, Copy) and layer.order[-1] < len(layer.order) - 1
-        ):
-            widths = {min(next_power_of_2(width), 32) if isinstance(out.width, int) else 32}
+        if not isinstance(width, int):
+            widths = {32}
+        elif isinstance(layer, Copy) and layer.order[-1] < len(layer.order) - 1:
+            widths = {min(next_power_of_2(width), 32)}
+        else:
+            widths = {
+                min(next_power_of_2(width), 128),
+                min(max(width & -width, 32), next_power_of_2(width), 128),
+            }
         choices = [Tactic(count // n, n) for n in sorted(widths) for count in (1024, 2048, 4096)]
     return MemoryBound(
         kernel=kernel,
         arguments=arguments,
-        workload=shape,
+        workload=workload,
         choices=tuple(choices),
         width=width,
         storage=storage,
         layers=(layer,),
-        rows=storage.size(storage.row_count(name) // repeats),
+        rows=storage.row_count(name) // repeats,
     )
 
 
 def _axes_as_channels(storage: Storage, layer: Layer) -> int:
     """How many of the output's last axes a tile's columns span. A transposition to NCHW needs several."""
     tensors = storage.program.tensors
-    # A vector for several axes is repeated, which takes the number of channels.
-    if (
-        isinstance(layer, Copy)
-        and layer.output in storage.ports
-        and not isinstance(tensors[layer.output].channels, Size)
-    ):
+    # A vector for several axes is repeated, which takes fixed sizes.
+    vectors = any(isinstance(node, Constant) and node.value.ndim == 1 for node in walk(layer.epilogue))
+    free = is_free(*tensors[layer.output].shape[-1:], *tensors[layer.output].shape[1:])
+    if isinstance(layer, Copy) and layer.output in storage.ports and not (free and vectors):
         shape = tensors[layer.input].shape
         if tensors[layer.output].shape == tuple(shape[axis] for axis in layer.order):
             return max(len(shape) - 1 - layer.order.index(len(shape) - 1), 1)

@@ -16,6 +16,11 @@ from tensorgraft.ir.layer import Copy, Layer, Lookup, Normalise, Pointwise, Resa
 from tensorgraft.ir.passes.reshaping import keeps_order
 from tensorgraft.ir.passes.rewriting import with_load_replaced
 from tensorgraft.ir.tensor import FLOAT32
+from tensorgraft.shapes.dim import (
+    Dim,
+    fixed,
+    shape_at,
+)
 
 _BLOCK_ELEMENTS = 128 * 8  # one load by each thread
 _MOST_HELD = 168  # values in one thread
@@ -47,7 +52,7 @@ class GatherNormalisation(Normalisation):
         return []
 
     @cached_property
-    def traffic(self) -> int:
+    def traffic(self) -> Dim:
         move, layer = self.layers
         return self.storage.traffic([*move.reads, layer.output, *[move.output] * self.arguments.twice])
 
@@ -57,12 +62,12 @@ def normalise(
 ) -> Normalisation:
     tensors = storage.program.tensors
     layers: tuple[Layer, ...] = (layer, following) if following else (layer,)
-    tensor, width = tensors[layer.output], max(storage.width(each.output) for each in layers)
-    columns = _columns(tensor.channels)
+    tensor, width = tensors[layer.output], max(fixed(storage.width(each.output)) for each in layers)
+    columns = _columns(tensor.features)
     parts, fewest_rows = -(-width // columns), max(_BLOCK_ELEMENTS // columns, 1)
     rows = with_load_replaced(layer.operand, lookup.output, lookup.epilogue) if lookup else layer.operand
     operand = epilogue.formula(storage, rows, tensor.shape, lookup)
-    x = NormOperand(operand, tensor.channels, parts, layer.centred, Number(float(layer.epsilon)))
+    x = NormOperand(operand, tensor.features, parts, layer.centred, Number(float(layer.epsilon)))
     out, again = epilogue.output(storage, layer), None
     if following:
         of_result = replace(following, epilogue=with_load_replaced(following.epilogue, layer.output, RESULT))
@@ -84,8 +89,11 @@ def normalise(
         storage=storage,
         layers=(lookup, *layers) if lookup else layers,
         arguments=NormalisationArguments(x, out, again, again is not None),
-        rows=storage.size(tensor.rows),
-        workload=f"{'layer' if layer.centred else 'rms'} norm {sources} > {results} {tensor.shape[1:]}",
+        rows=tensor.rows,
+        workload=lambda at: (
+            f"{'layer' if layer.centred else 'rms'} norm {sources} > {results} "
+            f"{shape_at(tensor.shape[1:], at)}"
+        ),
         choices=tuple(choices),
         width=width,
         work=parts,
@@ -163,7 +171,7 @@ def gathered(jobs: Sequence[Job], target: Target) -> Iterator[Job]:
         arguments=NormalisationArguments(
             x._replace(operand=again.epilogue), out, again if kept else None, kept
         ),
-        workload=f"{type(move).__name__.lower()}{', kept' * kept}, then {single.workload}",
+        workload=lambda at: f"{type(move).__name__.lower()}{', kept' * kept}, then {single.workload(at)}",
     )
 
 

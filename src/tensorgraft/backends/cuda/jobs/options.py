@@ -1,5 +1,7 @@
 """Every job that a program's layers could become."""
 
+from typing import assert_never
+
 from tensorgraft.backends.cuda.jobs import (
     attention,
     chains,
@@ -22,9 +24,11 @@ from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import (
     Attention,
+    Composite,
     Concat,
     Conv,
     Copy,
+    Iota,
     Layer,
     Lookup,
     MatMul,
@@ -33,6 +37,8 @@ from tensorgraft.ir.layer import (
     Pool,
     Reduce,
     Resample,
+    Take,
+    kind_of,
 )
 
 # Each takes the jobs of consecutive layers, and yields fused jobs that cover the first few.
@@ -75,23 +81,26 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
 
 
 def _single(storage: Storage, layer: Layer) -> Job:
-    match layer:
+    match known := kind_of(layer):
         case Conv(depthwise=True):
-            return windows.depthwise(storage, layer)
+            return windows.depthwise(storage, known)
         case Conv():
-            return convolutions.convolution(storage, layer)
-        case Pool() if reductions.is_global(storage, layer):
-            return sums.global_pool(storage, layer)
+            return convolutions.convolution(storage, known)
+        case Pool() if reductions.is_global(storage, known):
+            return sums.global_pool(storage, known)
         case Pool():
-            return windows.pool(storage, layer)
+            return windows.pool(storage, known)
         case Reduce():
-            return reductions.reduce(storage, layer)
+            return reductions.reduce(storage, known)
         case MatMul():
-            return matmul.matmul(storage, layer)
+            return matmul.matmul(storage, known)
         case Attention():
-            return attention.attention(storage, layer)
+            return attention.attention(storage, known)
         case Normalise():
-            return normalisation.normalise(storage, layer)
-        case Pointwise() | Copy() | Resample() | Concat() | Lookup():
-            return memory_bound.pointwise(storage, layer)
-    raise NotImplementedError(f"The CUDA backend has no kernel for a {type(layer).__name__} layer.")
+            return normalisation.normalise(storage, known)
+        case Pointwise() | Copy() | Resample() | Concat() | Lookup() | Take() | Iota():
+            return memory_bound.pointwise(storage, known)
+        case Composite():
+            raise AssertionError("fusion puts a composite layer's steps in its place")
+        case _:
+            assert_never(known)

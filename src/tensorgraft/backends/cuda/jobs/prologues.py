@@ -9,7 +9,6 @@ from tensorgraft.backends.cuda.arguments import (
     Filter,
     Output,
     Tactic,
-    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
@@ -19,6 +18,9 @@ from tensorgraft.backends.cuda.jobs.memory_bound import MemoryBound
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Pointwise
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, INT8
+from tensorgraft.shapes.dim import (
+    Values,
+)
 
 _WIDEST = 128  # one tile holds every output channel, so that the prologue is computed once
 _DEPTH = 32  # deeper steps are slower: each thread then needs the vectors of more channels
@@ -39,14 +41,14 @@ class Prologue(Job):
         return [Tactic(64 if columns > 64 else 128, columns, _DEPTH, permuted=True)]
 
     def grid(self, tactic: Tactic) -> Grid:
-        return Grid(value_of(self.rows), tactic.rows, 1)
+        return Grid(self.rows, tactic.rows, 1)
 
     def registers(self, tactic: Tactic) -> int | None:
         return None if self.arguments.source.pointer.dtype == INT8 else cost.FOUR_BLOCKS
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         block = cost.prologue(tactic, steps=-(-self.arguments.weights.pitch // tactic.depth))
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
 
 def prologues(jobs: Sequence[Job], target: Target) -> Iterator[Prologue]:
@@ -60,7 +62,7 @@ def prologues(jobs: Sequence[Job], target: Target) -> Iterator[Prologue]:
         case _:
             return
     x, packed, out = second.arguments.x, second.arguments.weights, second.arguments.out
-    if not source.side or source.side.pointer.dtype != x.pointer.dtype or first.storage.flexible:
+    if not source.side or source.side.pointer.dtype != x.pointer.dtype:
         return
     plain = second.is_gemm and x.pointer.dtype in (INT8, FLOAT16, BFLOAT16)
     linked = feeds(first, second) and private(first, second) and independent([first, second])
@@ -74,5 +76,5 @@ def prologues(jobs: Sequence[Job], target: Target) -> Iterator[Prologue]:
             # The kernel takes the operand's type from a pointer that it never writes through.
             arguments=PrologueArguments(source._replace(pointer=source.side.pointer), packed, out),
             rows=second.rows,
-            workload=f"{first.workload}, then {second.workload}",
+            workload=lambda at: f"{first.workload(at)}, then {second.workload(at)}",
         )

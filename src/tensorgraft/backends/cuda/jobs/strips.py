@@ -24,6 +24,9 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.expression import Apply, Constant, Expression, Result, fold
 from tensorgraft.ir.layer import Conv, Pool
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, INT8
+from tensorgraft.shapes.dim import (
+    Values,
+)
 
 _DEEPEST_BYTES = 512  # of the GEMM's K, since its A operand has to fit in registers
 
@@ -71,7 +74,7 @@ class Strips(Job):
     def registers(self, tactic: Tactic) -> int | None:
         return cost.THREE_BLOCKS if isinstance(self.layers[1], Conv) and tactic.columns > 16 else None
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         x, packed, hidden = self.arguments.x, self.arguments.weights, self.arguments.hidden
         down, across = self.arguments.down, self.arguments.across
         lines = (tactic.depth - 1) * down.stride + down.size
@@ -79,7 +82,7 @@ class Strips(Job):
         finished = tactic.depth + (0 if isinstance(self.layers[1], Pool) else lines * across.size)
         depth_bytes, steps = packed.pitch * x.pointer.dtype.itemsize, hidden.epilogue.function.text.count("=")
         block = cost.strips(tactic, lines, across.size, depth_bytes, finished, steps)
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
 
 def pooled(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
@@ -189,7 +192,7 @@ def _strips(
         layers=first.layers + second.layers,
         arguments=arguments,
         rows=second.rows,
-        workload=f"{first.workload}, then {second.workload}",
+        workload=lambda at: f"{first.workload(at)}, then {second.workload(at)}",
         tiles=tiles,
     )
 

@@ -7,7 +7,6 @@ from tensorgraft.backends.cuda.arguments import (
     Output,
     Rows,
     Tactic,
-    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost, reductions
 from tensorgraft.backends.cuda.jobs.fusibility import fixed_sizes
@@ -16,6 +15,11 @@ from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Pool
 from tensorgraft.ir.tensor import INT8
+from tensorgraft.shapes.dim import (
+    Values,
+    fixed,
+    product,
+)
 
 _MOST_PIXELS = 2**31 // 128  # whose sum fits in 32 bits
 
@@ -45,24 +49,24 @@ class Int8GlobalAverage(Job):
         return found
 
     def grid(self, tactic: Tactic) -> Grid:
-        return Grid(value_of(self.rows), 1, -(-self.arguments.out.channels // tactic.columns))
+        return Grid(self.rows, 1, -(-self.arguments.out.channels // tactic.columns))
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         block = cost.sums(tactic, turns=-(-self.arguments.pixels // (tactic.rows * tactic.depth)))
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
 
 def global_pool(storage: Storage, pool: Pool) -> Job:
     """Summed in integers where that can be done, and otherwise as any reduction."""
     general = reductions.global_pool(storage, pool)
-    x, pixels = storage.rows(pool.input), pool.window.taps
+    x, pixels = storage.rows(pool.input), product(storage.program.tensors[pool.input].image[1:3])
     if pool.kind != "average" or x.pointer.dtype != INT8 or not fixed_sizes(general) or pixels > _MOST_PIXELS:
         return general
     return Int8GlobalAverage(
         kernel="gates.sum_pixels",
         storage=storage,
         layers=(pool,),
-        arguments=SumArguments(x, pixels, general.arguments.out),
+        arguments=SumArguments(x, fixed(pixels), general.arguments.out),
         rows=general.rows,
-        workload=f"exact {general.workload}",
+        workload=lambda at: f"exact {general.workload(at)}",
     )

@@ -13,12 +13,15 @@ from tensorgraft.backends.cuda.arguments import (
     Tactic,
     TmaMatrix,
     tma_matrix,
-    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.shapes.dim import (
+    Values,
+    evaluate,
+)
 
 _TILE = 128, 128  # smaller tiles are bound by L2 bandwidth, and a larger one runs out of registers
 _STEP_BYTES = 128
@@ -43,19 +46,19 @@ class PersistentGemm(Job):
 
     def grid(self, tactic: Tactic) -> Grid:
         across = -(-self.arguments.out.width // tactic.columns)
-        return Grid(value_of(self.rows), tactic.rows, across, most=self.sm_count)
+        return Grid(self.rows, tactic.rows, across, most=self.sm_count)
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         operands, out = self.arguments.operands, self.arguments.out
-        tiles = self.grid(tactic).tiles(batch)
+        tiles = self.tile_count(tactic, at)
         return cost.tma_gemm(
-            tactic, operands.steps, out.side is not None, tiles, self.traffic * batch, target
+            tactic, operands.steps, out.side is not None, tiles, evaluate(self.traffic, at), target
         )
 
 
 def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
     """The TMA GEMM for the same layer, if that is a wide and deep enough GEMM between arena tensors."""
-    if target.name != "sm_90" or plain.storage.flexible or not isinstance(plain, Convolution):
+    if target.name != "sm_90" or not isinstance(plain, Convolution):
         return
     rows, columns = _TILE
     storage, x, weights, out = plain.storage, plain.arguments.x, plain.arguments.weights, plain.arguments.out
@@ -66,7 +69,7 @@ def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
         return
     if plain.width <= columns // 2 or plain.depth_bytes < _STEP_BYTES or out.epilogue.supplied:
         return
-    depth, height, half = _STEP_BYTES // plain.itemsize, value_of(plain.rows), (rows, columns // 2)
+    depth, height, half = _STEP_BYTES // plain.itemsize, plain.rows, (rows, columns // 2)
     steps = -(-weights.pitch // depth)
     result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in tensors[1:]})
     # With few K steps the side input would arrive late, so it is loaded one tile ahead.
@@ -84,7 +87,7 @@ def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
         layers=plain.layers,
         arguments=GemmArguments(operands, out._replace(pointer=tma_matrix(out, height, half), side=side)),
         rows=plain.rows,
-        workload=f"tma gemm {plain.workload}",
+        workload=lambda at: f"tma gemm {plain.workload(at)}",
         tactic=Tactic(rows, columns, depth, 4, whole_tiles if whole_tiles >= 3 else stages),
         sm_count=target.sm_count,
     )

@@ -20,7 +20,6 @@ from tensorgraft.backends.cuda.arguments import (
     Tactic,
     WeightStream,
     tma_matrix,
-    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.chains import Chain
@@ -30,6 +29,10 @@ from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.jobs.weight_stream import BLOCK_BYTES, EDGE, StreamPacker, blocks
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.tensor import INT8
+from tensorgraft.shapes.dim import (
+    Values,
+    evaluate,
+)
 
 _STAGING_SHAPE = EDGE, 2 * EDGE
 _STAGING_BLOCKS = STAGING_BUFFERS * _STAGING_SHAPE[0] * _STAGING_SHAPE[1] // BLOCK_BYTES
@@ -85,11 +88,11 @@ class WarpSpecialisedConv(Job):
 
     def grid(self, tactic: Tactic) -> Grid:
         across = -(-self.arguments.links.first.width // tactic.columns)
-        return Grid(value_of(self.rows), tactic.rows, across, most=self.sm_count)
+        return Grid(self.rows, tactic.rows, across, most=self.sm_count)
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         stream, links = self.arguments.stream, self.arguments.links
-        columns, grid = tactic.columns // EDGE, self.grid(tactic)
+        columns = tactic.columns // EDGE
         last_columns = links.third.width // EDGE if links.third else 0
         tile = cost.warp_specialised_tile(
             groups=tactic.rows // EDGE,
@@ -98,7 +101,7 @@ class WarpSpecialisedConv(Job):
             loaded=links.x.fragments + (links.y.fragments if links.shortcut else 0),
             finished=columns + stream.steps * (1 + links.shortcut) + last_columns,
         )
-        return cost.warp_specialised(tile, grid.tiles(batch), self.traffic * batch, target)
+        return cost.warp_specialised(tile, self.tile_count(tactic, at), evaluate(self.traffic, at), target)
 
 
 def warp_specialised(job: Job, target: Target) -> Iterator[WarpSpecialisedConv]:
@@ -120,7 +123,7 @@ def warp_specialised(job: Job, target: Target) -> Iterator[WarpSpecialisedConv]:
         layers=job.layers,
         arguments=StreamedArguments(stream, links),
         rows=job.rows,
-        workload=f"warp-specialised {job.workload}",
+        workload=lambda at: f"warp-specialised {job.workload(at)}",
         portable=job,
         sm_count=target.sm_count,
     )
@@ -133,7 +136,7 @@ def _chain(chain: Chain, packer: StreamPacker) -> tuple[ConvChain, WeightStream]
         blocks(second.arguments.weights),
         *(blocks(third.arguments.weights).swapaxes(0, 1) for third in rest),
     ]
-    rows, y, bypassed = value_of(chain.rows), None, None
+    rows, y, bypassed = chain.rows, None, None
     if out.side and chain.shortcut:
         y, bypassed = _im2col(chain.shortcut), packer.add(chain.shortcut.arguments.out)
         later.insert(0, blocks(chain.shortcut.arguments.weights))

@@ -12,6 +12,7 @@ from tensorgraft.backends.cuda.storage import SpaceToDepth, Storage
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
 from tensorgraft.ir.tensor import FLOAT32
+from tensorgraft.shapes.dim import fixed
 
 # Narrower groups are merged, with zeros between them: a tensor core's tile is no narrower.
 _NARROWEST_GROUP = 16
@@ -24,7 +25,7 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
     weight, groups = np.concatenate([phase for phase, _ in merged]), merged[0][1]
     if cells := storage.space_to_depth.get(conv.input):
         weight = _space_to_depth(weight, conv.window.stride, cells)
-    span = storage.width(conv.input) if groups == 1 else weight.shape[-1]
+    span = fixed(storage.width(conv.input)) if groups == 1 else weight.shape[-1]
     rows = _pad_last(weight, span).reshape(len(weight), -1)
     rows = _pad_last(rows, aligned(rows.shape[1], source))
     tf32 = source.dtype == FLOAT32 and storage.program.tf32
@@ -35,7 +36,7 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
 
 def with_border(storage: Storage, conv: Conv, packed: Filter) -> Filter:
     """The filter with rows of zero points to read in place of padding, if any of them is not 0."""
-    pixel = _pad_last(stored_zero(storage.program.tensors[conv.input]), storage.width(conv.input))
+    pixel = _pad_last(stored_zero(storage.program.tensors[conv.input]), fixed(storage.width(conv.input)))
     if not pixel.any():
         return packed
     return packed._replace(border=Packed(np.resize(pixel, (BORDER_COPIES, packed.groups * packed.span))))

@@ -22,6 +22,11 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.backends.scales import Affine, accumulator_decoding, decoding, stored_zero
 from tensorgraft.ir.layer import Conv, Pool
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8
+from tensorgraft.shapes.dim import (
+    Values,
+    ceil_divide,
+    fixed,
+)
 
 
 class WindowArguments(NamedTuple):
@@ -49,15 +54,15 @@ class SlidingWindow(Job):
 
     def grid(self, tactic: Tactic) -> Grid:
         x = self.arguments.x
-        pixels = -(-value_of(x.down.steps) // tactic.depth) * value_of(x.across.steps)
+        pixels = ceil_divide(value_of(x.down.steps), tactic.depth) * value_of(x.across.steps)
         return Grid(self.images * pixels * -(-self.width // tactic.columns), tactic.rows, 1)
 
-    def estimate(self, tactic: Tactic, batch: int, target: Target) -> float:
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         x = self.arguments.x
         lines = min(tactic.depth * x.down.size, (tactic.depth - 1) * x.down.stride + x.down.size)
         taps = x.down.size * x.across.size
         block = cost.window(tactic, x.pointer.dtype.itemsize, lines * x.across.size + taps, taps)
-        return cost.microseconds(block, self.grid(tactic).blocks(batch), self.traffic * batch, target)
+        return self.microseconds(block, tactic, at, target)
 
 
 def depthwise(storage: Storage, conv: Conv) -> SlidingWindow:
@@ -84,7 +89,7 @@ def _windows(
     source, output = (storage.program.tensors[name] for name in (layer.input, layer.output))
     padding = stored_zero(source)
     if kind == "max":
-        padding = np.full(source.channels, {INT8: -128, FLOAT8: -FLOAT8_MAX}.get(source.dtype, -np.inf))
+        padding = np.full(source.features, {INT8: -128, FLOAT8: -FLOAT8_MAX}.get(source.dtype, -np.inf))
     x = geometry.image(storage, layer.input, layer.window, output.image[1:3])
     # The last few lines of a tile may lie below the output, and their windows below the input.
     x = x._replace(down=x.down._replace(overhangs=True))
@@ -97,7 +102,7 @@ def _windows(
         arguments=WindowArguments(
             x, per_channel(padding.astype(source.dtype)), packed, kind, count_padding, out
         ),
-        rows=storage.size(output.image[0]),
-        workload=f"{kind} {geometry.outline(storage, layer)}",
-        width=storage.width(layer.output),
+        rows=output.image[0],
+        workload=lambda at: f"{kind} {geometry.outline(storage, layer, at)}",
+        width=fixed(storage.width(layer.output)),
     )
