@@ -39,7 +39,10 @@ def refit_engine(engine: Engine, model: Any, options: Mapping[str, Any]) -> tupl
     request = Refit(
         **options, precision=precision, preprocessing=engine.preprocessing, previous=recipe, built=shapes
     )
-    placement = Placement(device=str(engine.device), target=recipe.target)
+    device = engine.device
+    placement = Placement(
+        device=str(device), target=None if recipe.target == device.target else recipe.target
+    )
 
     def compile(request: Refit) -> tuple[Recipe, list[Built]]:
         with (_from_module if is_pytorch(model) else _from_graph)(engine, model, request, placement) as new:
@@ -47,7 +50,8 @@ def refit_engine(engine: Engine, model: Any, options: Mapping[str, Any]) -> tupl
             return fitted, [next(done) if item is first else rebuilt(fitted, item) for item in builds]
 
     def rebuilt(fitted: Recipe, item: Built) -> Built:
-        return Built(item.target, *fitted.build(item.target, None, item.summary.shapes_at(usual)))
+        gpu = device.gpu if item.target == device.target else None
+        return Built(item.target, *fitted.build(item.target, gpu, item.summary.shapes_at(usual)))
 
     return _refitted(compile, request, builds)
 

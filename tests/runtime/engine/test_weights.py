@@ -70,6 +70,14 @@ def test_a_lean_file_answers_alike_and_rebuilds_nearly_as_exactly(int8, tmp_path
     assert error(models.run(variant.steps[0].onnx, {"x": X})["y"]) < 1.2 * error(int8(X))
 
 
+def test_a_float_rebuild_from_rounded_weights_does_not_claim_to_be_exact(tmp_path):
+    engine = tg.compile(MODEL, calibration=X, precision="int8", device="cpu", tolerance=0.2)
+    engine.save(path := tmp_path / "model.tge", lean=True)
+    rebuilt = tg.load(path, "interpreter")
+    np.testing.assert_allclose(rebuilt(X[:2]), Y[:2], atol=0.1)
+    assert rebuilt.summary().check.status == "unchecked"
+
+
 def test_a_lean_file_does_not_round_what_runs_in_float32(tmp_path):
     tg.compile(MODEL, precision="fp32", device="cpu").save(path := tmp_path / "model.tge", lean=True)
     np.testing.assert_array_equal(float_answer(path), Y)

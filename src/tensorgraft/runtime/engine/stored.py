@@ -39,8 +39,16 @@ class StoredRecipe:
         self, target: str, gpu: "Gpu | None", shapes: Mapping[str, Shape], /
     ) -> tuple[Variant, Summary]:
         variant, summary = self.parsed.build(target, gpu, shapes)
-        notes = (_FROM_LEAN,) if weights.is_lean(self._files) else ()
-        return variant, replace(summary, notes=summary.notes + notes)
+        if not weights.is_lean(self._files):
+            return variant, summary
+        check = summary.check
+        if check.status == "passed":
+            check = replace(check, detail=f"{check.detail}, before the weights were rounded")
+        elif check.status == "not needed":
+            check = replace(
+                check, status="unchecked", detail="it computes in float, but with rounded weights"
+            )
+        return variant, replace(summary, check=check, notes=(*summary.notes, _FROM_LEAN))
 
     def host(self) -> Variant:
         return self.parsed.host()
