@@ -14,7 +14,7 @@ from tensorgraft.quantize.scaling.weights import grouped
 from tensorgraft.quantize.statistics import Reals
 
 _TINY = 1e-60
-_UNCANCELLED = 0.25  # the share of the weights' rounding noise that careful rounding leaves
+_UNCANCELLED = 0.08  # the share of the weights' rounding noise that careful rounding leaves
 
 
 class Readers:

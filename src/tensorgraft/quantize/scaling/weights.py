@@ -12,7 +12,7 @@ from tensorgraft.quantize.statistics import Floats, Reals, Statistics
 _LARGEST_BIAS = 2**29  # in products; the CPU holds it in int32, with room for the sum
 SMALLEST_SCALE = 1e-30
 _LIKENESS = 0.8  # the correlation that is assumed of neighbouring pixels
-_DAMPING = 0.03  # of the mean variance; it keeps errors from piling up on channels that were seldom active
+_DAMPING = 0.01  # of the mean variance; it keeps errors from piling up on channels that were seldom active
 
 
 def grouped(layer: Conv) -> Floats:
