@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.shapes.dim import Dim, Expr
+from tensorgraft.shapes.dim import Dim, Expr, maximum
 
 _TRITON_TYPES = {
     "bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64",
@@ -101,6 +101,7 @@ class Axis(NamedTuple):
     steps: Any
     before: Any
     after: Any
+    reciprocal: Any  # of `steps`, if that is free
     size: int
     stride: int
     dilation: int
@@ -240,7 +241,7 @@ class Im2col(NamedTuple):
     span: int  # of one tap
     fragments: int  # K in fragments of 16 words, over the whole window
     border: Any  # one tap's zero points, unless they are 0
-    stride: int  # input words per output row where the input is read whole, for prefetching; else 0
+    stride: Any  # input words per output row where the input is read whole, for prefetching; else 0
 
 
 class ConvChain(NamedTuple):
@@ -300,6 +301,11 @@ def run_arguments(
 
 def value_of(size: int | Number) -> Dim:
     return cast(Dim, size.value) if isinstance(size, Number) else size
+
+
+def reciprocal(divisor: Dim) -> Number | int:
+    """What `kernels.division.divide` multiplies by, if the divisor is free, and else 0."""
+    return Number((2**32 - 1) // maximum(divisor, 1)) if isinstance(divisor, Expr) else 0
 
 
 def tma_matrix(tensor: Rows | Image | Output, rows: Dim, tile: tuple[int, int]) -> TmaMatrix:

@@ -7,11 +7,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Formula, Number, Packed, Source, Stored, Supplied
+from tensorgraft.backends.cuda.arguments import (
+    Formula,
+    Number,
+    Packed,
+    Source,
+    Stored,
+    Supplied,
+    reciprocal,
+    value_of,
+)
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.scales import Affine, Factor
 from tensorgraft.ir.expression import Parameter
-from tensorgraft.shapes.dim import Dim, Dims, at_most, fixed, product, quotient
+from tensorgraft.shapes.dim import (
+    Dim,
+    Dims,
+    at_most,
+    fixed,
+    is_free,
+    product,
+    quotient,
+)
 
 WIDEST_TILE = 256
 
@@ -35,6 +52,7 @@ class FormulaWriter:
     def __init__(self, storage: Storage, shape: Dims, split: int, *, exact: bool) -> None:
         self.storage, self.shape, self.split, self.exact = storage, shape, split, exact
         self._lines: list[str] = []
+        self._sizes: dict[Dim, str] = {}
         self._loaded: dict[tuple[Stored | Packed, str, str], str] = {}
         self._vectors: list[Packed] = []
         self._operands: list[Stored | Packed | Number] = []
@@ -57,7 +75,16 @@ class FormulaWriter:
         return f"operands[{len(self._operands) - 1}]"
 
     def size(self, value: Dim) -> str:
-        return self.operand(self.storage.size(value))
+        """Equal free sizes are one operand, so that the compiler shares the arithmetic on them."""
+        if value not in self._sizes:
+            self._sizes[value] = self.operand(self.storage.size(value))
+        return self._sizes[value]
+
+    def quotient(self, index: str, divisor: Dim) -> str:
+        return f"{self._divide(index, divisor)}[0]" if is_free(divisor) else f"{index} // {divisor}"
+
+    def _divide(self, index: str, divisor: Dim) -> str:
+        return f"divide({index}, {self.size(divisor)}, {self.size(value_of(reciprocal(divisor)))})"
 
     def load(self, pointer: Stored | Packed, address: str, mask: str = "mask") -> str:
         if (key := (pointer, address, mask)) not in self._loaded:
@@ -148,8 +175,8 @@ class FormulaWriter:
             if stride:
                 term, inner = index, product(size for size, _ in merged[position + 1 :])
                 if inner != 1:
-                    term += f" // {self.size(inner)}"
+                    term = self.quotient(term, inner)
                 if position:
-                    term += f" % {self.size(size)}"
+                    term = f"{self._divide(term, size)}[1]" if is_free(size) else f"{term} % {size}"
                 terms.append(term if stride == 1 else f"{term} * {self.size(stride)}")
         return terms

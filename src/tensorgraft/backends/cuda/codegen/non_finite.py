@@ -13,7 +13,10 @@ from tensorgraft.backends.cuda.codegen.function import FormulaWriter
 from tensorgraft.backends.non_finite import Check
 from tensorgraft.ir.expression import RESULT, Expression, Load
 from tensorgraft.ir.layer import Copy, Layer
-from tensorgraft.shapes.dim import product
+from tensorgraft.shapes.dim import (
+    Dim,
+    product,
+)
 
 
 def test(f: FormulaWriter, layer: Layer, real: Callable[[Expression], str]) -> None:
@@ -22,7 +25,11 @@ def test(f: FormulaWriter, layer: Layer, real: Callable[[Expression], str]) -> N
         if layer.output not in check.tested:
             continue
         if check.source is None:
-            value, index, size = f"tl.where(mask, {real(layer.epilogue)}, 0.0)", "row", _rows(f, check)
+            value, index, size = (
+                f"tl.where(mask, {real(layer.epilogue)}, 0.0)",
+                "row",
+                f.size(_rows(f, check)),
+            )
         else:  # masked loads give 0
             source, size = f.storage.program.tensors[check.source], _elements(f, check.source, check)
             if isinstance(layer, Copy):
@@ -37,15 +44,15 @@ def test(f: FormulaWriter, layer: Layer, real: Callable[[Expression], str]) -> N
 
 def failed(f: FormulaWriter, check: Check) -> str:
     """Code for whether each row's sample failed the check."""
-    flags, sample = f.operand(f.storage.pointer(f.storage.flags[check])), f"row // {_rows(f, check)}"
+    flags, sample = f.operand(f.storage.pointer(f.storage.flags[check])), f.quotient("row", _rows(f, check))
     if check.source is None:
         return f.assign(f"read_flag({flags}, {sample}, exists) != 0")
     source, size = f.operand(f.storage.pointer(check.source)), _elements(f, check.source, check)
     return f.assign(f"points_at_non_finite({flags}, {sample}, exists, {source}, {size})")
 
 
-def _rows(f: FormulaWriter, check: Check) -> str:
-    return f.size(product(f.shape[: f.split]) // check.samples)
+def _rows(f: FormulaWriter, check: Check) -> Dim:
+    return product(f.shape[: f.split]) // check.samples
 
 
 def _elements(f: FormulaWriter, name: str, check: Check) -> str:

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.ir.expression import Constant, Expression, Load, Parameter, loads, walk
 from tensorgraft.ir.layer import Conv, InputLayer, Layer
-from tensorgraft.shapes.dim import (
-    is_free,
-)
 
 
 def private(job: Job, reader: Job) -> bool:
@@ -47,13 +44,6 @@ def races_on_flags(job: Job) -> bool:
     """Whether it would read a check's flags in the kernel that sets them, before other blocks have."""
     names = {layer.output for layer in job.layers}
     return any(names & {*check.tested} and names & check.poisoned for check in job.storage.flags)
-
-
-def fixed_sizes(job: Job) -> bool:
-    """Whether the sizes of the tensors that it reads and writes are compiled in, apart from their first."""
-    names = (name for layer in job.layers for name in (layer.output, *layer.reads))
-    shapes = (job.storage.program.tensors[name].shape for name in names)
-    return not any(is_free(*(shape[1:] or shape)) for shape in shapes)
 
 
 def same_at_each_pixel(epilogue: Expression) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorgraft.backends.cuda.arguments import Filter, Image, Output, Tactic
+from tensorgraft.backends.cuda.arguments import Filter, Image, Number, Output, Tactic, value_of
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
-from tensorgraft.backends.cuda.jobs.fusibility import feeds, fixed_sizes, independent, private
+from tensorgraft.backends.cuda.jobs.fusibility import feeds, independent, private
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.jobs.memory_bound import MemoryBound
 from tensorgraft.backends.cuda.targets import Target
@@ -18,7 +18,8 @@ from tensorgraft.ir.layer import Pointwise
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
 from tensorgraft.shapes.dim import (
     Values,
-    fixed,
+    ceil_divide,
+    upper,
 )
 
 _WIDEST_HIDDEN = 128
@@ -32,7 +33,7 @@ class GateArguments(NamedTuple):
     gate: Output
     product: Tactic  # the tile of the first GEMM
     out: Output
-    pixels: int  # in one image
+    pixels: int | Number  # in one image
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,13 +41,13 @@ class SqueezeExcitation(Job):
     arguments: GateArguments
 
     def tactics(self, target: Target) -> list[Tactic]:
-        product, pixels = self.arguments.product, self.arguments.pixels
-        tiles = [(64, 32), (256, 32)] if pixels > 64 else [(64, 32)]
+        product, pixels = self.arguments.product, value_of(self.arguments.pixels)
+        tiles = [(64, 32), (256, 32)] if upper(pixels) > 64 else [(64, 32)]
         return [Tactic(rows, columns, stages=product.stages) for rows, columns in tiles]
 
     def grid(self, tactic: Tactic) -> Grid:
-        out, pixels = self.arguments.out, self.arguments.pixels
-        return Grid(self.images, 1, -(-pixels // tactic.rows) * -(-out.channels // tactic.columns))
+        out, pixels = self.arguments.out, value_of(self.arguments.pixels)
+        return Grid(self.images, 1, ceil_divide(pixels, tactic.rows) * -(-out.channels // tactic.columns))
 
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         block = cost.gated(tactic, self.arguments.product, self.arguments.first.pitch)
@@ -56,7 +57,7 @@ class SqueezeExcitation(Job):
 def gated(jobs: Sequence[Job], target: Target) -> Iterator[SqueezeExcitation]:
     match jobs:
         case [Convolution() as first, Convolution() as second, MemoryBound(layers=[Pointwise()]) as last, *_]:
-            if not (fixed_sizes(last) and _small_gemms(first, second) and _scales(second, last)):
+            if not (_small_gemms(first, second) and _scales(second, last)):
                 return
         case _:
             return
@@ -65,7 +66,7 @@ def gated(jobs: Sequence[Job], target: Target) -> Iterator[SqueezeExcitation]:
     depth = max(next_power_of_2(first_filter.pitch), 16) if first_filter.pitch <= 256 else 128
     fitting = (target.shared_bytes - (16 << 10)) // ((16 + columns) * depth * first.itemsize)
     product = Tactic(16, columns, depth, stages=min(-(-first_filter.pitch // depth), fitting, 6))
-    pixels = fixed(first.storage.program.tensors[last.layers[0].output].rows // first.images)
+    pixels = first.storage.size(first.storage.program.tensors[last.layers[0].output].rows // first.images)
     # The kernel takes the hidden tensor's type from a pointer that it never writes through.
     hidden = first.arguments.out._replace(pointer=x.pointer)
     yield SqueezeExcitation(

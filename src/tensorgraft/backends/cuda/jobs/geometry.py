@@ -1,11 +1,18 @@
 """A layer's window, as kernels take it."""
 
-from tensorgraft.backends.cuda.arguments import Axis, Image
+from tensorgraft.backends.cuda.arguments import Axis, Image, reciprocal
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.ir.layer import Conv, Pool, Window
-from tensorgraft.shapes.dim import Dims, Values, at_most, shape_at
+from tensorgraft.shapes.dim import (
+    Dims,
+    Values,
+    at_most,
+    shape_at,
+)
 
-_STILL = Axis(extent=1, steps=1, before=0, after=0, size=1, stride=1, dilation=1, overhangs=False)
+_STILL = Axis(
+    extent=1, steps=1, before=0, after=0, reciprocal=0, size=1, stride=1, dilation=1, overhangs=False
+)
 
 
 def axes(storage: Storage, window: Window, extents: Dims, steps: Dims) -> list[Axis]:
@@ -20,7 +27,9 @@ def axes(storage: Storage, window: Window, extents: Dims, steps: Dims) -> list[A
         last = (steps[i] - 1) * stride + (size - 1) * dilation - before
         overhangs = before > 0 or not at_most(last + 1, extents[i])
         extent, count, before_, after_ = map(storage.size, (extents[i], steps[i], before, after))
-        result.append(Axis(extent, count, before_, after_, size, stride, dilation, overhangs))
+        result.append(
+            Axis(extent, count, before_, after_, reciprocal(steps[i]), size, stride, dilation, overhangs)
+        )
     return result
 
 

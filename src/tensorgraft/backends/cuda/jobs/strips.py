@@ -7,13 +7,21 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Packed, Rows, Tactic
+from tensorgraft.backends.cuda.arguments import (
+    Axis,
+    Filter,
+    Image,
+    Output,
+    Packed,
+    Rows,
+    Tactic,
+    value_of,
+)
 from tensorgraft.backends.cuda.codegen.function import per_channel
 from tensorgraft.backends.cuda.jobs import cost, geometry, weights
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.fusibility import (
     feeds,
-    fixed_sizes,
     private,
     same_at_each_pixel,
     uses_flags,
@@ -26,6 +34,10 @@ from tensorgraft.ir.layer import Conv, Pool
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, INT8
 from tensorgraft.shapes.dim import (
     Values,
+    at_most,
+    ceil_divide,
+    is_free,
+    upper,
 )
 
 _DEEPEST_BYTES = 512  # of the GEMM's K, since its A operand has to fit in registers
@@ -62,13 +74,13 @@ class Strips(Job):
     tiles: tuple[tuple[int, int], ...]  # columns, and the pixels in a strip
 
     def tactics(self, target: Target) -> list[Tactic]:
-        height = self.arguments.down.steps
+        height = upper(value_of(self.arguments.down.steps))
         sizes = dict.fromkeys((columns, min(depth, height)) for columns, depth in self.tiles)
         return [Tactic(64, columns, depth, permuted=True) for columns, depth in sizes]
 
     def grid(self, tactic: Tactic) -> Grid:
         packed, down, across = self.arguments.weights, self.arguments.down, self.arguments.across
-        strips = self.images * -(-down.steps // tactic.depth) * across.steps
+        strips = self.images * ceil_divide(value_of(down.steps), tactic.depth) * value_of(across.steps)
         return Grid(strips, tactic.rows, -(-packed.channels // tactic.columns))
 
     def registers(self, tactic: Tactic) -> int | None:
@@ -92,18 +104,19 @@ def pooled(jobs: Sequence[Job], target: Target) -> Iterator[Strips]:
     first, second = pair
     conv, window = cast(Conv, first.layers[0]), second.arguments.x
     down, channels = window.down, len(conv.weight)
-    beyond = (down.steps - 1) * down.stride - down.before + down.size - down.extent
+    extent, before = value_of(down.extent), value_of(down.before)
+    beyond = (value_of(down.steps) - 1) * down.stride - before + down.size - extent
     shared = down.size - down.stride
-    lines_fit = (
-        down.stride == 2 and shared in (0, 1) and max(down.before, beyond) <= shared and down.extent > 1
-    )
+    padding_fits = at_most(before, shared) and at_most(beyond, shared)
+    lines_fit = down.stride == 2 and shared in (0, 1) and padding_fits and at_most(2, extent)
     rises = _rises(conv.epilogue) and (conv.scale is None or (conv.scale >= 0).all())
     if lines_fit and rises and channels % 32 == 0:
         converts = not (isinstance(pool.epilogue, Result) and _stored_alike(first, second))
         columns = 32 if channels % 64 else 64
         tiles = (columns, 8), (columns, 4), (32, 1)
         arguments = ConvPoolArguments(**_shared_arguments(first, second, target), converts=converts)
-        arguments = arguments._replace(down=down._replace(overhangs=beyond > 0))
+        overhangs = is_free(extent) or beyond > 0  # a strip may also be higher than a free image
+        arguments = arguments._replace(down=down._replace(overhangs=overhangs))
         yield _strips("conv_max_pool", first, second, arguments, tiles)
 
 
@@ -135,7 +148,7 @@ def _words(four_bytes: NDArray[np.int8]) -> NDArray[np.int32]:
 def _pair(jobs: Sequence[Job]) -> tuple[Convolution, SlidingWindow] | None:
     """The first two jobs, if they are a shallow unpadded convolution and a window that alone reads it."""
     match jobs:
-        case [Convolution() as first, SlidingWindow() as second, *_] if fixed_sizes(first):
+        case [Convolution() as first, SlidingWindow() as second, *_]:
             x, packed, hidden = first.arguments.x, first.arguments.weights, first.arguments.out
             dtype, sizes = x.pointer.dtype, (x.down.size, x.across.size)
             runs = sizes in ((1, 1), (2, 1), (4, 1)) and not (x.down.overhangs or x.across.overhangs)
@@ -160,7 +173,9 @@ def _shared_arguments(first: Convolution, second: SlidingWindow, target: Target)
     conv, out = cast(Conv, first.layers[0]), second.arguments.out
     down, across = second.arguments.x.down, second.arguments.x.across
     if x.direct:
-        x = geometry.image(first.storage, conv.input, conv.window, (down.extent, across.extent))
+        x = geometry.image(
+            first.storage, conv.input, conv.window, (value_of(down.extent), value_of(across.extent))
+        )
     span = max(next_power_of_2(packed.span), 32 // first.itemsize)
     # Fusing must not change an answer. Longer lines of floats would change the order of a sum, except that
     # Hopper adds 16 products at once.

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorgraft.backends.cuda.arguments import (
+    Number,
     Output,
     Rows,
     Tactic,
+    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost, reductions
-from tensorgraft.backends.cuda.jobs.fusibility import fixed_sizes
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
@@ -17,8 +18,11 @@ from tensorgraft.ir.layer import Pool
 from tensorgraft.ir.tensor import INT8
 from tensorgraft.shapes.dim import (
     Values,
-    fixed,
+    evaluate,
+    is_free,
     product,
+    upper,
+    usual,
 )
 
 _MOST_PIXELS = 2**31 // 128  # whose sum fits in 32 bits
@@ -26,7 +30,8 @@ _MOST_PIXELS = 2**31 // 128  # whose sum fits in 32 bits
 
 class SumArguments(NamedTuple):
     x: Rows
-    pixels: int  # in one image
+    pixels: int | Number  # in one image
+    divides: bool  # whether the kernel divides by that count; a fixed one is in the epilogue's scale
     out: Output
 
 
@@ -35,7 +40,7 @@ class Int8GlobalAverage(Job):
     arguments: SumArguments
 
     def tactics(self, target: Target) -> list[Tactic]:
-        pixels, out = self.arguments.pixels, self.arguments.out
+        pixels, out = usual(value_of(self.arguments.pixels)), self.arguments.out
         # A block of one warp needs no shared memory to finish its sums. Each thread loads 16 bytes.
         tiles = [(128, 1), (64, 1), (16, 1)]
         if pixels > 256:
@@ -52,7 +57,8 @@ class Int8GlobalAverage(Job):
         return Grid(self.rows, 1, -(-self.arguments.out.channels // tactic.columns))
 
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
-        block = cost.sums(tactic, turns=-(-self.arguments.pixels // (tactic.rows * tactic.depth)))
+        pixels = evaluate(value_of(self.arguments.pixels), at)
+        block = cost.sums(tactic, turns=-(-pixels // (tactic.rows * tactic.depth)))
         return self.microseconds(block, tactic, at, target)
 
 
@@ -60,13 +66,18 @@ def global_pool(storage: Storage, pool: Pool) -> Job:
     """Summed in integers where that can be done, and otherwise as any reduction."""
     general = reductions.global_pool(storage, pool)
     x, pixels = storage.rows(pool.input), product(storage.program.tensors[pool.input].image[1:3])
-    if pool.kind != "average" or x.pointer.dtype != INT8 or not fixed_sizes(general) or pixels > _MOST_PIXELS:
+    if (
+        pool.kind != "average"
+        or x.pointer.dtype != INT8
+        or upper(pixels) > _MOST_PIXELS
+        or is_free(value_of(x.width))
+    ):
         return general
     return Int8GlobalAverage(
         kernel="gates.sum_pixels",
         storage=storage,
         layers=(pool,),
-        arguments=SumArguments(x, fixed(pixels), general.arguments.out),
+        arguments=SumArguments(x, storage.size(pixels), is_free(pixels), general.arguments.out),
         rows=general.rows,
         workload=lambda at: f"exact {general.workload(at)}",
     )

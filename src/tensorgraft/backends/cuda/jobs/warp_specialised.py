@@ -20,11 +20,11 @@ from tensorgraft.backends.cuda.arguments import (
     Tactic,
     WeightStream,
     tma_matrix,
+    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.chains import Chain
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
-from tensorgraft.backends.cuda.jobs.fusibility import fixed_sizes
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.jobs.weight_stream import BLOCK_BYTES, EDGE, StreamPacker, blocks
 from tensorgraft.backends.cuda.targets import Target
@@ -32,6 +32,8 @@ from tensorgraft.ir.tensor import INT8
 from tensorgraft.shapes.dim import (
     Values,
     evaluate,
+    maximum,
+    minimum,
 )
 
 _STAGING_SHAPE = EDGE, 2 * EDGE
@@ -105,8 +107,8 @@ class WarpSpecialisedConv(Job):
 
 
 def warp_specialised(job: Job, target: Target) -> Iterator[WarpSpecialisedConv]:
-    """The kernel for the same layers as a convolution or chain, if its sizes are fixed and rows aligned."""
-    if target.name != "sm_90" or not fixed_sizes(job):
+    """The kernel for the same layers as a convolution or chain, if it is INT8 and its rows are aligned."""
+    if target.name != "sm_90":
         return
     packer = StreamPacker()
     match job:
@@ -185,8 +187,10 @@ def _chain_fits(chain: Chain) -> bool:
 
 def _im2col(link: Convolution) -> Im2col:
     x, packed = link.arguments.x, link.arguments.weights
-    pixels, rest = divmod(x.down.extent * x.across.extent, x.down.steps * x.across.steps)
-    read_whole = x.down.size >= x.down.stride and x.pitch == x.width and not rest
+    inputs = value_of(x.down.extent) * value_of(x.across.extent)
+    outputs = maximum(value_of(x.down.steps) * value_of(x.across.steps), 1)
+    pixels = inputs // outputs * (1 - minimum(inputs % outputs, 1))  # or 0, if it is no whole number
+    read_whole = x.down.size >= x.down.stride and x.pitch == x.width
     return Im2col(
         pointer=replace(x.pointer, dtype=np.dtype(np.int32)),
         pitch=x.pitch // 4,
@@ -196,5 +200,5 @@ def _im2col(link: Convolution) -> Im2col:
         span=packed.span // 4,
         fragments=-(-packed.pitch // EDGE),
         border=packed.border and Packed(packed.border.array[0].view(np.int32)),
-        stride=pixels * x.pitch // 4 if read_whole else 0,
+        stride=link.storage.size(pixels * (x.pitch // 4)) if read_whole else 0,
     )

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Run, Tactic
+from tensorgraft.backends.cuda.kernels.division import divide, pixel_of
 from tensorgraft.backends.cuda.kernels.gemm import implicit_gemm, load_weights, zeros
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add, narrow
 from tensorgraft.backends.cuda.kernels.operands import before_operand, to_operand
@@ -27,15 +28,16 @@ def row_start(x: Image, row: tl.tensor) -> tl.tensor:
     if x.direct:
         start = row * x.pitch
     else:
-        line = row // x.across.steps
-        _, _, start = corner(x, line // x.down.steps, line % x.down.steps, row % x.across.steps)
+        image, line, column = pixel_of(row, x.down, x.across)
+        _, _, start = corner(x, image, line, column)
     return start
 
 
 @triton.jit
 def is_sampled(row: tl.tensor, down: Axis, across: Axis) -> tl.tensor:
     """Whether a strided 1x1 window reads this row."""
-    line, column = row // across.extent % down.extent, row % across.extent
+    line, column = divide(row, across.extent)
+    _, line = divide(line, down.extent)
     return (line % down.stride == 0) & (column % across.stride == 0)
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Output, Run, Tactic
+from tensorgraft.backends.cuda.kernels.division import pixel_of
 from tensorgraft.backends.cuda.kernels.numbers import narrow
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_places, evaluate, load_vectors, write
 
@@ -33,9 +34,10 @@ def space_to_depth(
     # Cells run along the last axis, so that neighbouring threads read neighbouring pixels.
     cell, lane, exists = tl.trans(cell), lane[:, None], tl.trans(exists)
     channel, pixel = lane % out.channels, lane // out.channels
-    y = cell // across.steps % down.steps * down.stride - down.before + pixel // across.stride
-    x = cell % across.steps * across.stride - across.before + pixel % across.stride
-    row = (cell // (down.steps * across.steps) * down.extent + y) * across.extent + x
+    image, line, column = pixel_of(cell, down, across)
+    y = line * down.stride - down.before + pixel // across.stride
+    x = column * across.stride - across.before + pixel % across.stride
+    row = (image * down.extent + y) * across.extent + x
     inside = exists & (pixel < down.stride * across.stride)
     inside = inside & (y.to(tl.uint32) < down.extent) & (x.to(tl.uint32) < across.extent)
     vectors = [tl.load(vector + channel) for vector in out.epilogue.vectors]

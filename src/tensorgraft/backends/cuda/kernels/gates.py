@@ -19,7 +19,13 @@ from tensorgraft.backends.cuda.kernels.tiles import (
 
 @triton.jit
 def sum_pixels(
-    x: Rows, pixels: tl.constexpr, out: Output, images: tl.tensor, tactic: Tactic, run: Run
+    x: Rows,
+    pixels: tl.tensor,
+    divides: tl.constexpr,
+    out: Output,
+    images: tl.tensor,
+    tactic: Tactic,
+    run: Run,
 ) -> None:
     """A block sums some int8 channels of one image, `tactic.depth` pixels a turn in each of its rows."""
     across: tl.constexpr = (out.channels + tactic.columns - 1) // tactic.columns
@@ -38,13 +44,15 @@ def sum_pixels(
             sums = multiply_each(values[part], tl.full(at.shape, 1, tl.int8), sums)
     row = image + tl.zeros((1, 1), tl.int32)
     result = tl.sum(sums, 0)[None, :].to(tl.float32)
+    if divides:
+        result *= 1.0 / pixels
     write(out, result, load_vectors(out, consecutive, tactic), row, channel, row >= 0, tactic)
 
 
 @triton.jit
 def gated(
     x: Image, first: Filter, hidden: Output, second: Filter, gate: Output, product: Tactic, out: Output,
-    pixels: tl.constexpr, images: tl.tensor, tactic: Tactic, run: Run,
+    pixels: tl.tensor, images: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
     """Two GEMMs of one row per image, and the pointwise layer that reads the second's output as its gate.
 
@@ -52,7 +60,7 @@ def gated(
     tile of the first GEMM.
     """
     across: tl.constexpr = (out.channels + tactic.columns - 1) // tactic.columns
-    down: tl.constexpr = (pixels + tactic.rows - 1) // tactic.rows
+    down = (pixels + tactic.rows - 1) // tactic.rows
     block = block_number(run)
     image, consecutive = (
         block // (across * down),

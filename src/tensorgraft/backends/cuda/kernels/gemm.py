@@ -12,6 +12,7 @@ from tensorgraft.backends.cuda.arguments import (
     Run,
     Tactic,
 )
+from tensorgraft.backends.cuda.kernels.division import pixel_of
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
@@ -60,8 +61,8 @@ def implicit_gemm(
     if x.direct:
         top, left, start = row, row, row * x.pitch
     else:
-        line = row // x.across.steps
-        top, left, start = corner(x, line // x.down.steps, line % x.down.steps, row % x.across.steps)
+        image, line, column = pixel_of(row, x.down, x.across)
+        top, left, start = corner(x, image, line, column)
     start += group * weights.span
     # A thread's rows lie a multiple of 16 apart, so it needs one address in the border for them all.
     copy = first_row // tactic.rows % (COPIES // 16) * 16 + tl.arange(0, tactic.rows)[:, None] % 16
@@ -98,10 +99,11 @@ def output_rows(cells: tl.tuple, phase: tl.tensor, row: tl.tensor, rows: tl.tens
     exists = row < rows
     if len(cells) > 0:
         down, across = cells
-        y = row // across.steps % down.steps * down.stride - down.before + phase // across.stride
-        x = row % across.steps * across.stride - across.before + phase % across.stride
+        image, line, column = pixel_of(row, down, across)
+        y = line * down.stride - down.before + phase // across.stride
+        x = column * across.stride - across.before + phase % across.stride
         exists &= (y.to(tl.uint32) < down.extent) & (x.to(tl.uint32) < across.extent)
-        row = tl.where(exists, (row // (down.steps * across.steps) * down.extent + y) * across.extent + x, 0)
+        row = tl.where(exists, (image * down.extent + y) * across.extent + x, 0)
     return row, exists
 
 

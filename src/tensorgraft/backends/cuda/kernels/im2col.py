@@ -4,6 +4,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
 from tensorgraft.backends.cuda.arguments import Im2col
+from tensorgraft.backends.cuda.kernels.division import pixel_of
 from tensorgraft.backends.cuda.kernels.fragments import WORDS, each_row, each_word, from_words, to_operand
 from tensorgraft.backends.cuda.kernels.windows import corner
 
@@ -18,7 +19,7 @@ PREFETCH = gl.constexpr("""{
 @gluon.jit
 def prefetch(x: Im2col, first_row: gl.tensor, rows: gl.tensor) -> None:
     """Prefetch the input of 64 output rows into L2."""
-    if x.stride:
+    if isinstance(x.stride, gl.tensor) or x.stride:
         start, size = x.pointer + first_row * x.stride, gl.minimum(rows - first_row, 64) * (4 * x.stride)
         gl.inline_asm_elementwise(PREFETCH, "=&r,l,r", [start, size], gl.int32, False, 1)
 
@@ -29,6 +30,9 @@ def locate(x: Im2col, first_row: gl.tensor, rows: gl.tensor) -> gl.tuple:
     row = gl.minimum(first_row + each_row(WORDS), rows - 1)
     if x.direct:
         corners = row, row, row * x.pitch
+    elif isinstance(x.across.steps, gl.tensor) or isinstance(x.down.steps, gl.tensor):
+        image, line, column = pixel_of(row, x.down, x.across)
+        corners = corner(x, image, line, column)
     else:
         line, column = divide(row, x.across.steps)
         image, line = divide(line, x.down.steps)

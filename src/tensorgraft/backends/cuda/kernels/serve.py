@@ -24,7 +24,7 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 
 from tensorgraft.backends.cuda.arguments import Number, Packed, Run, describe
-from tensorgraft.backends.cuda.kernels import async_wgmma, flags, numbers, triton_internals
+from tensorgraft.backends.cuda.kernels import async_wgmma, division, flags, numbers, triton_internals
 from tensorgraft.backends.cuda.worker import serve, unwritable
 
 Path = tuple[int, ...]
@@ -159,7 +159,12 @@ def _function(text: str) -> Any:
     name = f"formula_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     text = text.replace("formula", name, 1)
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
-    scope = vars(numbers) | vars(flags) | {"libdevice": _NumpyDevice() if numbers.INTERPRETING else libdevice}
+    scope = (
+        vars(numbers)
+        | vars(flags)
+        | vars(division)
+        | {"libdevice": _NumpyDevice() if numbers.INTERPRETING else libdevice}
+    )
     exec(compile(text, name, "exec"), scope)
     return triton.jit(scope[name])
 

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Filter, Image, Output, Rows, Run, Tactic
+from tensorgraft.backends.cuda.kernels.division import divide
 from tensorgraft.backends.cuda.kernels.dp4a import dp4a, round_to_word
 from tensorgraft.backends.cuda.kernels.gemm import load_weights, zeros
 from tensorgraft.backends.cuda.kernels.numbers import fma, maximum, multiply_add, narrow, widen
@@ -34,12 +35,20 @@ def block_start(weights: Filter, tactic: Tactic, run: Run) -> tuple[tl.tensor, .
 @triton.jit
 def locate(strip: tl.tensor, down: Axis, across: Axis, tactic: Tactic) -> tuple[tl.tensor, ...]:
     """A strip's image, its first output row, and the top and the left of its first window."""
-    bands: tl.constexpr = (down.steps + tactic.depth - 1) // tactic.depth
-    band, column = strip // across.steps, strip % across.steps
+    band, column = divide(strip, across.steps, across.reciprocal)
+    image, band = divide(band, (down.steps + tactic.depth - 1) // tactic.depth)
     # The last band moves up to end with the image, and writes some pixels a second time.
-    image, line = band // bands, tl.minimum(band % bands * tactic.depth, down.steps - tactic.depth)
+    line = tl.minimum(band * tactic.depth, down.steps - tactic.depth)
+    if isinstance(down.steps, tl.tensor):
+        line = tl.maximum(line, 0)
     row = (image * down.steps + line) * across.steps + column
     return image, row, line * down.stride - down.before, column * across.stride - across.before
+
+
+@triton.jit
+def step_exists(inside: tl.tensor, step: tl.tensor, down: Axis) -> tl.tensor:
+    """An image of a free height may be lower than a strip."""
+    return inside & (step < down.steps) if isinstance(down.steps, tl.tensor) else inside
 
 
 @triton.jit
@@ -130,7 +139,12 @@ def conv_max_pool(
                 out, result, 0.0, load_vectors(out, consecutive, tactic), 0, channel, True, tactic
             )
         store(
-            out, result, at_row + step * across.steps, first_channel + at_channel, at_image < images, tactic
+            out,
+            result,
+            at_row + step * across.steps,
+            first_channel + at_channel,
+            step_exists(at_image < images, step, down),
+            tactic,
         )
 
 
@@ -216,5 +230,5 @@ def conv_depthwise(
             else:
                 total = fma(values[tap], widen(factor), total)
         result = finish(out, total.to(tl.float32), 0.0, vectors, 0, channel[None, :], True, tactic)
-        store(out, result, at_row + step * across.steps, at_channel, inside, tactic)
+        store(out, result, at_row + step * across.steps, at_channel, step_exists(inside, step, down), tactic)
         carried = values[len(values) - len(carried) :]

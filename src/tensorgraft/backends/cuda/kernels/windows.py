@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Axis, Image, Output, Rows, Run, Tactic
+from tensorgraft.backends.cuda.kernels.division import divide
 from tensorgraft.backends.cuda.kernels.dp4a import dp4a, to_word
 from tensorgraft.backends.cuda.kernels.numbers import maximum, multiply_each, widen
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, load_vector, write
@@ -111,11 +112,11 @@ def window(
     """
     runs: tl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
     taps: tl.constexpr = x.down.size * x.across.size
-    bands = (x.down.steps + tactic.depth - 1) // tactic.depth
     index = block_number(run) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
     channel = index % runs * tactic.columns + tl.arange(0, tactic.columns)[None, :]
-    band, across = index // runs // x.across.steps, index // runs % x.across.steps
-    image, down = band // bands, band % bands * tactic.depth
+    band, across = divide(index // runs, x.across.steps, x.across.reciprocal)
+    image, band = divide(band, (x.down.steps + tactic.depth - 1) // tactic.depth)
+    down = band * tactic.depth
     exists = image < images * run.batch
     image = tl.minimum(image, images * run.batch - 1)
     top, left, start = corner(x, image, down, across)
