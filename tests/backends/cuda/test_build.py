@@ -1,5 +1,6 @@
 import re
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -145,6 +146,18 @@ def test_a_timing_at_a_large_batch_does_not_win_a_small_one():
         )
 
     assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, persistent]
+
+
+def test_a_shipped_timing_is_scaled_to_a_fixed_batch_as_to_a_free_one():
+    b, target = programs.Builder("int8"), targets.find("sm_90")
+    b.conv(b.input(14, 14, 256), 256, programs.window(3, before=1))
+    free = b.program("t2")
+    tensors = {name: replace(t, shape=(40, *t.shape[1:])) for name, t in free.tensors.items()}
+    jobs = (
+        building.options(building.Storage(p), target)[1][0] for p in (free, replace(free, tensors=tensors))
+    )
+    for_free, for_fixed = map(autotune.Table(target).lookup, jobs, [{"batch": 40}, {}])
+    assert for_fixed.microseconds == pytest.approx(for_free.microseconds, rel=0.35)
 
 
 @pytest.mark.gpu

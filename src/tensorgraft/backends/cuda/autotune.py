@@ -36,6 +36,7 @@ _HOPELESS = 1.5  # a fused job is not timed if it is estimated this much slower 
 _SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
 _MOST_FAILURES = 4  # more kernels than this that fault or hang point to the GPU or its driver
 _FARTHEST = 4  # a shipped timing is used for up to this many times more or fewer images
+_LATENCY = 2.0  # microseconds that a kernel takes with next to no work
 _FILLING = 64  # images; beyond so many, the best tactic hardly changes
 _LARGEST_TRIAL_BYTES = 1 << 30  # a batch this large fills any GPU, and ranks tactics as a larger one would
 
@@ -74,7 +75,9 @@ class Table:
         # Not in proportion: a kernel takes its latency however little it has to do.
         there = {**at, BATCH: max(int(nearest) * at.get(BATCH, 1) // images, 1)}
         then, now = (job.estimate(choice.tactic, sizes, self._target) for sizes in (there, at))
-        return Choice(choice.tactic, choice.microseconds * now / then)
+        # A fixed batch cannot be estimated at another size, so there all but the latency is in proportion.
+        latency, share = min(choice.microseconds, _LATENCY), evaluate(job.images, there) / int(nearest)
+        return Choice(choice.tactic, (latency + (choice.microseconds - latency) * share) * now / then)
 
     def has(self, job: Job, at: Values) -> bool:
         return str(evaluate(job.images, at)) in self._entries.get(job.workload(at), {})
