@@ -152,3 +152,16 @@ def test_a_decoder_step_takes_and_updates_a_cache_of_any_length():
         assert type(found) is type(wanted) and found.past_key_values is ours["past_key_values"]
         assert_close(found.logits, wanted.logits)
         assert_close(found.past_key_values.layers[0].keys, wanted.past_key_values.layers[0].keys)
+
+
+def test_a_prompt_returns_its_cache_unless_it_is_asked_not_to():
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=31, n_layer=1, n_embd=8, n_head=2)
+    ).eval()
+    ids = torch.arange(12).view(2, 6)
+    fast = tg.compile(model, {"input_ids": ids[:, :4], "attention_mask": ids[:, :4] * 0 + 1}, device="cpu")
+    given = {"input_ids": ids, "attention_mask": (ids < 10).long()}
+    found, wanted = fast(**given).past_key_values, model(**given).past_key_values
+    assert type(found) is type(wanted)
+    assert_close(found.layers[0].values, wanted.layers[0].values)
+    assert_close(dict(fast(**given, use_cache=False)), dict(model(**given, use_cache=False)))

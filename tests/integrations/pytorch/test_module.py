@@ -110,6 +110,13 @@ def test_outputs_names_results_before_submodules_and_the_rest_is_not_computed():
         tg.compile(model, X, device="cpu", outputs="hiden")
 
 
+def test_sizes_and_named_tuples_come_back_as_they_are_returned():
+    model = module_of(lambda self, x: (x.exp().add(1).log().max(1), x.shape))
+    (values, _), shape = found = tg.compile(model, X[:2], device="cpu")(X)
+    assert (type(found[0]), shape) == (type(model(X)[0]), X.shape)
+    assert_close(values, model(X)[0].values)
+
+
 def test_a_failed_export_is_a_few_lines_with_the_place_and_a_way_out(capfd):
     def forward(self, x):
         return x if x.sum() > 0 else -x

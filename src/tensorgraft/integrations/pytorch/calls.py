@@ -256,7 +256,8 @@ def _paths(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[st
     for name, places in bound.arguments.items():
         if isinstance(places, int):
             paths[places] = (name,)
+        elif isinstance(places, dict):  # `**kwargs`, whose keys are names in their own right
+            paths |= {place: (key,) for key, place in sorted(places.items())}
         else:
-            pairs = sorted(places.items()) if isinstance(places, dict) else enumerate(places)
-            paths |= {place: (name, key) for key, place in pairs}
+            paths |= {place: (name, index) for index, place in enumerate(places)}
     return paths

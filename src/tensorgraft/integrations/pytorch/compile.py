@@ -15,7 +15,7 @@ from tensorgraft.errors import InputError, ModelError
 from tensorgraft.integrations.pytorch import archive
 from tensorgraft.integrations.pytorch.arrangements import Arrangements
 from tensorgraft.integrations.pytorch.calls import Call, UnknownOutput
-from tensorgraft.integrations.pytorch.dimensions import cache_ties
+from tensorgraft.integrations.pytorch.dimensions import ties
 from tensorgraft.integrations.pytorch.domain import small_size_conditions
 from tensorgraft.integrations.pytorch.free_sizes import FreeSizes, trace_free
 from tensorgraft.integrations.pytorch.graft import Program
@@ -90,13 +90,14 @@ def _trace_call(
     def divide(traced: Trace) -> Division:
         results = list(call.results.names.values())
         outputs = {place: results[place] for place in tensor_places(traced.outputs)}
+        traced = replace(traced, source=call.settled(wanted))
         return Division(traced, given, dict(enumerate(names)), outputs, request)
 
     if isinstance(model, archive.Archived):
         return _Traced(
             call, given, wanted, divide(trace_free(call.function(wanted), model.example, model.free)), {}
         )
-    call.ties = list(cache_ties(dict(zip(call.inputs, given, strict=True))))
+    call.ties = list(ties(dict(zip(call.inputs, given, strict=True))))
     sizes = FreeSizes(call.function(wanted), call.settled(wanted), names, given, request.shapes)
     return _Traced(call, given, wanted, *sizes.divide(divide))
 

@@ -83,23 +83,24 @@ def _token_lengths(shapes: Mapping[int, torch.Size], tokens: Sequence[Place]) ->
             yield Dimension(places, range(size + 1, size + 1 + _NEARBY), is_guess=True)
 
 
-def cache_ties(example: Mapping[Key, torch.Tensor]) -> Iterator[tuple[tuple[Key, int], tuple[Key, int], int]]:
-    """Sizes of a decoder's inputs that differ by a constant, though its trace would not show it.
+def ties(example: Mapping[Key, torch.Tensor]) -> Iterator[tuple[tuple[Key, int], tuple[Key, int], int]]:
+    """Sizes that belong together though a trace may not show it: those of a mask, and of a decoder's cache.
 
     In each, the first size is the second plus the number.
     """
     keys, tensors = list(example), tuple(example.values())
-    dimensions = list(candidates(tensors))
-    if not any(axis == 2 and tensors[index].ndim == 4 for d in dimensions for index, axis in d.places):
-        return
-    shared = Counter(place for dimension in dimensions for place in dimension.places)
-    for (first, along), *others in (dimension.places for dimension in dimensions):
+    groups = [dimension.places for dimension in candidates(tensors)]
+    if not any(axis == 2 and tensors[index].ndim == 4 for places in groups for index, axis in places):
+        # Two sequences of tokens may be equally long by chance, and then nothing tells whose a mask is.
+        matrices = [i for i, t in enumerate(tensors) if t.ndim == 2 and not t.is_floating_point()]
+        masks = [i for i in matrices[1:] if ((tensors[i] == 0) | (tensors[i] == 1)).all()]
+        alike = [i for i in matrices if tensors[i].shape == tensors[matrices[0]].shape]
+        groups = [[(i, axis) for i in alike] for axis in (0, 1) if masks and masks == matrices[1:]]
+    shared = Counter(place for places in groups for place in places)
+    for (first, along), *others in groups:
         for index, axis in (place for place in others if shared[place] == 1):
-            yield (
-                (keys[index], axis),
-                (keys[first], along),
-                tensors[index].shape[axis] - tensors[first].shape[along],
-            )
+            offset = tensors[index].shape[axis] - tensors[first].shape[along]
+            yield (keys[index], axis), (keys[first], along), offset
 
 
 def declared_axes(shapes: object, names: Sequence[str], example: Tensors) -> tuple[set[Place], set[Place]]:

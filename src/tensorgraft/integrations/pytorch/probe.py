@@ -22,7 +22,7 @@ from tensorgraft.integrations.pytorch.exporter import Exported, kind, portable, 
 from tensorgraft.integrations.pytorch.operations import Operations, with_items
 from tensorgraft.integrations.pytorch.sizes import Sizes, evaluate, resized
 from tensorgraft.integrations.pytorch.trace import aten, is_item, value
-from tensorgraft.runtime import host
+from tensorgraft.runtime import foreign, host
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,9 @@ class Probe:
 
     def _onnx_answers(self, form: _Form, known: Values) -> Values | None:
         """None, with the fault noted, if ONNX Runtime cannot run it."""
-        arrays = {v: known[n].to(wide(value(n).dtype)).contiguous().numpy() for v, n in form.sources.items()}
+        # Through DLPack, since `numpy()` would mark a weight's memory as lent for good.
+        tensors = {v: known[n].to(wide(value(n).dtype)).contiguous() for v, n in form.sources.items()}
+        arrays = {item: foreign.host_view(tensor, "An operand") for item, tensor in tensors.items()}
         stored = {item: item.const_value for item in form.constants if item.const_value is not None}
         results = list(dict.fromkeys(form.results.values()))
         arrays |= {v: tensor.numpy() for v, tensor in stored.items() if tensor.size > _SMALL or v in results}

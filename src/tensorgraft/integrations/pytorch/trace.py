@@ -20,10 +20,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tensorgraft.errors import ModelError, TensorgraftError
 from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.fast_paths import DECOMPOSITIONS
+from tensorgraft.runtime import fork
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
+_exporting = fork.safe(threading.RLock())  # PyTorch's exporters patch global state
 _NOISY = ("torch", "onnx_ir", "onnxscript")  # loggers
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<")
 
@@ -133,23 +135,28 @@ def export(
 def quietly() -> Iterator[None]:
     """Without gradients, and without the exporters' logs and dumps of graphs that the user never wrote."""
     names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(_NOISY)]
-    with ExitStack() as stack:
+    with _exporting, ExitStack() as stack:
         for logger in map(logging.getLogger, [*_NOISY, *names]):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
-        stack.enter_context(redirect_stderr(_OtherThreads(sys.stderr)))
+        stderr = stack.enter_context(redirect_stderr(_MutedStream(sys.stderr)))
+        stack.callback(stderr.unmute)  # a library that is imported meanwhile may keep it
         with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             yield
 
 
-class _OtherThreads:
-    """A stream that drops what the thread that made it writes."""
+class _MutedStream:
+    """Drops what the current thread writes, and passes on what other threads do."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._thread = stream, threading.get_ident()
+        self._stream = stream
+        self._muted: int | None = threading.get_ident()
+
+    def unmute(self) -> None:
+        self._muted = None
 
     def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+        return len(text) if threading.get_ident() == self._muted else self._stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
