@@ -64,8 +64,7 @@ class Grafted:
 
     def note_fixed(self, reasons: Mapping[str, str]) -> None:
         """Add to the summary why the framework's trace fixes these dimensions."""
-        notes = tuple(f"{dimension} is fixed: {why}." for dimension, why in reasons.items())
-        self.summary = replace(self.summary, notes=self.summary.notes + notes)
+        self.summary = replace(self.summary, fixed={**reasons, **self.summary.fixed})
 
     def whole(self) -> Engine:
         """The engine of a model that compiled as a single region."""

@@ -29,7 +29,8 @@ from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import Shapes, shapes_of
 from tensorgraft.runtime.variant import Spec
-from tensorgraft.summary import Summary
+from tensorgraft.shapes.dim import BATCH
+from tensorgraft.summary import Segment, Summary
 
 Region = Callable[[Batch], Batch]
 T = TypeVar("T")
@@ -132,11 +133,21 @@ class HostedBuilds:
         cut = self.outline(recipe)
         summary = recipe.summarise(cut, self.segments(recipe, cut), self.target)
         host, fallbacks = self._host_macs, self._hosted.cut.fallbacks
+        regions = self.each(recipe, BuildCache.summary)
+        batch = _batch(summary)
+        # A region's first axis may hold more than the batch, as after a reshape to rows of tokens.
+        segments = tuple(
+            _scaled(s, _batch(own) / batch if BATCH in own.sizes else 1)
+            for own in regions
+            for s in own.segments
+        )
         return replace(
             summary,
+            segments=segments,
             fallbacks=fallbacks,
-            mac_fraction=mac_fraction(summary.segments, host),
-            compiled_fraction=compiled_fraction(summary.segments, host, fallbacks),
+            mac_fraction=mac_fraction(segments, host),
+            compiled_fraction=compiled_fraction(segments, host, fallbacks),
+            fixed={place: why for own in (summary, *regions) for place, why in own.fixed.items()},
         )
 
     def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool:
@@ -169,6 +180,14 @@ class _Trial(ExitStack):
     def __init__(self, hosted: Hosted, engines: Sequence[Engine]) -> None:
         super().__init__()
         self.run = partial(_run, hosted, [partial(_prepared_run, self.enter_context(e)) for e in engines])
+
+
+def _batch(summary: Summary) -> int:
+    return max(summary.sizes[BATCH].usual, 1) if BATCH in summary.sizes else 1
+
+
+def _scaled(segment: Segment, factor: float) -> Segment:
+    return replace(segment, layers=tuple(replace(x, macs=round(x.macs * factor)) for x in segment.layers))
 
 
 def _run(hosted: Hosted, regions: Sequence[Region], batch: Batch) -> Batch:

@@ -268,4 +268,4 @@ def test_token_ids_may_have_any_length():
 def test_a_length_that_the_module_branches_on_is_fixed(special):
     engine = tg.compile(Words(special).eval(), torch.randint(9, (1, 6)), device="cpu")
     assert engine.inputs[0].shape[1] == 6
-    assert "ids[1]" in str(engine.summary()) and "at size 1" in str(engine.summary())
+    assert "at size 1" in engine.summary().fixed["ids[1]"]

@@ -33,6 +33,15 @@ def test_the_work_of_an_excluded_layer_is_counted_in_its_own_precision():
     assert engine.summary().mac_fraction["fp32"] == pytest.approx(second / (first + second + head), abs=1e-3)
 
 
+def test_a_region_that_takes_rows_of_tokens_is_counted_for_a_whole_sample():
+    def forward(self, x):
+        return self.second(mirror(self.first(x).flatten(0, 1))).relu() * 2
+
+    model = module_of(forward, first=nn.Linear(4, 4), second=nn.Linear(4, 12))
+    engine = tg.compile(model, torch.randn(3, 5, 4), device="cpu", exclude_nodes="linear")
+    assert engine.summary().compiled_fraction == pytest.approx(12 / 16)
+
+
 def test_views_of_results_and_sizes_that_depend_on_the_data_are_saved(tmp_path):
     def forward(self, x):
         scores = self.layer(x).relu() * 2

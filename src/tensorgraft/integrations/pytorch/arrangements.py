@@ -12,9 +12,11 @@ from typing import Any
 import torch
 
 from tensorgraft.errors import InputError, ModelError, TensorgraftError
+from tensorgraft.integrations.pytorch.archive import Archived
 from tensorgraft.integrations.pytorch.calls import Arguments, Call, Results
 from tensorgraft.integrations.pytorch.equivalence import Fingerprint
 from tensorgraft.integrations.pytorch.free_sizes import trace_free
+from tensorgraft.integrations.pytorch.guard_misses import computes_the_same
 from tensorgraft.integrations.pytorch.nesting import Branch, Constant, Layout, Path, Slot, dotted, walk
 from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_tensor
 from tensorgraft.integrations.pytorch.sizes import Speller, free_axes, spell
@@ -45,6 +47,7 @@ class Arrangements:
         self._shapes = dict(
             zip(call.inputs, (value(node).shape for node in division.inputs.values()), strict=True)
         )
+        self._division: Division | None = None if isinstance(call.model, Archived) else division
         self._fingerprint = Fingerprint.of(division.trace, call.model, list(call.inputs.values()))
         kind = division.operations.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -69,10 +72,15 @@ class Arrangements:
             self._all = (self._all[0], arrangement, *self._all[1:_KEPT])
             return arrangement, by_path
 
+    def admits(self, tensors: Tensors) -> bool:
+        """Whether the engine is right for these inputs, though their shapes break its guards."""
+        with self.lock, torch.autocast(*self._autocast):
+            return self._division is not None and computes_the_same(self._division, tensors)
+
     def for_copy(self, model: torch.nn.Module) -> "Arrangements":
         other = copy.copy(self)
         other.call = copy.copy(self.call)
-        other.call.model = model
+        other.call.model, other._division = model, None  # its trace runs the first module
         other._all, other._settings = (replace(self._all[0], call=other.call),), Settings(model)
         return other
 

@@ -112,12 +112,13 @@ def runs_alike(traced: Trace, function: Function, inputs: Sequence[torch.Tensor]
             actual = traced.module(*traced.held, *inputs)[len(traced.changes) :]
         with same_random_numbers(device), torch.no_grad():
             expected = torch.func.functional_call(function, state, tuple(tensor.clone() for tensor in inputs))
-        return len(expected) == len(actual) and all(map(_agree, expected, actual))
+        return len(expected) == len(actual) and all(map(agree, expected, actual))
     except Exception:  # the model's own code may raise anything
         return False
 
 
-def _agree(expected: object, actual: object) -> bool:
+def agree(expected: object, actual: object) -> bool:
+    """Whether two results of a whole model differ only by rounding."""
     if not (isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor)):
         return expected == actual
     if expected.shape != actual.shape:

@@ -37,7 +37,7 @@ class HostedTrace:
         # PyTorch's own 16-bit rounding would count against an engine, and regions reorder random draws.
         nodes = division.operations.nodes
         inexact = any(is_random(node) or getattr(value(node), "dtype", None) in _HALF for node in nodes)
-        self.reference: Region | None = None if inexact else self._reference
+        self.reference: Region | None = None if inexact else self.run_module
 
     def run(self, regions: Sequence[Region], batch: Batch) -> Batch:
         given = self._arguments(batch)
@@ -46,7 +46,7 @@ class HostedTrace:
             results = self._code(calls, list(given.values()))
         return dict(zip(self._division.outputs, map(_array, results), strict=True))
 
-    def _reference(self, batch: Batch) -> Batch:
+    def run_module(self, batch: Batch) -> Batch:
         """The module's own Python, on copies of what it changes in place."""
         trace = self._division.trace
         given = {

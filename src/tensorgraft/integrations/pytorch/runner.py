@@ -1,5 +1,6 @@
 """Answering the calls of a compiled module: checking arguments, running engines, nesting results."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ class Runner:
         returned = {spec.name for spec in program.grafted.hosted.outputs}
         self._places = {name: i for i, name in enumerate(call.results.names.values()) if name in returned}
         self._accepted: set[object] = set()
+        self._refused: deque[object] = deque(maxlen=_REMEMBERED_SHAPES)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """As the module is called."""
@@ -117,9 +119,14 @@ class Runner:
         for spec, tensor in zip(self._inputs, tensors, strict=True):
             if (found := foreign.dtype_of(tensor).name) != spec.dtype:
                 raise InputError(f"Input '{spec.name}' has type {found}; the model expects {spec.dtype}.")
-        require_conditions(shapes, self._conditions)
-        if len(self._accepted) < _REMEMBERED_SHAPES:
-            self._accepted.add(key)
+        if self._conditions.broken_by(shapes):
+            self.require_current()
+            if key in self._refused or not self._arrangements.admits(tensors):
+                self._refused.append(key)
+                require_conditions(shapes, self._conditions)
+        if len(self._accepted) >= _REMEMBERED_SHAPES:
+            self._accepted.clear()
+        self._accepted.add(key)
 
 
 def _is_traced(given: Arguments) -> bool:

@@ -1,5 +1,6 @@
 """Regions of a trace as ONNX models, taken out of one export."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -33,8 +34,7 @@ class Translator:
         self.names = {node: names.get(node) or self._fresh(node.name) for node in nodes}
         self.nodes = {name: node for node, name in self.names.items()}
         self._model_inputs = [node for node in nodes if node in names and node.op == "placeholder"]
-        firsts = (size for node in self._model_inputs for size in _sizes(node)[:1])
-        self._batch = next((dim for dim in firsts if dim.is_Symbol), sympy.Dummy())
+        self._size_names = _size_names({names[node]: _sizes(node) for node in self._model_inputs})
         self._origins: dict[ir.Value, fx.Node] = {}
         self.owners: dict[str, int] = {}
         for node, result in exported.values.items():
@@ -93,12 +93,10 @@ class Translator:
         shape = ir.Shape([self._dimension(expression(dim)) for dim in tensor.shape])
         return ir.val(self.names[node], ir.DataType.from_numpy(dtype_of(tensor)), shape)
 
-    def _dimension(self, dim: sympy.Expr) -> int | str | None:
+    def _dimension(self, dim: sympy.Expr) -> int | str:
         if dim.is_number:
             return int(dim)
-        if dim == self._batch:
-            return BATCH
-        return str(dim) if dim.is_Symbol else None
+        return self._size_names.setdefault(dim, f"size_{len(self._size_names)}")
 
     def _name(self, node: fx.Node, result: ir.Value) -> None:
         """Names the ONNX nodes between this result and earlier ones after the node that they come from."""
@@ -206,6 +204,18 @@ class Translator:
 
 def _sizes(node: fx.Node) -> list[sympy.Expr]:
     return list(map(expression, value(node).shape))
+
+
+def _size_names(inputs: Mapping[str, Sequence[sympy.Expr]]) -> dict[sympy.Expr, str]:
+    """The batch, and each other free size named after the first input and axis that has it."""
+    places = [(name, axis, size) for name, sizes in inputs.items() for axis, size in enumerate(sizes)]
+    names = {
+        size: re.sub(r"\W", "_", f"{name}_{axis}")
+        for name, axis, size in reversed(places)
+        if size.free_symbols
+    }
+    batch = next((size for _, axis, size in places if axis == 0 and size.is_Symbol), None)
+    return names if batch is None else names | {batch: BATCH}
 
 
 def _is_only_measured(item: ir.Value) -> bool:
