@@ -31,6 +31,7 @@ class _Graph:
             self.pick([1, 2]),
             self.pick([1, 3, 4, 16]),
             *self.random.choice([1, 2, 4, 5, 6], 2).tolist(),
+            *[3] * (seed % 6 == 5),  # a volume
         )
         self.b.input("x", ("batch", *shape[1:]) if self.batched else shape)
         self.shapes = {"x": (1, *shape[1:]) if self.batched else shape}
@@ -54,11 +55,11 @@ class _Graph:
         steps = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.product]
         steps += [self.slice, self.split, self.reduce, self.normalize]
         steps += [self.host] if self.unsupported else []
-        steps += [self.conv, self.conv, self.conv, self.pool] if len(shape) in (3, 4) else []
+        steps += [self.conv, self.conv, self.conv, self.pool] if len(shape) in (3, 4, 5) else []
         if math.prod(shape) < _MOST_ELEMENTS / 4:
             steps += [self.concat, self.concat, self.pad, self.gather]
             steps += [self.attend] if len(shape) > 1 + self.batched and shape[-2] < 30 else []
-            steps += [self.transposed_conv, self.resize] if len(shape) == 4 else []
+            steps += [self.transposed_conv, self.resize] if len(shape) in (4, 5) else []
         y = self.pick(steps)(x, shape)
         model = self.b.model(y)
         self.shapes[y] = models.run(model, models.feeds(model, batch=1))[y].shape
@@ -118,8 +119,9 @@ class _Graph:
 
     def transposed_conv(self, x, shape):
         size, pad = self.pick([(2, 0), (3, 1), (4, 1)])
-        weight = self.weight(shape[1], self.pick([3, 16]), size, size)
-        return self.b.op("ConvTranspose", x, weight, strides=[2, self.pick([1, 2])], pads=[pad] * 4)
+        weight = self.weight(shape[1], self.pick([3, 16]), *[size] * (len(shape) - 2))
+        strides = [2, *(self.pick([1, 2]) for _ in shape[3:])]
+        return self.b.op("ConvTranspose", x, weight, strides=strides, pads=[pad] * 2 * len(strides))
 
     def pool(self, x, shape):
         rank, op = len(shape) - 2, self.pick(["MaxPool", "AveragePool", "GlobalAveragePool"])
@@ -175,5 +177,6 @@ class _Graph:
 
     def resize(self, x, shape):
         mode, coordinates = self.pick(["nearest", "linear", "cubic"]), self.pick(_COORDINATES)
-        scales = [1.0, 1.0, 2.0, self.pick([1.0, 1.5, 2.0])]
+        scales = [1.0, 1.0, 2.0, self.pick([1.0, 1.5, 2.0]), 2.0][: len(shape)]
+        mode = "linear" if mode == "cubic" and len(shape) == 5 else mode
         return self.b.op("Resize", x, "", scales, mode=mode, coordinate_transformation_mode=coordinates)

@@ -36,7 +36,7 @@ def inferred(b, *outputs):
         (IMAGE, lambda b, x: b.op("Relu", b.weight(3)), "every input is a constant"),
         (IMAGE, lambda b, x: b.op("Transpose", b.weight(3, 2)), "is a constant"),
         ((2, 4, 6, 6), lambda b, x: b.op("Conv", x, b.input("w", (3, 4, 1, 1))), "non-constant weights"),
-        (("batch", 4, 3, 3, 3), lambda b, x: b.conv(x, 4, 4, (1, 1, 1)), "3-D window"),
+        (("batch", 4, 3, 3, 3, 2), lambda b, x: b.conv(x, 4, 4, (1, 1, 1, 1)), "4-D window"),
         (IMAGE, lambda b, x: b.conv(x, 4, 4, 3, auto_pad="SAME_UPPER"), "automatic padding"),
         (IMAGE, lambda b, x: b.conv(x, 5, 4), "do not match"),
         (IMAGE, lambda b, x: b.op("Conv", x, b.weight(3, 4, 1, 1), b.weight(2)), "do not match"),

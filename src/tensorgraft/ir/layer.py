@@ -4,7 +4,8 @@ Storing rounds to the output's type; for int8 that is `round_half_even(real / sc
 For fp8 (E4M3) it is `real / scale`, saturated at +-448 and rounded to the nearest, ties to even.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.ir.axes import AxisMap
 from tensorgraft.ir.expression import RESULT, Expression, loads
+from tensorgraft.ir.tensor import Tensor
 from tensorgraft.shapes.dim import Dims
 
 if TYPE_CHECKING:
@@ -24,30 +26,59 @@ MOST_SUMMED = 2**23 - 1  # int8 values whose sum fits in int32, with room for a 
 
 @dataclass(frozen=True)
 class Window:
-    """A window sliding over height and width. The output's shape says how many steps it takes."""
+    """A window sliding over height and width, or over depth, height and width.
 
-    size: tuple[int, int] = (1, 1)
-    stride: tuple[int, int] = (1, 1)
-    dilation: tuple[int, int] = (1, 1)
-    before: tuple[int, int] = (0, 0)  # padding at the top and the left
-    after: tuple[int, int] = (0, 0)  # at the bottom and the right; a pool's last window may overhang it
+    The output's shape says how many steps it takes.
+    """
+
+    size: tuple[int, ...] = (1, 1)
+    stride: tuple[int, ...] = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
+    before: tuple[int, ...] = (0, 0)  # padding at the start of each axis
+    after: tuple[int, ...] = (0, 0)  # at the end; a pool's last window may overhang it
     # A transposed convolution first moves its input's pixels this far apart, with zeros between. Its stride
     # is 1, and its padding may be negative.
-    spread: tuple[int, int] = (1, 1)
+    spread: tuple[int, ...] = (1, 1)
+
+    @classmethod
+    def of(cls, size: tuple[int, ...], **given: tuple[int, ...]) -> "Window":
+        """A window of either rank, with the defaults of that rank."""
+        ones, zeros = (1,) * len(size), (0,) * len(size)
+        return replace(cls(size, ones, ones, zeros, zeros, ones), **given)
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
 
     @property
     def taps(self) -> int:
-        return self.size[0] * self.size[1]
+        return math.prod(self.size)
+
+    @property
+    def dilated(self) -> bool:
+        return max(self.dilation) > 1
+
+    @property
+    def transposed(self) -> bool:
+        return max(self.spread) > 1
+
+    def over(self, tensor: Tensor) -> Dims:
+        """The shape as this window sees it: images, a size for each of its axes, and channels."""
+        return tensor.image if self.rank == 2 else tensor.shape
+
+    def unfolded(self, weight: NDArray[Any]) -> NDArray[Any]:
+        """A convolution's weight with an axis for each of the window's."""
+        return weight.reshape(len(weight), *self.size, weight.shape[-1])
 
     def places(self, axis: int, steps: int) -> NDArray[np.int64]:
-        """For each step along the height (0) or the width (1), the places in the image that it covers."""
+        """For each step along one of its axes, the places in the image that it covers."""
         starts = np.arange(steps) * self.stride[axis] - self.before[axis]
         return starts[:, None] + np.arange(self.size[axis]) * self.dilation[axis]
 
     @property
     def padded(self) -> bool:
         """Whether any tap reads a zero that is not in the input."""
-        return any(self.before + self.after) or self.spread != (1, 1)
+        return any(self.before + self.after) or self.transposed
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -85,14 +116,14 @@ class InputLayer(Layer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Conv(InputLayer):
-    """A convolution over `Tensor.image`. With the default window it is a matrix product by a constant.
+    """A convolution over `Window.over`. With the default window it is a matrix product by a constant.
 
     The weight has the input's type. With floats the result is `correlate(input, weight) + bias`. With int8
     or fp8 it is `correlate(stored - zero, weight) * scale + bias`: the input's scales are already in the
     weight. Padding is a real zero either way.
     """
 
-    weight: NDArray[Any]  # output channels, height, width, input channels in a group
+    weight: NDArray[Any]  # output channels, height (times depth, in 3-D), width, input channels in a group
     bias: NDArray[np.float32]
     scale: NDArray[np.float32] | None = None  # for each output channel, with 8-bit weights alone
     window: Window = Window()
@@ -108,12 +139,12 @@ class Conv(InputLayer):
     def depthwise(self) -> bool:
         """Whether each output channel reads only the input channel of the same number."""
         one_each = self.weight.shape[0] == self.groups and self.weight.shape[3] == 1
-        return self.groups > 1 and one_each and self.window.spread == (1, 1)
+        return self.groups > 1 and one_each and not self.window.transposed
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pool(InputLayer):
-    """The largest or the mean value in each window over `Tensor.image`."""
+    """The largest or the mean value in each window over `Window.over`."""
 
     kind: Literal["max", "average"]
     window: Window = Window()

@@ -17,21 +17,22 @@ from tensorgraft.ir.layer import Conv, Window
 class Phases:
     weight: NDArray[Any]  # phases, then as `Conv.weight`
     window: Window
-    shift: tuple[int, int]  # how far the first cell starts before the output
+    shift: tuple[int, ...]  # how far the first cell starts before the output
 
 
 def split(conv: Conv) -> Phases:
     window = conv.window
-    (top, down, y), (left, across, x) = (
-        _axis(window.size[i], window.dilation[i], window.before[i], window.spread[i]) for i in (0, 1)
+    shift, phases, pixels = zip(
+        *map(_axis, window.size, window.dilation, window.before, window.spread), strict=True
     )
-    rows, columns = y - y.min(), x - x.min()
-    size = int(rows.max()) + 1, int(columns.max()) + 1
+    places = [each - each.min() for each in pixels]
+    size = tuple(int(each.max()) + 1 for each in places)
     outputs, *_, inputs = conv.weight.shape
     weight = np.zeros((*window.spread, outputs, *size, inputs), conv.weight.dtype)
-    weight[down[:, None], across, :, rows[:, None], columns] = conv.weight.transpose(1, 2, 0, 3)
-    plain = Window(size, before=(-int(y.min()), -int(x.min())))
-    return Phases(weight.reshape(-1, *weight.shape[2:]), plain, (top, left))
+    taps: tuple[Any, ...] = *np.ix_(*phases), slice(None), *np.ix_(*places)
+    weight[taps] = np.moveaxis(window.unfolded(conv.weight), 0, -2)
+    plain = Window.of(size, before=tuple(-int(each.min()) for each in pixels))
+    return Phases(weight.reshape(-1, outputs, plain.taps // size[-1], size[-1], inputs), plain, shift)
 
 
 def _axis(size: int, dilation: int, before: int, spread: int) -> tuple[int, NDArray[Any], NDArray[Any]]:

@@ -4,6 +4,7 @@ Sums are taken in float64, which is exact for int8 operands. Everything after a 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -224,7 +225,7 @@ def evaluate(
 
 
 def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
-    image = _centred(stored, source).astype(np.float64).reshape(all_fixed(source.image))
+    image = _centred(stored, source).astype(np.float64).reshape(all_fixed(layer.window.over(source)))
     image = _spread(image, layer.window)
     depth = layer.weight.shape[3]
     weights = layer.weight.astype(np.float64).reshape(layer.groups, -1, layer.window.taps, depth)
@@ -236,7 +237,7 @@ def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[
 
 
 def pool(layer: Pool, real: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
-    image = real.reshape(all_fixed(source.image))
+    image = real.reshape(all_fixed(layer.window.over(source)))
     if layer.whole:
         return np.asarray(
             image.max((1, 2)) if layer.kind == "max" else image.mean((1, 2), np.float64), np.float32
@@ -244,7 +245,7 @@ def pool(layer: Pool, real: Array, source: Tensor, output: Tensor) -> NDArray[np
     if layer.kind == "max":
         return functools.reduce(np.maximum, _taps(image, layer.window, output, fill=-np.inf))
     total = sum(_taps(image.astype(np.float64), layer.window, output, fill=0))
-    ones = np.ones((1, *image.shape[1:3], 1))
+    ones = np.ones((1, *image.shape[1:-1], 1))
     count = sum(_taps(ones, layer.window, output, fill=0, padding=int(layer.count_padding)))
     return np.asarray(total / count, np.float32)
 
@@ -319,9 +320,9 @@ def _centred(stored: Array, tensor: Tensor) -> Array:
 
 
 def _spread(image: Array, window: Window) -> Array:
-    (images, height, width, channels), (down, across) = image.shape, window.spread
-    spread = np.zeros((images, (height - 1) * down + 1, (width - 1) * across + 1, channels))
-    spread[:, ::down, ::across] = image
+    sizes = (np.array(image.shape[1:-1]) - 1) * window.spread + 1
+    spread = np.zeros((len(image), *sizes, image.shape[-1]))
+    spread[:, *(slice(None, None, gap) for gap in window.spread)] = image
     return spread
 
 
@@ -334,19 +335,13 @@ def _taps(
     """
     border = np.maximum(0, ((0, 0), *zip(window.before, window.after, strict=True), (0, 0)))
     image = np.pad(image, border, constant_values=fill if padding is None else padding)
-    rows, columns = (
-        np.arange(size)[:, None] * dilation + np.arange(steps) * stride + max(0, -before)
-        for size, dilation, steps, stride, before in zip(
-            window.size,
-            window.dilation,
-            all_fixed(output.image[1:3]),
-            window.stride,
-            window.before,
-            strict=True,
-        )
+    places = [
+        window.places(axis, steps).T + max(0, window.before[axis])
+        for axis, steps in enumerate(all_fixed(window.over(output)[1:-1]))
+    ]
+    overhangs = (
+        (0, max(0, each.max() + 1 - size)) for each, size in zip(places, image.shape[1:], strict=False)
     )
-    below, right = max(0, rows.max() + 1 - image.shape[1]), max(0, columns.max() + 1 - image.shape[2])
-    image = np.pad(image, ((0, 0), (0, below), (0, right), (0, 0)), constant_values=fill)
-    for row in rows:
-        for column in columns:
-            yield image[:, row[:, None], column]
+    image = np.pad(image, ((0, 0), *overhangs, (0, 0)), constant_values=fill)
+    for tap in itertools.product(*places):
+        yield image[:, *np.ix_(*tap)]

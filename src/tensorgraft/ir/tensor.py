@@ -65,7 +65,7 @@ class Tensor:
 
     @property
     def image(self) -> tuple[Dim, Dim, Dim, Dim]:
-        """The shape as a window sees it: images, height, width, channels."""
+        """The shape as a 2-D window sees it: images, height, width, channels."""
         images, *space = self.shape[:-1] or (1,)
         return images, product(space[:-1]), product(space[-1:]), self.channels
 

@@ -22,7 +22,7 @@ class Scheme:
     def zero_points_for(self, readers: Iterable[Conv]) -> ZeroPoints:
         """What zero points the input of these convolutions may have."""
         # Its output pixels use different taps, so a zero point would need a different bias for each.
-        transposed = any(conv.window.spread != (1, 1) for conv in readers)
+        transposed = any(conv.window.transposed for conv in readers)
         return "none" if transposed and not self.spreads_with_zero_point else self.zero_points
 
 

@@ -92,7 +92,7 @@ class Rows(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """A sliding window along height or width.
+    """A sliding window along depth, height or width.
 
     `extent` is the input's size and `steps` the output's. `before` and `after` are the padding.
     """
@@ -114,6 +114,7 @@ class Image(NamedTuple):
     pointer: Any
     pitch: Any
     width: Any
+    deep: Axis | None  # of a 3-D window, whose tensor holds a 2-D image for each place along this axis
     down: Axis
     across: Axis
     direct: bool  # whether it is a plain GEMM operand: output row i reads only input row i

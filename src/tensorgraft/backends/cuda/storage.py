@@ -26,10 +26,12 @@ class SpaceToDepth:
     """A few-channel image stored in space-to-depth form: padded, with each stride-by-stride cell as one row.
 
     The strided convolution that reads it becomes a stride-1 one with a smaller window and aligned rows.
+    Each plane of a 3-D image is stored so.
     """
 
     reader: Conv
     window: tuple[int, int]  # the reader's, in cells
+    planes: Dim
     height: Dim
     width: Dim
     channels: int
@@ -82,7 +84,7 @@ class Storage:
 
     def row_count(self, name: str) -> Dim:
         tensor, cells = self.program.tensors[name], self.space_to_depth.get(name)
-        return tensor.image[0] * cells.height * cells.width if cells else tensor.rows
+        return cells.planes * cells.height * cells.width if cells else tensor.rows
 
     def buffer_elements(self, name: str) -> Dim:
         return self.row_count(name) * self.pitch(name)
@@ -110,12 +112,13 @@ class Storage:
         conv = readers[0]
         if not isinstance(conv, Conv) or conv.groups > 1 or name in loads(conv.epilogue):
             return None
-        size, stride = conv.window.size, conv.window.stride
-        if tensor.features > 8 or stride == (1, 1) or conv.window.dilation != (1, 1):
+        size, stride = conv.window.size[-2:], conv.window.stride[-2:]
+        if tensor.features > 8 or stride == (1, 1) or conv.window.dilated:
             return None
         if size[0] < stride[0] or size[1] < stride[1]:
             return None
         down, across = -(-size[0] // stride[0]), -(-size[1] // stride[1])
-        _, height, width, _ = self.program.tensors[conv.output].image
+        *_, height, width, _ = conv.window.over(self.program.tensors[conv.output])
+        planes = product(conv.window.over(tensor)[:-3])
         channels = stride[0] * stride[1] * tensor.features
-        return SpaceToDepth(conv, (down, across), height + down - 1, width + across - 1, channels)
+        return SpaceToDepth(conv, (down, across), planes, height + down - 1, width + across - 1, channels)

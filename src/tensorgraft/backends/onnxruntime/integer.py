@@ -4,6 +4,7 @@ The operators take one scale and one zero point a tensor. Only ratios of scales 
 each channel cost nothing where a ratio is the same in every channel or can join a convolution's multiplier.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -74,7 +75,7 @@ class IntegerWriter(Simulator):
         output = self.tensors[layer.output]
         from_int8 = all(self.tensors[name].encoding for name in layer.reads)
         match layer, expression:
-            case Conv(window=Window(spread=(1, 1))) as conv, Result() if from_int8:
+            case Conv(window=Window(transposed=False)) as conv, Result() if from_int8:
                 return self._integer_conv(conv, output)
             case Conv(groups=1) as conv, Result() if from_int8:
                 return self._transposed_conv(conv)
@@ -109,13 +110,13 @@ class IntegerWriter(Simulator):
         # The bias is a whole number of products, which must be fine enough to express it.
         if not ((abs(bias) <= LARGEST_BIAS) & (abs(bias * multiplier - steps) <= 0.5)).all():
             return None
-        sums = Correlation(
-            self.stored[layer.input].reshaped(source.image, self.emit), layer.weight, layer.window
-        )
+        window = layer.window
+        image = self.stored[layer.input].reshaped(window.over(source), self.emit)
+        sums = Correlation(image, window.unfolded(layer.weight), window)
+        *lines, width, channels = window.over(output)
         if layer.groups == 1:
-            sums = aligned(sums, output.image[2], self.emit)
-        images, height, width, channels = output.image
-        cells = replace(output, shape=(images, height, width // sums.pixels, channels * sums.pixels))
+            sums = aligned(sums, width, self.emit)
+        cells = replace(output, shape=(*lines, width // sums.pixels, channels * sums.pixels))
         value = self.gemm.conv(
             sums.image.to(Layout.NHWC, self.emit),
             self.zero_point(before.zero),
@@ -126,34 +127,35 @@ class IntegerWriter(Simulator):
             group=layer.groups,
             **windows.attributes(sums.window, sums.image.shape, cells),
         )
-        return Placed(value, cells.shape).reshaped(output.image, self.emit)
+        return Placed(value, cells.shape).reshaped(window.over(output), self.emit)
 
     def _transposed_conv(self, layer: Conv) -> Placed | None:
         """A plain convolution gives the pixels of a cell as channels, which are then spread out."""
-        output, split, (down, across) = self.tensors[layer.output], phases.split(layer), layer.window.spread
+        output, split, spread = self.tensors[layer.output], phases.split(layer), layer.window.spread
         if layer.scale is None or min(split.window.before) < 0:
             return None
-        source, (top, left) = self.tensors[layer.input], split.shift
+        source, axes = self.tensors[layer.input], range(len(spread))
+        old, new = layer.window.over(source), layer.window.over(output)
         # At least the steps that fit in the image, since Conv cannot stop short of those.
-        fitting = [source.image[1 + a] + split.window.before[a] - split.window.size[a] + 1 for a in (0, 1)]
-        needed = ceil_divide(top + output.image[1], down), ceil_divide(left + output.image[2], across)
+        fitting = [old[1 + a] + split.window.before[a] - split.window.size[a] + 1 for a in axes]
+        needed = [ceil_divide(split.shift[a] + new[1 + a], spread[a]) for a in axes]
         vectors: list[NDArray[Any]] = [
             layer.bias,
             layer.scale,
             _encoding(output).scale,
             _encoding(output).zero,
         ]
-        bias, scale, steps, zero = (np.tile(vector, down * across) for vector in vectors)
+        bias, scale, steps, zero = (np.tile(vector, math.prod(spread)) for vector in vectors)
         weight = split.weight.reshape(-1, *split.weight.shape[2:])
         plain = replace(layer, weight=weight, bias=bias, scale=scale, window=split.window)
         grid = replace(
             output,
-            shape=(output.image[0], *map(maximum, fitting, needed), len(bias)),
+            shape=(new[0], *map(maximum, fitting, needed), len(bias)),
             encoding=Encoding(steps, zero),
         )
         if self._single_zero(source) is None or not (cells := self._integer_conv(plain, grid)):
             return None
-        return movement.from_cells(self.emit, cells, layer.window.spread, split.shift, output.image)
+        return movement.from_cells(self.emit, cells, spread, split.shift, new)
 
     def _concat(self, layer: Concat) -> Placed | None:
         output, parts = self.tensors[layer.output], [_encoding(self.tensors[name]) for name in layer.inputs]
@@ -186,12 +188,12 @@ class IntegerWriter(Simulator):
         fits = windows.is_global(layer, source) or windows.fits_pool_operator(layer, source, output)
         if not _same_encoding(source, output) or not fits:
             return None
-        image = self.image(self.stored[layer.input], source, Layout.NHWC)
+        image = self.image(self.stored[layer.input], layer.window.over(source), Layout.NHWC)
         if windows.is_global(layer, source):
             highest = self.emit.reduce("ReduceMax", self.emit.reduce("ReduceMax", image, 1), 2)
             return Placed(highest, output.image)
-        window = windows.attributes(layer.window, source.image, output)
-        return Placed(self.emit("NhwcMaxPool", image, domain=CONTRIB, **window), output.image)
+        window = windows.attributes(layer.window, layer.window.over(source), output)
+        return Placed(self.emit("NhwcMaxPool", image, domain=CONTRIB, **window), layer.window.over(output))
 
     def _copy(self, layer: Copy) -> Placed | None:
         source, output = self.tensors[layer.input], self.tensors[layer.output]

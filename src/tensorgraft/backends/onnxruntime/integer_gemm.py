@@ -40,7 +40,7 @@ class IntegerGemm:
             operands = (image, ONE, zero, weights, multiplier, weight_zero, ONE, output_zero, bias)
             return self.emit("QLinearConv", *operands, domain=CONTRIB, channels_last=1, **attributes)
 
-        return self._either_way(weight.transpose(0, 3, 1, 2), write)
+        return self._either_way(np.moveaxis(weight, -1, 1), write)
 
     def matrix(
         self,

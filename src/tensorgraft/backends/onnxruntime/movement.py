@@ -48,21 +48,17 @@ def resample(
 
 
 def from_cells(
-    emit: Nodes, cells: Placed, spread: tuple[int, int], shift: tuple[int, int], image: Dims
+    emit: Nodes, cells: Placed, spread: tuple[int, ...], shift: tuple[int, ...], image: Dims
 ) -> Placed:
     """The image whose cells of pixels lie along the channels, starting `shift` pixels into the first."""
-    (images, rows, columns, _), (down, across) = cells.shape, spread
-    split = emit.reshape(cells.to(Layout.NHWC, emit), (images, rows, columns, down, across * image[3]))
-    shape = images, rows * down, columns * across, image[3]
-    value = emit.reshape(emit.transpose(split, (0, 1, 3, 2, 4)), shape)
+    (images, *counts, _), rank = cells.shape, len(spread)
+    split = emit.reshape(cells.to(Layout.NHWC, emit), (images, *counts, *spread[:-1], spread[-1] * image[-1]))
+    shape = images, *(count * gap for count, gap in zip(counts, spread, strict=True)), image[-1]
+    order = 0, *(axis + offset for axis in range(1, rank + 1) for offset in (0, rank))
+    value = emit.reshape(emit.transpose(split, order), shape)
     if shape != image:
-        value = emit(
-            "Slice",
-            value,
-            integers(*shift),
-            emit.sizes(shift[0] + image[1], shift[1] + image[2]),
-            integers(1, 2),
-        )
+        ends = (start + size for start, size in zip(shift, image[1:-1], strict=True))
+        value = emit("Slice", value, integers(*shift), emit.sizes(*ends), integers(*range(1, rank + 1)))
     return Placed(value, image)
 
 

@@ -25,18 +25,20 @@ class Correlation:
 
 def aligned(dense: Correlation, output_width: Dim, emit: Nodes) -> Correlation:
     """The same sums over a multiple of four channels, by whichever way is quicker."""
-    if dense.weight.shape[3] % LANES == 0:
+    if dense.weight.shape[-1] % LANES == 0:
         return dense
-    return _over_cells(dense, output_width, emit) or _with_spare_channels(dense, emit)
+    cells = _over_cells(dense, output_width, emit) if dense.window.rank == 2 else None
+    return cells or _with_spare_channels(dense, emit)
 
 
 def _with_spare_channels(dense: Correlation, emit: Nodes) -> Correlation:
-    image, channels = dense.image, dense.weight.shape[3]
+    image, channels = dense.image, dense.weight.shape[-1]
     spare = -channels % LANES
-    value = emit("Pad", image.value, integers(0, 0, 0, 0, *image.layout.shape((0, 0, 0, spare))))
-    weight = np.pad(dense.weight, ((0, 0), (0, 0), (0, 0), (0, spare)))
+    none = [0] * (len(image.shape) - 1)
+    value = emit("Pad", image.value, integers(0, *none, *image.layout.shape((*none, spare))))
+    weight = np.pad(dense.weight, [(0, after) for after in (*none, spare)])
     return Correlation(
-        replace(image, value=value, shape=(*image.shape[:3], channels + spare)), weight, dense.window
+        replace(image, value=value, shape=(*image.shape[:-1], channels + spare)), weight, dense.window
     )
 
 

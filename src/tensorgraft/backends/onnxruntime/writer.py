@@ -181,12 +181,12 @@ class Writer:
 
     def conv(self, layer: Conv) -> Placed:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
-        weight, bias = layer.weight.transpose(0, 3, 1, 2), layer.bias
+        weight, bias = np.moveaxis(layer.window.unfolded(layer.weight), -1, 1), layer.bias
         as_matrix = layer.is_product and (len(source.shape) != 4 or source.image[1:3] == (1, 1))
         if as_matrix:
             weight = weight[:, :, 0, 0]
-        if transposed := layer.window.spread != (1, 1):
-            weight = weight[:, :, ::-1, ::-1]
+        if layer.window.transposed:
+            weight = np.flip(weight, tuple(range(2, weight.ndim)))
         operand: Operand
         if source.encoding is None or layer.scale is None:
             image, operand = self.real(layer.input), weight.astype(np.float32)
@@ -202,13 +202,13 @@ class Writer:
         if as_matrix:
             rows = self.emit.reshape(image.to(Layout.NHWC, self.emit), (source.rows, source.channels))
             return Placed(self.emit("Gemm", rows, operand, bias, transB=1), (source.rows, output.channels))
-        pixels = self.image(image, source)
-        if transposed:
+        pixels = self.image(image, layer.window.over(source))
+        if layer.window.transposed:
             value = windows.transposed_conv(self.emit, pixels, operand, bias, layer, source, output)
         else:
-            window = windows.attributes(layer.window, source.image, output)
+            window = windows.attributes(layer.window, layer.window.over(source), output)
             value = self.emit("Conv", pixels, operand, bias, group=layer.groups, **window)
-        return Placed(value, output.image, Layout.NCHW)
+        return Placed(value, layer.window.over(output), Layout.NCHW)
 
     def scaled_operands(
         self,
@@ -227,8 +227,9 @@ class Writer:
 
     def pool(self, layer: Pool) -> Placed:
         source, output = self.tensors[layer.input], self.tensors[layer.output]
-        value = windows.pool(self.emit, self.image(self.real(layer.input), source), layer, source, output)
-        return Placed(value, output.image, Layout.NCHW)
+        image = self.image(self.real(layer.input), layer.window.over(source))
+        value = windows.pool(self.emit, image, layer, source, output)
+        return Placed(value, layer.window.over(output), Layout.NCHW)
 
     def normalise(self, rows: Placed, layer: Normalise, affine: transformers.Affine) -> Placed:
         value = transformers.normalise(self.emit, rows.to(Layout.NHWC, self.emit), layer, affine)
@@ -237,8 +238,8 @@ class Writer:
     def attend(self, factors: Sequence[Placed], mask: ir.Value | None, layer: Attention) -> Placed:
         return transformers.attention(self.emit, factors, mask, layer)
 
-    def image(self, placed: Placed, tensor: Tensor, layout: Layout = Layout.NCHW) -> ir.Value:
-        return placed.reshaped(tensor.image, self.emit).to(layout, self.emit)
+    def image(self, placed: Placed, shape: Dims, layout: Layout = Layout.NCHW) -> ir.Value:
+        return placed.reshaped(shape, self.emit).to(layout, self.emit)
 
     def evaluate(
         self,

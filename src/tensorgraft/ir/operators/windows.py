@@ -25,37 +25,41 @@ T = TypeVar("T")
 
 @lowers("Conv")
 def conv(builder: ProgramBuilder, node: ir.Node) -> None:
-    """1-D and 2-D, with constant weights."""
+    """1-D to 3-D, with constant weights."""
     weight = constant_array(operand(node, 1), "weights")
     _add_conv(builder, node, weight, _window(node, weight.shape[2:]))
 
 
 @lowers("ConvTranspose")
 def transposed_conv(builder: ProgramBuilder, node: ir.Node) -> None:
-    """1-D and 2-D, with constant weights."""
+    """1-D to 3-D, with constant weights."""
     weight, groups = constant_array(operand(node, 1), "weights"), node.attributes.get_int("group", 1)
     size = _size(weight.shape[2:])
     if len(weight) % groups:
         raise Unsupported("weights that do not divide into the groups")
-    spread, dilation = (_pair(node.attributes.get_ints(name, ()), 1) for name in ("strides", "dilations"))
-    image, steps = (_pair(dims(value)[2:], 1) for value in (operand(node, 0), node.outputs[0]))
+    spread, dilation = (
+        _spatial(node.attributes.get_ints(name, ()), 1, size) for name in ("strides", "dilations")
+    )
+    image, steps = (_spatial(dims(value)[2:], 1, size) for value in (operand(node, 0), node.outputs[0]))
     reach = np.subtract(size, 1) * dilation
     beyond = (simplified((n - 1) * gap + 1 - m) for n, gap, m in zip(image, spread, steps, strict=True))
     cropped = reach + all_fixed(beyond)  # from both ends of all that the taps reach
     mode = node.attributes.get_string("auto_pad", "NOTSET")
     if "output_shape" in node.attributes or mode.startswith("SAME"):
-        total = np.maximum(cropped + _pair(node.attributes.get_ints("output_padding", ()), 0), 0)
+        total = np.maximum(cropped + _spatial(node.attributes.get_ints("output_padding", ()), 0, size), 0)
         first = total // 2 if mode == "SAME_UPPER" else total - total // 2
         if "output_shape" not in node.attributes and "output_padding" in node.attributes:
             raise Unsupported("automatic padding together with output padding")
     else:
-        first = np.array(_pair(node.attributes.get_ints("pads", ())[: weight.ndim - 2], 0))
-    before, after = _pair((reach - first).tolist(), 0), _pair((reach - cropped + first).tolist(), 0)
-    if spread == (1, 1) and min(before + after) < 0:
+        first = np.array(_spatial(node.attributes.get_ints("pads", ())[: weight.ndim - 2], 0, size))
+    before, after = tuple((reach - first).tolist()), tuple((reach - cropped + first).tolist())
+    if max(spread) == 1 and min(before + after) < 0:
         raise Unsupported("more padding than the window reaches")
     by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
     flipped = np.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, weight.ndim)))
-    _add_conv(builder, node, flipped, Window(size, (1, 1), dilation, before, after, spread))
+    _add_conv(
+        builder, node, flipped, Window.of(size, dilation=dilation, before=before, after=after, spread=spread)
+    )
 
 
 def _add_conv(builder: ProgramBuilder, node: ir.Node, weight: NDArray[Any], window: Window) -> None:
@@ -71,9 +75,9 @@ def _add_conv(builder: ProgramBuilder, node: ir.Node, weight: NDArray[Any], wind
         nodes=(str(node.name),),
         input=builder.read(operand(node, 0), order),
         output=builder.write(node.outputs[0], order),
-        weight=weight.reshape(*weight.shape[:2], *window.size).transpose(0, 2, 3, 1),
+        weight=weight.reshape(*weight.shape[:2], -1, window.size[-1]).transpose(0, 2, 3, 1),
         bias=bias.astype(np.float32),
-        window=window,
+        window=Window() if window == Window.of((1, 1, 1)) else window,
         groups=groups,
     )
     builder.add(layer)
@@ -81,11 +85,11 @@ def _add_conv(builder: ProgramBuilder, node: ir.Node, weight: NDArray[Any], wind
 
 @lowers("MaxPool", "AveragePool")
 def pool(builder: ProgramBuilder, node: ir.Node) -> None:
-    """1-D and 2-D, without indices."""
+    """1-D to 3-D, without indices."""
     source, output = operand(node, 0), node.outputs[0]
     window = _window(node, node.attributes.get_ints("kernel_shape", ()))
-    images, steps = (_pair(dims(value)[2:], 1) for value in (source, output))
-    if any(_misses_image(window, axis, images[axis], steps[axis]) for axis in (0, 1)):
+    images, steps = (_spatial(dims(value)[2:], 1, window.size) for value in (source, output))
+    if any(_misses_image(window, axis, images[axis], steps[axis]) for axis in range(window.rank)):
         raise Unsupported("a window that covers nothing but padding")
     order = channels_last(len(dims(source)))
     layer = Pool(
@@ -133,25 +137,24 @@ def _window(node: ir.Node, size: Sequence[int]) -> Window:
     pads = node.attributes.get_ints("pads", ())
     if any(pad < 0 for pad in pads):
         raise Unsupported("negative padding")
-    return Window(
-        size=_size(size),
-        stride=_pair(node.attributes.get_ints("strides", ()), 1),
-        dilation=_pair(node.attributes.get_ints("dilations", ()), 1),
-        before=_pair(pads[: len(size)], 0),
-        after=_pair(pads[len(size) :], 0),
+    return Window.of(
+        _size(size),
+        stride=_spatial(node.attributes.get_ints("strides", ()), 1, size),
+        dilation=_spatial(node.attributes.get_ints("dilations", ()), 1, size),
+        before=_spatial(pads[: len(size)], 0, size),
+        after=_spatial(pads[len(size) :], 0, size),
     )
 
 
-def _size(kernel: Sequence[int]) -> tuple[int, int]:
-    if len(kernel) not in (1, 2):
+def _size(kernel: Sequence[int]) -> tuple[int, ...]:
+    if len(kernel) not in (1, 2, 3):
         raise Unsupported(f"a {len(kernel)}-D window")
-    return _pair(kernel, 1)
+    return _spatial(kernel, 1, kernel)
 
 
-def _pair(values: Sequence[T], default: T) -> tuple[T, T]:
-    """Height and width. A 1-D operator works along the width."""
-    *_, height, width = default, default, *values
-    return height, width
+def _spatial(values: Sequence[T], default: T, size: Sequence[int]) -> tuple[T, ...]:
+    """A value for each axis of a window of this size. A 1-D operator works along the width of a 2-D one."""
+    return (default,) * (max(len(size), 2) - len(values)) + tuple(values)
 
 
 def _misses_image(window: Window, axis: int, size: Dim, steps: Dim) -> bool:

@@ -56,12 +56,12 @@ def _summed(first: Layer | None, second: Layer | None) -> Conv | None:
     if not (isinstance(first, Conv) and isinstance(second, Conv)):
         return None
     large, small = sorted((first, second), key=lambda conv: -conv.window.taps)
-    plain = all(isinstance(x.epilogue, Result) and x.window.spread == (1, 1) for x in (large, small))
+    plain = all(isinstance(x.epilogue, Result) and not x.window.transposed for x in (large, small))
     if not plain or len({(x.input, x.groups, x.window.stride) for x in (large, small)}) > 1:
         return None
     # Where each of the small window's taps lies in the large one.
     places = []
-    for axis in range(2):
+    for axis in range(large.window.rank):
         reach = np.arange(small.window.size[axis]) * small.window.dilation[axis] - small.window.before[axis]
         place, between = np.divmod(reach + large.window.before[axis], large.window.dilation[axis])
         if between.any() or place[0] < 0 or place[-1] >= large.window.size[axis]:
@@ -69,7 +69,11 @@ def _summed(first: Layer | None, second: Layer | None) -> Conv | None:
         places.append(place)
     weight = large.weight.copy()
     with np.errstate(over="ignore"):
-        weight[:, places[0][:, None], places[1]] += small.weight
+        whole, part = (
+            np.moveaxis(x, 0, -1)
+            for x in (large.window.unfolded(weight), small.window.unfolded(small.weight))
+        )
+        whole[np.ix_(*places)] += part
     if not np.isfinite(weight).all():
         return None
     return replace(standing_for(large, small), weight=weight, bias=large.bias + small.bias)

@@ -68,7 +68,7 @@ class Reshaping:
         old, new = self.tensors[first.output], self.tensors[copy.output]
         match first:
             case Conv() | Pool():
-                fits = old.image == new.image
+                fits = first.window.over(old) == first.window.over(new)
             case Reduce():
                 fits = old.channels == new.channels
             case _:

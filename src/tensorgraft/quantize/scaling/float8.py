@@ -30,6 +30,6 @@ def round_weights(layer: Conv, steps: Floats, seen: Statistics | None) -> Conv:
     scale = np.maximum(np.abs(weight).max(axis=(1, 2)) / FLOAT8_MAX, SMALLEST_SCALE)
     weight /= scale[:, None, None]
     rounded, bias = weight.astype(FLOAT8), layer.bias
-    if seen is not None and layer.window.spread == (1, 1):
+    if seen is not None and not layer.window.transposed:
         bias = bias - (rounded.astype(np.float32) - weight).sum(axis=1) @ (seen.mean / steps) * scale
     return replace(layer, weight=rounded.reshape(layer.weight.shape), scale=scale, bias=bias)

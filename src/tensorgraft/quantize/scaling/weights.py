@@ -1,5 +1,6 @@
 """Rounds a convolution's weights to int8."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -65,7 +66,7 @@ def _kept_scale(weight: Floats, given: Floats, own: Floats, floor: Floats) -> Fl
     return np.where(exact, given, own)
 
 
-def _compensated(weight: Floats, covariance: Reals, size: tuple[int, int]) -> Floats:
+def _compensated(weight: Floats, covariance: Reals, size: tuple[int, ...]) -> Floats:
     """Round one tap and channel at a time, each making up for the errors of those that vary with it.
 
     This is GPTQ (Frantar et al. 2022), with a covariance that is one over taps times one over channels.
@@ -73,8 +74,8 @@ def _compensated(weight: Floats, covariance: Reals, size: tuple[int, int]) -> Fl
     order = np.argsort(-covariance.diagonal(), kind="stable")
     damping = _DAMPING * covariance.diagonal().mean() + 1 / 12  # the input's own rounding noise
     by_channel = _feedback(covariance[np.ix_(order, order)] + damping * np.eye(len(order)))
-    down, across = (_LIKENESS ** np.abs(np.arange(n) - np.arange(n)[:, None]) for n in size)
-    by_tap = _feedback(np.kron(down, across))
+    by_axis = (_LIKENESS ** np.abs(np.arange(n) - np.arange(n)[:, None]) for n in size)
+    by_tap = _feedback(functools.reduce(np.kron, by_axis))
 
     exact = np.ascontiguousarray(weight.transpose(1, 2, 0)[:, order])
     rounded, owed = np.empty_like(exact), np.zeros_like(exact)

@@ -114,20 +114,26 @@ class Convolution(Job):
 
     def block(self, tactic: Tactic, columns: int) -> cost.Block:
         x, packed, out = self.arguments.x, self.arguments.weights, self.arguments.out
-        windowed, side = x.down.overhangs or x.across.overhangs, out.side is not None
+        windowed, side = _overhangs(x), out.side is not None
         return cost.gemm(
             tactic, columns, self.itemsize, packed.pitch, exact=self.exact, windowed=windowed, side=side
         )
 
 
+def _overhangs(x: Image) -> bool:
+    return any(axis.overhangs for axis in (x.deep, x.down, x.across) if axis)
+
+
 def convolution(storage: Storage, conv: Conv) -> Convolution:
-    images, *steps, _ = storage.program.tensors[conv.output].image
+    images, *steps, _ = conv.window.over(storage.program.tensors[conv.output])
     window, weight, spread, cells = conv.window, conv.weight[None], conv.window.spread, []
     kind = "conv" if conv.groups == 1 else f"conv in {conv.groups} groups"
-    if spread != (1, 1):
+    if window.transposed:
         split, extents = phases.split(conv), tuple(steps)
-        steps = [ceil_divide(extents[i] + split.shift[i], spread[i]) for i in (0, 1)]
-        cells = geometry.axes(storage, Window(spread, spread, before=split.shift), extents, tuple(steps))
+        steps = [ceil_divide(extents[i] + split.shift[i], spread[i]) for i in range(window.rank)]
+        cells = geometry.axes(
+            storage, Window.of(spread, stride=spread, before=split.shift), extents, tuple(steps)
+        )
         window, weight, kind = split.window, split.weight, f"transposed {kind}"
     x = geometry.gemm_image(storage, conv.input, window, tuple(steps))
     packed = weights.pack(storage, conv, weight)
@@ -135,7 +141,7 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
         # The taps in one row of the window lie side by side, and can be read as one.
         packed = packed._replace(span=packed.span * x.across.size)
         x = x._replace(across=x.across._replace(size=1))
-    if x.down.overhangs or x.across.overhangs:
+    if _overhangs(x):
         packed = weights.with_border(storage, conv, packed)
     out = epilogue.output(storage, conv, accumulator_decoding(conv, storage.program.tensors[conv.input]))
     return Convolution(

@@ -34,18 +34,17 @@ def axes(storage: Storage, window: Window, extents: Dims, steps: Dims) -> list[A
 
 
 def image(storage: Storage, name: str, window: Window, steps: Dims) -> Image:
+    *deep, down, across = axes(storage, window, window.over(storage.program.tensors[name])[1:-1], steps)
     if cells := storage.space_to_depth.get(name):
-        plain = axes(storage, Window(cells.window), (cells.height, cells.width), steps)
+        plain = axes(storage, Window(cells.window), (cells.height, cells.width), steps[-2:])
         down, across = (axis._replace(overhangs=False) for axis in plain)
-    else:
-        down, across = axes(storage, window, storage.program.tensors[name].image[1:3], steps)
-    return Image(*storage.rows(name), down, across, direct=False)
+    return Image(*storage.rows(name), deep[0] if deep else None, down, across, direct=False)
 
 
 def gemm_image(storage: Storage, name: str, window: Window, steps: Dims) -> Image:
     """As `image`. A plain GEMM gets no spatial sizes, so that one kernel serves them all."""
     if window == Window() and steps == storage.program.tensors[name].image[1:3]:
-        return Image(*storage.rows(name), _STILL, _STILL, direct=True)
+        return Image(*storage.rows(name), None, _STILL, _STILL, direct=True)
     return image(storage, name, window, steps)
 
 
@@ -53,8 +52,12 @@ def outline(storage: Storage, layer: Conv | Pool, at: Values) -> str:
     """The layer's part of `Job.workload`."""
     source, result = (storage.program.tensors[name] for name in (layer.input, layer.output))
     window = layer.window
-    sizes = [shape_at(source.image[1:], at), shape_at(result.image[1:], at), window.size, window.stride]
+    sizes = [
+        *(shape_at(window.over(tensor)[1:], at) for tensor in (source, result)),
+        window.size,
+        window.stride,
+    ]
     before, after, size, stride = ("x".join(map(str, numbers)) for numbers in sizes)
     reads = f" +{len(layer.reads) - 1}" if len(layer.reads) > 1 else ""
-    dilated = " dilated {}x{}".format(*window.dilation) if window.dilation != (1, 1) else ""
+    dilated = f" dilated {'x'.join(map(str, window.dilation))}" if window.dilated else ""
     return f"{source.dtype} {before} > {result.dtype} {after} window {size}/{stride}{dilated}{reads}"

@@ -77,8 +77,8 @@ def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
     arguments: PointwiseArguments | SpaceToDepthArguments
     if cells := storage.space_to_depth.get(name):
         reader = cells.reader.window
-        window = Window(reader.stride, reader.stride, before=reader.before)
-        down, across = geometry.axes(storage, window, tensor.image[1:3], (cells.height, cells.width))
+        window = Window(reader.stride[-2:], reader.stride[-2:], before=reader.before[-2:])
+        down, across = geometry.axes(storage, window, reader.over(tensor)[-3:-1], (cells.height, cells.width))
         padding = per_channel(stored_zero(tensor).astype(np.float32))
         kernel, kind = "elements.space_to_depth", "space to depth"
         arguments = SpaceToDepthArguments(down, across, padding, out)

@@ -1,5 +1,6 @@
 """Every job that a program's layers could become."""
 
+from itertools import takewhile
 from typing import assert_never
 
 from tensorgraft.backends.cuda.jobs import (
@@ -63,7 +64,8 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
     singles = [_single(storage, layer) for layer in layers]
     found = []
     for start, single in enumerate(singles):
-        fused = (job for fuse in _FUSIONS for job in fuse(singles[start : start + _MOST_FUSED], target))
+        run = list(takewhile(_is_planar, singles[start : start + _MOST_FUSED]))
+        fused = (job for fuse in _FUSIONS if run for job in fuse(run, target))
         jobs = [single, *(job for job in fused if not races_on_flags(job))]
         found.append(
             [
@@ -71,13 +73,18 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
                 *(
                     other
                     for job in jobs
-                    if not sets_flags(job)
+                    if run and not sets_flags(job)
                     for offer in _SPECIALISED
                     for other in offer(job, target)
                 ),
             ]
         )
     return found
+
+
+def _is_planar(job: Job) -> bool:
+    """The fused and the Gluon kernels take no 3-D window."""
+    return all(layer.window.rank == 2 for layer in job.layers if isinstance(layer, Conv | Pool))
 
 
 def _single(storage: Storage, layer: Layer) -> Job:

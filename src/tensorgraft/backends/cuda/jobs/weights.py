@@ -24,7 +24,7 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
     merged = [_merge_groups(phase, conv.groups) for phase in phases]
     weight, groups = np.concatenate([phase for phase, _ in merged]), merged[0][1]
     if cells := storage.space_to_depth.get(conv.input):
-        weight = _space_to_depth(weight, conv.window.stride, cells)
+        weight = _space_to_depth(weight, cells)
     span = fixed(storage.width(conv.input)) if groups == 1 else weight.shape[-1]
     rows = _pad_last(weight, span).reshape(len(weight), -1)
     rows = _pad_last(rows, aligned(rows.shape[1], source))
@@ -36,7 +36,8 @@ def pack(storage: Storage, conv: Conv, phases: NDArray[Any]) -> Filter:
 
 def with_border(storage: Storage, conv: Conv, packed: Filter) -> Filter:
     """The filter with rows of zero points to read in place of padding, if any of them is not 0."""
-    pixel = _pad_last(stored_zero(storage.program.tensors[conv.input]), fixed(storage.width(conv.input)))
+    zero, cells = stored_zero(storage.program.tensors[conv.input]), storage.space_to_depth.get(conv.input)
+    pixel = _pad_last(np.resize(zero, cells.channels) if cells else zero, fixed(storage.width(conv.input)))
     if not pixel.any():
         return packed
     return packed._replace(border=Packed(np.resize(pixel, (BORDER_COPIES, packed.groups * packed.span))))
@@ -81,13 +82,14 @@ def _merge_groups(weight: NDArray[Any], groups: int) -> tuple[NDArray[Any], int]
     return merged.reshape(*weight.shape[:-1], -1), groups // together
 
 
-def _space_to_depth(weight: NDArray[Any], stride: tuple[int, int], cells: SpaceToDepth) -> NDArray[Any]:
-    outputs, height, width, channels = weight.shape
-    down, across = cells.window
-    padded = np.zeros((outputs, down * stride[0], across * stride[1], channels), weight.dtype)
-    padded[:, :height, :width] = weight
-    split = padded.reshape(outputs, down, stride[0], across, stride[1], channels)
-    return split.transpose(0, 1, 3, 2, 4, 5).reshape(outputs, down, across, -1)
+def _space_to_depth(weight: NDArray[Any], cells: SpaceToDepth) -> NDArray[Any]:
+    height, width = cells.reader.window.size[-2:]
+    stride, (down, across) = cells.reader.window.stride[-2:], cells.window
+    planes = weight.reshape(-1, height, width, weight.shape[-1])
+    padded = np.zeros((len(planes), down * stride[0], across * stride[1], weight.shape[-1]), weight.dtype)
+    padded[:, :height, :width] = planes
+    split = padded.reshape(len(planes), down, stride[0], across, stride[1], -1)
+    return split.transpose(0, 1, 3, 2, 4, 5).reshape(len(weight), -1, across, cells.channels)
 
 
 def for_lines(packed: Filter, line: int, taps: int = 1, span: int | None = None) -> Filter:

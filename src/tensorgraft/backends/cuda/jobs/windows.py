@@ -26,6 +26,7 @@ from tensorgraft.shapes.dim import (
     Values,
     ceil_divide,
     fixed,
+    product,
 )
 
 
@@ -42,10 +43,10 @@ class WindowArguments(NamedTuple):
 class SlidingWindow(Job):
     arguments: WindowArguments
     width: int
+    taps: int
 
     def tactics(self, target: Target) -> list[Tactic]:
-        x = self.arguments.x
-        itemsize, taps = x.pointer.dtype.itemsize, x.down.size * x.across.size
+        itemsize, taps = self.arguments.x.pointer.dtype.itemsize, self.taps
         run_sizes = (4, 8) if itemsize == 1 else (4, 8, 16)
         runs = {min(run_bytes // itemsize, next_power_of_2(self.width)) for run_bytes in run_sizes}
         lines = (1, 2, 4, 7) if taps <= 49 else (1,)
@@ -55,13 +56,13 @@ class SlidingWindow(Job):
     def grid(self, tactic: Tactic) -> Grid:
         x = self.arguments.x
         pixels = ceil_divide(value_of(x.down.steps), tactic.depth) * value_of(x.across.steps)
-        return Grid(self.images * pixels * -(-self.width // tactic.columns), tactic.rows, 1)
+        return Grid(self.rows * pixels * -(-self.width // tactic.columns), tactic.rows, 1)
 
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         x = self.arguments.x
         lines = min(tactic.depth * x.down.size, (tactic.depth - 1) * x.down.stride + x.down.size)
-        taps = x.down.size * x.across.size
-        block = cost.window(tactic, x.pointer.dtype.itemsize, lines * x.across.size + taps, taps)
+        taps = self.taps
+        block = cost.window(tactic, x.pointer.dtype.itemsize, lines * taps // x.down.size + taps, taps)
         return self.microseconds(block, tactic, at, target)
 
 
@@ -90,7 +91,8 @@ def _windows(
     padding = stored_zero(source)
     if kind == "max":
         padding = np.full(source.features, {INT8: -128, FLOAT8: -FLOAT8_MAX}.get(source.dtype, -np.inf))
-    x = geometry.image(storage, layer.input, layer.window, output.image[1:3])
+    steps = layer.window.over(output)
+    x = geometry.image(storage, layer.input, layer.window, steps[1:-1])
     # The last few lines of a tile may lie below the output, and their windows below the input.
     x = x._replace(down=x.down._replace(overhangs=True))
     count_padding = isinstance(layer, Pool) and layer.count_padding
@@ -102,7 +104,8 @@ def _windows(
         arguments=WindowArguments(
             x, per_channel(padding.astype(source.dtype)), packed, kind, count_padding, out
         ),
-        rows=output.image[0],
+        rows=product(steps[:-3]),
         workload=lambda at: f"{kind} {geometry.outline(storage, layer, at)}",
         width=fixed(storage.width(layer.output)),
+        taps=layer.window.taps,
     )

@@ -12,7 +12,7 @@ from tensorgraft.backends.cuda.arguments import (
     Run,
     Tactic,
 )
-from tensorgraft.backends.cuda.kernels.division import pixel_of
+from tensorgraft.backends.cuda.kernels.division import divide, pixel_of
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
@@ -25,7 +25,7 @@ from tensorgraft.backends.cuda.kernels.tiles import (
     store,
     write,
 )
-from tensorgraft.backends.cuda.kernels.windows import corner, reach
+from tensorgraft.backends.cuda.kernels.windows import corner, front_of, reach, reach_plane
 
 COPIES = tl.constexpr(BORDER_COPIES)
 
@@ -62,11 +62,13 @@ def implicit_gemm(
         top, left, start = row, row, row * x.pitch
     else:
         image, line, column = pixel_of(row, x.down, x.across)
+        if x.deep is not None:
+            image, front = front_of(x.deep, image)
         top, left, start = corner(x, image, line, column)
     start += group * weights.span
     # A thread's rows lie a multiple of 16 apart, so it needs one address in the border for them all.
     copy = first_row // tactic.rows % (COPIES // 16) * 16 + tl.arange(0, tactic.rows)[:, None] % 16
-    depth: tl.constexpr = x.down.size * x.across.size * weights.span
+    depth: tl.constexpr = (1 if x.deep is None else x.deep.size) * x.down.size * x.across.size * weights.span
     total = zeros(weights, tactic.rows, channel.shape[0])
     for step in range((depth + tactic.depth - 1) // tactic.depth):
         k = tl.arange(0, tactic.depth)[None, :]
@@ -76,9 +78,13 @@ def implicit_gemm(
         else:
             tap = (step * tactic.depth + k) // weights.span
             within = (step * tactic.depth + k) % weights.span
+        if x.deep is not None:
+            plane, in_volume, tap = reach_plane(x, x.deep, front, tap)
         offset, inside = reach(
             x, top, left, tap // x.across.size * x.down.dilation, tap % x.across.size * x.across.dilation
         )
+        if x.deep is not None:
+            offset, inside = offset + plane, inside & in_volume
         inside &= row < rows
         if depth % tactic.depth != 0:
             inside = inside & (step * tactic.depth + k < depth)
@@ -98,8 +104,13 @@ def output_rows(cells: tl.tuple, phase: tl.tensor, row: tl.tensor, rows: tl.tens
     """The output row of each GEMM row, and whether it exists. Transposed convolutions scatter by phase."""
     exists = row < rows
     if len(cells) > 0:
-        down, across = cells
+        down, across = cells[len(cells) - 2], cells[len(cells) - 1]
         image, line, column = pixel_of(row, down, across)
+        if len(cells) == 3:
+            volume, step = divide(image, cells[0].steps, cells[0].reciprocal)
+            z = step * cells[0].stride - cells[0].before + phase // (down.stride * across.stride)
+            exists &= z.to(tl.uint32) < cells[0].extent
+            image, phase = volume * cells[0].extent + z, phase % (down.stride * across.stride)
         y = line * down.stride - down.before + phase // across.stride
         x = column * across.stride - across.before + phase % across.stride
         exists &= (y.to(tl.uint32) < down.extent) & (x.to(tl.uint32) < across.extent)
@@ -113,7 +124,8 @@ def convolution(
     run: Run,
 ) -> None:  # fmt: skip
     rows = rows * run.batch
-    phases: tl.constexpr = cells[0].stride * cells[1].stride if len(cells) > 0 else 1
+    planar: tl.constexpr = cells[0].stride * cells[1].stride if len(cells) > 0 else 1
+    phases: tl.constexpr = planar * cells[2].stride if len(cells) == 3 else planar
     width: tl.constexpr = out.width if weights.groups == 1 else weights.channels
     channels: tl.constexpr = weights.groups * weights.channels
     ragged: tl.constexpr = width % tactic.columns != 0

@@ -19,6 +19,24 @@ def corner(x: Image, image: tl.tensor, down: tl.tensor, across: tl.tensor) -> tu
 
 
 @triton.jit
+def front_of(deep: Axis, plane: tl.tensor) -> tuple[tl.tensor, ...]:
+    """For a plane of a 3-D output, the input plane where its windows start: among all, and in its volume."""
+    volume, step = divide(plane, deep.steps, deep.reciprocal)
+    front = step * deep.stride - deep.before
+    return volume * deep.extent + front, front
+
+
+@triton.jit
+def reach_plane(x: Image, deep: Axis, front: tl.tensor, tap: tl.tensor) -> tuple[tl.tensor, ...]:
+    """For a tap of a 3-D window: its plane's offset, whether that is in the volume, and the tap in it."""
+    behind = tap // (x.down.size * x.across.size) * deep.dilation
+    inside = tl.full(front.shape, True, tl.int1)
+    if deep.overhangs:
+        inside &= (front + behind).to(tl.uint32) < deep.extent
+    return behind * x.down.extent * x.across.extent * x.pitch, inside, tap % (x.down.size * x.across.size)
+
+
+@triton.jit
 def reach(
     x: Image, top: tl.tensor, left: tl.tensor, down: tl.tensor, across: tl.tensor
 ) -> tuple[tl.tensor, ...]:
@@ -50,7 +68,10 @@ def load_weight(weights: Rows, kind: tl.constexpr, channel: tl.tensor, tap: tl.t
 
 @triton.jit
 def load_tap(x: Image, place: tl.tuple, line: tl.constexpr, tap: tl.tensor) -> tl.tensor:
-    top, left, start, channel, readable, outside = place
+    top, left, start, channel, readable, outside, front = place
+    if x.deep is not None:
+        plane, within, tap = reach_plane(x, x.deep, front, tap)
+        start, readable = start + plane, within & readable
     down = line * x.down.stride + tap // x.across.size * x.down.dilation
     offset, inside = reach(x, top, left, down, tap % x.across.size * x.across.dilation)
     return tl.load(x.pointer + (start + channel) + offset, inside & readable, outside)
@@ -108,10 +129,10 @@ def window(
     """`kind` is max, average or depthwise. `padding` holds each channel's stored value outside the image.
 
     Each row of a tile is a run of channels in `tactic.depth` pixels, one below the other. Their windows
-    overlap, and the compiler loads what they share once.
+    overlap, and the compiler loads what they share once. In 3-D, `images` counts the output's planes.
     """
     runs: tl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
-    taps: tl.constexpr = x.down.size * x.across.size
+    taps: tl.constexpr = x.down.size * x.across.size * (1 if x.deep is None else x.deep.size)
     index = block_number(run) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
     channel = index % runs * tactic.columns + tl.arange(0, tactic.columns)[None, :]
     band, across = divide(index // runs, x.across.steps, x.across.reciprocal)
@@ -119,7 +140,10 @@ def window(
     down = band * tactic.depth
     exists = image < images * run.batch
     image = tl.minimum(image, images * run.batch - 1)
-    top, left, start = corner(x, image, down, across)
+    plane, front = image, image
+    if x.deep is not None:
+        plane, front = front_of(x.deep, image)
+    top, left, start = corner(x, plane, down, across)
     outside = tl.load(padding + channel)
     place = (
         top,
@@ -128,6 +152,7 @@ def window(
         channel,
         (channel < x.width) if runs * tactic.columns > x.width else True,
         outside,
+        front,
     )
     await_inputs(run)
 
@@ -155,6 +180,8 @@ def window(
         if kind == "average":
             count = count_taps(x.down, top + line * x.down.stride, count_padding)
             count *= count_taps(x.across, left, count_padding)
+            if x.deep is not None:
+                count *= count_taps(x.deep, front, count_padding)
             result = (result - taps * widen(outside)) / count.to(tl.float32)
         row = (image * x.down.steps + down + line) * x.across.steps + across
         write(out, result, vectors, row, channel, exists & (down + line < x.down.steps), tactic)
