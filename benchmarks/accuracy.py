@@ -62,21 +62,31 @@ def read(paths: Sequence[Path]) -> list[Batch]:
     return [{"x": np.array([pixels(path) for path in group], order="C")} for group in groups]
 
 
-def built(subject: Subject, evaluation: list[Batch], **options: Any) -> tuple[Logits, tg.Summary]:
-    with tg.compile(subject.onnx, **options) as engine:
-        return [engine(batch["x"]) for batch in evaluation], engine.summary()
+def answers(
+    subject: Subject, evaluation: list[Batch], device: str, **options: Any
+) -> tuple[str, list[NDArray[Any]], tg.Summary]:
+    """What was run, each output for all samples, and the summary.
+
+    Without a GPU, "cuda" takes the decisions of `tg.compile(target=...)` and simulates their arithmetic.
+    """
+    if device == "cuda" and not resolve("auto").gpu:
+        prepared = prepare(subject.onnx, Request(**options), SIMULATED)
+        builds = BuildCache(SIMULATED, prepared.shapes)
+        recipe = prepared.decide(builds)
+        device, found, summary = (
+            "cuda, simulated",
+            builds.simulate(recipe, evaluation),
+            builds.summary(recipe),
+        )
+    else:
+        with tg.compile(subject.onnx, device=device, **options) as engine:
+            found, summary = list(map(engine.run, evaluation)), engine.summary()
+    return device, [np.concatenate([batch[name] for batch in found]) for name in found[0]], summary
 
 
-def simulated(subject: Subject, evaluation: list[Batch], **options: Any) -> tuple[Logits, tg.Summary]:
-    """The decisions of `tg.compile(target=...)`, and their arithmetic worked out on the CPU."""
-    prepared = prepare(subject.onnx, Request(**options), SIMULATED)
-    builds = BuildCache(SIMULATED, prepared.shapes)
-    recipe = prepared.decide(builds)
-    answers = builds.simulate(recipe, evaluation)
-    return [logits for answer in answers for logits in answer.values()], builds.summary(recipe)
-
-
-def measure(subject: Subject, calibration: list[Batch], evaluation: list[Batch]) -> Iterator[Row]:
+def measure(
+    subject: Subject, calibration: list[Batch], evaluation: list[Batch], peers: bool
+) -> Iterator[Row]:
     def by_peer(build: Any) -> Logits:
         run = build(subject, calibration)
         return [run(batch)[0] for batch in evaluation]
@@ -87,12 +97,13 @@ def measure(subject: Subject, calibration: list[Batch], evaluation: list[Batch])
         agreement = float(np.mean(np.concatenate(logits).argmax(1) == expected))
         return Row(subject.name, engine, agreement, summary and summary.mac_fraction.get("int8", 0.0))
 
-    options = {"calibration": calibration, "precision": "int8"}
-    yield row("tensorgraft cpu", *built(subject, evaluation, device="cpu", **options))
-    if resolve("auto").gpu:
-        yield row("tensorgraft cuda", *built(subject, evaluation, device="cuda", **options))
-    else:
-        yield row("tensorgraft cuda, simulated", *simulated(subject, evaluation, **options))
+    for device in ("cpu", "cuda"):
+        label, outputs, summary = answers(
+            subject, evaluation, device, calibration=calibration, precision="int8"
+        )
+        yield row(f"tensorgraft {label}", outputs[:1], summary)
+    if not peers:
+        return
     yield row("ONNX Runtime, defaults", by_peer(cpu_peers.ort_int8))
     yield row("ONNX Runtime, per-channel unsigned", by_peer(cpu_peers.ort_int8_qdq))
     if cpu_peers.has_openvino():
@@ -114,6 +125,7 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", default=MODELS, help="timm names, or ONNX files with an input 'x'"
     )
+    parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
@@ -124,7 +136,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in args.models:
             subject = Subject(name, Path(folder), CROP, pretrained=True)
-            for row in measure(subject, calibration, evaluation):
+            for row in measure(subject, calibration, evaluation, args.peers):
                 print(*cells(row), sep="  ", file=sys.stderr, flush=True)  # progress, on a run of minutes
                 rows.append(row)
     if args.json:

@@ -17,15 +17,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import tensorgraft as tg
-from tensorgraft.runtime.device import resolve
 from tensorgraft.summary import table
 
-from accuracy import simulated, split
+from accuracy import answers, split
 from pretrained import MODELS, SENTENCES
 from subjects import Batch, Subject
 
 ENGINES = ("cuda:auto", "cuda:int8", "cuda:fp8", "cpu:int8")
+
+
+def sentences(folder: Path) -> list[str]:
+    return [line.split("\t")[0] for line in (folder / "sst2.tsv").read_text().splitlines()[1:]]
 
 
 def data(name: str, folder: Path) -> tuple[list[Batch], list[Batch]]:
@@ -33,8 +35,7 @@ def data(name: str, folder: Path) -> tuple[list[Batch], list[Batch]]:
     if name.startswith("vit"):
         calibration, evaluation = map(MODELS[name].pixels, split(folder / "images"))
         return calibration, evaluation
-    sentences = [line.split("\t")[0] for line in (folder / "sst2.tsv").read_text().splitlines()[1:]]
-    return MODELS[name].tokenised(SENTENCES), MODELS[name].tokenised(sentences)
+    return MODELS[name].tokenised(SENTENCES), MODELS[name].tokenised(sentences(folder))
 
 
 def similarity(batches: Sequence[Batch], expected: NDArray[Any], actual: NDArray[Any]) -> str:
@@ -50,21 +51,17 @@ def similarity(batches: Sequence[Batch], expected: NDArray[Any], actual: NDArray
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, ...]]:
     calibration, evaluation = data(name, args.data)
     subject = Subject(str(MODELS[name].onnx(folder / f"{name}.onnx", calibration[0])), folder, 0)
-    if not (answers := folder / f"{name}.npy").exists():
+    if not (expected := folder / f"{name}.npy").exists():
         session = subject.session()
-        np.save(answers, np.concatenate([session.run(None, batch)[0] for batch in evaluation]))
+        np.save(expected, np.concatenate([session.run(None, batch)[0] for batch in evaluation]))
         del session
     for device, precision in (engine.split(":") for engine in args.engines):
         start, options = time.process_time(), {"calibration": calibration, "precision": precision}
-        if device == "cuda" and not resolve("auto").gpu:
-            device, (outputs, summary) = "cuda, simulated", simulated(subject, evaluation, **options)
-        else:
-            with tg.compile(subject.onnx, device=device, **options) as engine:
-                outputs, summary = [next(iter(engine.run(x).values())) for x in evaluation], engine.summary()
+        device, outputs, summary = answers(subject, evaluation, device, **options)
         yield (
             name,
             f"{device}, {precision}",
-            similarity(evaluation, np.load(answers), np.concatenate(outputs)),
+            similarity(evaluation, np.load(expected), outputs[0]),
             ", ".join(f"{kind} {share:.1%}" for kind, share in summary.mac_fraction.items()),
             f"{summary.check.scores[0].error:.4f}, {len(summary.check.raised)} raised",
             f"{time.process_time() - start:.0f} s",

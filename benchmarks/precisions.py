@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from transformers import AutoTokenizer
 
-from accuracy import read, simulated, split
+from accuracy import answers, read, split
 from encoders import REPOSITORIES
 from pretrained import BATCH, MODELS, SENTENCES, TOKENS
 from subjects import PRECISIONS, TEXT_MODELS, Batch, Subject, usual_size
@@ -40,7 +40,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in args.models:
             subject = Subject(name, Path(folder), usual_size(name), pretrained=True)
-            _, summary = simulated(subject, [], calibration=calibration(name, args.images), precision="int8")
+            data = calibration(name, args.images)
+            *_, summary = answers(subject, data[:1], "cuda", calibration=data, precision="int8")
             products = (layer for layer in summary.layers if layer.macs)
             recorded[f"{name} int8"] = {x.name: x.precision for x in products if x.precision != "int8"}
             print(name, summary.mac_fraction)

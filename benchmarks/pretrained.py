@@ -22,19 +22,20 @@ SENTENCES = Path(__file__).with_name("sentences.txt").read_text().splitlines()
 class Pretrained:
     repository: str
     kind: str  # a class of transformers
-    output: str
+    outputs: str  # their names, with spaces between
 
     def onnx(self, path: Path, example: Batch) -> Path:
         """The file at `path`, which is exported unless it is there."""
         if not path.exists():
-            model = _Plain(getattr(transformers, self.kind).from_pretrained(self.repository), self.output)
+            model = _Plain(getattr(transformers, self.kind).from_pretrained(self.repository), self.outputs)
             free = {
                 name: {0: "batch"} | ({1: "tokens"} if x.ndim == 2 else {}) for name, x in example.items()
             }
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
                 torch.onnx.export(
                     model.eval(), ({name: torch.from_numpy(x) for name, x in example.items()}, {}), path,
-                    input_names=[*example], output_names=[self.output], dynamic_axes=free, dynamo=False,
+                    input_names=[*example], output_names=self.outputs.split(),
+                    dynamic_axes=free, dynamo=False,
                 )  # fmt: skip
         return path
 
@@ -58,12 +59,13 @@ class Pretrained:
 
 
 class _Plain(torch.nn.Module):
-    def __init__(self, model: Any, output: str) -> None:
+    def __init__(self, model: Any, outputs: str) -> None:
         super().__init__()
-        self.model, self.output = model, output
+        self.model, self.outputs = model, outputs.split()
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> Any:
-        return self.model(**inputs)[self.output]
+        results = self.model(**inputs)
+        return tuple(results[name] for name in self.outputs)
 
 
 MODELS = {

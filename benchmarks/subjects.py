@@ -42,7 +42,9 @@ class Subject:
     @property
     def calibration(self) -> Path:
         """Statistics of `calibration_data`."""
-        return self._made("tgc", lambda path: tg.calibrate(self.onnx, self.calibration_data()).save(path))
+        return self._made(
+            "tgc", lambda path: tg.calibrate(self.onnx, self.calibration_data(), check=False).save(path)
+        )
 
     def module(self) -> Any:
         """The model in PyTorch."""

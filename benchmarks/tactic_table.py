@@ -28,7 +28,7 @@ def storages(model: Path, precisions: list[str]) -> list[Storage]:
     host = tg.compile(model, device="cpu")
     random = np.random.default_rng(0)
     noise = {spec.name: random.normal(size=(32, *spec.shape[1:])).astype(spec.dtype) for spec in host.inputs}
-    recipe = replace(host.recipe, scales=tg.calibrate(model, [noise]))
+    recipe = replace(host.recipe, scales=tg.calibrate(model, [noise], check=False))
     cut = outline(
         recipe.model,
         recipe.options,

@@ -80,12 +80,24 @@ def main() -> None:
     for name in baselines:
         print(f"Speed-up: {times[name] / times['engine']:.1f}x against {name} ({times[name]:.3g} ms)")
 
-    batches = np.split(evaluation, CROPS // BATCH)
-    expected = np.concatenate([session.run(None, {"images": images})[0] for images in batches])
-    actual = np.concatenate([engine(images) for images in batches])
-    same = expected.argmax(1) == actual.argmax(1)
+    def logits(
+        run: Callable[[NDArray[np.float32]], NDArray[np.float32]], images: NDArray[np.float32]
+    ) -> NDArray[np.float32]:
+        return np.concatenate([run(some) for some in np.split(images, CROPS // BATCH)])
+
+    def in_float(images: NDArray[np.float32]) -> NDArray[np.float32]:
+        return session.run(None, {"images": images})[0]
+
+    # Bricks and grass are in none of the model's classes, and its answer for them is a toss-up.
+    expected = logits(in_float, evaluation)
+    sure = np.exp(expected).max(1) > np.exp(expected).sum(1) / 2
+    same = expected.argmax(1) == logits(engine, evaluation).argmax(1)
+    steady = expected.argmax(1) == logits(in_float, np.roll(evaluation, 1, axis=3)).argmax(1)
     print(
-        f"Agreement: the float model's top class on {same.sum()} of {CROPS} other crops ({same.mean():.1%})"
+        f"Agreement: the float model's top class on {same[sure].sum()} of the {sure.sum()} other crops of "
+        f"which it is over 50% sure ({same[sure].mean():.1%})\n"
+        f"With its guesses too: {same.sum()} of {CROPS} ({same.mean():.1%}). The float model agrees with "
+        f"itself on {steady.mean():.1%} when they move by one pixel."
     )
 
 

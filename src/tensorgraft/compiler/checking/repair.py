@@ -6,7 +6,7 @@ Rounding errors of different layers are independent, so their squares, called ha
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ _MOST_GUESSES = 3  # before bisection takes over
 
 
 def by_role(
-    priors: Mapping[T, float], roles: Mapping[T, Hashable], harm: Callable[[Sequence[T]], float]
+    priors: Mapping[T, float], roles: Mapping[T, object], harm: Callable[[Sequence[T]], float]
 ) -> dict[T, float]:
     """Better guesses: those of the commonest roles are scaled to the harm that one trial finds for each."""
     common = [role for role, count in Counter(roles.values()).most_common(_MOST_ROLES) if count >= _REPEATED]

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate
@@ -133,7 +133,7 @@ def _trial_work(program: Program, layer: Layer) -> int:
     return _RANKING_SAMPLES * int(program.macs(layer)) + _LOADING * weights
 
 
-def _role(program: Program, layer: Layer) -> Hashable:
+def _role(program: Program, layer: Layer) -> object:
     """What the same layer of each of a model's repeated blocks has, such as each projection to values."""
     readers = tuple((type(x), x.reads.index(layer.output)) for x in program.readers[layer.output])
     return type(layer), isinstance(layer, Conv) and layer.weight.shape, readers
