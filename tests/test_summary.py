@@ -1,6 +1,9 @@
 import json
 import math
 
+import onnx
+
+import tensorgraft as tg
 from tensorgraft.runtime.engine import codec
 from tensorgraft.summary import Check, Fallback, FusedLayer, Score, Segment, Summary
 
@@ -41,3 +44,21 @@ def test_names_cannot_drive_the_terminal():
 def test_an_error_that_is_not_finite_passes_no_tolerance():
     assert not Score("y", "metric", math.inf, math.inf).passed
     assert not Score("y", "metric", math.nan, 1).passed
+
+
+def test_a_host_node_between_segments_shows_the_bytes_that_it_moves():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18]>
+        g (float[2, 8] x) => (float[1, 1] y) {
+            a = Relu(x)
+            b = ReduceMax<keepdims=1>(a)
+            c = Sin(a)
+            d = ReduceMin<keepdims=1>(c)
+            y = Add(b, d)
+        }""")
+    options = {"exclude_ops": ["ReduceMax", "Sin"], "min_segment_size": 1, "precision": "fp32"}
+    summary = tg.compile(model, device="interpreter", **options).summary()
+    moved = {f.op: (f.bytes_to_host, f.bytes_to_device) for f in summary.fallbacks}
+    assert moved == {"ReduceMax": (64, 4), "Sin": (0, 64)}
+    assert "Bytes to host" in str(summary)
+    assert "Bytes" not in str(tg.compile(model, device="cpu", **options).summary())

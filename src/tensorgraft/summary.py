@@ -10,11 +10,17 @@ from tensorgraft.shapes.dim import BATCH
 
 @dataclass(frozen=True)
 class Fallback:
-    """A node left to the host."""
+    """A node left to the host.
+
+    The bytes are those that it takes from GPU segments and gives back to them, in a call of the usual sizes.
+    A tensor counts for the first host node that reads it.
+    """
 
     node: str
     op: str
     reason: str
+    bytes_to_host: int = 0
+    bytes_to_device: int = 0
 
 
 @dataclass(frozen=True)
@@ -130,7 +136,13 @@ class Summary:
         if layers and self.layers:
             fused = [(x.name, x.kind, x.precision, len(x.nodes), f"{x.macs:,}") for x in self.layers]
             yield table([("Layer", "Kind", "Precision", "Nodes", "MACs"), *fused])
-        if self.fallbacks:
+        if any(f.bytes_to_host or f.bytes_to_device for f in self.fallbacks):
+            copies = [
+                (f.node, f.op, f"{f.bytes_to_host:,}", f"{f.bytes_to_device:,}", f.reason)
+                for f in self.fallbacks
+            ]
+            yield table([("Host node", "Op", "Bytes to host", "Bytes to device", "Reason"), *copies])
+        elif self.fallbacks:
             yield table([("Host node", "Op", "Reason"), *((f.node, f.op, f.reason) for f in self.fallbacks)])
 
     def _facts(self) -> list[tuple[str, str]]:

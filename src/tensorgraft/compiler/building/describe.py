@@ -8,12 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.graph.macs import count_macs
+from tensorgraft.graph.nodes import reads
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.symbols import SymbolicInputs
 from tensorgraft.ir.layer import Conv, InputLayer, Layer, MatMul
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32
-from tensorgraft.partition.onnx import Part
-from tensorgraft.shapes.dim import UNBOUNDED
+from tensorgraft.partition.onnx import Part, Partition
+from tensorgraft.shapes.dim import UNBOUNDED, product, usual
 from tensorgraft.summary import Fallback, FreeSize, FusedLayer, Segment
 
 _PRECISIONS = {
@@ -91,6 +93,30 @@ def host_macs(nodes: Iterable[ir.Node]) -> Counter[str]:
     for dtype, count in count_macs(nodes).items():
         macs[precision_name(dtype.numpy().name)] += count
     return macs
+
+
+def with_copies(partition: Partition) -> tuple[Fallback, ...]:
+    """The fallbacks of a GPU build, each with the bytes that cross to the host and back because of it."""
+    segments = [part for part in partition.parts if part.compiled]
+    on_device = {value for part in segments for value in part.outputs}
+    wanted = {value for part in segments for value in part.inputs}
+    copies = {}
+    for node in (node for part in partition.parts if not part.compiled for node in part.nodes):
+        fetched = on_device.intersection(reads(node))
+        on_device -= fetched
+        copies[node.name] = {
+            "bytes_to_host": sum(map(_usual_bytes, fetched)),
+            "bytes_to_device": sum(map(_usual_bytes, wanted.intersection(node.outputs))),
+        }
+    return tuple(
+        Fallback(each.node, each.op, each.reason, **copies.get(each.node, {})) for each in partition.fallbacks
+    )
+
+
+def _usual_bytes(value: ir.Value) -> int:
+    shape = known_shape(value)
+    assert shape is not None and value.dtype is not None, "a segment's ports have known shapes"
+    return usual(product(shape)) * value.dtype.numpy().itemsize
 
 
 def mac_fraction(segments: Sequence[Segment], host: Mapping[str, int]) -> dict[str, float]:

@@ -111,7 +111,8 @@ class Recipe:
         described = tuple(describe.segment(part, self.with_tf32(p, target)) for part, p in segments)
         compiled = {node for part, _ in segments for node in part.nodes}
         host_nodes = [node for node in cut.model.graph if node not in compiled]
-        fallbacks = cut.partition.fallbacks
+        copies = segments and not cut.backend.runs_on_host
+        fallbacks = describe.with_copies(cut.partition) if copies else cut.partition.fallbacks
         if self.host_only:
             own = {fallback.node: fallback for fallback in fallbacks}
             faster = partial(Fallback, reason="the host alone is faster")

@@ -11,6 +11,7 @@ from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import graft
 from tensorgraft.compiler.request import Request
 from tensorgraft.integrations.pytorch.hosted_trace import HostedTrace
+from tensorgraft.integrations.pytorch.inductor import Compiler
 from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_traced
 from tensorgraft.integrations.pytorch.trace import share_memory, value
 from tensorgraft.integrations.pytorch.weights import Watch
@@ -20,7 +21,12 @@ class Program:
     """Answers for a trace, on the caller's device and stream."""
 
     def __init__(
-        self, division: Division, given: Sequence[torch.Tensor], request: Request, placement: Placement
+        self,
+        division: Division,
+        given: Sequence[torch.Tensor],
+        request: Request,
+        placement: Placement,
+        compiler: Compiler | None = None,
     ) -> None:
         trace, self.device = division.trace, division.operations.device
         self.holds = division.holds
@@ -33,7 +39,7 @@ class Program:
         self.placement = _near(self.device, placement)
         self.grafted = graft(HostedTrace(division), _for_types(division, request), self.placement)
         self._changed = [trace.arguments.index(node) for node in trace.changes]
-        self._code = division.code((list(trace.outputs), list(trace.changes.values())))
+        self._code = division.code((list(trace.outputs), list(trace.changes.values())), compiler)
         self._engines = self.grafted.engines
         # Nothing but an engine runs, so an answer from stale weights can be thrown away.
         self.repeatable = self.grafted.is_whole and not self._changed

@@ -46,6 +46,9 @@ assume = _required("torch:_check")  # states a fact about sizes to the tracer
 set_grad_enabled = _required("torch._C:_set_grad_enabled")  # as Dynamo records `torch.no_grad()`
 unbacked_symbols = _required("torch.fx.experimental.symbolic_shapes:free_unbacked_symbols")
 DataDependentError = _required("torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode")
+COMPILE_ERRORS = tuple(
+    _required(f"torch._dynamo.exc:{name}") for name in ("TorchDynamoException", "FailOnRecompileLimitHit")
+)
 
 # Without these, weights are compared by value on every call.
 is_copy_on_write = _optional("torch._C:_is_cow_tensor")

@@ -1,7 +1,7 @@
 """A trace divided between regions, which have an ONNX form, and PyTorch."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -16,7 +16,8 @@ from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.signature import spec
 from tensorgraft.integrations.pytorch.exporter import Exporter, Refused
-from tensorgraft.integrations.pytorch.host import host_code
+from tensorgraft.integrations.pytorch.host import HostCode, host_code
+from tensorgraft.integrations.pytorch.inductor import Compiler
 from tensorgraft.integrations.pytorch.macs import count_macs
 from tensorgraft.integrations.pytorch.operations import RETURNED_VIEW, Operations, is_random
 from tensorgraft.integrations.pytorch.probe import Probe
@@ -107,12 +108,12 @@ class Division:
     def host_macs(self, sizes: Sizes) -> Counter[str]:
         return count_macs((self.operations.nodes[index] for index in self.left()), sizes)
 
-    def code(self, wanted: Any) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+    def code(self, wanted: Any, compiler: Compiler | None = None) -> HostCode:
         def nodes(values: Sequence[ir.Value]) -> list[fx.Node]:
             return [self._translator.nodes[str(item.name)] for item in values]
 
         ports = [(nodes(model.graph.inputs), nodes(model.graph.outputs)) for model in self.cut.models]
-        return host_code(self.operations, self.cut.stages, ports, wanted)
+        return host_code(self.operations, self.cut.stages, ports, wanted, compiler)
 
     def kept_weights(self) -> list[int]:
         """The places of the arguments that the regions have copies of."""

@@ -21,6 +21,7 @@ from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError, FileError, InputError, TensorgraftError
 from tensorgraft.integrations.pytorch.dynamo import NEEDS_GRADIENTS, Capture
 from tensorgraft.integrations.pytorch.graft import Program
+from tensorgraft.integrations.pytorch.inductor import Compiler, eager, inductor
 from tensorgraft.integrations.pytorch.regions import Division
 from tensorgraft.integrations.pytorch.trace import TraceError, tensor_places, trace
 from tensorgraft.integrations.pytorch.weights import is_capturing, own_memory
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 _MOST_BUILDS = 8  # of one graph for one model, before PyTorch is left to run it
 _USERS_ERRORS = (CalibrationError, FileError, InputError)  # in the options or their data
 _PLAIN = (type(None), bool, str, os.PathLike)
+_REMAINDERS: Mapping[str, Compiler] = {"inductor": inductor, "eager": eager}
 _programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
 
 
@@ -53,9 +55,9 @@ def backend(
     capture = Capture(graph, example_inputs)
     if reason := capture.refusal():
         _leave(reason)
-        return capture.eager
+        return settings.remainder(graph)
     if capture.is_fragment and capture.operations < settings.request.min_segment_size:
-        return capture.eager
+        return settings.remainder(graph)
     return _Compiled(capture, settings).answer
 
 
@@ -78,21 +80,24 @@ class _Settings:
     request: Request
     placing: Mapping[str, Any]  # the options that are fields of `Placement`
     live_calibration: int | None  # how many samples
+    remainder: Compiler  # for what no engine runs
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "_Settings":
         asking, placing = ({f.name for f in dataclasses.fields(kind)} for kind in (Request, Placement))
-        known = sorted((asking | placing | {"live_calibration"}) - {"example_inputs", "shapes"})
+        known = sorted((asking | placing | {"live_calibration", "remainder"}) - {"example_inputs", "shapes"})
         for name in options:
             require_choice("An option", name, known)
         if (live := options.get("live_calibration")) is not None:
             require_count("live_calibration", live)
+        require_choice("remainder", remainder := options.get("remainder", "inductor"), list(_REMAINDERS))
         given = {name: options[name] for name in asking & options.keys()}
         for name in (name for name in ("calibration", "check") if not isinstance(given.get(name), _PLAIN)):
             options[name] = data = given[name] if isinstance(given[name], _Data) else _Data(given[name])
             given[name] = data.source
         request = Request(**given)
-        settings = cls(request, {name: options[name] for name in placing & options.keys()}, live)
+        placed = {name: options[name] for name in placing & options.keys()}
+        settings = cls(request, placed, live, _REMAINDERS[remainder])
         settings.placement(torch.device("cpu"))  # an option that names a missing device is an error at once
         return settings
 
@@ -134,6 +139,7 @@ class _Compiled:
 
     def __init__(self, capture: Capture, settings: _Settings) -> None:
         self._capture, self._settings = capture, settings
+        self._without_engines: Callable[..., Sequence[Any]] = settings.remainder(capture.eager)
         self._with_weights = capture.defer_weights()
         self._instances: dict[int, _Instance] = {}  # by the identity of the first weight
         self._lock = fork.safe(threading.RLock())
@@ -151,12 +157,14 @@ class _Compiled:
         arguments = capture.arguments(given)
         if capture.is_thawed(given):
             _leave(NEEDS_GRADIENTS)
-            return capture.eager(*given)
+            return self._without_engines(*given)
         if outputs is not None and program and program.is_current(arguments):
             return outputs
         with self._lock:
             instance = self._instance(capture.owner(given))
             program = self._program(instance, given)
+        if program is None and capture.signature(given) in instance.programs:  # no build is still to come
+            return self._without_engines(*given)
         if program is None or program.changes_shared_memory(arguments):
             return capture.eager(*given)
         try:
@@ -234,9 +242,10 @@ class _Compiled:
         if instance.samples:
             fitting = [batch for batch in instance.samples if division.holds(_shapes(batch))]
             request = replace(request, calibration=fitting or [inputs])
+        request = replace(request, example_inputs=inputs)
         while True:
             try:
-                return Program(division, arguments, replace(request, example_inputs=inputs), placement)
+                return Program(division, arguments, request, placement, self._settings.remainder)
             except Exception as error:
                 if (region := failed_region(error)) is None or isinstance(error, CalibrationError):
                     raise
