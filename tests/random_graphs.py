@@ -53,7 +53,7 @@ class _Graph:
         x = self.pick([*self.shapes][-3:])
         shape = self.shapes[x]
         steps = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.product]
-        steps += [self.slice, self.split, self.reduce, self.normalize]
+        steps += [self.slice, self.split, self.reduce, self.normalize, self.top_k]
         steps += [self.host] if self.unsupported else []
         steps += [self.conv, self.conv, self.conv, self.pool] if len(shape) in (3, 4, 5) else []
         if math.prod(shape) < _MOST_ELEMENTS / 4:
@@ -132,6 +132,12 @@ class _Graph:
         axes = sorted({self.axis(shape), self.axis(shape)})
         keep = self.pick([0, 1]) if len(shape) - len(axes) > self.batched else 1
         return self.b.op(f"Reduce{self.pick(_REDUCTIONS)}", x, axes, keepdims=keep)
+
+    def top_k(self, x, shape):
+        axis = self.axis(shape)
+        k = self.pick(range(1, min(shape[axis], 4) + 1))
+        few_rows = math.prod(shape) <= 12 * shape[axis]  # the interpreter takes long over each
+        return self.b.op("TopK", x, [k], axis=axis, outputs=2)[0] if few_rows else self.unary(x, shape)
 
     def normalize(self, x, shape):
         # The large epsilon keeps equal values from becoming amplified rounding errors.

@@ -13,8 +13,8 @@ def test_the_public_names_are_these():
     assert dir(tg) == [
         *("AccuracyError", "Calibration", "CalibrationError", "DeviceError", "Engine", "FileError"),
         *("InputError", "LiveCalibration", "ModelError", "OutOfMemoryError", "Preprocessing", "Summary"),
-        *("TensorgraftError", "calibrate", "compare", "compile", "export", "load", "ops", "report"),
-        "transfer",
+        *("TensorType", "TensorgraftError", "calibrate", "compare", "compile", "custom_op", "export", "load"),
+        *("ops", "report", "transfer"),
     ]
     assert all(getattr(tg, name) for name in tg.__all__)
     assert tg.transfer.TransferManager

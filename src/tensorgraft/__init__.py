@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from tensorgraft.compiler.compare import compare
     from tensorgraft.compiler.compile import compile
     from tensorgraft.compiler.export import export
+    from tensorgraft.custom.definition import TensorType
+    from tensorgraft.custom.registry import custom_op
     from tensorgraft.preprocessing import Preprocessing
     from tensorgraft.quantize.calibration import Calibration
     from tensorgraft.reporting.write import report
@@ -50,10 +52,12 @@ __all__ = [
     "OutOfMemoryError",
     "Preprocessing",
     "Summary",
+    "TensorType",
     "TensorgraftError",
     "calibrate",
     "compare",
     "compile",
+    "custom_op",
     "export",
     "load",
     "ops",
@@ -68,9 +72,11 @@ _HOMES = {
     "LiveCalibration": "compiler.calibrate",
     "Preprocessing": "preprocessing",
     "Summary": "summary",
+    "TensorType": "custom.definition",
     "calibrate": "compiler.calibrate",
     "compare": "compiler.compare",
     "compile": "compiler.compile",
+    "custom_op": "custom.registry",
     "export": "compiler.export",
     "load": "runtime.engine.file",
     "report": "reporting.write",

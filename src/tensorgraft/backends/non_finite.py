@@ -12,7 +12,19 @@ from dataclasses import dataclass
 
 from tensorgraft.ir.batch import separate_samples
 from tensorgraft.ir.expression import Apply, Constant, Expression, Load, Result, walk
-from tensorgraft.ir.layer import Composite, Concat, Conv, Copy, Layer, MatMul, Pointwise, Reduce, Resample
+from tensorgraft.ir.layer import (
+    Composite,
+    Concat,
+    Conv,
+    Copy,
+    ExtraOutput,
+    Layer,
+    MatMul,
+    Opaque,
+    Pointwise,
+    Reduce,
+    Resample,
+)
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor
 from tensorgraft.shapes.dim import Dim, Dims, all_fixed, is_free, product, quotient
@@ -122,12 +134,15 @@ def _poisonable(program: Program, output: str) -> set[str]:
             continue
         tail.add(name)
         layer = program.writer[name]
-        passes_on = isinstance(layer, Pointwise | Copy | Resample | Concat | Reduce | Composite)
+        passes_on = isinstance(
+            layer, Pointwise | Copy | Resample | Concat | Reduce | Composite | Opaque | ExtraOutput
+        )
         if not passes_on or any(tensors[read].encoding for read in layer.reads):
             starts.add(name)
         pending += [read for read in (layer.reads if passes_on else ()) if not tensors[read].encoding]
     nodes = (node for name in tail for node in walk(program.writer[name].epilogue))
     compares = any(isinstance(node, Apply) and node.operator in _COMPARISONS for node in nodes)
+    compares |= any(isinstance(program.writer[name], Opaque) for name in tail)  # which has no epilogue
     return starts if compares or not all(is_real(tensors[name]) for name in tail) else {output}
 
 
@@ -150,6 +165,8 @@ def _mixes_first_axis(layer: Layer, shape: Dims) -> bool:
             return True
         case Composite(steps=steps):
             return any(_mixes_first_axis(step, steps.tensors[step.output].shape) for step in steps.layers)
+        case Opaque():
+            return True
         case Resample(axes=axes):
             return axes[0] is not None
         case Concat(axis=axis):

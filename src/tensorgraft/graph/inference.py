@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx.shape_inference import InferenceError
 
 from tensorgraft.errors import ModelError
-from tensorgraft.graph import traits
+from tensorgraft.graph import custom_nodes, traits
 from tensorgraft.graph.nodes import bodies, reads, standard_op, writes
 from tensorgraft.graph.serialise import extract
 from tensorgraft.graph.shapes import FreeDim
@@ -17,6 +17,7 @@ from tensorgraft.runtime import host
 _RIGHT_CEIL_MODE = 22  # earlier opsets count a window that no runtime computes
 # Their other inputs must broadcast to the first, which ONNX does not check.
 _ONE_WAY = ("LayerNormalization", "PRelu", "RMSNormalization")
+_HOSTS_DOMAINS = "ai.onnx", "com.microsoft", "com.ms"
 _SMALL = 1024  # inference reads shapes, axes and scales from constants, never weights
 
 
@@ -25,6 +26,9 @@ def infer(model: ir.Model, node: ir.Node) -> None:
         raise invalid(node, "its weights do not broadcast to its input")
     for value in node.outputs:
         value.type = value.shape = None
+    if operator := custom_nodes.operator_of(node):
+        custom_nodes.infer(node, operator)
+        return
     try:
         types = _ask_onnx(model, node)
     except (onnx.defs.SchemaError, onnx.checker.ValidationError, InferenceError):
@@ -110,6 +114,11 @@ def _ask_host(model: ir.Model, node: ir.Node) -> dict[str | None, onnx.TypeProto
     try:
         outputs = host.session(extract(model, [node], inputs, writes(node)), optimise=False).get_outputs()
     except ModelError as error:
+        if node.domain and not node.domain.startswith(_HOSTS_DOMAINS):
+            raise ModelError(
+                f"Node '{node.name}' is {node.domain}::{node.op_type}, an operator that ONNX Runtime lacks. "
+                "Add it with tensorgraft.custom_op first."
+            ) from error
         raise invalid(node, error.__cause__ or error) from error
     # It reports an unknown rank as an empty shape, and repeats what a body declares.
     return {out.name: _parse_type(out.type, None if bodies(node) else out.shape or None) for out in outputs}

@@ -305,6 +305,15 @@ def _gather(node: ir.Node, dims: Sizes) -> None:
         assume_at_most(max(int(places.max()) + 1, -int(places.min())), size, _needs(node))
 
 
+def _top_k(node: ir.Node, dims: Sizes) -> Sizes | None:
+    axis = node.attributes.get_int("axis", -1)
+    (k,), size = _vector(node, 1) or [None], dims[axis]
+    if k is not None and size is not None:
+        assume_at_most(k, size, _needs(node))
+    dims[axis] = k
+    return dims
+
+
 def _window(node: ir.Node, dims: Sizes) -> Sizes | None:
     attributes, kernel = node.attributes, kernel_of(node)
     if kernel is None or len(dims) != len(kernel) + 2:
@@ -375,4 +384,5 @@ _RULES: dict[str | None, Rule] = {
     "Slice": _slice,
     "Squeeze": _squeeze,
     "Tile": _tile,
+    "TopK": _top_k,
 }

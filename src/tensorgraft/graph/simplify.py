@@ -70,6 +70,8 @@ def _prepare(model: ir.Model, editor: Editor, node: ir.Node) -> None:
     elif op == "Gather":
         skip_wrapping(node)
         broadcasts.look_up_once(editor, node)
+    elif op == "TopK" and not node.attributes.get_int("sorted", 1):
+        del node.attributes["sorted"]  # any order will do, and the host must give the one that a GPU does
     elif op == "Einsum":
         einsum_as_matmul(editor, node)
     elif traits.has(node, Trait.ELEMENTWISE):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tensorgraft.ir.axes import Strided
 from tensorgraft.ir.expression import Constant, Count, walk
-from tensorgraft.ir.layer import Composite, Concat, Copy, Iota, Layer, MatMul, Reduce, Resample, Take
+from tensorgraft.ir.layer import Composite, Concat, Copy, Iota, Layer, MatMul, Opaque, Reduce, Resample, Take
 from tensorgraft.ir.program import Program
 from tensorgraft.shapes.dim import BATCH, Dim, Expr, content, quotient, symbols_of
 
@@ -36,7 +36,7 @@ def separate_samples(program: Program) -> Expr | None:
                 return first == 0
             case Resample(axes=(first_axis, *_)):
                 return first_axis is None or (isinstance(first_axis, Strided) and reads[0][0] == 1)
-            case Concat(axis=0) | Iota() | Reduce(axes=range(start=0)):
+            case Concat(axis=0) | Iota() | Opaque() | Reduce(axes=range(start=0)):
                 return False
             case MatMul():
                 return len(shape) > 2 or not uses(program.tensors[layer.right].shape[0])

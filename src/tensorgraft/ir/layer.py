@@ -17,6 +17,8 @@ from tensorgraft.ir.tensor import Tensor
 from tensorgraft.shapes.dim import Dims
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from tensorgraft.ir.program import Program
 
 
@@ -300,9 +302,38 @@ class Composite(InputLayer):
     order: tuple[int, ...]  # in which both tensors hold the axes of the node's input and output
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Opaque(Layer):
+    """An ONNX node that one kernel runs whole. It has no epilogue, and its output is the node's first.
+
+    Its tensors are contiguous, and keep the model's types and axis order.
+    """
+
+    node: "ir.Node"
+    inputs: tuple[str | None, ...]  # for each of the node's; None for a constant, or one that is left out
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, self.inputs)))
+
+    @property
+    def constants(self) -> list[NDArray[Any] | None]:
+        """For each of the node's inputs, its value if it is a constant."""
+        return [
+            None if x is None or x.const_value is None else x.const_value.numpy() for x in self.node.inputs
+        ]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExtraOutput(InputLayer):
+    """Another output of the `Opaque` layer that writes `input`, whose kernel writes this one too."""
+
+    index: int
+
+
 Kind = (
     Attention | Composite | Concat | Conv | Copy | Iota | Lookup | MatMul | Normalise | Pointwise | Pool
-    | Reduce | Resample | Take
+    | Reduce | Resample | Take | Opaque | ExtraOutput
 )  # fmt: skip
 
 

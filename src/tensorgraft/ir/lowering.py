@@ -6,7 +6,8 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from tensorgraft.graph import traits
-from tensorgraft.graph.nodes import reads
+from tensorgraft.graph.custom_nodes import operator_of
+from tensorgraft.graph.nodes import is_needed, reads
 from tensorgraft.graph.shapes import held_sizes
 from tensorgraft.ir.operators import (  # noqa: F401  they fill the table
     attention,
@@ -16,6 +17,7 @@ from tensorgraft.ir.operators import (  # noqa: F401  they fill the table
     logic,
     movement,
     normalization,
+    opaque,
     pointwise,
     products,
     reductions,
@@ -38,7 +40,9 @@ def lower(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequenc
     """The unfused program, in the model's types, for nodes in running order of which none is refused."""
     builder = ProgramBuilder(nodes, inputs)
     for node in nodes:
-        if not _is_recognised(builder, node):
+        if operator_of(node):
+            opaque.custom(builder, node)
+        elif not _is_recognised(builder, node):
             LOWERINGS[node.op_type](builder, node)
     return builder.finish(outputs)
 
@@ -59,11 +63,11 @@ def activations(node: ir.Node) -> list[ir.Value]:
 
 def refusal(node: ir.Node) -> str | None:
     """Why the node must stay with the host, or None if it can be lowered."""
-    if node.domain or node.op_type not in LOWERINGS:
+    if (node.domain or node.op_type not in LOWERINGS) and not operator_of(node):
         return "unsupported operator"
     if held_sizes(node.outputs[0]) is not None or pointwise.from_sizes(node.outputs[0]):
         return "it computes with shapes for another node of the host"
-    outputs = node.outputs if node.op_type == "Split" else node.outputs[:1]
+    outputs = node.outputs if node.op_type == "Split" or opaque.is_opaque(node) else node.outputs[:1]
     for extra in node.outputs[len(outputs) :]:
         if extra.uses() or extra.is_graph_output():
             return f"its extra output '{extra.name}' is used"
@@ -74,10 +78,10 @@ def refusal(node: ir.Node) -> str | None:
         pixels = value.dtype == ir.DataType.UINT8 and value in inputs and node.op_type in ("Cast", "Expand")
         if value.dtype not in _TYPES and not pixels:
             return f"'{value.name}' has type {value.dtype.name.lower()}"
-    if (large := integers.inexact(node)) and large.dtype:
+    if not opaque.is_opaque(node) and (large := integers.inexact(node)) and large.dtype:
         return f"'{large.name}' has type {large.dtype.name.lower()}, and float32 may not compute it exactly"
     try:
-        lower([node], inputs, outputs)
+        lower([node], inputs, [x for x in outputs if is_needed(x)] or outputs[:1])
     except (Unsupported, NotFixed) as reason:
         return str(reason)
     return None
@@ -87,7 +91,7 @@ def sizes_to_fix(node: ir.Node) -> frozenset[Symbol]:
     """The symbols that keep a node from being lowered, if that is what does."""
     try:
         with suppress(Unsupported):
-            if not node.domain and node.op_type in LOWERINGS:
+            if (not node.domain and node.op_type in LOWERINGS) or operator_of(node):
                 lower([node], activations(node), node.outputs[:1])
     except NotFixed as error:
         return symbols_of(error.dim)

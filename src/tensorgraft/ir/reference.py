@@ -11,8 +11,10 @@ from dataclasses import replace
 from typing import Any, assert_never
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensorgraft.graph.serialise import extract
 from tensorgraft.ir import tables
 from tensorgraft.ir.axes import AxisMap, Strided, Taps
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Operator, fold
@@ -22,11 +24,13 @@ from tensorgraft.ir.layer import (
     Concat,
     Conv,
     Copy,
+    ExtraOutput,
     Iota,
     Layer,
     Lookup,
     MatMul,
     Normalise,
+    Opaque,
     Pointwise,
     Pool,
     Reduce,
@@ -37,6 +41,7 @@ from tensorgraft.ir.layer import (
 )
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8, Tensor
+from tensorgraft.runtime import host
 from tensorgraft.shapes import dim
 from tensorgraft.shapes.dim import Expr, Symbol, Values, all_fixed, content, fixed, shape_at
 
@@ -114,8 +119,31 @@ def trace(program: Program, inputs: Sequence[Array], sizes: Values | None = None
     stored = dict(zip(program.inputs, inputs, strict=True))
     sizes = measured(program, inputs) if sizes is None else sizes
     for layer in program.layers:
-        stored[layer.output] = run_layer(layer, program.tensors, stored, sizes)
+        if isinstance(layer, Opaque):
+            results = _run_node(layer, stored)
+            extras = (x for x in program.readers[layer.output] if isinstance(x, ExtraOutput))
+            for name, index in ((layer.output, 0), *((x.output, x.index) for x in extras)):
+                stored[name] = results[index].reshape(shape_at(program.tensors[name].shape, sizes))
+        else:
+            stored[layer.output] = run_layer(layer, program.tensors, stored, sizes)
     return stored
+
+
+def _run_node(layer: Opaque, stored: Mapping[str, Array]) -> list[Array]:
+    """An opaque layer means what the host computes for its node."""
+    node, arrays = (
+        layer.node,
+        [stored[x] if x else c for x, c in zip(layer.inputs, layer.constants, strict=True)],
+    )
+    assert node.graph is not None
+    feeds = {
+        str(x.name): a for x, a in zip(node.inputs, arrays, strict=True) if x is not None and a is not None
+    }
+    inputs = [ir.val(name, ir.DataType.from_numpy(array.dtype)) for name, array in feeds.items()]
+    model = ir.Model(ir.Graph([], [], nodes=[], opset_imports=dict(node.graph.opset_imports)), ir_version=10)
+    given = [value for value in inputs if value.name not in node.graph.initializers]
+    part = extract(model, [node], given, node.outputs)
+    return host.run(host.session(part, optimise=False), {name: feeds[name] for name in part.inputs})
 
 
 def measured(program: Program, inputs: Sequence[Array]) -> dict[str, int]:
@@ -175,6 +203,10 @@ def run_layer(
             result = np.take_along_axis(real[known.input], over(known.places, shape).astype(np.intp), -1)
         case Iota():
             result = np.arange(shape[0], dtype=np.float32)
+        case ExtraOutput():
+            return stored[layer.output]
+        case Opaque():
+            return _run_node(known, stored)[0]
         case Composite(steps=steps):
             inner = trace(steps, [encode(real[known.input], steps.tensors[steps.inputs[0]])], sizes)
             result = inner[steps.outputs[0]].astype(np.float32)

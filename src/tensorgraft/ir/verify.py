@@ -11,11 +11,13 @@ from tensorgraft.ir.layer import (
     Concat,
     Conv,
     Copy,
+    ExtraOutput,
     Iota,
     Layer,
     Lookup,
     MatMul,
     Normalise,
+    Opaque,
     Pointwise,
     Pool,
     Reduce,
@@ -122,6 +124,10 @@ def _follows(program: Program, layer: Layer, shape: Dims) -> bool:
             return len(shape) == 1
         case Normalise():
             return not is_free(output.channels)
+        case Opaque():
+            return isinstance(layer.epilogue, Result)
+        case ExtraOutput():
+            return isinstance(layer.epilogue, Result) and isinstance(program.writer[known.input], Opaque)
         case Pointwise() | Composite():
             return True
         case _:

@@ -21,11 +21,13 @@ from tensorgraft.ir.layer import (
     Composite,
     Concat,
     Conv,
+    ExtraOutput,
     Iota,
     Layer,
     Lookup,
     MatMul,
     Normalise,
+    Opaque,
     Pointwise,
     Pool,
     Reduce,
@@ -120,16 +122,19 @@ def assign_types(
         if wanted[name] == FLOAT16 and precisions.default in EIGHT_BITS and _overflows(tensor, scales):
             wanted[name] = FLOAT32
     tensors = dict(program.tensors)
+    opaque = (layer for layer in program.layers if isinstance(layer, Opaque | ExtraOutput))
+    kept = {name for layer in opaque for name in (layer.output, *layer.reads)}
     for group in groups:
         dtype = _widest(wanted[name] for name in group)
         for name in group:
-            if tensors[name].dtype.kind == "i":  # they may be indices
+            if tensors[name].dtype.kind == "i" or name in kept:  # integers may be indices
                 continue
             if name in beside_product or (dtype == INT8 and scheme.integer_operators):
                 tensors[name] = replace(tensors[name], dtype=dtype)
+    settled = beside_product | kept
     for layer in program.layers:
         name = layer.output
-        if passes_values(layer) and name in alone and name not in beside_product:
+        if passes_values(layer) and name in alone and name not in settled:
             tensors[name] = _as_narrow_as(tensors[name], [tensors[source] for source in layer.reads])
     return _with_conversions(replace(program, tensors=tensors), computing)
 
@@ -163,6 +168,8 @@ def _layer_types(
                 dtype = FLOAT32 if _overflows(held[0], scales) else spare
             if dtype == FLOAT16 and max(layer.weight.max(), -layer.weight.min()) > FLOAT16_MAX:
                 dtype = own
+        elif isinstance(layer, Opaque | ExtraOutput):
+            dtype = own
         elif dtype == FLOAT8 or (dtype == INT8 and not _takes_int8(program, layer, scheme)):
             dtype = spare
         types[layer] = dtype

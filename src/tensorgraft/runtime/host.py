@@ -6,16 +6,20 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from tensorgraft.custom import registry
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.runtime import cpus, dlpack, fork
 from tensorgraft.runtime.variant import HostModel
+
+if TYPE_CHECKING:
+    from tensorgraft.runtime.custom_nodes import Chain
 
 # What its messages say of its own source code
 _INTERNALS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/onnxruntime_src/.*? was false\. ")
@@ -59,11 +63,28 @@ class Session:
             self._native, self._runs = None, []
 
 
-run = Session.run
+class ChainedSession(Session):
+    """For a model with custom operators. It has no one `native` session."""
+
+    def __init__(self, chain: "Chain") -> None:
+        self._chain = chain
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
+        return self._chain.run(feeds, outputs)
+
+
+def run(session: Session, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
+    return session.run(feeds, outputs)
 
 
 def session(model: HostModel | bytes, *, optimise: bool = True, trace: Path | None = None) -> Session:
     """Given a `trace` file, it writes the graph that it runs there, and each node's time beside it."""
+    whole = HostModel((), (), model) if isinstance(model, bytes) else model
+    if any(name.encode() in whole.onnx for name in {operator.name for operator in registry.registered()}):
+        from tensorgraft.runtime.custom_nodes import split  # other engines run without the onnx package
+
+        if chain := split(whole, lambda part: Session(partial(_create, part, optimise, None)).run):
+            return ChainedSession(chain)
     return Session(partial(_create, model, optimise, trace))
 
 
@@ -89,7 +110,8 @@ def _create(model: HostModel | bytes, optimise: bool, trace: Path | None) -> ort
             )
         return ort.InferenceSession(onnx, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its exception types share no other base
-        raise ModelError(f"ONNX Runtime cannot load the model: {error}") from error
+        advice = " Add it with tensorgraft.custom_op." if "not a registered function/op" in str(error) else ""
+        raise ModelError(f"ONNX Runtime cannot load the model: {error}{advice}") from error
 
 
 def _run(session: ort.InferenceSession, feeds: Mapping[str, Any], outputs: Sequence[str] | None) -> list[Any]:

@@ -30,6 +30,9 @@ def profile(
     with TemporaryDirectory(prefix="tensorgraft-") as folder:
         session = host.session(model, trace=Path(folder, "graph.onnx"))
         run = partial(host.run, session, feeds, model.outputs)
+        if isinstance(session, host.ChainedSession):
+            results, whole = run(), statistics.median(_microseconds(run, seconds))
+            return [KernelTime("nodes with custom operators", "", whole)], whole, results
         try:
             results = run()
             runs = 1 + len(_microseconds(run, seconds / 2))

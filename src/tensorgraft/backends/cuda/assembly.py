@@ -178,9 +178,10 @@ def _schedule(
 def _place(storage: Storage, jobs: Sequence[Job], at: Values) -> tuple[dict[str, Dim], Dim]:
     """Each buffer's offset in the arena, and the arena's size."""
     uses: dict[str, list[int]] = {}
+    outside = {*storage.program.inputs, *storage.program.outputs}
     for step, job in enumerate(jobs):
         for leaf in pointers(job.arguments):
-            if isinstance(leaf, Stored) and leaf.buffer not in storage.ports:
+            if isinstance(leaf, Stored) and leaf.buffer not in outside:
                 uses.setdefault(leaf.buffer, []).append(step)
 
     # An output overwrites an input that nothing reads later, which halves their footprint in L2.
@@ -189,6 +190,7 @@ def _place(storage: Storage, jobs: Sequence[Job], at: Values) -> tuple[dict[str,
         for written, read in job.in_place:
             new, old = written.buffer, read.buffer
             alone = all(name in uses and len(storage.aliases.buffers[name]) == 1 for name in (new, old))
+            alone &= new not in storage.ports and old not in storage.ports  # their pitches may differ
             if alone and written.dtype == read.dtype and [use for use in uses[old] if use >= step] == [step]:
                 home[new] = home[old]
 

@@ -115,7 +115,7 @@ def candidates(
         return expected[key]
 
     for position, jobs in enumerate(starts):
-        for job in jobs:
+        for job in (job for job in jobs if job.timed):
             plain = [offered[0] for offered in starts[position : position + len(job.layers)]]
             limit = _SLOW_HOPELESS if job.slow_to_compile else _HOPELESS
             yield job, [n for n in points if time(job, n) <= limit * sum(time(p, n) for p in plain)]

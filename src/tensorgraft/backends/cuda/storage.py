@@ -1,12 +1,14 @@
 """How a program's tensors lie in GPU memory.
 
-Ports are dense. The rows of every other tensor are padded to 16 bytes, so that loads are aligned. Padding
-meets weights of zero, so in a float tensor it has to be finite: its writer clears it.
+Ports, the program's and its opaque layers', are dense. The rows of every other tensor are padded to 16 bytes,
+so that loads are aligned. Padding meets weights of zero, so in a float tensor it has to be finite: its writer
+clears it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
 from tensorgraft.backends.non_finite import Check
 from tensorgraft.ir.expression import constant, loads
-from tensorgraft.ir.layer import Conv, Copy, Pointwise
+from tensorgraft.ir.layer import Conv, Copy, ExtraOutput, Opaque, Pointwise
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor, unused_name
 from tensorgraft.shapes.dim import Dim, maximum, product
@@ -53,11 +55,24 @@ class Storage:
         # For each check for NaN and infinity, the tensor of its flags.
         self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
         self.program = program = _with_flags(program, self.flags)
-        self.ports = program.inputs + program.outputs
+        whole = [layer for layer in program.layers if isinstance(layer, Opaque | ExtraOutput)]
+        self.ports = (
+            *program.inputs,
+            *program.outputs,
+            *(x for each in whole for x in (each.output, *each.reads)),
+        )
         self.space_to_depth = {
             name: cells for name in program.writer if (cells := self._space_to_depth(name))
         }
         self.aliases = aliases.find(program, apart={*self.ports, *self.space_to_depth})
+        self.aliases.free |= {layer.output for layer in whole if isinstance(layer, ExtraOutput)}
+
+    def scratch(self, elements: Dim, dtype: np.dtype[Any]) -> Stored:
+        """A new buffer in the arena, for one launch alone."""
+        tensors = cast(dict[str, Tensor], self.program.tensors)  # a copy, made by `_with_flags`
+        name = unused_name(f"scratch {len(tensors)}", tensors)
+        tensors[name], self.aliases.buffers[name] = Tensor((elements,), dtype, None), {name: 0}
+        return self.pointer(name)
 
     @staticmethod
     def size(value: Dim) -> int | Number:

@@ -34,6 +34,16 @@ class Nodes:
         self.nodes.append(node)
         return node.outputs[0]
 
+    def like(self, node: ir.Node, operands: Sequence[Operand]) -> Sequence[ir.Value]:
+        """All outputs of a copy of the node that reads these operands."""
+        self(node.op_type, *operands, domain=node.domain)
+        copy = self.nodes[-1]
+        copy.attributes.update(node.attributes)
+        copy.resize_outputs(len(node.outputs))
+        for value in copy.outputs[1:]:
+            value.name = self.names.fresh(str(copy.name))
+        return copy.outputs
+
     def constant(self, array: ArrayLike) -> ir.Value:
         name = self.names.fresh(f"{self.prefix}/constant")
         tensor = ir.Tensor(np.array(array, copy=None, order="C"), name=name)

@@ -22,11 +22,13 @@ from tensorgraft.ir.layer import (
     Concat,
     Conv,
     Copy,
+    ExtraOutput,
     Iota,
     Layer,
     Lookup,
     MatMul,
     Normalise,
+    Opaque,
     Pointwise,
     Pool,
     Reduce,
@@ -61,7 +63,10 @@ class Writer:
         """Emit every layer, and return the program's outputs."""
         for layer in self.program.layers:
             self.emit.prefix = layer.nodes[0] if layer.nodes else layer.output
-            self.stored[layer.output] = self.layer(layer)
+            if isinstance(layer, Opaque):
+                self._opaque(layer)
+            elif not isinstance(layer, ExtraOutput):
+                self.stored[layer.output] = self.layer(layer)
         return {name: self.stored[name].to(Layout.NHWC, self.emit) for name in self.program.outputs}
 
     def layer(self, layer: Layer) -> Placed:
@@ -119,6 +124,8 @@ class Writer:
                 )
             case Iota():
                 return Placed(self.emit.arange(shape[0], np.float32), shape)
+            case Opaque() | ExtraOutput():
+                raise AssertionError("they are written whole")
             case Composite():
                 return self._composite(known)
             case Pointwise() | Normalise():  # a normalisation takes a part of its epilogue, in `layer`
@@ -299,6 +306,18 @@ class Writer:
         scores = factors[0].shape[0], layer.heads, factors[0].shape[1], factors[1].shape[1]
         mask = None if layer.mask is None else epilogue.write(self.emit, layer.mask, leaf)
         return self.attend(factors, mask, layer)
+
+    def _opaque(self, layer: Opaque) -> None:
+        """The model's own node."""
+        node = layer.node
+        operands = [
+            self.stored[name].to(Layout.NHWC, self.emit) if name else array
+            for name, array in zip(layer.inputs, layer.constants, strict=True)
+        ]
+        results = self.emit.like(node, operands)
+        extras = (x for x in self.program.readers[layer.output] if isinstance(x, ExtraOutput))
+        for name, index in ((layer.output, 0), *((x.output, x.index) for x in extras)):
+            self.stored[name] = Placed(results[index], self.tensors[name].shape)
 
     def _composite(self, layer: Composite) -> Placed:
         """The model's own node, on the tensor as the model had it."""

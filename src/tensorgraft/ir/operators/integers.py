@@ -53,6 +53,9 @@ def bound(value: ir.Value, depth: int = _DEPTH) -> float:
     if ends := value_range(value) or sizes_in(value):
         return max(abs(end) for size in ends for end in dim.bounds(size))
     node = value.producer()
+    if standard_op(node) == "TopK" and node is not None and value.index() == 1:
+        shape = known_shape(operand(node, 0))
+        return dim.upper(shape[node.attributes.get_int("axis", -1)]) - 1 if shape else math.inf
     if node is None or not depth or not _is_known(node):
         return math.inf
     op, shape = node.op_type, known_shape(operand(node, 0))

@@ -11,7 +11,7 @@ from typing import TypeGuard
 
 from tensorgraft.ir.batch import separate_samples
 from tensorgraft.ir.expression import Expression, Load, apply
-from tensorgraft.ir.layer import Concat, Copy, Layer, Lookup, Pointwise, Reduce
+from tensorgraft.ir.layer import Concat, Copy, ExtraOutput, Layer, Lookup, Opaque, Pointwise, Reduce
 from tensorgraft.ir.passes.rewriting import redirected
 from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
@@ -82,7 +82,7 @@ class _Checks:
 
     def spoil(self, name: str, faults: list[Expression]) -> None:
         layer, dtype = self.writer[name], self.tensors[name].dtype
-        if isinstance(layer, Concat):  # it has no epilogue
+        if isinstance(layer, Concat | Opaque | ExtraOutput):  # it has no epilogue
             joined = self._add(replace(layer, output=self._scratch(self.tensors[name].shape)))
             self.tensors[joined] = self.tensors[name]
             self.writer |= {key: redirected(each, name, joined) for key, each in self.writer.items()}

@@ -28,6 +28,7 @@ from tensorgraft.ir.layer import (
     Lookup,
     MatMul,
     Normalise,
+    Opaque,
     Pointwise,
     Reduce,
     Resample,
@@ -62,6 +63,8 @@ def redirected(layer: Layer, old: str, new: str) -> Layer:
             )
         case InputLayer():
             layer = replace(layer, input=renamed(layer.input))
+        case Opaque():
+            layer = replace(layer, inputs=tuple(name and renamed(name) for name in layer.inputs))
         case Concat():
             layer = replace(layer, inputs=tuple(map(renamed, layer.inputs)))
         case MatMul():

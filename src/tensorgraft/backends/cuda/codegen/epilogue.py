@@ -24,11 +24,13 @@ from tensorgraft.ir.layer import (
     Concat,
     Conv,
     Copy,
+    ExtraOutput,
     Iota,
     Layer,
     Lookup,
     MatMul,
     Normalise,
+    Opaque,
     Pointwise,
     Pool,
     Reduce,
@@ -129,6 +131,8 @@ def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affi
             return f.assign("channel.to(tl.float32)"), Affine()
         case Attention() | Conv() | MatMul() | Normalise() | Pointwise() | Pool() | Reduce():
             return "result", computed  # of the kernel; a Pointwise has one if it follows a normalisation
+        case Opaque() | ExtraOutput():
+            raise AssertionError("they have no epilogue")
         case Composite():
             raise AssertionError("fusion puts a composite layer's steps in its place")
         case _:

@@ -7,12 +7,14 @@ from tensorgraft.backends.cuda.jobs import (
     attention,
     chains,
     convolutions,
+    custom,
     gates,
     matmul,
     memory_bound,
     normalisation,
     prologues,
     reductions,
+    selection,
     strips,
     sums,
     tma_gemm,
@@ -23,17 +25,20 @@ from tensorgraft.backends.cuda.jobs.fusibility import races_on_flags, sets_flags
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.graph.custom_nodes import operator_of
 from tensorgraft.ir.layer import (
     Attention,
     Composite,
     Concat,
     Conv,
     Copy,
+    ExtraOutput,
     Iota,
     Layer,
     Lookup,
     MatMul,
     Normalise,
+    Opaque,
     Pointwise,
     Pool,
     Reduce,
@@ -54,6 +59,12 @@ _FUSIONS = (
     prologues.prologues,
 )
 _MOST_FUSED = 4
+_OPAQUE = {
+    "TopK": selection.top_k,
+    "PaddedNMS": selection.padded_nms,
+    "PaddedNonZero": selection.padded_non_zero,
+    "EfficientNMS_TRT": selection.efficient_nms,
+}
 # Each takes a job, and yields alternatives for the same layers that use one architecture's features.
 _SPECIALISED = tma_gemm.tma_gemm, warp_specialised.warp_specialised
 
@@ -87,6 +98,13 @@ def _is_planar(job: Job) -> bool:
     return all(layer.window.rank == 2 for layer in job.layers if isinstance(layer, Conv | Pool))
 
 
+def _opaque(storage: Storage, layer: Opaque) -> Job:
+    operator = operator_of(layer.node)
+    if operator is not None and operator.kernel is not None:
+        return custom.custom(storage, layer, operator)
+    return _OPAQUE[layer.node.op_type](storage, layer)
+
+
 def _single(storage: Storage, layer: Layer) -> Job:
     match known := kind_of(layer):
         case Conv(depthwise=True):
@@ -107,6 +125,10 @@ def _single(storage: Storage, layer: Layer) -> Job:
             return normalisation.normalise(storage, known)
         case Pointwise() | Copy() | Resample() | Concat() | Lookup() | Take() | Iota():
             return memory_bound.pointwise(storage, known)
+        case Opaque():
+            return _opaque(storage, known)
+        case ExtraOutput():
+            raise AssertionError("it has no kernel of its own")
         case Composite():
             raise AssertionError("fusion puts a composite layer's steps in its place")
         case _:
