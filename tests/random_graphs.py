@@ -60,6 +60,7 @@ class _Graph:
             steps += [self.concat, self.concat, self.pad, self.gather]
             steps += [self.attend] if len(shape) > 1 + self.batched and shape[-2] < 30 else []
             steps += [self.transposed_conv, self.resize] if len(shape) in (4, 5) else []
+        steps += [self.recurrent] * 2 if len(shape) == 3 and shape[1] < 30 else []
         y = self.pick(steps)(x, shape)
         model = self.b.model(y)
         self.shapes[y] = models.run(model, models.feeds(model, batch=1))[y].shape
@@ -109,6 +110,14 @@ class _Graph:
         x, last = self.b.op("Tanh", x), len(shape) - 1
         keys = self.b.op("Transpose", x, perm=[*range(last - 1), last, last - 1])
         return self.b.op("MatMul", self.b.op("Softmax", self.b.op("MatMul", x, keys)), x)
+
+    def recurrent(self, x, shape):
+        (op, gates), units = self.pick([("LSTM", 4), ("GRU", 3), ("RNN", 1)]), self.pick([1, 3, 16])
+        direction, count = self.pick([("forward", 1), ("reverse", 1), ("bidirectional", 2)])
+        weights = (self.weight(count, gates * units, size) for size in (shape[2], units))
+        x = self.b.op("Transpose", x, perm=[1, 0, 2])
+        y = self.b.op(op, x, *weights, hidden_size=units, direction=direction)
+        return self.b.op("Transpose", y, perm=[2, 0, 1, 3])
 
     def conv(self, x, shape):
         kernel = [self.pick([1, 3]) for _ in shape[2:]]

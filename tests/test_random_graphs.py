@@ -37,7 +37,7 @@ def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision)
     )
     with engine:
         reasons = {f.reason for f in engine.summary().fallbacks if f.op != "CumSum"}
-        assert all("min_segment_size" in reason for reason in reasons)
+        assert all("min_segment_size" in reason or "is faster" in reason for reason in reasons)
         for inputs in (data[0], data[2]):
             found = engine.run(inputs)
             for name, expected in models.run(model, inputs).items():

@@ -52,6 +52,10 @@ class Backend(ABC):
     def require(self) -> None:  # noqa: B027  # most backends need nothing that the package does not
         """Raise `DeviceError` unless this machine has what building for the target takes."""
 
+    def declines(self, node: ir.Node) -> str | None:
+        """Why it leaves to the host a node that could be lowered, or None."""
+        return None
+
     def candidates(self) -> tuple[Precision | None, ...]:
         """What `precision="auto"` tries, from the least exact to the most. None is the model's own types."""
         return ("int8", "fp8", "fp16", None) if self.scheme.float8 else ("int8", "fp16", None)

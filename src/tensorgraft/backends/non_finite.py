@@ -22,6 +22,7 @@ from tensorgraft.ir.layer import (
     MatMul,
     Opaque,
     Pointwise,
+    Recurrent,
     Reduce,
     Resample,
 )
@@ -135,7 +136,8 @@ def _poisonable(program: Program, output: str) -> set[str]:
         tail.add(name)
         layer = program.writer[name]
         passes_on = isinstance(
-            layer, Pointwise | Copy | Resample | Concat | Reduce | Composite | Opaque | ExtraOutput
+            layer,
+            Pointwise | Copy | Resample | Concat | Recurrent | Reduce | Composite | Opaque | ExtraOutput,
         )
         if not passes_on or any(tensors[read].encoding for read in layer.reads):
             starts.add(name)

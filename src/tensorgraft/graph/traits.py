@@ -15,6 +15,7 @@ class Trait(Flag):
     WINDOWED = auto()  # it slides a window over an image, with the attributes of Conv
     POOLS = auto()
     RANDOM = auto()
+    RECURRENT = auto()
 
 
 _COMPARISONS = "Equal Greater GreaterOrEqual Less LessOrEqual"
@@ -31,6 +32,7 @@ _OPERATORS = {
     Trait.MOVES: f"{_RESHAPES} Expand Gather GatherElements Slice Split Tile Transpose",
     Trait.WINDOWED: f"{_POOLS} Conv ConvInteger QLinearConv",
     Trait.POOLS: _POOLS,
+    Trait.RECURRENT: "GRU LSTM RNN",
     Trait.RANDOM: """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
         RandomUniformLike""",
 }

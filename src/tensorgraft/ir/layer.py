@@ -262,6 +262,41 @@ class Attention(Layer):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrent(InputLayer):
+    """The steps of ONNX's LSTM, GRU or RNN, whose input is already multiplied by its weights and biased.
+
+    The input is (sequences, steps, directions * gates * units), and its type is that of the recurrent GEMM.
+    The output is (sequences, steps + `states`, directions * units) in float32: the hidden state at each step,
+    zero past a sequence's length, and then the final states. It has no epilogue.
+    """
+
+    cell: str  # the name of the ONNX operator, which also gives the order of the gates
+    weight: NDArray[Any]  # directions, gates, units, units of the previous state
+    reverse: tuple[bool, ...]  # for each direction; a forward one comes first
+    activations: tuple[str, ...]
+    # The hidden state and an LSTM's cell state, each (sequences, directions, units), or None for zeros.
+    initial: tuple[str | None, ...]
+    lengths: str | None = None
+    peepholes: NDArray[Any] | None = None  # directions, 3, units
+    # Directions, units. A GRU that has one applies its reset gate after the recurrent GEMM and this bias.
+    reset_bias: NDArray[Any] | None = None
+    clip: float | None = None
+
+    @property
+    def units(self) -> int:
+        return int(self.weight.shape[-1])
+
+    @property
+    def states(self) -> int:
+        """A GRU that resets before its GEMM gets a second one for scratch, which ends as zeros."""
+        return 2 if self.cell == "LSTM" or (self.cell == "GRU" and self.reset_bias is None) else 1
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, (self.input, *self.initial, self.lengths))))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Lookup(Layer):
     """The sum of a row from each table, chosen by an integer tensor of the output's shape less its channels.
 
@@ -333,7 +368,7 @@ class ExtraOutput(InputLayer):
 
 Kind = (
     Attention | Composite | Concat | Conv | Copy | Iota | Lookup | MatMul | Normalise | Pointwise | Pool
-    | Reduce | Resample | Take | Opaque | ExtraOutput
+    | Recurrent | Reduce | Resample | Take | Opaque | ExtraOutput
 )  # fmt: skip
 
 

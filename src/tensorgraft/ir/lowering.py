@@ -20,6 +20,7 @@ from tensorgraft.ir.operators import (  # noqa: F401  they fill the table
     opaque,
     pointwise,
     products,
+    recurrent,
     reductions,
     resize,
     selection,
@@ -68,7 +69,9 @@ def refusal(node: ir.Node) -> str | None:
     if held_sizes(node.outputs[0]) is not None or pointwise.from_sizes(node.outputs[0]):
         return "it computes with shapes for another node of the host"
     outputs = node.outputs if node.op_type == "Split" or opaque.is_opaque(node) else node.outputs[:1]
-    for extra in node.outputs[len(outputs) :]:
+    if traits.has(node, traits.Trait.RECURRENT):  # any of its outputs may be left out
+        outputs = list(filter(is_needed, node.outputs))
+    for extra in (x for x in node.outputs if x not in outputs):
         if extra.uses() or extra.is_graph_output():
             return f"its extra output '{extra.name}' is used"
     inputs = activations(node)

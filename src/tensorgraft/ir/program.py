@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensorgraft.ir.layer import Attention, Conv, Layer, MatMul
+from tensorgraft.ir.layer import Attention, Conv, Layer, MatMul, Recurrent
 from tensorgraft.ir.tensor import Tensor
 from tensorgraft.shapes.dim import Dim, per_sample, product
 
@@ -48,6 +48,8 @@ class Program:
         if isinstance(layer, Attention):
             key = self.tensors[layer.key]
             return output.rows * key.shape[1] * (key.channels + output.channels)
+        if isinstance(layer, Recurrent):
+            return self.tensors[layer.input].rows * layer.weight.size
         if isinstance(layer, Conv):
             return output.rows * layer.weight.size // math.prod(layer.window.spread)
         return 0

@@ -33,6 +33,7 @@ from tensorgraft.ir.layer import (
     Opaque,
     Pointwise,
     Pool,
+    Recurrent,
     Reduce,
     Resample,
     Take,
@@ -40,6 +41,7 @@ from tensorgraft.ir.layer import (
     kind_of,
 )
 from tensorgraft.ir.program import Program
+from tensorgraft.ir.recurrence import recur
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8, Tensor
 from tensorgraft.runtime import host
 from tensorgraft.shapes import dim
@@ -195,6 +197,8 @@ def run_layer(
         case Attention():
             scores = shape[0], known.heads, shape[1], real[known.key].shape[1]
             result = attention(known, real, None if known.mask is None else over(known.mask, scores))
+        case Recurrent():
+            result = recur(known, real)
         case Lookup():
             result = functools.reduce(
                 np.add, map(look_up, known.tables, map(stored.__getitem__, known.indices))

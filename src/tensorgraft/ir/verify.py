@@ -20,6 +20,7 @@ from tensorgraft.ir.layer import (
     Opaque,
     Pointwise,
     Pool,
+    Recurrent,
     Reduce,
     Resample,
     Take,
@@ -116,6 +117,10 @@ def _follows(program: Program, layer: Layer, shape: Dims) -> bool:
         case Attention():
             query, key, value = (tensors[name].shape for name in (known.query, known.key, known.value))
             return _same(key, (query[0], value[1], query[2])) and _same(shape, (*query[:2], value[2]))
+        case Recurrent():
+            directions, gates, units, _ = known.weight.shape
+            given = shape[0], shape[1] - known.states, directions * gates * units
+            return _same(tensors[known.input].shape, given) and shape[2] == directions * units
         case Lookup():
             return all(_same(tensors[name].shape, shape[:-1]) for name in known.indices)
         case Take():

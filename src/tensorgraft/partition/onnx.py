@@ -1,6 +1,6 @@
 """Cutting a specialised ONNX model into segments to compile and parts for ONNX Runtime."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import onnx
@@ -42,6 +42,7 @@ def partition(
     min_segment_size: int = 3,
     exclude_ops: Collection[str] = (),
     exclude_nodes: Collection[str] = (),
+    declines: Callable[[ir.Node], str | None] = lambda node: None,
 ) -> Partition:
     nodes = list(model.graph)
     reasons = exclusions(model, exclude_ops, exclude_nodes)
@@ -49,7 +50,7 @@ def partition(
     writer = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     dag = []
     for node, values in zip(nodes, operands, strict=True):
-        if node not in reasons and (reason := _refusal(model, node, values)):
+        if node not in reasons and (reason := declines(node) or _refusal(model, node, values)):
             reasons[node] = reason
         sources = [writer[value] for value in values if value in writer]
         dag.append(

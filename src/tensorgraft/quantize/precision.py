@@ -30,6 +30,7 @@ from tensorgraft.ir.layer import (
     Opaque,
     Pointwise,
     Pool,
+    Recurrent,
     Reduce,
     Resample,
     Take,
@@ -124,6 +125,7 @@ def assign_types(
     tensors = dict(program.tensors)
     opaque = (layer for layer in program.layers if isinstance(layer, Opaque | ExtraOutput))
     kept = {name for layer in opaque for name in (layer.output, *layer.reads)}
+    kept |= {layer.output for layer in program.layers if isinstance(layer, Recurrent)}
     for group in groups:
         dtype = _widest(wanted[name] for name in group)
         for name in group:
@@ -192,7 +194,7 @@ def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:
         joins_stream = isinstance(layer, Pointwise) and any(
             isinstance(reader, Normalise) for reader in program.readers[layer.output]
         )
-        return not (joins_stream or isinstance(layer, Attention | Iota | Lookup | MatMul | Take))
+        return not (joins_stream or isinstance(layer, Attention | Iota | Lookup | MatMul | Recurrent | Take))
     writer = program.writer.get(layer.reads[0])
     return scheme.integer_operators and isinstance(writer, Conv) and writer.window.taps > 1
 
@@ -203,7 +205,7 @@ def _factors(layer: Layer) -> tuple[str, ...]:
         return layer.left, layer.right
     if isinstance(layer, Attention):
         return layer.query, layer.key, layer.value
-    return (layer.input,) if isinstance(layer, Conv) else ()
+    return (layer.input,) if isinstance(layer, Conv | Recurrent) else ()
 
 
 def worth_sparing(program: Program, noisy: Sequence[str] = ()) -> set[Layer]:
@@ -292,4 +294,4 @@ def _with_factors(layer: Layer, names: Sequence[str]) -> Layer:
         return replace(layer, left=names[0], right=names[1])
     if isinstance(layer, Attention):
         return replace(layer, query=names[0], key=names[1], value=names[2])
-    return replace(layer, input=names[0]) if isinstance(layer, Conv) else layer
+    return replace(layer, input=names[0]) if isinstance(layer, Conv | Recurrent) else layer

@@ -10,19 +10,28 @@ def reasons(engine):
     return {fallback.op: fallback.reason for fallback in engine.summary().fallbacks}
 
 
-def test_recurrent_layers_are_counted_and_saved_and_are_not_called_random(tmp_path):
+def test_recurrent_layers_compile_with_a_free_length_and_are_saved(tmp_path):
     def forward(self, x):
-        return self.gru(self.lstm(self.first(x).relu() * 2)[0])[0]
+        y, (_, cell) = self.lstm(x)
+        return self.rnn(self.gru(y)[0])[0], cell
 
-    lstm = nn.LSTM(16, 4, 2, batch_first=True, dropout=0.5)
-    model = module_of(forward, first=nn.Linear(8, 16), lstm=lstm, gru=nn.GRU(4, 2, batch_first=True))
-    engine = tg.compile(model, torch.randn(2, 5, 8), device="cpu")
-    assert {"aten.lstm", "aten.gru"} <= reasons(engine).keys()
-    assert "random" not in str(reasons(engine))
-    recurrent = 4 * 4 * (16 + 4) + 4 * 4 * (4 + 4) + 3 * 2 * (4 + 2)
-    assert engine.summary().compiled_fraction == pytest.approx(8 * 16 / (8 * 16 + recurrent))
+    lstm = nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True, dropout=0.5)
+    gru, rnn = nn.GRU(8, 3, batch_first=True), nn.RNN(3, 2, bias=False, nonlinearity="relu", batch_first=True)
+    model = module_of(forward, lstm=lstm, gru=gru, rnn=rnn)
+    engine = tg.compile(model, torch.randn(2, 5, 8), device="cpu", min_segment_size=1)
+    assert reasons(engine).keys() == {"LSTM", "GRU", "RNN"}  # ONNX Runtime's, and not PyTorch's
     engine.save(tmp_path / "model.tge")
-    assert_close(tg.load(tmp_path / "model.tge", "cpu")(x := torch.randn(3, 5, 8)), model(x))
+    assert_close(tg.load(tmp_path / "model.tge", "cpu")(x := torch.randn(3, 7, 8)), model(x))
+
+
+def test_an_excluded_recurrent_layer_is_counted():
+    def forward(self, x):
+        return self.gru(self.first(x).relu() * 2)[0]
+
+    model = module_of(forward, first=nn.Linear(8, 16), gru=nn.GRU(16, 2, batch_first=True))
+    engine = tg.compile(model, torch.randn(2, 5, 8), device="cpu", exclude_ops=["aten.gru"])
+    assert engine.summary().compiled_fraction == pytest.approx(8 * 16 / (8 * 16 + 3 * 2 * (16 + 2)))
+    assert_close(engine(x := torch.randn(3, 4, 8)), model(x))
 
 
 def test_the_work_of_an_excluded_layer_is_counted_in_its_own_precision():

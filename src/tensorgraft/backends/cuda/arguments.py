@@ -19,6 +19,7 @@ _TRITON_TYPES = {
 }  # fmt: skip
 
 BORDER_COPIES = 128  # spreads the loads of padding over many addresses, which L2 serves in parallel
+BARRIER_FLAGS = 32  # int32 flags of a barrier between blocks: a cache line, and one for each lane of a warp
 WARPGROUP_REGISTERS = 232, 232, 160, 112  # per thread, for blocks of one to four consumer warpgroups
 STAGING_BUFFERS = 3  # per consumer warpgroup, in a fused chain
 
@@ -198,6 +199,31 @@ class NormOperand(NamedTuple):
     parts: int
     centred: bool
     epsilon: Any
+
+
+class Recurrence(NamedTuple):
+    """A `Recurrent` layer. Its weights and vectors are zero-padded from `units` to `padded` units."""
+
+    inputs: Rows
+    hidden: Any  # the `Rows` of the initial hidden state, or None
+    memory: Any  # those of an LSTM's initial cell state
+    out: Rows
+    lengths: Any
+    flags: Any  # cleared: `BARRIER_FLAGS` for each sequence and direction
+    weights: Any
+    vectors: Any  # an LSTM's three peepholes or a GRU's reset bias, each for all directions; or None
+    steps: Any
+    cell: str
+    gates: int
+    states: int
+    units: int
+    padded: int
+    directions: int
+    forward: int  # how many of the directions are
+    gate_function: str | None
+    candidate_function: str | None
+    output_function: str | None
+    clip: float | None
 
 
 class Output(NamedTuple):

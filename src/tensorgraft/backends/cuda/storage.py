@@ -14,10 +14,10 @@ import numpy as np
 
 from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
-from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
+from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Number, Rows, Stored
 from tensorgraft.backends.non_finite import Check
 from tensorgraft.ir.expression import constant, loads
-from tensorgraft.ir.layer import Conv, Copy, ExtraOutput, Opaque, Pointwise
+from tensorgraft.ir.layer import Conv, Copy, ExtraOutput, Layer, Opaque, Pointwise, Recurrent
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor, unused_name
 from tensorgraft.shapes.dim import Dim, maximum, product
@@ -50,11 +50,25 @@ def _with_flags(program: Program, flags: Mapping[Check, str]) -> Program:
     return replace(program, tensors={**program.tensors, **tensors}, layers=(*clearing, *program.layers))
 
 
+def _with_barriers(program: Program, barriers: Mapping[str, str]) -> Program:
+    """The program with the flags of each recurrence's barriers, which a layer just before it clears."""
+    tensors, layers = dict(program.tensors), list[Layer]()
+    for layer in program.layers:
+        if isinstance(layer, Recurrent):
+            shape = tensors[layer.output].shape[0], len(layer.reverse) * BARRIER_FLAGS
+            tensors[barriers[layer.output]] = Tensor(shape, np.dtype(np.int32), None)
+            layers.append(Pointwise(nodes=(), output=barriers[layer.output], epilogue=constant(0)))
+        layers.append(layer)
+    return replace(program, tensors=tensors, layers=tuple(layers))
+
+
 class Storage:
     def __init__(self, program: Program, checks: Sequence[Check] = ()) -> None:
         # For each check for NaN and infinity, the tensor of its flags.
         self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
-        self.program = program = _with_flags(program, self.flags)
+        recurrences = (layer.output for layer in program.layers if isinstance(layer, Recurrent))
+        self.barriers = {name: unused_name(f"{name} barriers", program.tensors) for name in recurrences}
+        self.program = program = _with_flags(_with_barriers(program, self.barriers), self.flags)
         whole = [layer for layer in program.layers if isinstance(layer, Opaque | ExtraOutput)]
         self.ports = (
             *program.inputs,

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.onnxruntime.graft import export, graft
+from tensorgraft.graph import traits
+from tensorgraft.graph.traits import Trait
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition
 from tensorgraft.quantize.precision import Precision, Precisions
@@ -18,6 +20,9 @@ class _OnnxBackend(Backend):
     """Its `steps` leave no program to compile."""
 
     runs_on_host = True
+
+    def declines(self, node: ir.Node) -> str | None:
+        return "ONNX Runtime is faster with the whole node" if traits.has(node, Trait.RECURRENT) else None
 
     def compile(self, programs: Sequence[Program], **options: Any) -> list[Plan]:
         assert not programs

@@ -36,13 +36,17 @@ class Nodes:
 
     def like(self, node: ir.Node, operands: Sequence[Operand]) -> Sequence[ir.Value]:
         """All outputs of a copy of the node that reads these operands."""
-        self(node.op_type, *operands, domain=node.domain)
-        copy = self.nodes[-1]
-        copy.attributes.update(node.attributes)
-        copy.resize_outputs(len(node.outputs))
-        for value in copy.outputs[1:]:
-            value.name = self.names.fresh(str(copy.name))
-        return copy.outputs
+        attributes: dict[str, Any] = dict(node.attributes)
+        return self.several(node.op_type, len(node.outputs), *operands, domain=node.domain, **attributes)
+
+    def several(self, op: str, count: int, *operands: Operand, **attributes: Any) -> Sequence[ir.Value]:
+        """The outputs of a node that has `count` of them."""
+        self(op, *operands, **attributes)
+        node = self.nodes[-1]
+        node.resize_outputs(count)
+        for value in node.outputs[1:]:
+            value.name = self.names.fresh(str(node.name))
+        return node.outputs
 
     def constant(self, array: ArrayLike) -> ir.Value:
         name = self.names.fresh(f"{self.prefix}/constant")

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.backends.non_finite import find_checks
-from tensorgraft.backends.onnxruntime import epilogue, movement, transformers, windows
+from tensorgraft.backends.onnxruntime import epilogue, movement, recurrent, transformers, windows
 from tensorgraft.backends.onnxruntime.encodings import clamped, factors, shifted_bias
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
 from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand
@@ -31,6 +31,7 @@ from tensorgraft.ir.layer import (
     Opaque,
     Pointwise,
     Pool,
+    Recurrent,
     Reduce,
     Resample,
     Take,
@@ -113,6 +114,9 @@ class Writer:
                 return self._matmul(known)
             case Attention():
                 return self._attention(known)
+            case Recurrent():
+                real = {name: self.real(name).to(Layout.NHWC, self.emit) for name in known.reads}
+                return Placed(recurrent.recur(self.emit, known, real), shape)
             case Lookup():
                 indices = [self.stored[name].to(Layout.NHWC, self.emit) for name in known.indices]
                 return Placed(transformers.look_up(self.emit, indices, known), shape)

@@ -36,6 +36,7 @@ def outline(model: ir.Model, options: Options, backend: Backend, shapes: Shapes)
             min_segment_size=options.min_segment_size,
             exclude_ops=options.exclude_ops,
             exclude_nodes=options.exclude_nodes,
+            declines=backend.declines,
         ),
         host_is_costly=not backend.runs_on_host,
     )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from tensorgraft.integrations.pytorch import internals
+from tensorgraft.integrations.pytorch import internals, recurrent
 from tensorgraft.integrations.pytorch.trace import aten
 
 _TINY = 1e-8
@@ -149,6 +149,7 @@ RESPELLED: dict[Any, Callable[..., Any]] = {
     **{op: _nearest(op, 0.0) for op in _NEAREST},
     **{op: _nearest(op, 0.5) for op in _NEAREST_EXACT},
     **{op: _keeping_tiny_terms(op) for op in (aten.add.Tensor, aten.sub.Tensor)},
+    **recurrent.AS_ONNX,
     aten.atan2.default: _angle,
     aten.avg_pool2d.default: _average_pool,
     aten.avg_pool3d.default: lambda *args: _average_pool(*args, rank=3),

@@ -18,7 +18,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorgraft.errors import ModelError, TensorgraftError
-from tensorgraft.integrations.pytorch import internals
+from tensorgraft.integrations.pytorch import internals, recurrent
 from tensorgraft.integrations.pytorch.fast_paths import DECOMPOSITIONS
 from tensorgraft.runtime import fork
 
@@ -100,6 +100,7 @@ def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Colle
     outputs = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
     for position, name in _returned_arguments(original, {n for n in by_name if by_name[n] in changes}):
         outputs[position] = by_name[name]
+    recurrent.restore(graph)
     _forget_strides(graph)
     _split_by_slicing(graph)
     program.graph_module.recompile()
@@ -184,7 +185,7 @@ def is_item(node: fx.Node) -> bool:
 @contextmanager
 def _tracing(module: Function) -> Iterator[None]:
     try:
-        with quietly(), _frozen_if_inference(module):
+        with quietly(), _frozen_if_inference(module), recurrent.StandIns():
             yield
     except TensorgraftError:
         raise

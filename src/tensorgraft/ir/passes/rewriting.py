@@ -30,6 +30,7 @@ from tensorgraft.ir.layer import (
     Normalise,
     Opaque,
     Pointwise,
+    Recurrent,
     Reduce,
     Resample,
     Take,
@@ -61,6 +62,9 @@ def redirected(layer: Layer, old: str, new: str) -> Layer:
             layer = replace(
                 layer, input=renamed(layer.input), places=with_load_replaced(layer.places, old, Load(new))
             )
+        case Recurrent():
+            lengths, *initial = (name and renamed(name) for name in (layer.lengths, *layer.initial))
+            layer = replace(layer, input=renamed(layer.input), initial=tuple(initial), lengths=lengths)
         case InputLayer():
             layer = replace(layer, input=renamed(layer.input))
         case Opaque():

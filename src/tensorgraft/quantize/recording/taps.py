@@ -9,6 +9,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from tensorgraft.graph import traits
+from tensorgraft.graph.traits import Trait
 from tensorgraft.ir import lowering  # noqa: F401  fills the table
 from tensorgraft.ir.operators.pointwise import FORMULAS
 from tensorgraft.ir.operators.table import LOWERINGS
@@ -32,6 +34,8 @@ def taps(model: ir.Model) -> dict[Tap, Role]:
     for node in model.graph:
         if node.op_type in ("LayerNormalization", "RMSNormalization") and node.inputs[0] is not None:
             floats[node.inputs[0], -1] = None  # a residual stream may outgrow 16 bits
+        if traits.has(node, Trait.RECURRENT) and node.inputs[0] is not None:
+            _trace((node.inputs[0], -1), sources)
         if node.op_type not in _PRODUCTS or node.domain:
             continue
         left, right = node.inputs[:2]

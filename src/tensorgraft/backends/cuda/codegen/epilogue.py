@@ -33,6 +33,7 @@ from tensorgraft.ir.layer import (
     Opaque,
     Pointwise,
     Pool,
+    Recurrent,
     Reduce,
     Resample,
     Take,
@@ -129,7 +130,7 @@ def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affi
             return movement.joined(f, known)
         case Iota():
             return f.assign("channel.to(tl.float32)"), Affine()
-        case Attention() | Conv() | MatMul() | Normalise() | Pointwise() | Pool() | Reduce():
+        case Attention() | Conv() | MatMul() | Normalise() | Pointwise() | Recurrent() | Pool() | Reduce():
             return "result", computed  # of the kernel; a Pointwise has one if it follows a normalisation
         case Opaque() | ExtraOutput():
             raise AssertionError("they have no epilogue")

@@ -13,6 +13,7 @@ from tensorgraft.backends.cuda.jobs import (
     memory_bound,
     normalisation,
     prologues,
+    recurrent,
     reductions,
     selection,
     strips,
@@ -41,6 +42,7 @@ from tensorgraft.ir.layer import (
     Opaque,
     Pointwise,
     Pool,
+    Recurrent,
     Reduce,
     Resample,
     Take,
@@ -121,6 +123,8 @@ def _single(storage: Storage, layer: Layer) -> Job:
             return matmul.matmul(storage, known)
         case Attention():
             return attention.attention(storage, known)
+        case Recurrent():
+            return recurrent.recurrence(storage, known)
         case Normalise():
             return normalisation.normalise(storage, known)
         case Pointwise() | Copy() | Resample() | Concat() | Lookup() | Take() | Iota():

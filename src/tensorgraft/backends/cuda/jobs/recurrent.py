@@ -1,0 +1,107 @@
+"""The job of the persistent kernel for an LSTM, a GRU or an RNN."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorgraft.backends.cuda.arguments import Packed, Recurrence, Tactic, value_of
+from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
+from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.targets import Target
+from tensorgraft.ir.layer import Recurrent
+from tensorgraft.runtime.plan import INTERPRETER
+from tensorgraft.shapes.dim import Values, evaluate
+
+_SEQUENCES = 16  # the least M of an MMA
+_MOST_PARTS = 16  # blocks that wait for one another; the smallest slice of a GPU has about so many SMs
+_WIDEST = 256  # units in a block, and in a K step
+_STEP_BYTES = 64 << 10  # of weights in one pipeline stage
+# A step's latencies in microseconds, and the bytes that one SM reads from L2 in a microsecond.
+_STEP, _BARRIER, _BANDWIDTH = 1.5, 1.5, 8e4
+
+
+class RecurrenceArguments(NamedTuple):
+    x: Recurrence
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Steps(Job):
+    arguments: RecurrenceArguments
+
+    def tactics(self, target: Target) -> list[Tactic]:
+        x, whole = self.arguments.x, _tile(self.arguments.x.units)
+        if target.name == INTERPRETER:  # it runs blocks one after another, so they cannot wait
+            return [Tactic(_SEQUENCES, whole, min(whole, _WIDEST))]
+        least = _tile(-(-x.units // min(_MOST_PARTS, target.sm_count)))
+        found = []
+        for columns in sorted({least, min(2 * least, whole), whole}):
+            if columns <= max(least, _WIDEST // 2):
+                fitting = _STEP_BYTES // (x.gates * columns * x.weights.array.itemsize)
+                depth = min(whole, _WIDEST, _tile(fitting + 1) // 2 if fitting >= 16 else 16)
+                depth = (
+                    min(depth, 32) if x.weights.array.itemsize == 4 else depth
+                )  # FMAs hold it in registers
+                stages = min(-(-x.units // depth), 3)
+                warps = 8 if columns > 64 else 4
+                found += [
+                    Tactic(_SEQUENCES, columns, depth, warps, n) for n in sorted({stages, min(stages, 2)})
+                ]
+        return found
+
+    def grid(self, tactic: Tactic) -> Grid:
+        x = self.arguments.x
+        return Grid(self.rows, tactic.rows, x.directions * -(-x.units // tactic.columns))
+
+    def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
+        x = self.arguments.x
+        weights: int = x.gates * tactic.columns * x.units * x.weights.array.itemsize
+        step = _STEP + _BARRIER * (tactic.columns < x.units) + weights / _BANDWIDTH
+        return evaluate(value_of(x.steps), at) * step * -(-self.blocks(tactic, at) // target.sm_count)
+
+
+def _tile(size: int) -> int:
+    return max(next_power_of_2(size), 16)
+
+
+def recurrence(storage: Storage, layer: Recurrent) -> Steps:
+    source, (directions, gates, units, _) = storage.program.tensors[layer.input], layer.weight.shape
+    sequences, steps, _ = source.shape
+    # Whole tiles, so that no load of them needs a mask.
+    spare = (0, _tile(units) - units)
+    weights = np.pad(layer.weight.astype(source.dtype), [(0, 0), (0, 0), spare, spare])
+    vectors = layer.peepholes if layer.reset_bias is None else layer.reset_bias[:, None]
+    if vectors is not None:
+        vectors = np.pad(np.ascontiguousarray(vectors.swapaxes(0, 1), np.float32), [(0, 0), (0, 0), spare])
+    hidden, memory, *_ = *(storage.rows(name) if name else None for name in layer.initial), None
+    gate, candidate, output, *_ = *layer.activations, None, None
+    x = Recurrence(
+        inputs=storage.rows(layer.input),
+        hidden=hidden,
+        memory=memory,
+        out=storage.rows(layer.output),
+        lengths=storage.pointer(layer.lengths) if layer.lengths else None,
+        flags=storage.pointer(storage.barriers[layer.output]),
+        weights=Packed(weights),
+        vectors=None if vectors is None else Packed(vectors),
+        steps=storage.size(steps),
+        cell=layer.cell,
+        gates=gates,
+        states=layer.states,
+        units=units,
+        padded=weights.shape[-1],
+        directions=directions,
+        forward=layer.reverse.count(False),
+        gate_function=gate,
+        candidate_function=candidate,
+        output_function=output,
+        clip=layer.clip,
+    )
+    return Steps(
+        kernel="recurrent.recurrence",
+        storage=storage,
+        layers=(layer,),
+        arguments=RecurrenceArguments(x),
+        rows=sequences,
+        workload=lambda at: f"{layer.cell.lower()} {source.dtype} {evaluate(steps, at)}x{directions}x{units}",
+    )
