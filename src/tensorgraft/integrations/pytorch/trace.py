@@ -103,6 +103,7 @@ def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Colle
     recurrent.restore(graph)
     _forget_strides(graph)
     _split_by_slicing(graph)
+    _drop_whole_slices(graph)
     program.graph_module.recompile()
     return Trace(
         module, program.graph_module, arguments[len(held) :] + arguments[: len(held)], held, outputs, changes
@@ -233,6 +234,18 @@ def _split_by_slicing(graph: fx.Graph) -> None:
                 start = sum(sizes[: item.args[1]])
                 item.target = aten.slice.Tensor
                 item.args = node.args[0], axis, start, start + sizes[item.args[1]]
+            graph.erase_node(node)
+
+
+def _drop_whole_slices(graph: fx.Graph) -> None:
+    """PyTorch records the `:` of `x[:, 0]` only along a free size."""
+    for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
+        if (
+            node.args[2:] in ((), (0, sys.maxsize))
+            and not node.kwargs
+            and graph.output_node() not in node.users
+        ):
+            node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
 
 
