@@ -1,5 +1,5 @@
 """PyTorch models: engines for what can be compiled, and PyTorch for the rest."""
 
-from tensorgraft.integrations.pytorch.torch_compile import backend, summaries
+from tensorgraft.integrations.pytorch.dynamo.backend import backend, summaries
 
 __all__ = ["backend", "summaries"]

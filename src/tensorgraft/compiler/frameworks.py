@@ -1,4 +1,4 @@
-"""The frameworks that keep running what we cannot compile of their models.
+"""The frameworks whose models are compiled in part, with the rest left to run in the framework.
 
 Their packages build on the compiler, and need an extra, so each is loaded by name when its model comes.
 """

@@ -1,4 +1,4 @@
-"""The engines of a model that stays in its framework."""
+"""Building engines for the regions of a framework's model, and using them as one engine."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -55,7 +55,7 @@ class Grafted:
         *,
         lean: bool = False,
     ) -> None:
-        """`restrict` adds to the file's inputs what only the framework knows of them."""
+        """`restrict` adds the framework's shape guards to the file's inputs."""
         self.require_open()
         with self.standalone() if self.standalone else nullcontext(self.engines[0]) as engine:
             engine.inputs = restrict(engine.inputs)
@@ -85,7 +85,7 @@ class Grafted:
 def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     """An engine for each region, from one pass over the data and one check of the model's own outputs."""
     _require_no_rewrites(hosted, request)
-    request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # the cut has seen to it
+    request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # already applied
     if _is_whole(hosted):
         prepared = plan(hosted.cut.models[0], request, placement.wanted).checked_against(hosted.reference)
         engine = in_region(0, build, prepared, placement)
@@ -104,7 +104,7 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
 
 
 def calibrate(hosted: Hosted, request: Request) -> Calibration:
-    """The statistics that `graft` would collect, under the name by which it will know them."""
+    """The statistics that `graft` would collect, with the fingerprint that it will expect."""
     _require_no_rewrites(hosted, request)
     if _is_whole(hosted):
         return calibrate_model(hosted.cut.models[0], replace(request, min_segment_size=1), hosted.reference)

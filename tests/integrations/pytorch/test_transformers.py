@@ -61,7 +61,7 @@ def test_a_decorator_that_adds_a_keyword_does_not_meet_it_twice():
 @pytest.mark.parametrize("norm_first", [False, True])
 @pytest.mark.parametrize("mask_type", [None, 0, 1, 2])
 def test_the_fused_layer_is_spelled_out_as_pytorch_computes_it(mask_type, norm_first):
-    from tensorgraft.integrations.pytorch.fast_paths import DECOMPOSITIONS
+    from tensorgraft.integrations.pytorch.tracing.fast_paths import DECOMPOSITIONS
 
     torch.manual_seed(0)
     x, shapes = torch.randn(3, 5, 8), {0: (5, 5), 1: (3, 5), 2: (3, 2, 5, 5)}

@@ -22,9 +22,9 @@ def tensors(model):
 
 
 def watch(model):
-    from tensorgraft.integrations.pytorch.weights import Watch
+    from tensorgraft.integrations.pytorch.weights import WeightGuard
 
-    return Watch(tensors(model), range(len(tensors(model))))
+    return WeightGuard(tensors(model), range(len(tensors(model))))
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -70,10 +70,10 @@ def test_a_weight_that_moves_within_a_flat_buffer_is_seen():
 
 
 def test_a_module_added_to_an_empty_container_is_seen():
-    from tensorgraft.integrations.pytorch.structure import Structure
+    from tensorgraft.integrations.pytorch.modules.structure import StructureGuard
 
     model = Net(nn.Sequential(nn.Sequential()))
-    structure = Structure(model)
+    structure = StructureGuard(model)
     model.middle[0].append(nn.Tanh())
     assert not structure.unchanged()
 

@@ -12,18 +12,18 @@ from tensorgraft.compiler import grafted
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import InputError, ModelError
-from tensorgraft.integrations.pytorch import archive
-from tensorgraft.integrations.pytorch.arrangements import Arrangements
-from tensorgraft.integrations.pytorch.calls import Call, UnknownOutput
-from tensorgraft.integrations.pytorch.dimensions import ties
-from tensorgraft.integrations.pytorch.domain import small_size_conditions
-from tensorgraft.integrations.pytorch.free_sizes import FreeSizes, trace_free
-from tensorgraft.integrations.pytorch.graft import Program
-from tensorgraft.integrations.pytorch.hosted_trace import HostedTrace
-from tensorgraft.integrations.pytorch.module import CompiledModule
-from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_tensor
-from tensorgraft.integrations.pytorch.runner import Runner
-from tensorgraft.integrations.pytorch.trace import Trace, tensor_places
+from tensorgraft.integrations.pytorch.exporting.hosted_trace import HostedTrace
+from tensorgraft.integrations.pytorch.exporting.regions import PartitionedTrace, Tensors, as_tensor
+from tensorgraft.integrations.pytorch.graft import GraftedTrace
+from tensorgraft.integrations.pytorch.modules.arrangements import Arrangements
+from tensorgraft.integrations.pytorch.modules.dimensions import ties
+from tensorgraft.integrations.pytorch.modules.free_sizes import FreeSizes, trace_free
+from tensorgraft.integrations.pytorch.modules.module import CompiledModule
+from tensorgraft.integrations.pytorch.modules.runner import Runner
+from tensorgraft.integrations.pytorch.modules.small_sizes import small_size_conditions
+from tensorgraft.integrations.pytorch.tracing import archive
+from tensorgraft.integrations.pytorch.tracing.calls import Call, UnknownOutput
+from tensorgraft.integrations.pytorch.tracing.trace import Trace, tensor_places
 from tensorgraft.integrations.pytorch.weights import own_memory
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.runtime import foreign
@@ -35,17 +35,17 @@ class _Traced:
     call: Call
     example: Tensors
     wanted: Collection[str] | None  # the outputs that were asked for, unless they are submodules
-    division: Division
+    partitioned: PartitionedTrace
     fixed: Mapping[str, str]  # why each of these dimensions is not free
 
 
 def compile(model: Any, request: Request, placement: Placement) -> CompiledModule:
     on_gpu = placement.place.gpu and torch.cuda.is_available()
     traced = _trace(model, request, str(placement.place) if on_gpu else "cpu")
-    call, given, division = traced.call, traced.example, traced.division
+    call, given, partitioned = traced.call, traced.example, traced.partitioned
     guards = call.model.guards if isinstance(call.model, archive.Archived) else ()
-    small = small_size_conditions(division, call.settled(traced.wanted), given)
-    conditions = Conditions([*guards, *division.conditions.texts, *small])
+    small = small_size_conditions(partitioned, call.settled(traced.wanted), given)
+    conditions = Conditions([*guards, *partitioned.conditions.texts, *small])
     shapes = {name: tuple(t.shape) for name, t in zip(call.inputs.values(), given, strict=True)}
     if broken := conditions.broken_by(shapes):
         raise InputError(
@@ -56,15 +56,15 @@ def compile(model: Any, request: Request, placement: Placement) -> CompiledModul
         request = replace(request, example_inputs=given)
     elif request.shapes is None:
         request = replace(request, shapes=shapes)
-    program = Program(division, given, replace(request, outputs=None), placement)
+    program = GraftedTrace(partitioned, given, replace(request, outputs=None), placement)
     program.grafted.note_fixed(traced.fixed)
-    arrangements = Arrangements(call, given, division, traced.wanted)
+    arrangements = Arrangements(call, given, partitioned, traced.wanted)
     return CompiledModule(call.model, Runner(arrangements, program, conditions))
 
 
 def calibrate(model: Any, request: Request) -> Calibration:
-    division = _trace(model, request, "cpu").division
-    return grafted.calibrate(HostedTrace(division), replace(request, outputs=None))
+    partitioned = _trace(model, request, "cpu").partitioned
+    return grafted.calibrate(HostedTrace(partitioned), replace(request, outputs=None))
 
 
 def _trace(model: Any, request: Request, device: str) -> _Traced:
@@ -87,19 +87,19 @@ def _trace_call(
     call, arrays = Call.of(model, ((), example) if isinstance(example, Mapping) else (args, {}), taps=taps)
     given, names = _beside(model, arrays), list(call.inputs.values())
 
-    def divide(traced: Trace) -> Division:
+    def partition(traced: Trace) -> PartitionedTrace:
         results = list(call.results.names.values())
         outputs = {place: results[place] for place in tensor_places(traced.outputs)}
         traced = replace(traced, source=call.settled(wanted))
-        return Division(traced, given, dict(enumerate(names)), outputs, request)
+        return PartitionedTrace(traced, given, dict(enumerate(names)), outputs, request)
 
     if isinstance(model, archive.Archived):
         return _Traced(
-            call, given, wanted, divide(trace_free(call.function(wanted), model.example, model.free)), {}
+            call, given, wanted, partition(trace_free(call.function(wanted), model.example, model.free)), {}
         )
     call.ties = list(ties(dict(zip(call.inputs, given, strict=True))))
     sizes = FreeSizes(call.function(wanted), call.settled(wanted), names, given, request.shapes)
-    return _Traced(call, given, wanted, *sizes.divide(divide))
+    return _Traced(call, given, wanted, *sizes.partition(partition))
 
 
 def _opened(model: Any, example: Any, device: str) -> tuple[torch.nn.Module, Any]:

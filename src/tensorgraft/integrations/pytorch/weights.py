@@ -26,7 +26,7 @@ _NOTICEABLE = 2**22  # bytes: comparing more on every call costs about a millise
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Watch:
+class WeightGuard:
     """Watches some places in a sequence of tensors. It keeps their memory alive, but not the tensors."""
 
     # Watches may share a tensor, and one that flags it again would hide the write from the others.
@@ -47,7 +47,7 @@ class Watch:
         """Takes microseconds, unless some tensor was open to a write: then its values are compared."""
         watched = self._watched(tensors)
         if (
-            self._seen is Watch._latest_flagging
+            self._seen is WeightGuard._latest_flagging
             and self._views.unchanged(watched)
             and all(map(internals.is_copy_on_write or bool, self._flagged))
         ):
@@ -75,13 +75,13 @@ class Watch:
     def _record(self, watched: Sequence[torch.Tensor]) -> None:
         for alias in self._aliases:
             if not _is_flagged(alias) and _flag(alias):
-                Watch._flaggings[alias.untyped_storage()] = Watch._latest_flagging = object()
+                WeightGuard._flaggings[alias.untyped_storage()] = WeightGuard._latest_flagging = object()
         exposed = [place for place in range(len(watched)) if self._is_exposed(place)]
         before = sum(copy.nbytes for copy in self._copies.values())
         self._copies = {place: _bits(watched[place]).clone() for place in exposed}
         self._flagged = [alias for place, alias in enumerate(self._aliases) if place not in self._copies]
         self._views, self._states = _Views(watched), list(map(_state, watched))
-        self._seen = Watch._latest_flagging
+        self._seen = WeightGuard._latest_flagging
         if before <= _NOTICEABLE < (size := sum(copy.nbytes for copy in self._copies.values())):
             warnings.warn(
                 f"{size / 1e6:.0f} MB of weights share their memory with NumPy, a state dict or another "
@@ -189,7 +189,11 @@ def is_capturing(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _state(tensor: torch.Tensor) -> object:
-    return _is_flagged(tensor), Watch._flaggings.get(tensor.untyped_storage()), internals.version(tensor)
+    return (
+        _is_flagged(tensor),
+        WeightGuard._flaggings.get(tensor.untyped_storage()),
+        internals.version(tensor),
+    )
 
 
 def _layout(tensor: torch.Tensor) -> object:

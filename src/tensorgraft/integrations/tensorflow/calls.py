@@ -1,4 +1,4 @@
-"""An engine as a TensorFlow op, and as a function that is called as a signature is."""
+"""Calling an engine from TensorFlow: as an op, and like a SavedModel's signature."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -33,7 +33,7 @@ def as_op(run: Region, outputs: Mapping[str, Any], inputs: Tensors) -> Tensors:
     return dict(zip(outputs, tensors, strict=True))
 
 
-class Function:
+class EngineFunction:
     """Takes tensors in order or by name and returns a dict of them, eagerly or inside `tf.function`.
 
     `known` tells the outputs' shapes and types. `body` takes those and the inputs, as `as_op` does.
@@ -83,7 +83,7 @@ class Function:
         return tensor
 
     def _output_specs(self, inputs: Tensors) -> Tensors:
-        """All that the original graph would know of the outputs, given what is known of these inputs."""
+        """The outputs' static shapes and types, as the original graph would infer them from these inputs."""
         if isinstance(self._known, Frozen):
             frozen = self._known
             shapes = {n: frozen.tensor(frozen.inputs[n]).shape.merge_with(t.shape) for n, t in inputs.items()}
@@ -106,5 +106,5 @@ def _tensor_spec(spec: Spec, sizes: Mapping[int | str, int | None]) -> Any:
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:
-    """TensorFlow would silently leave out every path through an engine."""
+    """Without this, TensorFlow would silently drop the gradient of every path through an engine."""
     raise InputError("A gradient was asked for, and an engine only infers. Use the original model.")

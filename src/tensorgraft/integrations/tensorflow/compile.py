@@ -15,10 +15,10 @@ from tensorgraft.frontends.tensorflow.load import load
 from tensorgraft.frontends.tensorflow.probe import Arrays, Probe
 from tensorgraft.frontends.tensorflow.read import whole
 from tensorgraft.frontends.tensorflow.translate import NoOnnxForm
-from tensorgraft.integrations.tensorflow.calls import Function, as_op
+from tensorgraft.integrations.tensorflow.calls import EngineFunction, as_op
 from tensorgraft.integrations.tensorflow.graft import GraftedGraph
 from tensorgraft.integrations.tensorflow.reference import reference
-from tensorgraft.integrations.tensorflow.regions import Division
+from tensorgraft.integrations.tensorflow.regions import PartitionedGraph
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import host_inputs, shapes_of
 
@@ -27,14 +27,14 @@ def compile(model: Any, request: Request, placement: Placement) -> Engine:
     return _engine(_load(model, request), request, placement)
 
 
-def convert(model: Any, request: Request, placement: Placement) -> tuple[Engine, Function]:
+def convert(model: Any, request: Request, placement: Placement) -> tuple[Engine, EngineFunction]:
     frozen = _load(model, request)
     engine = _engine(frozen, request, placement)
     if isinstance(engine, GraftedGraph):
-        return engine, Function(
+        return engine, EngineFunction(
             engine.inputs, frozen, lambda _, tensors: engine.staged(engine.regions, tensors)
         )
-    return engine, Function(engine.inputs, frozen, partial(as_op, engine.run))
+    return engine, EngineFunction(engine.inputs, frozen, partial(as_op, engine.run))
 
 
 def _load(model: Any, request: Request) -> Frozen:
@@ -77,4 +77,4 @@ def _grafted(frozen: Frozen, probe: Probe, request: Request, placement: Placemen
         hint is None for hint in (request.example_inputs, request.shapes, request.calibration)
     ):
         request = replace(request, shapes=shapes_of(probe.batch))
-    return cast(Engine, GraftedGraph(Division(frozen, probe, request), request, placement))
+    return cast(Engine, GraftedGraph(PartitionedGraph(frozen, probe, request), request, placement))

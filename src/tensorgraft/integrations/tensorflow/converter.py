@@ -18,7 +18,7 @@ from tensorgraft.summary import Summary
 from tensorgraft.validation import require_choice
 
 if TYPE_CHECKING:
-    from tensorgraft.integrations.tensorflow.calls import Function
+    from tensorgraft.integrations.tensorflow.calls import EngineFunction
 
 InputFunction = Callable[[], Iterable[Any]]
 
@@ -88,7 +88,7 @@ class Converter:
         self._built = False
 
     @sources.recording()
-    def convert(self, calibration_input_fn: InputFunction | None = None) -> "Function":
+    def convert(self, calibration_input_fn: InputFunction | None = None) -> "EngineFunction":
         """The converted function. The batches are arrays, or lists, tuples or dicts of them."""
         from tensorgraft.integrations.tensorflow.compile import convert
 
@@ -159,20 +159,20 @@ class Converter:
         return self._engine
 
 
-def load(path: str | os.PathLike[str], device: str = "auto") -> "Function":
+def load(path: str | os.PathLike[str], device: str = "auto") -> "EngineFunction":
     """A saved engine as a function like the one that `Converter.convert` returns."""
-    from tensorgraft.integrations.tensorflow.calls import Function, as_op
+    from tensorgraft.integrations.tensorflow.calls import EngineFunction, as_op
     from tensorgraft.integrations.tensorflow.file import read
 
     try:
         engine = file.load(path, device)
     except archive.NeedsTensorFlowError:
         return read(file.located(path), device)
-    return Function(engine.inputs, engine.outputs, partial(as_op, engine.run))
+    return EngineFunction(engine.inputs, engine.outputs, partial(as_op, engine.run))
 
 
 def _sorted_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of the request and those of the placement."""
+    """The options split into those of `Request` and those of `Placement`."""
     asked, placed = ({field.name for field in fields(kind)} for kind in (Request, Placement))
     for name in options:
         if name in _OWN_NAMES:

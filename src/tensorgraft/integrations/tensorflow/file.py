@@ -11,7 +11,7 @@ from tensorgraft.frontends.tensorflow.bounds import require_graph, require_no_fi
 from tensorgraft.frontends.tensorflow.frozen import Frozen
 from tensorgraft.frontends.tensorflow.quiet import quietly, tf
 from tensorgraft.frontends.tensorflow.state import require_inference
-from tensorgraft.integrations.tensorflow.calls import Function
+from tensorgraft.integrations.tensorflow.calls import EngineFunction
 from tensorgraft.integrations.tensorflow.stages import Stage, Staged
 from tensorgraft.runtime.engine import archive, codec, file
 from tensorgraft.runtime.engine.contents import Contents, Policy, damaged
@@ -39,7 +39,7 @@ def write(path: str | os.PathLike[str], staged: Staged, engines: Sequence[Engine
     archive.write(path, Contents(tuple(frozen.specs()), (), policy, (), members), archive.TENSORFLOW)
 
 
-def read(path: str | os.PathLike[str], device: str) -> Function:
+def read(path: str | os.PathLike[str], device: str) -> EngineFunction:
     members = archive.read(path, archive.TENSORFLOW).recipe_files
     try:
         layout = codec.decode(Layout, json.loads(bytes(members[_LAYOUT])), str.encode)
@@ -54,4 +54,4 @@ def read(path: str | os.PathLike[str], device: str) -> Function:
     except (DecodeError, LookupError, RecursionError, TypeError, ValueError, tf.errors.OpError) as error:
         raise damaged(path, error) from error
     regions = [file.from_bytes(bytes(data), device).run for data in saved]
-    return Function(inputs, frozen, lambda _, tensors: staged(regions, tensors))
+    return EngineFunction(inputs, frozen, lambda _, tensors: staged(regions, tensors))

@@ -12,7 +12,7 @@ from tensorgraft.compiler.request import Request
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.quiet import problem, tf
 from tensorgraft.integrations.tensorflow.reference import reference
-from tensorgraft.integrations.tensorflow.regions import Division
+from tensorgraft.integrations.tensorflow.regions import PartitionedGraph
 from tensorgraft.integrations.tensorflow.stages import Stage, Staged
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
@@ -24,18 +24,20 @@ _OPS_SHOWN = 5
 
 
 class HostedGraph:
-    """A division as the compiler's `Hosted`: it runs on NumPy arrays."""
+    """A partitioned graph as the compiler's `Hosted`: it runs on NumPy arrays."""
 
     framework = "TensorFlow"
 
-    def __init__(self, division: Division) -> None:
-        frozen, self.cut = division.frozen, division.cut
-        stages = [Stage(stage.compiled, *division.ports(stage.nodes)) for stage in division.cut.stages]
+    def __init__(self, partitioned: PartitionedGraph) -> None:
+        frozen, self.cut = partitioned.frozen, partitioned.cut
+        stages = [Stage(stage.compiled, *partitioned.ports(stage.nodes)) for stage in partitioned.cut.stages]
         # A last stage supplies the outputs that are constants, inputs or repeats of other outputs.
-        known = {name: tensor for tensor, name in division.names.items() if tensor in frozen.outputs.values()}
+        known = {
+            name: tensor for tensor, name in partitioned.names.items() if tensor in frozen.outputs.values()
+        }
         self.staged = Staged(frozen, [*stages, Stage(False, known, frozen.outputs)])
         self.reference = reference(frozen)
-        self._host_macs = division.host_macs()
+        self._host_macs = partitioned.host_macs()
         self.inputs: Sequence[Spec] = frozen.specs()
         self.outputs: Sequence[Spec] = frozen.output_specs()
 
@@ -60,8 +62,8 @@ class HostedGraph:
 class GraftedGraph(GraftedModel):
     """An engine for a model of which TensorFlow runs a part."""
 
-    def __init__(self, division: Division, request: Request, placement: Placement) -> None:
-        hosted = HostedGraph(division)
+    def __init__(self, partitioned: PartitionedGraph, request: Request, placement: Placement) -> None:
+        hosted = HostedGraph(partitioned)
         self.staged, self.device = hosted.staged, placement.place
         self.grafted = graft(hosted, request, placement)
 

@@ -1,4 +1,4 @@
-"""A frozen graph divided between regions and TensorFlow."""
+"""A frozen graph partitioned into regions, which are converted to ONNX, and ops that stay in TensorFlow."""
 
 import re
 from collections import Counter
@@ -25,7 +25,7 @@ _MULTIPLYING = re.compile("Conv|MatMul|Einsum|LSTM|GRU|RNN|While$|If$")
 Ports = dict[str, str]
 
 
-class Division:
+class PartitionedGraph:
     """`names` gives each tensor that passes between stages one name: the user's, if it has one."""
 
     def __init__(self, frozen: Frozen, probe: Probe, request: Request) -> None:

@@ -13,7 +13,7 @@ _CONTAINERS = torch.nn.ModuleDict, torch.nn.ModuleList, torch.nn.Sequential
 _LARGEST = 256  # items: a larger container is a vocabulary or a log, and would slow every call
 
 
-class Structure:
+class StructureGuard:
     """Watches which submodules, parameters and buffers a module has, and their modes."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -34,7 +34,7 @@ class Structure:
         return itertools.chain(*self._views, map(operator.itemgetter("training"), self._attributes))
 
 
-class Settings:
+class AttributeGuard:
     """Watches the attributes and forward hooks of a module's submodules, and one level into each attribute.
 
     That covers flags, an adapter's scale and a `config`. A change need not affect the result.

@@ -1,4 +1,4 @@
-"""What Dynamo hands to a backend: a graph whose arguments are weights, inputs and sizes, all mixed."""
+"""A graph that Dynamo has captured, with its arguments classified as weights, inputs and sizes."""
 
 import itertools
 import operator
@@ -13,9 +13,9 @@ import torch
 from torch import fx
 
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.lookups import defer
-from tensorgraft.integrations.pytorch.sizes import expression, free_axes
-from tensorgraft.integrations.pytorch.trace import Function
+from tensorgraft.integrations.pytorch.dynamo.lookups import defer
+from tensorgraft.integrations.pytorch.tracing.sizes import expression, free_axes
+from tensorgraft.integrations.pytorch.tracing.trace import FlatModule
 from tensorgraft.integrations.pytorch.weights import getter
 
 NEEDS_GRADIENTS = "It needs gradients; for inference, call the model under torch.no_grad()."
@@ -23,8 +23,8 @@ _TORCH = Path(torch.__file__).parent
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-class Capture:
-    """Made while Dynamo waits for its backend. `given` is always what it then passes to the graph."""
+class DynamoGraph:
+    """Made during the backend call. `given` always means the arguments that Dynamo passes at run time."""
 
     def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
         self.eager = graph
@@ -61,7 +61,7 @@ class Capture:
         self.is_fragment = not self.is_outermost or internals.ends_at_graph_break(graph)
 
     def refusal(self) -> str | None:
-        """Why no engine may stand in for any of the graph."""
+        """Why PyTorch must run the whole graph, if it must."""
         nodes = self.eager.graph.nodes
         results = internals.pytree.tree_leaves(
             [n.meta.get("example_value") for n in nodes if n.op != "placeholder"]
@@ -72,10 +72,10 @@ class Capture:
         return "It turns gradients on or off." if modes and modes[-1] != torch.is_grad_enabled() else None
 
     def defer_weights(self) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-        """From now on, `given` lacks its weights, but for the `owner`. The result puts them in."""
+        """Stop Dynamo from fetching any weight but the `owner`. Returns a function that fetches them."""
         return defer(self.eager.graph.find_nodes(op="placeholder"), self._late)
 
-    def is_thawed(self, given: Sequence[Any]) -> bool:
+    def needs_gradients(self, given: Sequence[Any]) -> bool:
         """Whether a weight has come to need gradients since the capture."""
         return any(map(_requires_grad, self._frozen(given)))
 
@@ -90,7 +90,7 @@ class Capture:
     def inputs(self, given: Sequence[Any]) -> dict[str, torch.Tensor]:
         return {name: given[index] for index, name in self._inputs.items()}
 
-    def function(self, given: Sequence[Any]) -> Function:
+    def function(self, given: Sequence[Any]) -> FlatModule:
         """The graph as a function of its `arguments`: sizes are read from them, and `numbers` are fixed."""
         # The function outlives this call, and must not keep the model's weights alive.
         fixed: dict[int, Any] = {
@@ -104,7 +104,7 @@ class Capture:
             with torch.no_grad():  # undoes the graph's own changes of the mode
                 return graph(*values.values())
 
-        return Function(call, self.eager)
+        return FlatModule(call, self.eager)
 
     def _unboxed(self, given: Sequence[Any]) -> tuple[object, ...]:
         return tuple(given[index].item() for index in self._boxed)
@@ -116,7 +116,7 @@ def _is_boxed_number(node: fx.Node, example: torch.Tensor) -> bool:
 
 
 def _is_weight(node: fx.Node, example: torch.Tensor) -> bool:
-    """A mistake costs only time: an input is never folded into an engine, and a weight is watched."""
+    """A wrong guess costs only time: inputs are never folded into an engine, and weights are guarded."""
     return isinstance(example, torch.nn.Parameter) or "_buffers_" in str(node.target)
 
 

@@ -1,4 +1,4 @@
-"""Whether two answers of one operation differ by no more than rounding, or than PyTorch leaves open."""
+"""Tolerances for comparing one operation's results in PyTorch and in ONNX Runtime."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tensorgraft.integrations.pytorch.trace import aten
+from tensorgraft.integrations.pytorch.tracing.trace import aten
 
 Values = Mapping[fx.Node, Any]
 
 _RELATIVE, _RELATIVE_HALF = 1e-3, 1e-2
 _COPY = 1e-4  # the exporter drops factors that are within 1e-5 of 1, which does no harm
 _ABSOLUTE = 1e-6  # ONNX Runtime's sigmoid, tanh and erf are no better than this in their tails
-_NUDGE, _NUDGES = 100, 4  # the size of a nudge in units of the last place of float32, and how many are tried
+_ULPS, _TRIALS = 100, 4  # the size of a perturbation in float32 ULPs, and how many are tried
 # Equal elements come in any order. Each with the place of its `dim` among the arguments.
 _ORDERING = {aten.topk.default: 2, aten.sort.default: 1, aten.argsort.default: 1}
 
@@ -27,7 +27,7 @@ def agree(
     *,
     copied: bool,
 ) -> bool:
-    """`compute` gives PyTorch's answers for other operands. A `copied` answer was not even rounded."""
+    """`compute` runs the node on other operands. `copied` means that the exporter made it an identity."""
     for item, found in actual.items():
         wanted = expected[item]
         if wanted.shape != found.shape or wanted.is_floating_point() != found.is_floating_point():
@@ -53,7 +53,7 @@ def agree(
 
 
 def _rounding(wanted: Tensor, relative: float) -> Tensor:
-    """Of each element: a share of its own size and of the usual one, which masks must not inflate."""
+    """The tolerance of each element, relative to its magnitude plus the mean one without mask values."""
     sizes = wanted.abs().nan_to_num_(0, 0)
     usual = sizes.where(sizes < torch.finfo(torch.float16).max / 8, 0).mean()
     return sizes.add_(usual).mul_(relative).add_(_ABSOLUTE)
@@ -62,18 +62,18 @@ def _rounding(wanted: Tensor, relative: float) -> Tensor:
 def _sensitivity(
     operands: Values, compute: Callable[[dict[fx.Node, Any]], Values | None], item: fx.Node, wanted: Tensor
 ) -> Tensor:
-    """How far each element moves when the operands are nudged. Where terms cancel, so does rounding."""
+    """How far each element moves when the operands are perturbed, which allows for cancellation."""
     generator = torch.Generator().manual_seed(0)
 
-    def nudged(operand: Any) -> Any:
+    def perturbed(operand: Any) -> Any:
         if not (isinstance(operand, Tensor) and operand.is_floating_point()):
             return operand
         noise = torch.randn(operand.shape, generator=generator, dtype=operand.dtype, device="cpu")
-        return operand * (1 + noise * (_NUDGE * torch.finfo(torch.float32).eps))
+        return operand * (1 + noise * (_ULPS * torch.finfo(torch.float32).eps))
 
     moves = torch.zeros_like(wanted)
-    for _ in range(_NUDGES):
-        if answers := compute({source: nudged(operand) for source, operand in operands.items()}):
+    for _ in range(_TRIALS):
+        if answers := compute({source: perturbed(operand) for source, operand in operands.items()}):
             moves = moves.maximum((answers[item] - wanted).abs().nan_to_num(0, 0))
     return moves
 

@@ -1,6 +1,6 @@
-"""Operators that PyTorch's exporter writes wrongly, in terms of those that it writes rightly.
+"""Decompositions for the operators that PyTorch's ONNX exporter mistranslates.
 
-One that raises has no ONNX form, and so stays in PyTorch.
+Each docstring states the exporter's bug. A decomposition that raises keeps its operator in PyTorch.
 """
 
 import math
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from tensorgraft.integrations.pytorch import internals, recurrent
-from tensorgraft.integrations.pytorch.trace import aten
+from tensorgraft.integrations.pytorch import internals
+from tensorgraft.integrations.pytorch.tracing import recurrent
+from tensorgraft.integrations.pytorch.tracing.trace import aten
 
 _TINY = 1e-8
 _TIE = 1e-3  # how near an integer a source coordinate must be for rounding to decide the pixel
@@ -22,7 +23,7 @@ _EXACT_FACTORS = range(1, 33)  # enlarging by these, both pick the same pixels
 
 
 class ExportedWrongly(Exception):
-    """The exporter is known to write this form of the operator wrongly, and there is no other spelling."""
+    """The exporter is known to write this form of the operator wrongly, and it has no decomposition."""
 
 
 def _attention(
@@ -144,7 +145,7 @@ _ANTIALIASED = internals.operators("_upsample_bicubic2d_aa.vec", "_upsample_bili
 _NEAREST = internals.operators(*(f"upsample_nearest{rank}d.vec" for rank in (1, 2, 3)))
 _NEAREST_EXACT = internals.operators(*(f"_upsample_nearest_exact{rank}d.vec" for rank in (1, 2, 3)))
 
-RESPELLED: dict[Any, Callable[..., Any]] = {
+EXPORT_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **{op: _antialiased(op) for op in _ANTIALIASED},
     **{op: _nearest(op, 0.0) for op in _NEAREST},
     **{op: _nearest(op, 0.5) for op in _NEAREST_EXACT},

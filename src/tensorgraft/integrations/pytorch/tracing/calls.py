@@ -13,9 +13,10 @@ import torch
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.editor import Names
 from tensorgraft.graph.names import require_known
-from tensorgraft.integrations.pytorch import internals, nesting
-from tensorgraft.integrations.pytorch.nesting import Branch, Constant, Layout, Path, dotted
-from tensorgraft.integrations.pytorch.trace import Function
+from tensorgraft.integrations.pytorch import internals
+from tensorgraft.integrations.pytorch.tracing import nesting
+from tensorgraft.integrations.pytorch.tracing.nesting import Branch, Constant, Layout, Path, dotted
+from tensorgraft.integrations.pytorch.tracing.trace import FlatModule
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # positional, and by keyword
 Axis = tuple[Path, int]
@@ -113,16 +114,16 @@ class Call:
         }
         return defaults | dict(zip(self.paths, self.layouts, strict=True))
 
-    def function(self, wanted: Collection[str] | None = None) -> Function:
+    def function(self, wanted: Collection[str] | None = None) -> FlatModule:
         """A function of the arrays, which returns the `wanted` outputs. Running it sets `results`."""
 
         def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
             self.results, values = self._run(model, tensors, wanted)
             return values
 
-        return Function(call, self.model)
+        return FlatModule(call, self.model)
 
-    def settled(self, wanted: Collection[str] | None = None) -> Function:
+    def settled(self, wanted: Collection[str] | None = None) -> FlatModule:
         """The same once `results` is set. It fails if the results are nested in another way."""
 
         def call(model: torch.nn.Module, *tensors: torch.Tensor) -> list[Any]:
@@ -131,7 +132,7 @@ class Call:
                 raise ModelError("The model's results are nested in another way than for the example.")
             return values
 
-        return Function(call, self.model)
+        return FlatModule(call, self.model)
 
     def _run(
         self,

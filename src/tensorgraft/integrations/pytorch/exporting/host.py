@@ -1,4 +1,4 @@
-"""What PyTorch still runs of a trace: Python code that calls the regions between its own operations."""
+"""Generating the FX code that runs PyTorch's operations, and calls the regions between them."""
 
 import operator
 from collections.abc import Callable, Container, Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import fx
 
+from tensorgraft.integrations.pytorch.exporting.operations import Operations
 from tensorgraft.integrations.pytorch.inductor import Compiler
-from tensorgraft.integrations.pytorch.operations import Operations
 from tensorgraft.partition.segmenter import Stage
 
 Ports = tuple[Sequence[fx.Node], Sequence[fx.Node]]  # a region's inputs and outputs

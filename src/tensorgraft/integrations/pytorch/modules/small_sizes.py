@@ -1,4 +1,4 @@
-"""The input shapes for which a compiled module computes what the module does.
+"""Guards for free sizes of 0 and 1, which PyTorch specialises and so does not trace.
 
 A trace's guards describe sizes of 2 or more. For each way in which free sizes can be smaller, the trace is
 run beside the module. If they agree, the module is traced again with those sizes fixed, and the guards of
@@ -13,26 +13,33 @@ import sympy
 import torch
 
 from tensorgraft.errors import ModelError
-from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_traced, same_random_numbers
-from tensorgraft.integrations.pytorch.sizes import (
+from tensorgraft.integrations.pytorch.exporting.regions import (
+    PartitionedTrace,
+    Tensors,
+    as_traced,
+    same_random_numbers,
+)
+from tensorgraft.integrations.pytorch.tracing.sizes import (
+    GuardPrinter,
     Sizes,
-    Speller,
     evaluate,
     expression,
     resized,
-    spell,
+    shape_text,
     traced_sizes,
 )
-from tensorgraft.integrations.pytorch.trace import Function, Trace, input_shapes, value
+from tensorgraft.integrations.pytorch.tracing.trace import FlatModule, Trace, input_shapes, value
 from tensorgraft.runtime.conditions import size_text
 
 _SEPARATE = 4  # with more free sizes than this, those of one size on one axis are small together
 _LARGER = 2  # stands for every size from 2
 
 
-def small_size_conditions(division: Division, function: Function, example: Tensors) -> Iterator[str]:
-    """What the division's own conditions leave unsaid."""
-    traced = {name: value(node).shape for name, node in division.inputs.items()}
+def small_size_conditions(
+    partitioned: PartitionedTrace, function: FlatModule, example: Tensors
+) -> Iterator[str]:
+    """The conditions that apply when a free size is below 2."""
+    traced = {name: value(node).shape for name, node in partitioned.inputs.items()}
     places = {
         expression(dim): (name, axis)
         for name, dims in reversed(traced.items())
@@ -41,7 +48,7 @@ def small_size_conditions(division: Division, function: Function, example: Tenso
     }
     texts = {symbol: size_text(*place) for symbol, place in places.items()}
     for name, dims in traced.items():
-        for dim, text in zip(map(expression, dims), spell(name, dims), strict=True):
+        for dim, text in zip(map(expression, dims), shape_text(name, dims), strict=True):
             if texts.get(dim, text) != text:
                 yield f"{text} == {texts[dim]}"
 
@@ -56,7 +63,7 @@ def small_size_conditions(division: Division, function: Function, example: Tenso
     for group in groups:
         # Kernels are seldom tried on nothing, so the module runs at 0 only if the example shows that it can.
         empty = any(given[name][axis] == 0 for name, axis in (places[symbol] for symbol in group))
-        if not empty and not _empties_results(division, group):
+        if not empty and not _empties_results(partitioned, group):
             yield f"{texts[group[0]]} > 0"
         options.append((_LARGER, 1, 0) if empty else (_LARGER, 1))
     for choice in product(*options):
@@ -64,27 +71,27 @@ def small_size_conditions(division: Division, function: Function, example: Tenso
         if small:
             tests = (f"{texts[s]} != {small[s]}" if s in small else f"{texts[s]} < 2" for s, *_ in groups)
             elsewhere = " or ".join(tests)
-            own = _conditions_at(small, traced, division, function, example)
+            own = _conditions_at(small, traced, partitioned, function, example)
             yield from [elsewhere] if own is None else (f"{elsewhere} or ({text})" for text in own)
 
 
-def _empties_results(division: Division, symbols: Sequence[sympy.Symbol]) -> bool:
+def _empties_results(partitioned: PartitionedTrace, symbols: Sequence[sympy.Symbol]) -> bool:
     """Whether no result has an element when these sizes are 0, so that none can be wrong."""
-    shapes = (map(expression, value(node).shape) for node in division.outputs.values())
+    shapes = (map(expression, value(node).shape) for node in partitioned.outputs.values())
     return all(not set(symbols).isdisjoint(shape) for shape in shapes)
 
 
 def _conditions_at(
     small: Sizes,
     traced: Mapping[str, torch.Size],
-    division: Division,
-    function: Function,
+    partitioned: PartitionedTrace,
+    function: FlatModule,
     example: Tensors,
 ) -> list[str] | None:
-    """What the other sizes must keep to when these are small, or None if the module then differs."""
+    """The guards on the other sizes when these are small, or None if the module then differs."""
     sizes = traced_sizes(list(traced.values())) | dict(small)
     inputs = [resized(t, evaluate(dims, sizes)) for t, dims in zip(example, traced.values(), strict=True)]
-    if not runs_alike(division.trace, function, inputs):
+    if not runs_alike(partitioned.trace, function, inputs):
         return None
     free = [
         [axis for axis, dim in enumerate(dims) if expression(dim).free_symbols - small.keys()]
@@ -92,7 +99,7 @@ def _conditions_at(
     ]
     if not any(free):
         return []
-    spelled = [
+    texts = [
         [size_text(name, axis) if axis in axes else str(size) for axis, size in enumerate(tensor.shape)]
         for name, tensor, axes in zip(traced, inputs, free, strict=True)
     ]
@@ -100,11 +107,13 @@ def _conditions_at(
         shapes = input_shapes(function, inputs, free)
     except ModelError:  # only the sizes of the run are known to be right
         shapes = [tensor.shape for tensor in inputs]
-    return [text for text in Speller(shapes, spelled).assumptions() if text not in division.conditions.texts]
+    return [
+        text for text in GuardPrinter(shapes, texts).assumptions() if text not in partitioned.conditions.texts
+    ]
 
 
-def runs_alike(traced: Trace, function: Function, inputs: Sequence[torch.Tensor]) -> bool:
-    """A trace takes it for granted that a free size is not 1, so only a run can tell."""
+def runs_alike(traced: Trace, function: FlatModule, inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether the trace and the module give the same results for these inputs."""
     device = next((tensor.device for tensor in inputs if tensor.is_cuda), torch.device("cpu"))
     state = {name: tensor.clone() for name, tensor in function.named_buffers()}
     try:

@@ -16,10 +16,17 @@ import torch
 from torch import fx
 
 from tensorgraft.graph.nodes import standard_op
-from tensorgraft.integrations.pytorch.operations import Operations
-from tensorgraft.integrations.pytorch.respelling import RESPELLED, ExportedWrongly
-from tensorgraft.integrations.pytorch.sizes import Dim, Sizes, Speller, evaluate, free_axes
-from tensorgraft.integrations.pytorch.trace import Function, aten, export, last_shapes, quietly, value
+from tensorgraft.integrations.pytorch.exporting.decompositions import EXPORT_DECOMPOSITIONS, ExportedWrongly
+from tensorgraft.integrations.pytorch.exporting.operations import Operations
+from tensorgraft.integrations.pytorch.tracing.sizes import Dim, GuardPrinter, Sizes, evaluate, free_axes
+from tensorgraft.integrations.pytorch.tracing.trace import (
+    FlatModule,
+    aten,
+    export,
+    last_shapes,
+    quietly,
+    value,
+)
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +46,18 @@ class Refused(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Exported:
-    """It computes bfloat16 in float32, as ONNX Runtime has hardly an operator for it."""
+    """An ONNX export. It computes bfloat16 in float32, for which ONNX Runtime has kernels."""
 
     model: ir.Model
     values: Mapping[fx.Node, ir.Value]  # in running order; a copy has the value of its source
     inputs: Sequence[fx.Node]
     traced: Sequence[Sequence[Dim]]  # the shapes of the inputs, as the exporter's own trace has them
 
-    def assumptions(self, speller: Speller) -> Iterator[str]:
-        """What the exporter took for granted. `speller` knows the trace that the inputs are nodes of."""
-        return Speller(self.traced, [speller.shape(value(node).shape) for node in self.inputs]).assumptions()
+    def assumptions(self, printer: GuardPrinter) -> Iterator[str]:
+        """The guards of the exporter's own trace. `printer` is that of the original trace."""
+        return GuardPrinter(
+            self.traced, [printer.shape(value(node).shape) for node in self.inputs]
+        ).assumptions()
 
 
 class Exporter:
@@ -111,7 +120,7 @@ class Exporter:
 
     def _module(
         self, inputs: Sequence[fx.Node], members: Sequence[fx.Node], outputs: Sequence[fx.Node]
-    ) -> Function:
+    ) -> FlatModule:
         """The nodes on the CPU, with copies of their constants."""
         graph, root = fx.Graph(), torch.nn.Module()
         copies = {node: graph.placeholder(node.name) for node in inputs}
@@ -123,16 +132,18 @@ class Exporter:
                 copies[node] = graph.get_attr(node.name)
             elif node not in copies:
                 args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), portable)
-                target = RESPELLED.get(node.target, node.target)
+                target = EXPORT_DECOMPOSITIONS.get(node.target, node.target)
                 copies[node] = graph.call_function(target, tuple(args), dict(kwargs))
-                if node.target in _PERMUTING:  # or the exporter would spell out the strides of what follows
+                if (
+                    node.target in _PERMUTING
+                ):  # or the exporter would shape_text out the strides of what follows
                     copies[node] = graph.call_function(aten.clone.default, (copies[node],), _CONTIGUOUS)
             return copies[node]
 
         for node in members:
             copy(node)
         graph.output([copies[node] for node in outputs])
-        return Function(operator.call, fx.GraphModule(root, graph))
+        return FlatModule(operator.call, fx.GraphModule(root, graph))
 
     def constant(self, node: fx.Node) -> Any:
         if node not in self._constants:
@@ -166,7 +177,7 @@ def portable(argument: Any) -> Any:
 
 
 def kind(node: fx.Node) -> str:
-    """The same for nodes that the exporter treats alike."""
+    """A key that is equal for nodes with the same operator, shapes and options."""
     return repr((node.target, fx.map_arg((node.args, node.kwargs), value)))
 
 

@@ -11,7 +11,7 @@ import torch
 from tensorgraft.compiler.grafted import GraftedModel
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.runner import Runner
+from tensorgraft.integrations.pytorch.modules.runner import Runner
 from tensorgraft.runtime.engine.engine import Engine
 
 _OF_THE_ENGINE = ("recipe", "preprocessing")

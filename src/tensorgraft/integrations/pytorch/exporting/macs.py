@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tensorgraft.compiler.building.describe import precision_name
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.sizes import Sizes, expression
-from tensorgraft.integrations.pytorch.trace import aten, value
+from tensorgraft.integrations.pytorch.tracing.sizes import Sizes, expression
+from tensorgraft.integrations.pytorch.tracing.trace import aten, value
 
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_relu.input, aten.rnn_tanh.input)
 _META = torch.device("meta")

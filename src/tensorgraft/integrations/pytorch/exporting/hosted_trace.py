@@ -1,4 +1,4 @@
-"""A division as the compiler's `Hosted`: it runs on NumPy arrays, for calibration and the accuracy check."""
+"""A partitioned trace as the compiler's `Hosted`, which calibration and the check run on NumPy arrays."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -14,10 +14,15 @@ from torch import fx
 
 from tensorgraft.compiler.hosted import Region
 from tensorgraft.errors import InputError
-from tensorgraft.integrations.pytorch.operations import is_random
-from tensorgraft.integrations.pytorch.regions import Division, as_tensor, as_traced, same_random_numbers
-from tensorgraft.integrations.pytorch.sizes import expression
-from tensorgraft.integrations.pytorch.trace import value
+from tensorgraft.integrations.pytorch.exporting.operations import is_random
+from tensorgraft.integrations.pytorch.exporting.regions import (
+    PartitionedTrace,
+    as_tensor,
+    as_traced,
+    same_random_numbers,
+)
+from tensorgraft.integrations.pytorch.tracing.sizes import expression
+from tensorgraft.integrations.pytorch.tracing.trace import value
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.variant import Spec
@@ -28,14 +33,14 @@ _HALF = (torch.float16, torch.bfloat16)
 class HostedTrace:
     framework = "PyTorch"
 
-    def __init__(self, division: Division) -> None:
-        self._division, self.cut = division, division.cut
-        self._device = division.operations.device
-        self._code = division.code(list(division.outputs.values()))
-        self.inputs: Sequence[Spec] = [division.declare(*item) for item in division.inputs.items()]
-        self.outputs: Sequence[Spec] = [division.declare(*item) for item in division.outputs.items()]
+    def __init__(self, partitioned: PartitionedTrace) -> None:
+        self._division, self.cut = partitioned, partitioned.cut
+        self._device = partitioned.operations.device
+        self._code = partitioned.code(list(partitioned.outputs.values()))
+        self.inputs: Sequence[Spec] = [partitioned.declare(*item) for item in partitioned.inputs.items()]
+        self.outputs: Sequence[Spec] = [partitioned.declare(*item) for item in partitioned.outputs.items()]
         # PyTorch's own 16-bit rounding would count against an engine, and regions reorder random draws.
-        nodes = division.operations.nodes
+        nodes = partitioned.operations.nodes
         inexact = any(is_random(node) or getattr(value(node), "dtype", None) in _HALF for node in nodes)
         self.reference: Region | None = None if inexact else self.run_module
 
@@ -65,20 +70,22 @@ class HostedTrace:
         return {name: _array(found[node]) for name, node in self._division.outputs.items()}
 
     def _arguments(self, batch: Batch) -> dict[fx.Node, torch.Tensor]:
-        division = self._division
+        partitioned = self._division
         inputs = {
-            node: as_tensor(batch[name]).to(value(node).device) for name, node in division.inputs.items()
+            node: as_tensor(batch[name]).to(value(node).device) for name, node in partitioned.inputs.items()
         }
         return {
-            node: inputs[node] if node in inputs else division.weights[node]
-            for node in division.trace.arguments
+            node: inputs[node] if node in inputs else partitioned.weights[node]
+            for node in partitioned.trace.arguments
         }
 
     def host_macs(self) -> Counter[str]:
-        division = self._division
-        firsts = (expression(dim) for node in division.inputs.values() for dim in value(node).shape[:1])
-        at_batch_1 = division.sizes | dict.fromkeys(islice(filter(division.sizes.__contains__, firsts), 1), 1)
-        return division.host_macs(at_batch_1)
+        partitioned = self._division
+        firsts = (expression(dim) for node in partitioned.inputs.values() for dim in value(node).shape[:1])
+        at_batch_1 = partitioned.sizes | dict.fromkeys(
+            islice(filter(partitioned.sizes.__contains__, firsts), 1), 1
+        )
+        return partitioned.host_macs(at_batch_1)
 
     def to_onnx(self) -> tuple[ir.Model, Collection[str]]:
         return self._division.to_onnx()

@@ -1,4 +1,4 @@
-"""Sorting a trace's nodes: constants, sizes, and the operations that are cut into regions."""
+"""Classifying a trace's nodes as constants, size arithmetic, or operations to partition."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import fx
 
 from tensorgraft.errors import ModelError
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.trace import Trace, aten, is_item, share_memory, value
+from tensorgraft.integrations.pytorch.tracing.trace import Trace, aten, is_item, share_memory, value
 from tensorgraft.partition.regions import HostNode
 
 RETURNED_VIEW = "the model returns it as a view of another tensor"
@@ -34,7 +34,7 @@ class Operations:
             if node.target in _TRAINING and False not in node.args[2:3]:
                 raise ModelError("The model is in training mode. Call its eval() first.")
             if node.op == "call_function":
-                self._sort(node)
+                self._classify(node)
         self.index = {node: i for i, head in enumerate(self.nodes) for node in with_items(head)}
         self.results = [
             node for node in (*trace.outputs, *trace.changes.values()) if isinstance(node, fx.Node)
@@ -53,7 +53,7 @@ class Operations:
         return list(map(describe, self.nodes))
 
     def reads(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
-        """What varies among the nodes' operands, with the tensors that their sizes are taken from."""
+        """The nodes' non-constant operands. A size counts as the tensors that it is read from."""
         found: dict[fx.Node, None] = {}
         for source in (source for node in nodes for source in node.all_input_nodes):
             if source in self.sizes:
@@ -74,7 +74,7 @@ class Operations:
             stack += sources
         return found
 
-    def _sort(self, node: fx.Node) -> None:
+    def _classify(self, node: fx.Node) -> None:
         sources = node.all_input_nodes
         if self.constants.issuperset(sources) and (is_item(node) or not self._reason(node)):
             self.constants.add(node)
@@ -115,7 +115,7 @@ class Operations:
         return None
 
     def _shared_results(self) -> set[fx.Node]:
-        """The views that tie an output to an argument or another output. An engine would copy instead."""
+        """The views that make an output alias an argument or another output. An engine would copy."""
         outputs = list(dict.fromkeys(node for node in self.trace.outputs if isinstance(node, fx.Node)))
         others, views = [*self.trace.arguments, *outputs], set()
         for node in outputs:

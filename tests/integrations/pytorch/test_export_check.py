@@ -6,7 +6,9 @@ import tensorgraft as tg
 from tensorgraft.errors import ModelError
 from tests.integrations.pytorch.modules import assert_close, images, mirror, nn, torch
 
-RESPELLED = pytest.importorskip("tensorgraft.integrations.pytorch.respelling").RESPELLED
+EXPORT_DECOMPOSITIONS = pytest.importorskip(
+    "tensorgraft.integrations.pytorch.exporting.decompositions"
+).EXPORT_DECOMPOSITIONS
 WRONG = "its ONNX form gives other answers than PyTorch"
 
 
@@ -25,7 +27,7 @@ def blamed(summary):
 
 
 def test_a_wrong_form_stays_in_pytorch_and_is_not_saved_though_the_example_is_blank(monkeypatch, tmp_path):
-    monkeypatch.setitem(RESPELLED, torch.ops.aten.sin.default, torch.tanh)
+    monkeypatch.setitem(EXPORT_DECOMPOSITIONS, torch.ops.aten.sin.default, torch.tanh)
     model = Model(lambda x: (x * 2).sin().relu() + 1)
     engine = tg.compile(model, torch.zeros(5, 4), device="cpu", min_segment_size=1)
     assert blamed(engine.summary()) == ["aten.sin"]
@@ -53,8 +55,8 @@ def test_the_exporters_own_mistakes_are_found_after_a_custom_operator_and_nothin
             x.double().tan(),  # ONNX Runtime lacks it
         ]
 
-    monkeypatch.delitem(RESPELLED, torch.ops.aten.avg_pool2d.default)
-    monkeypatch.delitem(RESPELLED, torch.ops.aten.add.Tensor)
+    monkeypatch.delitem(EXPORT_DECOMPOSITIONS, torch.ops.aten.avg_pool2d.default)
+    monkeypatch.delitem(EXPORT_DECOMPOSITIONS, torch.ops.aten.add.Tensor)
     x = images(2, size=40)
     fast = torch.compile(work, backend=tg.pytorch.backend, options={"min_segment_size": 1})
     assert_close(fast(x)[0], work(x)[0])
@@ -66,7 +68,9 @@ def test_samples_that_refer_to_later_ones_are_tried_unless_the_check_is_off(monk
     def work(x, parent):
         return x.index_select(0, parent)
 
-    monkeypatch.setitem(RESPELLED, torch.ops.aten.index_select.default, lambda x, _, index: -x[index])
+    monkeypatch.setitem(
+        EXPORT_DECOMPOSITIONS, torch.ops.aten.index_select.default, lambda x, _, index: -x[index]
+    )
     x, parent = torch.linspace(-3, 3, 10).view(5, 2), torch.tensor([4, 3, 3, 0, 1])
     options = {"check": check, "min_segment_size": 1}
     fast = torch.compile(work, backend=tg.pytorch.backend, dynamic=True, options=options)
@@ -76,7 +80,7 @@ def test_samples_that_refer_to_later_ones_are_tried_unless_the_check_is_off(monk
 
 @pytest.mark.parametrize("middle", [torch.neg, mirror])
 def test_a_mistake_that_shows_only_on_the_data_is_caught_by_the_modules_own_answers(monkeypatch, middle):
-    monkeypatch.setitem(RESPELLED, torch.ops.aten.sin.default, lambda x: x.clamp(-5, 5).sin())
+    monkeypatch.setitem(EXPORT_DECOMPOSITIONS, torch.ops.aten.sin.default, lambda x: x.clamp(-5, 5).sin())
     model, x = Model(lambda x: middle((x * 2).sin() + 1)), torch.linspace(-1, 1, 64).view(16, 4)
     with pytest.raises(tg.AccuracyError, match="or the export"):
         tg.compile(model, x, device="cpu", check=x * 9)

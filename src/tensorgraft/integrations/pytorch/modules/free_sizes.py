@@ -7,12 +7,25 @@ from dataclasses import replace
 import torch
 
 from tensorgraft.errors import ModelError
-from tensorgraft.integrations.pytorch.dimensions import Dimension, candidates, declared_axes
-from tensorgraft.integrations.pytorch.domain import runs_alike
-from tensorgraft.integrations.pytorch.exporter import NEEDS_FIXED_SIZES
-from tensorgraft.integrations.pytorch.regions import Division, Tensors
-from tensorgraft.integrations.pytorch.sizes import Speller, expression, is_free, resized, spell
-from tensorgraft.integrations.pytorch.trace import Function, Trace, TraceError, input_shapes, trace, value
+from tensorgraft.integrations.pytorch.exporting.exporter import NEEDS_FIXED_SIZES
+from tensorgraft.integrations.pytorch.exporting.regions import PartitionedTrace, Tensors
+from tensorgraft.integrations.pytorch.modules.dimensions import Dimension, candidates, declared_axes
+from tensorgraft.integrations.pytorch.modules.small_sizes import runs_alike
+from tensorgraft.integrations.pytorch.tracing.sizes import (
+    GuardPrinter,
+    expression,
+    is_free,
+    resized,
+    shape_text,
+)
+from tensorgraft.integrations.pytorch.tracing.trace import (
+    FlatModule,
+    Trace,
+    TraceError,
+    input_shapes,
+    trace,
+    value,
+)
 from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.inputs import Shape
 
@@ -28,7 +41,7 @@ class FreeSizes:
     """
 
     def __init__(
-        self, traced: Function, settled: Function, names: Sequence[str], example: Tensors, shapes: object
+        self, traced: FlatModule, settled: FlatModule, names: Sequence[str], example: Tensors, shapes: object
     ) -> None:
         self._traced, self._settled, self._names, self._example = traced, settled, names, example
         self._declared, pinned = declared_axes(shapes, names, example)
@@ -39,21 +52,23 @@ class FreeSizes:
         asked = (d.places[0] for d in found if d not in free and not d.is_guess)
         self._reasons = dict.fromkeys(asked, "`shapes` gives it equal bounds")
 
-    def divide(self, divide: Callable[[Trace], Division]) -> tuple[Division, dict[str, str]]:
-        """The division of the trace, and why each dimension that could have been free is not."""
+    def partition(
+        self, partition: Callable[[Trace], PartitionedTrace]
+    ) -> tuple[PartitionedTrace, dict[str, str]]:
+        """The partitioned trace, and why each dimension that could have been free is not."""
         while True:
             try:
-                division = self._attempt(divide)
+                partitioned = self._attempt(partition)
                 break
             except _Fixed as retry:
                 self._give_up(*retry.args)
-        shapes = [value(node).shape for node in division.inputs.values()]
+        shapes = [value(node).shape for node in partitioned.inputs.values()]
         fixed = {
             place: why for place, why in self._reasons.items() if not is_free(shapes[place[0]][place[1]])
         }
-        return division, {f"{self._names[index]}[{axis}]": why for (index, axis), why in fixed.items()}
+        return partitioned, {f"{self._names[index]}[{axis}]": why for (index, axis), why in fixed.items()}
 
-    def _attempt(self, divide: Callable[[Trace], Division]) -> Division:
+    def _attempt(self, partition: Callable[[Trace], PartitionedTrace]) -> PartitionedTrace:
         try:
             traced = self._trace(self._dimensions)
         except TraceError as error:
@@ -63,41 +78,43 @@ class FreeSizes:
         shapes = [value(node).shape for node in traced.arguments[: len(self._example)]]
         if not self._drop_specialised(shapes):
             raise _Fixed({})
-        spelled = [spell(*pair) for pair in zip(self._names, shapes, strict=True)]
-        conditions = Conditions(list(Speller(shapes, spelled).assumptions()))
+        texts = [shape_text(*pair) for pair in zip(self._names, shapes, strict=True)]
+        conditions = Conditions(list(GuardPrinter(shapes, texts).assumptions()))
         if faults := self._faults(conditions) or self._faults_at_one(traced):
             raise _Fixed(faults)
         try:
-            division = divide(traced)
+            partitioned = partition(traced)
         except ModelError as error:
             if not self._dimensions:
                 raise
             raise _Fixed({-1: str(error)}) from None
-        if division.conditions.texts != conditions.texts and (faults := self._faults(division.conditions)):
+        if partitioned.conditions.texts != conditions.texts and (
+            faults := self._faults(partitioned.conditions)
+        ):
             raise _Fixed(faults)
-        costly = self._dimensions and NEEDS_FIXED_SIZES in division.misexported.values()
-        if costly and (lost := self._lost(division, divide)):
+        costly = self._dimensions and NEEDS_FIXED_SIZES in partitioned.misexported.values()
+        if costly and (lost := self._lost(partitioned, partition)):
             raise _Fixed({-1: f"with it free, {lost} more operations stay in PyTorch"})
-        return division
+        return partitioned
 
     def _trace(self, dimensions: Sequence[Dimension]) -> Trace:
         places = self._declared.union(*(dimension.places for dimension in dimensions))
         free = [{axis for index, axis in places if index == own} for own in range(len(self._example))]
         return trace_free(self._traced, self._example, free)
 
-    def _lost(self, division: Division, divide: Callable[[Trace], Division]) -> int:
+    def _lost(self, partitioned: PartitionedTrace, partition: Callable[[Trace], PartitionedTrace]) -> int:
         """How many operations the last dimension costs, since the exporter writes some only at fixed sizes.
 
         A fixed batch refuses calls, so it is kept free unless it costs multiply-accumulates.
         """
-        other = divide(self._trace(self._dimensions[:-1]))
+        other = partition(self._trace(self._dimensions[:-1]))
         index, axis = self._dimensions[-1].places[0]
         if axis == 0:
-            batch = expression(value(division.trace.arguments[index]).shape[0])
-            macs = division.host_macs(division.sizes | {batch: self._example[index].shape[0]})
+            batch = expression(value(partitioned.trace.arguments[index]).shape[0])
+            macs = partitioned.host_macs(partitioned.sizes | {batch: self._example[index].shape[0]})
             if macs.total() <= other.host_macs(other.sizes).total():
                 return 0
-        return max(len(division.left()) - len(other.left()), 0)
+        return max(len(partitioned.left()) - len(other.left()), 0)
 
     def _give_up(self, faults: Mapping[int, str]) -> None:
         dropped = {index % len(self._dimensions): why for index, why in faults.items()}
@@ -168,7 +185,7 @@ class FreeSizes:
         ]
 
 
-def trace_free(function: Function, example: Tensors, free: Sequence[Collection[int]]) -> Trace:
+def trace_free(function: FlatModule, example: Tensors, free: Sequence[Collection[int]]) -> Trace:
     """PyTorch never leaves a size of 1 free, so those are traced at 2."""
     blank = [
         tensor.new_empty([max(size, 2) if axis in axes else size for axis, size in enumerate(tensor.shape)])

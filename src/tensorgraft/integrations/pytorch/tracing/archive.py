@@ -20,8 +20,8 @@ import torch
 from tensorgraft import files, limits
 from tensorgraft.errors import ModelError
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.replay import DTYPES, Replay, Unreadable, tagged
-from tensorgraft.integrations.pytorch.sizes import at_least_two, plain
+from tensorgraft.integrations.pytorch.tracing.replay import DTYPES, Replay, Unreadable, tagged
+from tensorgraft.integrations.pytorch.tracing.sizes import at_least_two, plain
 from tensorgraft.runtime.conditions import is_readable, size_text
 
 _SCHEMA = 8

@@ -1,7 +1,7 @@
-"""Trying an export against PyTorch: the exporter writes some operators wrongly, and says nothing.
+"""Checking an ONNX export against PyTorch, since the exporter silently mistranslates some operators.
 
-Each operation is tried alone, on the operands that PyTorch computed for it. So rounding cannot build up or
-tip a later choice, and a difference names its cause. Both sides run on the CPU, PyTorch in 32 bits or more.
+Each operation is run alone, on the operands that PyTorch computed for it. Rounding errors then do not
+accumulate, and a mismatch points at its cause. Both sides run on the CPU, PyTorch in 32 bits or more.
 """
 
 import logging
@@ -17,11 +17,11 @@ from torch import Tensor, fx
 from tensorgraft.errors import TensorgraftError
 from tensorgraft.graph.nodes import reads
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.agreement import agree
-from tensorgraft.integrations.pytorch.exporter import Exported, kind, portable, wide
-from tensorgraft.integrations.pytorch.operations import Operations, with_items
-from tensorgraft.integrations.pytorch.sizes import Sizes, evaluate, resized
-from tensorgraft.integrations.pytorch.trace import aten, is_item, value
+from tensorgraft.integrations.pytorch.exporting.agreement import agree
+from tensorgraft.integrations.pytorch.exporting.exporter import Exported, kind, portable, wide
+from tensorgraft.integrations.pytorch.exporting.operations import Operations, with_items
+from tensorgraft.integrations.pytorch.tracing.sizes import Sizes, evaluate, resized
+from tensorgraft.integrations.pytorch.tracing.trace import aten, is_item, value
 from tensorgraft.runtime import foreign, host
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ _UNDEFINED = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, a
 
 
 @dataclass(frozen=True, eq=False)
-class _Form:
-    """The part of an export that stands for one operation."""
+class _Subgraph:
+    """The ONNX nodes that one operation was exported as."""
 
     index: int
     results: Mapping[fx.Node, ir.Value]
@@ -48,7 +48,7 @@ class _Form:
         return not self.nodes and not self.constants
 
 
-class Probe:
+class ExportCheck:
     """`constant` gives the value of a constant node."""
 
     def __init__(
@@ -109,7 +109,7 @@ class Probe:
             return _call(node, {source: self._operand(source, known) for source in node.all_input_nodes})
         return known[node]
 
-    def _onnx_answers(self, form: _Form, known: Values) -> Values | None:
+    def _onnx_answers(self, form: _Subgraph, known: Values) -> Values | None:
         """None, with the fault noted, if ONNX Runtime cannot run it."""
         # Through DLPack, since `numpy()` would mark a weight's memory as lent for good.
         tensors = {v: known[n].to(wide(value(n).dtype)).contiguous() for v, n in form.sources.items()}
@@ -137,7 +137,7 @@ class Probe:
         return {node: torch.tensor(arrays[result], device="cpu") for node, result in form.results.items()}
 
 
-def _forms(operations: Operations, exported: Exported) -> Iterator[_Form]:
+def _forms(operations: Operations, exported: Exported) -> Iterator[_Subgraph]:
     position = {node: place for place, node in enumerate(exported.model.graph)}
     origins = {exported.values[node]: node for node in exported.inputs}
     computed = exported.values.keys() - exported.inputs
@@ -154,7 +154,7 @@ def _forms(operations: Operations, exported: Exported) -> Iterator[_Form]:
         if results:
             sources = {item: origins[item] for item in seen if item in origins}
             constants = [item for item in seen if item.is_initializer()]
-            yield _Form(index, results, sorted(nodes, key=position.__getitem__), sources, constants)
+            yield _Subgraph(index, results, sorted(nodes, key=position.__getitem__), sources, constants)
         for node, result in results.items():
             if not result.is_initializer():
                 origins.setdefault(result, node)
@@ -185,7 +185,7 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 
 def _is_blank(tensor: Tensor) -> bool:
-    """An example of zeros or ones hides most mistakes."""
+    """Whether it is all one value, which would hide most mistranslations."""
     return tensor.is_floating_point() and tensor.numel() > 1 and bool(tensor.min() == tensor.max())
 
 

@@ -1,4 +1,4 @@
-"""Taking over Dynamo's search for a graph's weights, so that it can wait until the GPU has work.
+"""Deferring Dynamo's lookup of a graph's weights until after the kernels are launched.
 
 Before each call, Dynamo walks from the model to every weight: a large part of the time before a launch.
 """

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from tensorgraft.integrations.pytorch.sizes import Sizes, evaluate, expression
-from tensorgraft.integrations.pytorch.trace import Trace, aten, value
+from tensorgraft.integrations.pytorch.tracing.sizes import Sizes, evaluate, expression
+from tensorgraft.integrations.pytorch.tracing.trace import Trace, aten, value
 from tensorgraft.integrations.pytorch.weights import digest
 
 # These repeat their operand if they keep its shape. A trace has them or not by its strides and sizes.

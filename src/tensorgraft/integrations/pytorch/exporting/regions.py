@@ -1,4 +1,4 @@
-"""A trace divided between regions, which have an ONNX form, and PyTorch."""
+"""A trace partitioned into regions, which are exported to ONNX, and operations that stay in PyTorch."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -15,23 +15,23 @@ from torch import fx
 from tensorgraft.compiler.request import Request, as_names
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.signature import spec
-from tensorgraft.integrations.pytorch.exporter import Exporter, Refused
-from tensorgraft.integrations.pytorch.host import HostCode, host_code
+from tensorgraft.integrations.pytorch.exporting.export_check import ExportCheck
+from tensorgraft.integrations.pytorch.exporting.exporter import Exporter, Refused
+from tensorgraft.integrations.pytorch.exporting.host import HostCode, host_code
+from tensorgraft.integrations.pytorch.exporting.macs import count_macs
+from tensorgraft.integrations.pytorch.exporting.operations import RETURNED_VIEW, Operations, is_random
+from tensorgraft.integrations.pytorch.exporting.translate import Translator
 from tensorgraft.integrations.pytorch.inductor import Compiler
-from tensorgraft.integrations.pytorch.macs import count_macs
-from tensorgraft.integrations.pytorch.operations import RETURNED_VIEW, Operations, is_random
-from tensorgraft.integrations.pytorch.probe import Probe
-from tensorgraft.integrations.pytorch.sizes import (
+from tensorgraft.integrations.pytorch.tracing.sizes import (
+    GuardPrinter,
     Sizes,
-    Speller,
     evaluate,
     expression,
     is_free,
-    spell,
+    shape_text,
     traced_sizes,
 )
-from tensorgraft.integrations.pytorch.trace import Trace, value
-from tensorgraft.integrations.pytorch.translate import Translator
+from tensorgraft.integrations.pytorch.tracing.trace import Trace, value
 from tensorgraft.partition.regions import Cut, Untranslatable, find_regions
 from tensorgraft.partition.segmenter import Stage
 from tensorgraft.runtime import foreign
@@ -46,7 +46,7 @@ _REASONS_SHOWN = 3
 _SAMPLES = 2  # the fewest that a trace holds for
 
 
-class Division:
+class PartitionedTrace:
     """The trace was made with the `given` tensors.
 
     `inputs` names those that differ from call to call, by position, and `outputs` names the results that are
@@ -159,7 +159,7 @@ class Division:
                 faults = error.reasons
             else:
                 self._settle_conditions(example)
-                if self._request.check is False or not (faults := self._probe(exporter, example)):
+                if self._request.check is False or not (faults := self._check_export(exporter, example)):
                     return
             self.misexported |= faults
             self._leave(faults)
@@ -175,22 +175,22 @@ class Division:
 
     def _settle_conditions(self, example: Example) -> None:
         traced = {name: value(node).shape for name, node in self.inputs.items()}
-        speller = Speller(list(traced.values()), [spell(*pair) for pair in traced.items()])
-        self.conditions = Conditions([*speller.assumptions(), *self._exported.assumptions(speller)])
+        printer = GuardPrinter(list(traced.values()), [shape_text(*pair) for pair in traced.items()])
+        self.conditions = Conditions([*printer.assumptions(), *self._exported.assumptions(printer)])
         shapes = [tuple(example[node].shape) for node in self.inputs.values()]
         if not self.holds(shapes):
             raise InputError(f"The example inputs have the shapes {shapes}, which the model does not take.")
 
-    def _probe(self, exporter: Exporter, example: Example) -> Mapping[int, str]:
-        """Tried on the first samples of the example, or on all of it if the model does not run on those."""
+    def _check_export(self, exporter: Exporter, example: Example) -> Mapping[int, str]:
+        """Check the export on the example's first samples, or on all if the model does not run on those."""
         sizes, shapes = self.sizes, [value(node).shape for node in self.inputs.values()]
         few = {**sizes, **{s: _SAMPLES for dims in shapes if dims and (s := expression(dims[0])) in sizes}}
         fits = few != sizes and self.holds([evaluate(dims, few) for dims in shapes])
-        probe = Probe(self.operations, self._exported, exporter.constant)
-        return probe.wrong(self._export_inputs(example), (few, sizes) if fits else (sizes,))
+        check = ExportCheck(self.operations, self._exported, exporter.constant)
+        return check.wrong(self._export_inputs(example), (few, sizes) if fits else (sizes,))
 
     def _export_inputs(self, example: Example) -> Sequence[torch.Tensor]:
-        """Some may be results of operations that stay in PyTorch, and then all of the trace is run."""
+        """Values for the export's inputs. If PyTorch computes some of them, the whole trace is run."""
         wanted, device = list(self._exported.inputs), self.operations.device
         if all(node in example for node in wanted):
             return [example[node].detach() for node in wanted]
@@ -206,13 +206,13 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 @contextmanager
 def as_traced(device: torch.device) -> Iterator[None]:
-    """The trace has autocast's conversions in it already."""
+    """No gradients, and no autocast: the trace already contains autocast's casts."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 
 @contextmanager
 def same_random_numbers(device: torch.device) -> Iterator[None]:
-    """Trial runs draw alike, so that they can be compared, and leave the user's generators as they were."""
+    """Fork the generators, so that trial runs draw the same numbers and the user's are not advanced."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         yield

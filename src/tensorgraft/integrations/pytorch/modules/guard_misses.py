@@ -10,25 +10,25 @@ from collections.abc import Sequence
 from tensorgraft.compiler.build_cache import float_model
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.errors import TensorgraftError
-from tensorgraft.integrations.pytorch.domain import agree
-from tensorgraft.integrations.pytorch.equivalence import Fingerprint
-from tensorgraft.integrations.pytorch.hosted_trace import HostedTrace
-from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_tensor
-from tensorgraft.integrations.pytorch.sizes import evaluate, expression
-from tensorgraft.integrations.pytorch.trace import trace, value
+from tensorgraft.integrations.pytorch.exporting.hosted_trace import HostedTrace
+from tensorgraft.integrations.pytorch.exporting.regions import PartitionedTrace, Tensors, as_tensor
+from tensorgraft.integrations.pytorch.modules.small_sizes import agree
+from tensorgraft.integrations.pytorch.tracing.equivalence import Fingerprint
+from tensorgraft.integrations.pytorch.tracing.sizes import evaluate, expression
+from tensorgraft.integrations.pytorch.tracing.trace import trace, value
 from tensorgraft.runtime.inputs import host_inputs
 
 
-def computes_the_same(division: Division, tensors: Tensors) -> bool:
+def computes_the_same(partitioned: PartitionedTrace, tensors: Tensors) -> bool:
     """Whether the regions and the trace are right for inputs of these shapes."""
-    compiled, names = division.trace, list(division.inputs)
-    traced = [value(node).shape for node in division.inputs.values()]
+    compiled, names = partitioned.trace, list(partitioned.inputs)
+    traced = [value(node).shape for node in partitioned.inputs.values()]
     shapes: Sequence[tuple[int, ...]] = [tuple(tensor.shape) for tensor in tensors]
     pairs = (pair for both in zip(traced, shapes, strict=True) for pair in zip(*both, strict=True))
     sizes = {expression(dim): size for dim, size in pairs if expression(dim).is_Symbol}
     if [evaluate(dims, sizes) for dims in traced] != shapes or any(0 in shape for shape in shapes):
         return False
-    model, hosted = compiled.source.model, HostedTrace(division)
+    model, hosted = compiled.source.model, HostedTrace(partitioned)
     try:
         blank = [
             t.new_empty(t.shape, device=value(n).device)
@@ -38,7 +38,7 @@ def computes_the_same(division: Division, tensors: Tensors) -> bool:
         if Fingerprint.of(static, model, names, {}) != Fingerprint.of(compiled, model, names, sizes):
             return False
         batch = host_inputs(tensors, hosted.inputs)
-        found = hosted.run([float_model(Recipe(region)) for region in division.cut.models], batch)
+        found = hosted.run([float_model(Recipe(region)) for region in partitioned.cut.models], batch)
         expected = hosted.run_module(batch)
     except (TensorgraftError, ArithmeticError):
         return False

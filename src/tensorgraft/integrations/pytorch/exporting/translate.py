@@ -11,11 +11,11 @@ from torch import fx
 from tensorgraft.graph.editor import Names
 from tensorgraft.graph.nodes import reads, standard_op
 from tensorgraft.graph.signature import signature
-from tensorgraft.integrations.pytorch.exporter import Exported
-from tensorgraft.integrations.pytorch.measuring import Axis, Unmeasurable, remeasure
-from tensorgraft.integrations.pytorch.operations import Operations
-from tensorgraft.integrations.pytorch.sizes import Sizes, evaluate, expression
-from tensorgraft.integrations.pytorch.trace import value
+from tensorgraft.integrations.pytorch.exporting.exporter import Exported
+from tensorgraft.integrations.pytorch.exporting.measuring import Axis, Unmeasurable, remeasure
+from tensorgraft.integrations.pytorch.exporting.operations import Operations
+from tensorgraft.integrations.pytorch.tracing.sizes import Sizes, evaluate, expression
+from tensorgraft.integrations.pytorch.tracing.trace import value
 from tensorgraft.partition.regions import Translation, Untranslatable
 from tensorgraft.runtime.foreign import dtype_of
 from tensorgraft.shapes.dim import BATCH

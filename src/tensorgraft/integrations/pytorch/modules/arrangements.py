@@ -12,16 +12,24 @@ from typing import Any
 import torch
 
 from tensorgraft.errors import InputError, ModelError, TensorgraftError
-from tensorgraft.integrations.pytorch.archive import Archived
-from tensorgraft.integrations.pytorch.calls import Arguments, Call, Results
-from tensorgraft.integrations.pytorch.equivalence import Fingerprint
-from tensorgraft.integrations.pytorch.free_sizes import trace_free
-from tensorgraft.integrations.pytorch.guard_misses import computes_the_same
-from tensorgraft.integrations.pytorch.nesting import Branch, Constant, Layout, Path, Slot, dotted, walk
-from tensorgraft.integrations.pytorch.regions import Division, Tensors, as_tensor
-from tensorgraft.integrations.pytorch.sizes import Speller, free_axes, spell
-from tensorgraft.integrations.pytorch.structure import Settings
-from tensorgraft.integrations.pytorch.trace import value
+from tensorgraft.integrations.pytorch.exporting.regions import PartitionedTrace, Tensors, as_tensor
+from tensorgraft.integrations.pytorch.modules.free_sizes import trace_free
+from tensorgraft.integrations.pytorch.modules.guard_misses import computes_the_same
+from tensorgraft.integrations.pytorch.modules.structure import AttributeGuard
+from tensorgraft.integrations.pytorch.tracing.archive import Archived
+from tensorgraft.integrations.pytorch.tracing.calls import Arguments, Call, Results
+from tensorgraft.integrations.pytorch.tracing.equivalence import Fingerprint
+from tensorgraft.integrations.pytorch.tracing.nesting import (
+    Branch,
+    Constant,
+    Layout,
+    Path,
+    Slot,
+    dotted,
+    walk,
+)
+from tensorgraft.integrations.pytorch.tracing.sizes import GuardPrinter, free_axes, shape_text
+from tensorgraft.integrations.pytorch.tracing.trace import value
 from tensorgraft.runtime import foreign, fork
 from tensorgraft.runtime.conditions import Conditions
 
@@ -40,22 +48,22 @@ class Arrangements:
     """`wanted` names the outputs that the engine computes, if it does not compute all."""
 
     def __init__(
-        self, call: Call, example: Tensors, division: Division, wanted: Collection[str] | None
+        self, call: Call, example: Tensors, partitioned: PartitionedTrace, wanted: Collection[str] | None
     ) -> None:
-        self.call, self._wanted, self._known = call, wanted, set(division.conditions.texts)
+        self.call, self._wanted, self._known = call, wanted, set(partitioned.conditions.texts)
         self._example = dict(zip(call.inputs, example, strict=True))
         self._shapes = dict(
-            zip(call.inputs, (value(node).shape for node in division.inputs.values()), strict=True)
+            zip(call.inputs, (value(node).shape for node in partitioned.inputs.values()), strict=True)
         )
-        self._division: Division | None = None if isinstance(call.model, Archived) else division
-        self._fingerprint = Fingerprint.of(division.trace, call.model, list(call.inputs.values()))
-        kind = division.operations.device.type
+        self._division: PartitionedTrace | None = None if isinstance(call.model, Archived) else partitioned
+        self._fingerprint = Fingerprint.of(partitioned.trace, call.model, list(call.inputs.values()))
+        kind = partitioned.operations.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         places = {path: place for place, path in enumerate(call.results.names)}
         self._all: tuple[Arrangement, ...] = (
             Arrangement(call, call.results, places),
         )  # the example's is first
-        self._settings = Settings(call.model)
+        self._settings = AttributeGuard(call.model)
         self.lock = fork.safe(threading.RLock())  # held while the module is traced, which swaps its weights
 
     def find(self, given: Arguments) -> tuple[Arrangement, dict[Path, Any]]:
@@ -81,7 +89,7 @@ class Arrangements:
         other = copy.copy(self)
         other.call = copy.copy(self.call)
         other.call.model, other._division = model, None  # its trace runs the first module
-        other._all, other._settings = (replace(self._all[0], call=other.call),), Settings(model)
+        other._all, other._settings = (replace(self._all[0], call=other.call),), AttributeGuard(model)
         return other
 
     def follow_settings(self) -> bool:
@@ -96,7 +104,7 @@ class Arrangements:
                         "The module computes something else than when it was compiled: "
                         f"{', '.join(changed):.200} changed. Undo that, or compile it again."
                     )
-                self._all, self._settings = (now,), Settings(self.call.model)
+                self._all, self._settings = (now,), AttributeGuard(self.call.model)
         return True
 
     def _lookup(self, given: Arguments) -> tuple[Arrangement, dict[Path, Any]] | None:
@@ -114,7 +122,9 @@ class Arrangements:
         if not (different := call.differences(self.call)):
             return replace(self._all[0], call=call)
         if found := self._traced(call, arrays):
-            self._settings = Settings(call.model)  # tracing runs the module's code, which may keep notes
+            self._settings = AttributeGuard(
+                call.model
+            )  # tracing runs the module's code, which may keep notes
             return found
         culprits = (path for path in different[:-1] if self._matters(call, path, arrays))
         culprit = next(culprits, different[-1])
@@ -163,9 +173,9 @@ class Arrangements:
         if not served or ours.changes != theirs.changes:
             return None
         shapes = {path: value(node).shape for path, node in zip(call.inputs, traced.arguments, strict=False)}
-        spelled = [spell(name, self._shapes[path]) for path, name in self.call.inputs.items()]
-        texts = set(Speller([shapes[path] for path in self._shapes], spelled).assumptions()) - self._known
-        return Arrangement(call, call.results, places, Conditions(sorted(texts)) if texts else None)
+        texts = [shape_text(name, self._shapes[path]) for path, name in self.call.inputs.items()]
+        extra = set(GuardPrinter([shapes[path] for path in self._shapes], texts).assumptions()) - self._known
+        return Arrangement(call, call.results, places, Conditions(sorted(extra)) if extra else None)
 
 
 def _difference(

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from tensorgraft.compiler.shapes import declared_ranges
-from tensorgraft.integrations.pytorch.regions import Tensors
+from tensorgraft.integrations.pytorch.exporting.regions import Tensors
 from tensorgraft.runtime.variant import UNNAMED, Spec
 
 Key = TypeVar("Key")

@@ -1,4 +1,4 @@
-"""The free dimensions of a traced graph, and what the trace assumed of them."""
+"""The symbolic sizes of a trace, and its shape guards as `Conditions`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from tensorgraft.runtime.inputs import Shape
 
 Dim: TypeAlias = int | torch.SymInt
 Sizes = Mapping[sympy.Symbol, int]
-Spelled = Sequence[Sequence[str]]  # some shapes, in the words of `runtime/conditions.py`
+ShapeTexts = Sequence[Sequence[str]]  # shapes in the syntax of `runtime/conditions.py`
 
 _PREFIXES = re.compile(r"\b(math\.|torch\._?sym_)(?=\w+\()")
 
@@ -36,7 +36,7 @@ def evaluate(shape: Sequence[Dim], sizes: Sizes) -> Shape:
 
 
 def resized(tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """Cut short or repeated. Where it is empty, zeros."""
+    """The tensor cropped or tiled to a shape. An empty one gives zeros."""
     if not tensor.numel():
         return tensor.new_zeros(shape)
     for axis, size in enumerate(shape):
@@ -51,13 +51,13 @@ def traced_sizes(traced: Sequence[Sequence[Dim]]) -> dict[sympy.Symbol, int]:
     return {expression(dim): internals.symbolic(dim, "hint") for dim in symbols}
 
 
-def spell(name: str, shape: Sequence[Dim]) -> list[str]:
-    """An input's shape."""
+def shape_text(name: str, shape: Sequence[Dim]) -> list[str]:
+    """An input's shape in the syntax of conditions."""
     return [size_text(name, axis) if is_free(dim) else str(expression(dim)) for axis, dim in enumerate(shape)]
 
 
 def at_least_two(text: str) -> str:
-    """A trace knows nothing of free sizes below 2, so they are judged as 2. `domain.py` sees to those."""
+    """PyTorch assumes that free sizes are at least 2. `small_sizes.py` covers the smaller ones."""
     return f"max(2, {text})"
 
 
@@ -66,18 +66,18 @@ def plain(text: str) -> str:
     return _PREFIXES.sub("", text)
 
 
-class Speller(internals.PythonPrinter):
-    """Writes formulas over a trace's symbols, given the shapes of its inputs as traced and as spelled."""
+class GuardPrinter(internals.PythonPrinter):
+    """Prints a trace's guards as conditions, given its inputs' shapes as symbols and as text."""
 
-    def __init__(self, traced: Sequence[Sequence[Dim]], spelled: Spelled) -> None:
+    def __init__(self, traced: Sequence[Sequence[Dim]], texts: ShapeTexts) -> None:
         super().__init__()
         self._traced = traced
         self._dims = [
             (expression(dim), at_least_two(text) if is_free(dim) else text)
-            for both in zip(traced, spelled, strict=True)
+            for both in zip(traced, texts, strict=True)
             for dim, text in zip(*both, strict=True)
         ]
-        self._unraised = {at_least_two(text): f"({text})" for texts in spelled for text in texts}
+        self._unraised = {at_least_two(text): f"({text})" for shape in texts for text in shape}
         self._symbols = {dim: text for dim, text in reversed(self._dims) if dim.is_Symbol}
 
     def shape(self, shape: Sequence[Dim]) -> list[str]:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from tensorgraft.errors import InputError, ModelError
-from tensorgraft.integrations.pytorch.arrangements import Arrangements
-from tensorgraft.integrations.pytorch.calls import Arguments
-from tensorgraft.integrations.pytorch.graft import Program
-from tensorgraft.integrations.pytorch.nesting import Path, flatten
-from tensorgraft.integrations.pytorch.regions import Tensors, as_tensor
-from tensorgraft.integrations.pytorch.structure import Structure
+from tensorgraft.integrations.pytorch.exporting.regions import Tensors, as_tensor
+from tensorgraft.integrations.pytorch.graft import GraftedTrace
+from tensorgraft.integrations.pytorch.modules.arrangements import Arrangements
+from tensorgraft.integrations.pytorch.modules.structure import StructureGuard
+from tensorgraft.integrations.pytorch.tracing.calls import Arguments
+from tensorgraft.integrations.pytorch.tracing.nesting import Path, flatten
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.device import resolve
@@ -26,10 +26,10 @@ _REMEMBERED_SHAPES = 1024
 class Runner:
     """It refuses to answer once the module is no longer what was compiled."""
 
-    def __init__(self, arrangements: Arrangements, program: Program, conditions: Conditions) -> None:
+    def __init__(self, arrangements: Arrangements, program: GraftedTrace, conditions: Conditions) -> None:
         self.program, self._arrangements, self._conditions = program, arrangements, conditions
         call = arrangements.call
-        self._paths, self._structure = list(call.inputs), Structure(call.model)
+        self._paths, self._structure = list(call.inputs), StructureGuard(call.model)
         self._inputs = tuple(program.grafted.hosted.inputs)
         returned = {spec.name for spec in program.grafted.hosted.outputs}
         self._places = {name: i for i, name in enumerate(call.results.names.values()) if name in returned}

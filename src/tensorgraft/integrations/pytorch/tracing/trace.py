@@ -1,4 +1,4 @@
-"""A module as a graph of ATen operations, none of which changes a tensor in place."""
+"""Tracing a module with `torch.export` into a functional graph of ATen operations."""
 
 import logging
 import operator
@@ -18,8 +18,9 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorgraft.errors import ModelError, TensorgraftError
-from tensorgraft.integrations.pytorch import internals, recurrent
-from tensorgraft.integrations.pytorch.fast_paths import DECOMPOSITIONS
+from tensorgraft.integrations.pytorch import internals
+from tensorgraft.integrations.pytorch.tracing import recurrent
+from tensorgraft.integrations.pytorch.tracing.fast_paths import DECOMPOSITIONS
 from tensorgraft.runtime import fork
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ aten = torch.ops.aten
 
 _exporting = fork.safe(threading.RLock())  # PyTorch's exporters patch global state
 _NOISY = ("torch", "onnx_ir", "onnxscript")  # loggers
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<")
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
 
 # An engine's results are contiguous whatever the trace saw, so nothing may depend on strides.
 _VIEWS = (aten.view.default, *internals.operators("_unsafe_view.default"))
@@ -63,7 +64,7 @@ class TraceError(ModelError):
 class Trace:
     """Its arguments are the tensors that it is given, and then those that the model holds."""
 
-    source: "Function"  # what was traced
+    source: "FlatModule"  # what was traced
     module: fx.GraphModule
     arguments: Sequence[fx.Node]
     held: Sequence[torch.Tensor]
@@ -71,7 +72,7 @@ class Trace:
     changes: dict[fx.Node, fx.Node]  # the new value of each argument that the module changes
 
 
-class Function(torch.nn.Module):
+class FlatModule(torch.nn.Module):
     """A function from tensors to a flat sequence, with the model whose tensors it uses."""
 
     def __init__(self, function: Callable[..., Any], model: torch.nn.Module) -> None:
@@ -82,7 +83,7 @@ class Function(torch.nn.Module):
         return self.function(self.model, *inputs)
 
 
-def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]) -> Trace:
+def trace(module: FlatModule, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]) -> Trace:
     """`free` lists the axes of each input that may vary, if the model lets them."""
     with _tracing(module):
         original = export(module, inputs, free)
@@ -111,9 +112,9 @@ def trace(module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Colle
 
 
 def input_shapes(
-    module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]
+    module: FlatModule, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]
 ) -> list[torch.Size]:
-    """Those that a trace would have, with its guards, in a fraction of the time."""
+    """The symbolic input shapes and guards of a trace, without the time of functionalising it."""
     with _tracing(module):
         return last_shapes(export(module, inputs, free), len(inputs))
 
@@ -125,7 +126,7 @@ def last_shapes(program: ExportedProgram, count: int) -> list[torch.Size]:
 
 
 def export(
-    module: Function, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]
+    module: FlatModule, inputs: Sequence[torch.Tensor], free: Sequence[Collection[int]]
 ) -> ExportedProgram:
     shapes = tuple(dict.fromkeys(axes, Dim.AUTO) for axes in free)
     # Each gets an identity of its own, or one tensor given twice would be traced as one input.
@@ -169,7 +170,7 @@ def tensor_places(items: Sequence[Any]) -> list[int]:
 
 
 def value(node: Any) -> Any:
-    """What the trace knows of a result: a tensor without data, a size, or a sequence of those."""
+    """A node's traced value: a fake tensor, a symbolic size, or a sequence of those."""
     return node.meta.get("val") if isinstance(node, fx.Node) else None
 
 
@@ -184,7 +185,7 @@ def is_item(node: fx.Node) -> bool:
 
 
 @contextmanager
-def _tracing(module: Function) -> Iterator[None]:
+def _tracing(module: FlatModule) -> Iterator[None]:
     try:
         with quietly(), _frozen_if_inference(module), recurrent.StandIns():
             yield

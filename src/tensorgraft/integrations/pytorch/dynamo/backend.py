@@ -19,11 +19,11 @@ from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.hosted import failed_region
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError, FileError, InputError, TensorgraftError
-from tensorgraft.integrations.pytorch.dynamo import NEEDS_GRADIENTS, Capture
-from tensorgraft.integrations.pytorch.graft import Program
+from tensorgraft.integrations.pytorch.dynamo.graph import NEEDS_GRADIENTS, DynamoGraph
+from tensorgraft.integrations.pytorch.exporting.regions import PartitionedTrace
+from tensorgraft.integrations.pytorch.graft import GraftedTrace
 from tensorgraft.integrations.pytorch.inductor import Compiler, eager, inductor
-from tensorgraft.integrations.pytorch.regions import Division
-from tensorgraft.integrations.pytorch.trace import TraceError, tensor_places, trace
+from tensorgraft.integrations.pytorch.tracing.trace import TraceError, tensor_places, trace
 from tensorgraft.integrations.pytorch.weights import is_capturing, own_memory
 from tensorgraft.partition.regions import region_failed
 from tensorgraft.quantize.data.batches import count_samples
@@ -37,7 +37,7 @@ _MOST_BUILDS = 8  # of one graph for one model, before PyTorch is left to run it
 _USERS_ERRORS = (CalibrationError, FileError, InputError)  # in the options or their data
 _PLAIN = (type(None), bool, str, os.PathLike)
 _REMAINDERS: Mapping[str, Compiler] = {"inductor": inductor, "eager": eager}
-_programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
+_programs: weakref.WeakValueDictionary[int, GraftedTrace] = weakref.WeakValueDictionary()
 
 
 def backend(
@@ -52,7 +52,7 @@ def backend(
     `mode` has no effect: engines are always tuned, and replayed as CUDA graphs.
     """
     settings = _Settings.of(options or {})
-    capture = Capture(graph, example_inputs)
+    capture = DynamoGraph(graph, example_inputs)
     if reason := capture.refusal():
         _leave(reason)
         return settings.remainder(graph)
@@ -62,12 +62,12 @@ def backend(
 
 
 def summaries() -> list[Summary]:
-    """Those of the graphs that `torch.compile` has had built, oldest first."""
+    """The summary of each graph that has been built for `torch.compile`, oldest first."""
     return [program.grafted.summary for program in _programs.values()]
 
 
 class _Data:
-    """Takes the place of data in the options, which Dynamo keeps and compares: arrays make `==` raise."""
+    """Wraps data in the options. Dynamo compares options with `==`, which raises for arrays."""
 
     __array_ufunc__ = None
 
@@ -106,7 +106,7 @@ class _Settings:
         asked = self.placing.get("device", "auto")
         return Placement(**{**self.placing, "device": str(device) if asked == "auto" else asked})
 
-    def require_data_to_reach(self, capture: Capture) -> None:
+    def require_data_to_reach(self, capture: DynamoGraph) -> None:
         advice = "Or pass the option live_calibration=128 in its place, and call the model on real data."
         for data in (self.request.calibration, self.request.check):
             if data is None or isinstance(data, bool):
@@ -125,19 +125,21 @@ class _Settings:
 
 @dataclass(eq=False)
 class _Instance:
-    """What is known of a graph with one model's weights."""
+    """The builds of a graph for one instance of a model."""
 
     owner: weakref.ref[object]  # its callback frees the engines with the model
-    programs: dict[object, Program | None] = field(default_factory=dict)  # by the graph's sizes and numbers
-    built: list[tuple[object, Program]] = field(default_factory=list)  # each with its numbers
+    programs: dict[object, GraftedTrace | None] = field(
+        default_factory=dict
+    )  # by the graph's sizes and numbers
+    built: list[tuple[object, GraftedTrace]] = field(default_factory=list)  # each with its numbers
     samples: list[dict[str, torch.Tensor]] = field(default_factory=list)
     builds: int = 0
 
 
 class _Compiled:
-    """Dynamo's guards see to types, devices and modes, but not to which weights come or what they hold."""
+    """Runs one graph. Dynamo's guards cover types, devices and modes, but not the weights' values."""
 
-    def __init__(self, capture: Capture, settings: _Settings) -> None:
+    def __init__(self, capture: DynamoGraph, settings: _Settings) -> None:
         self._capture, self._settings = capture, settings
         self._without_engines: Callable[..., Sequence[Any]] = settings.remainder(capture.eager)
         self._with_weights = capture.defer_weights()
@@ -155,7 +157,7 @@ class _Compiled:
                 outputs = program(capture.arguments(given))
         given = self._with_weights(given)
         arguments = capture.arguments(given)
-        if capture.is_thawed(given):
+        if capture.needs_gradients(given):
             _leave(NEEDS_GRADIENTS)
             return self._without_engines(*given)
         if outputs is not None and program and program.is_current(arguments):
@@ -183,7 +185,7 @@ class _Compiled:
             )
         return self._instances[id(owner)]
 
-    def _program(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
+    def _program(self, instance: _Instance, given: Sequence[Any]) -> GraftedTrace | None:
         arguments, key = self._capture.arguments(given), self._capture.signature(given)
         if key not in instance.programs:
             if is_capturing(arguments) or self._is_calibrating(instance, given):
@@ -204,13 +206,13 @@ class _Compiled:
             instance.samples.append(batch)
         return True
 
-    def _find(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
+    def _find(self, instance: _Instance, given: Sequence[Any]) -> GraftedTrace | None:
         shapes, numbers = _shapes(self._capture.inputs(given)), self._capture.numbers(given)
         return next(
             (program for n, program in instance.built if n == numbers and program.holds(shapes)), None
         )
 
-    def _build(self, instance: _Instance, given: Sequence[Any]) -> Program | None:
+    def _build(self, instance: _Instance, given: Sequence[Any]) -> GraftedTrace | None:
         capture = self._capture
         self._settings.require_data_to_reach(capture)
         if instance.builds >= _MOST_BUILDS:
@@ -230,7 +232,7 @@ class _Compiled:
         log.info("Built a graph for torch.compile:\n%s", program.grafted.summary)
         return program
 
-    def _compile(self, instance: _Instance, given: Sequence[Any]) -> Program:
+    def _compile(self, instance: _Instance, given: Sequence[Any]) -> GraftedTrace:
         capture, request = self._capture, self._settings.request
         arguments, inputs = capture.arguments(given), capture.inputs(given)
         device = next((tensor.device for tensor in arguments if tensor.is_cuda), torch.device("cpu"))
@@ -238,20 +240,20 @@ class _Compiled:
         own_memory(capture.weights(given))
         traced = trace(capture.function(given), arguments, capture.free)
         outputs = {place: f"output_{n}" for n, place in enumerate(tensor_places(traced.outputs))}
-        division = Division(traced, arguments, capture.names, outputs, request)
+        partitioned = PartitionedTrace(traced, arguments, capture.names, outputs, request)
         if instance.samples:
-            fitting = [batch for batch in instance.samples if division.holds(_shapes(batch))]
+            fitting = [batch for batch in instance.samples if partitioned.holds(_shapes(batch))]
             request = replace(request, calibration=fitting or [inputs])
         request = replace(request, example_inputs=inputs)
         while True:
             try:
-                return Program(division, arguments, request, placement, self._settings.remainder)
+                return GraftedTrace(partitioned, arguments, request, placement, self._settings.remainder)
             except Exception as error:
                 if (region := failed_region(error)) is None or isinstance(error, CalibrationError):
                     raise
                 log.debug("A region could not be built.", exc_info=True)
                 warnings.warn(f"tensorgraft leaves a region to PyTorch. {_message(error)}", stacklevel=2)
-                division.leave_region(region, region_failed(error))
+                partitioned.leave_region(region, region_failed(error))
 
 
 def _shapes(tensors: Mapping[str, torch.Tensor]) -> list[tuple[int, ...]]:

@@ -1,0 +1,1 @@
+"""Partitioning a trace, exporting its regions to ONNX, and checking the export."""

@@ -1,0 +1,1 @@
+"""The compiled module of `tensorgraft.compile`: its free sizes, its guards and its calls."""
