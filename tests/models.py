@@ -129,7 +129,7 @@ def feeds(model, batch=2, seed=0, free=8):
     return arrays
 
 
-def run(model, inputs):
+def run(model, inputs, log_level=3):
     """The outputs by name, of a ModelProto or its bytes, from ONNX Runtime with every optimisation off."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -137,7 +137,7 @@ def run(model, inputs):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    options.log_severity_level = 3
+    options.log_severity_level = log_level
     data = model if isinstance(model, bytes) else model.SerializeToString()
     session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]

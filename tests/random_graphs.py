@@ -1,5 +1,6 @@
 """Graphs that nobody would write: any mix of operators, axis orders and odd sizes."""
 
+import functools
 import math
 
 import numpy as np
@@ -18,6 +19,16 @@ def random_model(seed, steps=12, unsupported=False):
         graph.grow()
     *inner, last = [*graph.shapes][1:]
     return graph.b.model(*(name for name in inner if graph.random.random() < 0.2), last)
+
+
+@functools.cache
+def random_free_model(seed, steps=10):
+    """A model with a free batch and free sides, and random inputs of three shapes that it takes."""
+    graph = _FreeGraph(seed)
+    while len(graph.shapes) <= steps:
+        graph.grow()
+    *inner, last = [*graph.shapes][1:]
+    return graph.b.model(*(name for name in inner if graph.random.random() < 0.2), last), graph.samples
 
 
 class _Graph:
@@ -51,7 +62,11 @@ class _Graph:
 
     def grow(self):
         x = self.pick([*self.shapes][-3:])
-        shape = self.shapes[x]
+        y = self.pick(self.steps(self.shapes[x]))(x, self.shapes[x])
+        model = self.b.model(y)
+        self.shapes[y] = models.run(model, models.feeds(model, batch=1))[y].shape
+
+    def steps(self, shape):
         steps = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.product]
         steps += [self.slice, self.split, self.reduce, self.normalize, self.top_k]
         steps += [self.host] if self.unsupported else []
@@ -60,10 +75,7 @@ class _Graph:
             steps += [self.concat, self.concat, self.pad, self.gather]
             steps += [self.attend] if len(shape) > 1 + self.batched and shape[-2] < 30 else []
             steps += [self.transposed_conv, self.resize] if len(shape) in (4, 5) else []
-        steps += [self.recurrent] * 2 if len(shape) == 3 and shape[1] < 30 else []
-        y = self.pick(steps)(x, shape)
-        model = self.b.model(y)
-        self.shapes[y] = models.run(model, models.feeds(model, batch=1))[y].shape
+        return steps + ([self.recurrent] * 2 if len(shape) == 3 and shape[1] < 30 else [])
 
     def host(self, x, shape):
         return self.b.op("CumSum", x, self.axis(shape))
@@ -195,3 +207,54 @@ class _Graph:
         scales = [1.0, 1.0, 2.0, self.pick([1.0, 1.5, 2.0]), 2.0][: len(shape)]
         mode = "linear" if mode == "cubic" and len(shape) == 5 else mode
         return self.b.op("Resize", x, "", scales, mode=mode, coordinate_transformation_mode=coordinates)
+
+
+class _FreeGraph(_Graph):
+    """Shapes are those for the first sample. A step is undone unless it works for all samples."""
+
+    def __init__(self, seed):
+        super().__init__(2 * seed + 1, unsupported=False)
+        channels = self.shapes["x"][1]
+        self.b.inputs.clear()
+        sides, end = (("depth", "height", "width"), 7) if seed % 6 == 5 else (("height", "width"), 12)
+        self.b.input("x", ("batch", channels, *sides))
+        shapes = [(n, channels, *self.random.choice(range(3, end), len(sides), False)) for n in (1, 3, 2)]
+        self.samples = [{"x": self.random.normal(size=shape).astype(np.float32)} for shape in shapes]
+        self.shapes = {"x": self.samples[0]["x"].shape}
+
+    def grow(self):
+        count, x = len(self.b.nodes), self.pick([*self.shapes][-3:])
+        y = self.pick(self.steps(self.shapes[x]))(x, self.shapes[x])
+        try:
+            results = [models.run(self.b.model(y), sample, log_level=4)[y] for sample in self.samples]
+        except Exception:  # ONNX Runtime's errors have no base of their own
+            results = []
+        if results and all(0 < result.size < 4 * _MOST_ELEMENTS for result in results):
+            self.shapes[y] = results[0].shape
+        else:
+            del self.b.nodes[count:]
+
+    def steps(self, shape):
+        images = [self.strided, self.strided, self.resize_like] if len(shape) == 4 else []
+        return [*super().steps(shape), *images, self.add_positions]
+
+    def reshape(self, x, shape):
+        kept = self.pick(range(1, len(shape) + 1))
+        return self.b.op("Reshape", x, [0] * min(kept, 3) + [-1])
+
+    def strided(self, x, shape):
+        size, stride = self.pick([(2, 2), (3, 2), (3, 3)])
+        if self.random.random() < 0.5:
+            padding = self.pick(["VALID", "SAME_UPPER", "SAME_LOWER"])
+            return self.b.conv(x, shape[1], 4, size, stride, auto_pad=padding)
+        window = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "ceil_mode": self.pick([0, 1])}
+        return self.b.op(self.pick(["MaxPool", "AveragePool"]), x, pads=[size // 3] * 4, **window)
+
+    def resize_like(self, x, shape):
+        sizes = self.b.op("Concat", self.b.op("Shape", x, end=2), self.b.op("Shape", "x", start=2), axis=0)
+        return self.b.op("Resize", x, "", "", sizes, mode="linear")
+
+    def add_positions(self, x, shape):
+        size = self.b.op("Gather", self.b.op("Shape", x), len(shape) - 1)
+        positions = self.b.op("Cast", self.b.op("Range", 0, size, 1), to=1)
+        return self.b.op("Add", x, self.b.op("Sin", positions))

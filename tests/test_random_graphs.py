@@ -11,7 +11,7 @@ import pytest
 import tensorgraft as tg
 from tensorgraft.runtime.device import resolve
 from tests import models
-from tests.random_graphs import random_model
+from tests.random_graphs import random_free_model, random_model
 
 SEEDS = range(int(os.environ.get("TENSORGRAFT_TEST_GRAPHS", "6")))
 # As a share of the output's size, or of 1 if cancellation has made that small.
@@ -39,8 +39,42 @@ def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision)
         reasons = {f.reason for f in engine.summary().fallbacks if f.op != "CumSum"}
         assert all("min_segment_size" in reason or "is faster" in reason for reason in reasons)
         for inputs in (data[0], data[2]):
-            found = engine.run(inputs)
-            for name, expected in models.run(model, inputs).items():
-                assert (found[name].shape, found[name].dtype) == (expected.shape, expected.dtype)
-                size = max(np.sqrt(np.mean(expected**2)), 1)
-                assert np.sqrt(np.mean((found[name] - expected) ** 2)) <= TOLERANCES[precision] * size
+            assert_close(engine, model, inputs, precision)
+
+
+@pytest.mark.parametrize(
+    ("device", "precision"),
+    [
+        ("cpu", "int8"),
+        ("interpreter", "fp32"),
+        *(pytest.param("cuda", precision, marks=pytest.mark.gpu) for precision in TOLERANCES),
+    ],
+)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_one_build_of_a_random_graph_is_right_at_random_sizes(seed, device, precision):
+    model, samples = random_free_model(seed)
+    scaled = [{"x": sample["x"] * np.float32(1 - step / 50)} for step in range(3) for sample in samples]
+    engine = tg.compile(
+        model,
+        samples[0],
+        calibration=scaled if precision == "int8" else None,
+        precision=precision,
+        device=device,
+        target=resolve(device).target,
+        method="minmax",
+        check=False,
+        fallback=False,
+    )
+    with engine:
+        summary = engine.summary()
+        for inputs in samples:
+            assert_close(engine, model, inputs, precision)
+        assert len(engine.builds) == 1 or summary.fixed, summary
+
+
+def assert_close(engine, model, inputs, precision):
+    found = engine.run(inputs)
+    for name, expected in models.run(model, inputs).items():
+        assert (found[name].shape, found[name].dtype) == (expected.shape, expected.dtype)
+        size = max(np.sqrt(np.mean(expected**2)), 1)
+        assert np.sqrt(np.mean((found[name] - expected) ** 2)) <= TOLERANCES[precision] * size

@@ -11,7 +11,6 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +33,6 @@ from tensorgraft.runtime.engine import archive
 from tensorgraft.runtime.engine.contents import Policy
 from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.engine.file import load
-from tensorgraft.runtime.plan import Lengths
 from tests.frontends.mxnet import files as mxnet
 from tests.fuzz.mutation import join, split
 from tests.runtime.engine import toy
@@ -55,7 +53,7 @@ def _zipped(members):
 
 def engine_seeds(folder):
     model = serialise.from_bytes(toy.multiply(2).onnx)
-    plan = replace(toy.plan("interpreter", 5, "x", "a"), lengths=Lengths(4, 5, ((4, 16), (5, 20))))
+    plan = toy.plan("interpreter", 5, "x", "a")
     built = toy.built("interpreter", 5, plan, toy.multiply(1, "a", "y"))
     summary = tg.compile(
         serialise.from_bytes(toy.multiply(2).onnx), toy.batch(), device="cpu", min_segment_size=1

@@ -76,7 +76,8 @@ def follow(node: ir.Node) -> NDArray[Any] | None:
     held = np.asarray(result, object)
     if all(isinstance(term, int) for term in held.flat):
         return held.astype(np.int64).astype(dtype.numpy())
-    hold_sizes(node.outputs[0], held)
+    if dtype in _INTEGERS or None not in held or standard_op(node) == "Cast":  # other floats are data
+        hold_sizes(node.outputs[0], held)
     return None
 
 

@@ -274,13 +274,15 @@ def slice_of(node: ir.Node, start: Dim, end: Dim, step: int, size: Dim) -> tuple
     """The first index and the number of elements that a Slice node takes along an axis."""
     least, most = (0, size) if step > 0 else (-1, size - 1)
     from_table = constant(operand(node, 0)) is not None
-    ends = []
+    ends: list[Dim] = []
     for place, lowest in ((start, 0), (end, least)):
         if (from_start := decide_at_most(0, place, _needs(node))) is None:
             return None
         place = place if from_start else place + size
         if from_table:  # a table of positions ends the range
             assume_at_most(place, most, f"Slice node '{node.name}' has {size} entries to take")
+        elif from_start and step > 0 and not ends:  # or it takes nothing
+            assume_at_most(place, most, _needs(node))
         ends.append(minimum(place, most) if from_start else maximum(place, lowest))
     count = ceil_divide((ends[1] - ends[0]) * (1 if step > 0 else -1), abs(step))
     return ends[0], 0 if at_most(count, 0) else count

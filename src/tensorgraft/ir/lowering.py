@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from tensorgraft.graph import traits
 from tensorgraft.graph.custom_nodes import operator_of
-from tensorgraft.graph.nodes import is_needed, reads
+from tensorgraft.graph.nodes import is_needed, reads, standard_op
 from tensorgraft.graph.shapes import held_sizes
 from tensorgraft.ir.operators import (  # noqa: F401  they fill the table
     attention,
@@ -27,8 +27,8 @@ from tensorgraft.ir.operators import (  # noqa: F401  they fill the table
     windows,
 )
 from tensorgraft.ir.operators.matcher import RECOGNISERS
-from tensorgraft.ir.operators.program_builder import ProgramBuilder
-from tensorgraft.ir.operators.table import LOWERINGS, Unsupported, is_constant
+from tensorgraft.ir.operators.program_builder import ProgramBuilder, natural
+from tensorgraft.ir.operators.table import LOWERINGS, Unsupported, dims, is_constant
 from tensorgraft.ir.program import Program
 from tensorgraft.shapes.dim import NotFixed, Symbol, symbols_of
 
@@ -41,11 +41,19 @@ def lower(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequenc
     """The unfused program, in the model's types, for nodes in running order of which none is refused."""
     builder = ProgramBuilder(nodes, inputs)
     for node in nodes:
+        _write_sizes(builder, node)
         if operator_of(node):
             opaque.custom(builder, node)
         elif not _is_recognised(builder, node):
             LOWERINGS[node.op_type](builder, node)
     return builder.finish(outputs)
+
+
+def _write_sizes(builder: ProgramBuilder, node: ir.Node) -> None:
+    """Gives a tensor to each size that the node reads as data, such as the position of a new token."""
+    for value in () if standard_op(node) in pointwise.FORMULAS else _operands(node):
+        if not builder.holds(value) and (size := pointwise.from_sizes(value)):
+            builder.pointwise(node, value, natural(len(dims(value))), size)
 
 
 def _is_recognised(builder: ProgramBuilder, node: ir.Node) -> bool:
@@ -57,9 +65,11 @@ def _is_recognised(builder: ProgramBuilder, node: ir.Node) -> bool:
 
 def activations(node: ir.Node) -> list[ir.Value]:
     """What a segment must hold to run the node. It knows constants and sizes without being given them."""
-    values = dict.fromkeys(traits.data_inputs(node) if node.op_type in LOWERINGS else reads(node))
-    formula = node.op_type in pointwise.FORMULAS
-    return [x for x in values if not is_constant(x) and not (formula and pointwise.from_sizes(x))]
+    return [x for x in _operands(node) if not is_constant(x) and not pointwise.from_sizes(x)]
+
+
+def _operands(node: ir.Node) -> list[ir.Value]:
+    return list(dict.fromkeys(traits.data_inputs(node) if node.op_type in LOWERINGS else reads(node)))
 
 
 def refusal(node: ir.Node) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tensorgraft.ir.axes import Computed, Strided
 from tensorgraft.ir.expression import Load, loads
 from tensorgraft.ir.layer import (
     Attention,
@@ -113,6 +114,7 @@ def assign_types(
                 demands.append(wanted[reader.output])
         wanted[name] = _widest(demands)
         needless = name in program.outputs or (name not in multiplied and _one_pixel(tensor))
+        needless |= any(map(_computes_channels, readers))
         loaded = any(name in loads(reader.epilogue) for reader in readers)
         if wanted[name] == FLOAT8:
             needless |= loaded or name not in alone or not readers or INT8 in demands
@@ -139,6 +141,11 @@ def assign_types(
         if passes_values(layer) and name in alone and name not in settled:
             tensors[name] = _as_narrow_as(tensors[name], [tensors[source] for source in layer.reads])
     return _with_conversions(replace(program, tensors=tensors), computing)
+
+
+def _computes_channels(layer: Layer) -> bool:
+    """Whether it finds at run time which channels to read, so that their scales cannot be put in order."""
+    return isinstance(layer, Resample) and isinstance(layer.axes[-1], Computed | Strided)
 
 
 def _as_narrow_as(tensor: Tensor, sources: Sequence[Tensor]) -> Tensor:

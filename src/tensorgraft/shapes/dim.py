@@ -62,6 +62,7 @@ class Operation:
     left: Dim
     right: Dim
     bounds: tuple[int, int] | None = None  # as they were when first asked for since the last guard
+    values: dict[tuple[tuple[str, int], ...], int] = field(default_factory=dict)  # wherever it was evaluated
 
     @functools.cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -248,13 +249,18 @@ def evaluate(dim: Dim, values: Values) -> int:
     """The size for these values of the symbols. A symbol that is left out has its usual value."""
     if not isinstance(dim, Expr):
         return dim
-
-    def value(atom: Atom) -> int:
-        if isinstance(atom, Symbol):
-            return values.get(atom.name, atom.usual)
-        return _FUNCTIONS[atom.operator](evaluate(atom.left, values), evaluate(atom.right, values))
-
-    return sum(math.prod(map(value, monomial), start=factor) for monomial, factor in dim.terms.items())
+    total, point = 0, tuple(values.items())
+    for monomial, term in dim.terms.items():
+        for atom in monomial:
+            if isinstance(atom, Symbol):
+                term *= values.get(atom.name, atom.usual)
+                continue
+            if point not in atom.values:
+                operands = evaluate(atom.left, values), evaluate(atom.right, values)
+                atom.values[point] = _FUNCTIONS[atom.operator](*operands)
+            term *= atom.values[point]
+        total += term
+    return total
 
 
 def shape_at(shape: Iterable[Dim], values: Values) -> tuple[int, ...]:

@@ -27,6 +27,8 @@ from tensorgraft.shapes.dim import (
     usual,
 )
 
+_ROUNDS = 3
+
 
 def simplified(dim: Dim) -> Dim:
     """The size in the one form that the guards so far give to all sizes that they make equal."""
@@ -34,7 +36,7 @@ def simplified(dim: Dim) -> Dim:
         return dim
     known = dim.scope.simplified
     if dim not in known:
-        known[dim] = _replaced(dim, frozenset())
+        known[dim] = _replaced(dim, frozenset(), _ROUNDS)
     return known[dim]
 
 
@@ -54,8 +56,11 @@ def with_fixed_symbols(dim: Dim) -> Dim:
     return substituted(dim, value)
 
 
-def _replaced(dim: Dim, expanding: frozenset[Atom]) -> Dim:
-    """An atom may occur in its own replacement, as in `height = 16*(height//16)`."""
+def _replaced(dim: Dim, expanding: frozenset[Atom], rounds: int) -> Dim:
+    """An atom may occur in its own replacement, as in `height = 16*(height//16)`.
+
+    New operations that this makes are replaced in turn, for so many `rounds`.
+    """
 
     def value(atom: Atom) -> Dim:
         if isinstance(atom, Symbol) and atom.low == atom.high:
@@ -63,13 +68,14 @@ def _replaced(dim: Dim, expanding: frozenset[Atom]) -> Dim:
         if atom in expanding:
             return Expr({(atom,): 1})
         if atom in atom.scope.replacements:
-            return _replaced(atom.scope.replacements[atom], expanding | {atom})
+            return _replaced(atom.scope.replacements[atom], expanding | {atom}, rounds)
         if isinstance(atom, Symbol):
             return Expr({(atom,): 1})
         inner = expanding | {atom}
-        left, right = _replaced(atom.left, inner), _replaced(atom.right, inner)
+        left, right = _replaced(atom.left, inner, rounds), _replaced(atom.right, inner, rounds)
         rebuilt = applied(atom.operator, left, right)
-        return rebuilt if (left, right) == (atom.left, atom.right) else _replaced(rebuilt, inner)
+        done = not rounds or (left, right) == (atom.left, atom.right)
+        return rebuilt if done else _replaced(rebuilt, inner, rounds - 1)
 
     return substituted(dim, value)
 
@@ -114,7 +120,7 @@ def assume_equal(first: Dim, second: Dim, reason: str) -> bool:
         return True
     if not (_narrow(difference, reason) and _narrow(-difference, reason)):
         scope.guards.append(Guard(difference, True, reason))
-    scope.replacements[atom] = value = Expr({(atom,): 1}) - difference * difference.terms[atom,]
+    scope.replacements[atom] = value = _solved(difference, atom)
     if isinstance(atom, Symbol):  # its bounds now hold for what replaces it
         _narrow(value - atom.low, reason)
         _narrow(atom.high - value, reason)
@@ -155,13 +161,25 @@ def _without_common_factor(difference: Dim) -> Dim:
 def _solvable(difference: Expr) -> Atom | None:
     """The atom to solve `difference == 0` for: a sum before its parts, a symbol, and the latest made."""
     atoms, terms = _atoms(difference), difference.terms
-    alone = [atom for atom in atoms if atoms.count(atom) == 1 and abs(terms.get((atom,), 0)) == 1]
+    unsolved = (atom for atom in atoms if atom not in difference.scope.replacements)
+    alone = [atom for atom in unsolved if atoms.count(atom) == 1 and abs(terms.get((atom,), 0)) == 1]
 
     def preference(atom: Atom) -> tuple[bool, bool, int]:
         same_sign = sum(bool(monomial) and factor * terms[atom,] > 0 for monomial, factor in terms.items())
         return same_sign == 1, isinstance(atom, Symbol), atom.number
 
-    return max(alone, key=preference, default=None)
+    def is_stable(atom: Atom) -> bool:
+        """False for `a = a//3 + 2`, which would be rewritten without end."""
+        atom.scope.replacements[atom] = value = _solved(difference, atom)
+        stable = _replaced(value, frozenset(), 0) == value
+        del atom.scope.replacements[atom]
+        return stable
+
+    return next(filter(is_stable, sorted(alone, key=preference, reverse=True)), None)
+
+
+def _solved(difference: Expr, atom: Atom) -> Dim:
+    return Expr({(atom,): 1}) - difference * difference.terms[atom,]
 
 
 def _narrow(slack: Dim, reason: str) -> bool:

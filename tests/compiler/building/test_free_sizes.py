@@ -175,15 +175,16 @@ def test_new_lengths_need_no_compiler_and_take_no_more_memory_the_second_time(tm
     tg.compile(model, vectors(1, 9), device="cuda").save(tmp_path / "model.tge")
     script = f"""
 import sys, numpy as np, tensorgraft as tg
-from tensorgraft.runtime.cuda.driver import check, cu
-engine, free = tg.load({str(tmp_path / "model.tge")!r}), []
+from tensorgraft.runtime.cuda.driver import cu
+allocated, allocate = [], cu.cuMemAlloc
+cu.cuMemAlloc = lambda size: allocated.append(size) or allocate(size)
+engine, totals = tg.load({str(tmp_path / "model.tge")!r}), []
 for _ in range(3):
     for batch in (2, 1):
         for length in range(512, 0, -1):
             engine(np.ones((batch, length, 8), np.float32))
-    with engine.device.gpu.current():
-        free.append(check(cu.cuMemGetInfo())[0])
-assert free[1] - free[2] < 1 << 23, free
+    totals.append(sum(allocated))
+assert totals[0] and totals[2] - totals[1] < 1 << 23, totals
 assert not {{"triton", "onnx", "onnxruntime"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

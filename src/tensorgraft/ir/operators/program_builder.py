@@ -112,6 +112,9 @@ class ProgramBuilder:
     def shape(self, tensor: str) -> Dims:
         return self._tensors[tensor].shape
 
+    def holds(self, value: ir.Value) -> bool:
+        return value in self._views
+
     def view(self, value: ir.Value) -> View:
         """Where the value was made."""
         if is_constant(value):

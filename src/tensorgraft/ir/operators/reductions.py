@@ -13,7 +13,7 @@ from tensorgraft.ir.operators.program_builder import Order, ProgramBuilder, chan
 from tensorgraft.ir.operators.selection import require_exact, select, strided
 from tensorgraft.ir.operators.table import Unsupported, axis_of, dims, integers, lowers, operand
 from tensorgraft.ir.operators.windows import add_global_pool
-from tensorgraft.shapes.dim import Dim, product, upper, usual
+from tensorgraft.shapes.dim import Dim, is_free, product, upper, usual
 from tensorgraft.shapes.guards import limit
 
 Step = Callable[[Expression], Expression]
@@ -92,7 +92,8 @@ def reduce(builder: ProgramBuilder, node: ir.Node) -> None:
     axes = axes or set(range(rank))
     kept = [axis for axis in range(rank) if axis not in axes]
     pools = node.op_type in ("ReduceMax", "ReduceMean") and is_float(source)
-    if pools and len(kept) == 2 and kept[0] == 0 and channels_last(rank, kept[1]) in builder.orders(source):
+    pools = pools and len(kept) == 2 and kept[0] == 0 and not is_free(dims(source)[kept[1]])
+    if pools and channels_last(rank, kept[1]) in builder.orders(source):
         add_global_pool(builder, node, kept[1])
         return
     if source in builder.expanded and rank - 1 not in axes:

@@ -17,7 +17,7 @@ from tensorgraft.ir.operators.table import (
     operand,
     optional_operand,
 )
-from tensorgraft.shapes.dim import Dim, all_fixed, at_most, product
+from tensorgraft.shapes.dim import Dim, all_fixed, at_most, fixed, product
 from tensorgraft.shapes.guards import assume_at_most, simplified
 
 T = TypeVar("T")
@@ -92,6 +92,7 @@ def pool(builder: ProgramBuilder, node: ir.Node) -> None:
     if any(_misses_image(window, axis, images[axis], steps[axis]) for axis in range(window.rank)):
         raise Unsupported("a window that covers nothing but padding")
     order = channels_last(len(dims(source)))
+    fixed(dims(source)[1])  # the kernel has a constant for each channel
     layer = Pool(
         nodes=(str(node.name),),
         input=builder.read(source, order),
@@ -115,6 +116,7 @@ def add_global_pool(builder: ProgramBuilder, node: ir.Node, channel_axis: int) -
     source, output = operand(node, 0), node.outputs[0]
     rank = len(dims(source))
     order = channels_last(rank, channel_axis)
+    fixed(dims(source)[channel_axis])
     pixels = product(permute(dims(source), order)[1:-1])
     assume_at_most(pixels, MOST_SUMMED, f"{node.op_type} node '{node.name}' sums so many pixels")
     layer = Pool(
