@@ -14,7 +14,8 @@ from tests import models, networks
 pytestmark = pytest.mark.gpu
 
 MODEL = models.resnet(width=16)
-DATA = networks.data(MODEL)
+# Images differ in colour. White noise alone would average out to nearly the same logits for all.
+DATA = networks.data(MODEL) + np.random.default_rng(0).standard_normal((64, 3, 1, 1), np.float32)
 IMPORTABLE = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}  # from any folder
 
 

@@ -99,8 +99,8 @@ class Scorer:
                 factor = given / measures[0].limits.at(bits)
                 loosened = max(tolerance * factor, given) if factor > 1 else tolerance
                 tolerance = given if measure.metric == measures[0].metric else loosened
-            elif measure.decisions and not strict:
-                tolerance += math.sqrt(tolerance / measure.decisions)  # the count's standard error
+            elif not strict:
+                tolerance += math.sqrt(tolerance / measure.decisions) if measure.decisions else measure.luck
             tolerance += _OWN_ERRORS * self.own_errors.get((_label(task), measure.metric), 0)
             metric = f"{measure.metric} ({measure.where})" if measure.where else measure.metric
             return Score(_label(task), metric, float(measure.error), float(tolerance))

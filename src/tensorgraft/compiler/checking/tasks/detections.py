@@ -1,5 +1,6 @@
 """A detector's answers, compared as sets: which confident detections are kept, and which are gained."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from tensorgraft.compiler.checking.tasks.detector_outputs import Candidates, Det
 from tensorgraft.compiler.checking.tasks.task import Answers, Limits, Measure, Reals, ratio
 from tensorgraft.compiler.checking.tasks.values import Errors
 
-_SMOOTHING = 3  # how many counts at one threshold a count over a range of them is worth
+_LUCK = 1.25  # standard errors. Few detections that vanish whole say less than many that slip a little
 _BOXES = Limits(0.06, 0.02, 0.005)
 _EXTRAS = Limits(0.15, 0.03, 0.005)
 _CLASS, _LONE_CLASS = 0.1, 0.4  # the second is added for a class of one detection, and less for more
@@ -28,7 +29,7 @@ class _Standard(NamedTuple):
 
 
 _USUAL = _Standard(((0.15, 0.45), (0.45, 0.85)), Limits(0.022, 0.01, 0.005), Limits(0.05, 0.02, 0.005))
-_FOR_SETS = _Standard(((0.45, 0.95),), Limits(0.03, 0.01, 0.005), Limits(0.2, 0.05, 0.005))
+_FOR_SETS = _Standard(((0.45, 0.95),), Limits(0.03, 0.01, 0.005), Limits(0.07, 0.03, 0.005))
 _LOWEST = _USUAL.thresholds[0][0]
 
 
@@ -73,10 +74,12 @@ class Detections:
             where = f"at scores of {low * top:.2g} to {high * top:.2g}"
             # One more than were found, or a lone detection would decide.
             count = counted.sum() + 1
-            yield Measure("detections lost", lost.sum() / count, most_lost, _SMOOTHING * count, where)
-            yield Measure(
-                "detections gained", gained.sum() / count, most_lost.times(1.75), _SMOOTHING * count, where
-            )
+            for kind, changed, limits in (
+                ("lost", lost, most_lost),
+                ("gained", gained, most_lost.times(1.75)),
+            ):
+                luck = _LUCK * float(np.linalg.norm(changed)) / count
+                yield Measure(f"detections {kind}", changed.sum() / count, limits, where=where, luck=luck)
 
         lost, counted = forward.missing(thresholds[0][0] * top, thresholds[-1][1] * top)
         for label in np.unique(forward.labels):
@@ -90,8 +93,12 @@ class Detections:
                 error = np.average(1 - forward.overlaps[matched], weights=counted[matched])
                 yield Measure("1 - IoU of the boxes", float(error), _BOXES)
             wanted, found = forward.scores[matched], forward.others[matched]
-            error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
-            yield Measure("relative error of the scores", float(error), score_limits)
+            squares = np.square(found - wanted) / (wanted @ wanted)
+            error = math.sqrt(squares.sum())
+            luck = (
+                _LUCK * ratio(float(np.linalg.norm(squares)), 2 * error) if self.layout.predicts_a_set else 0
+            )
+            yield Measure("relative error of the scores", error, score_limits, luck=luck)
             if forward.extras.size:
                 error = Errors([forward.extras[matched]], [forward.other_extras[matched]]).whole()
                 yield Measure("relative error of their other values", error, _EXTRAS)

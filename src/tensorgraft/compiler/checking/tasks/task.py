@@ -58,6 +58,7 @@ class Measure:
     limits: Limits
     decisions: float = 0  # if the error is a share of so many, it is allowed its standard error
     where: str = ""  # the part or class that has it
+    luck: float = 0  # or the allowance for chance, where the samples themselves show it
 
 
 class Task(Protocol):
