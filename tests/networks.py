@@ -40,7 +40,7 @@ def segmented():
     """Two convolution blocks with an operator between them that only the host has."""
     b = models.Builder()
     x = b.op("Relu", b.conv(b.op("Relu", b.conv(b.input("x", ("batch", 4, 6, 6)), 4, 8, 3)), 8, 8))
-    x = b.op("LRN", x, size=3, name="lrn")
+    x = b.op("Trilu", x, -3, name="host", domain="com.microsoft")
     return b.model(b.op("Relu", b.conv(b.op("Relu", b.conv(x, 8, 8, 3)), 8, 8), outputs=["y"]))
 
 

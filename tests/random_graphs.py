@@ -68,7 +68,7 @@ class _Graph:
 
     def steps(self, shape):
         steps = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.product]
-        steps += [self.slice, self.split, self.reduce, self.normalize, self.top_k]
+        steps += [self.slice, self.split, self.reduce, self.normalize, self.top_k, self.general, self.general]
         steps += [self.host] if self.unsupported else []
         steps += [self.conv, self.conv, self.conv, self.pool] if len(shape) in (3, 4, 5) else []
         if math.prod(shape) < _MOST_ELEMENTS / 4:
@@ -78,7 +78,28 @@ class _Graph:
         return steps + ([self.recurrent] * 2 if len(shape) == 3 and shape[1] < 30 else [])
 
     def host(self, x, shape):
-        return self.b.op("CumSum", x, self.axis(shape))
+        return self.b.op("Dropout", x, 0.0, True)
+
+    def general(self, x, shape):
+        """Operators of the general kernel. No index depends on how a float was rounded."""
+        b, axis, last = self.b, self.axis(shape), len(shape) - 1
+        ones = b.op("Cast", b.op("Equal", x, x), to=7)
+        large = b.op("Mul", b.op("CumSum", ones, axis), 2**40 + 7)
+        places = b.op("Sub", b.op("Mod", large, 2 * shape[axis]), shape[axis])
+        match self.pick(range(7)):
+            case 0:
+                return b.op("CumSum", x, axis, reverse=self.pick([0, 1]), exclusive=self.pick([0, 1]))
+            case 1:
+                return b.op("GatherElements", x, places, axis=axis)
+            case 2:
+                return b.op("ScatterElements", x, places, b.op("Tanh", x), axis=axis, reduction="max")
+            case 3 if last > self.batched:
+                return b.op("Trilu", x, self.pick([-1, 0, 1]), upper=self.pick([0, 1]))
+            case 4:
+                return b.op("Cast", b.op("Tanh", b.op("Cast", x, to=11)), to=1)
+            case 5:
+                return b.op("Mul", x, b.op("Cast", b.op("Sign", b.op("Cast", large, to=3)), to=1))
+        return b.op("Sub", x, b.op("ReduceMax", x, keepdims=0))
 
     def unary(self, x, shape):
         op = self.pick(["Relu", "Relu", "Tanh", "Sigmoid", "HardSwish", "Neg", "Identity", "Atan", "Where"])

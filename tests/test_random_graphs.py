@@ -36,7 +36,7 @@ def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision)
         check=False,
     )
     with engine:
-        reasons = {f.reason for f in engine.summary().fallbacks if f.op != "CumSum"}
+        reasons = {f.reason for f in engine.summary().fallbacks if f.op != "Dropout"}
         assert all("min_segment_size" in reason or "is faster" in reason for reason in reasons)
         for inputs in (data[0], data[2]):
             assert_close(engine, model, inputs, precision)

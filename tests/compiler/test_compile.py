@@ -55,7 +55,7 @@ def test_segments_are_grafted_around_what_the_host_runs(device):
     model = networks.segmented()
     engine = tg.compile(model, calibration=networks.data(model), precision="int8", device=device)
     assert [segment.node_count for segment in engine.summary().segments] == [4, 4]
-    assert [(f.node, f.op) for f in engine.summary().fallbacks] == [("lrn", "LRN")]
+    assert [(f.node, f.op) for f in engine.summary().fallbacks] == [("host", "Trilu")]
     assert networks.error(engine, model, networks.data(model, 3)) < 0.05
 
 

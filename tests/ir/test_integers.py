@@ -1,4 +1,4 @@
-"""Integers in segments: exact, or left to the host."""
+"""Integers in segments: fused in float32 where that is exact, and in their own type elsewhere."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from tensorgraft.ir import reference
 from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tests import models
-from tests.ir.checks import assert_well_formed, outlined, whole
+from tests.ir.checks import assert_well_formed, whole
 
 AWKWARD = np.array([[0, 1, -1, 7], [2**24 + 1, -(2**24) - 1, 2**40 + 1, 2**32]])
 
@@ -40,23 +40,25 @@ def test_work_that_float32_gets_right_is_compiled(build):
 
 
 @pytest.mark.parametrize(
-    ("build", "op"),
+    "build",
     [
-        (lambda b, x: b.op("Unsqueeze", x, [1]), "Unsqueeze"),
-        (lambda b, x: b.op("Equal", x, 2**24), "Equal"),
-        (lambda b, x: b.op("Equal", x, b.op("Neg", x)), "Equal"),
-        (lambda b, x: b.op("Cast", b.op("Sub", x, 2**24), to=1), "Sub"),
-        (lambda b, x: b.op("Mul", counts(b, x), 2**24 + 1), "Mul"),
-        (lambda b, x: b.op("Div", counts(b, x), 2), "Div"),
-        (lambda b, x: b.op("Cast", b.op("Cast", x, to=1), to=7), "Cast"),
-        (lambda b, x: b.op("ArgMax", x, axis=1), "ArgMax"),
-        (lambda b, x: b.op("CumSum", x, 1), "CumSum"),
-        (lambda b, x: b.op("Gather", [5, -3], x), "Gather"),
+        lambda b, x: b.op("Unsqueeze", x, [1]),
+        lambda b, x: b.op("Equal", x, 2**24),
+        lambda b, x: b.op("Equal", x, b.op("Neg", x)),
+        lambda b, x: b.op("Cast", b.op("Sub", x, 2**24), to=1),
+        lambda b, x: b.op("Mul", counts(b, x), 2**24 + 1),
+        lambda b, x: b.op("Div", counts(b, x), 2),
+        lambda b, x: b.op("Cast", b.op("Cast", x, to=1), to=7),
+        lambda b, x: b.op("ArgMax", x, axis=1),
+        lambda b, x: b.op("CumSum", x, 1),
+        lambda b, x: b.op("Gather", [5, -(2**60) - 1], b.op("Mod", x, 2)),
     ],
 )
-def test_work_that_float32_could_get_wrong_is_refused(build, op):
-    fallbacks = outlined(built(build), {"x": AWKWARD}).partition.fallbacks
-    assert any(fallback.op == op and "min_segment_size" not in fallback.reason for fallback in fallbacks)
+def test_work_that_float32_could_get_wrong_is_exact(build):
+    model = built(build)
+    program = whole(model, {"x": AWKWARD})
+    (found,), (expected,) = reference.run(program, [AWKWARD]), models.run(model, {"x": AWKWARD}).values()
+    np.testing.assert_array_equal(found, expected, strict=True)
 
 
 @pytest.mark.parametrize("batch", ["batch", 2])

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import pytest
-from onnx import TensorProto, shape_inference
+from onnx import shape_inference
 
 from tensorgraft.graph.shapes import to_shape
 from tensorgraft.ir import reference
@@ -26,27 +26,20 @@ def inferred(b, *outputs):
 @pytest.mark.parametrize(
     ("shape", "build", "reason"),
     [
-        (IMAGE, lambda b, x: b.op("Hardmax", x), "unsupported operator"),
+        (IMAGE, lambda b, x: b.op("Unique", x), "unsupported operator"),
         (IMAGE, lambda b, x: b.op("Relu", x, domain="vendor"), "unsupported operator"),
         (("batch", 4, "height", 6), lambda b, x: b.op("Relu", x), "shape of 'x' is not known"),
         ((2, 0, 3), lambda b, x: b.op("Relu", x), "is empty"),
-        ((), lambda b, x: b.op("Relu", x), "is a scalar"),
         ((2, 2**15, 2**15), lambda b, x: b.op("Relu", x), "too large"),
-        (IMAGE, lambda b, x: b.op("Cast", x, to=TensorProto.INT32), "type int32"),
-        (IMAGE, lambda b, x: b.op("Relu", b.weight(3)), "every input is a constant"),
-        (IMAGE, lambda b, x: b.op("Transpose", b.weight(3, 2)), "is a constant"),
         ((2, 4, 6, 6), lambda b, x: b.op("Conv", x, b.input("w", (3, 4, 1, 1))), "non-constant weights"),
         (("batch", 4, 3, 3, 3, 2), lambda b, x: b.conv(x, 4, 4, (1, 1, 1, 1)), "4-D window"),
         (IMAGE, lambda b, x: b.conv(x, 4, 4, 3, auto_pad="SAME_UPPER"), "automatic padding"),
         (IMAGE, lambda b, x: b.conv(x, 5, 4), "do not match"),
         (IMAGE, lambda b, x: b.op("Conv", x, b.weight(3, 4, 1, 1), b.weight(2)), "do not match"),
         ((2, 4), lambda b, x: b.op("Gemm", x, b.weight(4, 4), b.weight(3)), "does not broadcast"),
-        (IMAGE, lambda b, x: b.op("MaxPool", x, kernel_shape=[2, 2], pads=[2] * 4), "nothing but padding"),
-        (IMAGE, lambda b, x: b.op("MaxPool", x, kernel_shape=[2, 2], outputs=2)[1], "extra output"),
+        (IMAGE, lambda b, x: b.op("AveragePool", x, kernel_shape=[2, 2], pads=[2] * 4), "nothing but"),
         (IMAGE, lambda b, x: b.op("Dropout", x, 0.5, True), "training mode"),
-        (IMAGE, lambda b, x: b.op("Mod", x, 3.0, fmod=1), "not be exact"),
         (IMAGE, lambda b, x: b.op("Gather", x, [4], axis=1), "out of range"),
-        (IMAGE, lambda b, x: b.op("Div", b.op("ArgMax", x, axis=1), 2), "type int64"),
         (
             (1, 1, 99),
             lambda b, x: b.op("Resize", x, "", "", [1, 1, 2], mode="linear", antialias=1),

@@ -49,7 +49,7 @@ def test_each_layer_has_its_precision_time_error_and_range(tmp_path):
         assert re.search(
             rf"int8 .* [µm]s {layer.error:.2%} .* saw ", page.row(layer.name).replace("\xa0", " ")
         )
-    assert "LRN: unsupported operator" in page.row("lrn")
+    assert "Trilu: unsupported operator" in page.row("host")
     assert "5\N{MULTIPLICATION SIGN}4" in page.text and "Segment 1" in page.text
 
 

@@ -18,6 +18,7 @@ from tensorgraft.ir.layer import (
     Conv,
     Copy,
     ExtraOutput,
+    Indexed,
     Layer,
     MatMul,
     Opaque,
@@ -137,14 +138,25 @@ def _poisonable(program: Program, output: str) -> set[str]:
         layer = program.writer[name]
         passes_on = isinstance(
             layer,
-            Pointwise | Copy | Resample | Concat | Recurrent | Reduce | Composite | Opaque | ExtraOutput,
+            Pointwise
+            | Copy
+            | Resample
+            | Concat
+            | Recurrent
+            | Reduce
+            | Composite
+            | Indexed
+            | Opaque
+            | ExtraOutput,
         )
         if not passes_on or any(tensors[read].encoding for read in layer.reads):
             starts.add(name)
         pending += [read for read in (layer.reads if passes_on else ()) if not tensors[read].encoding]
     nodes = (node for name in tail for node in walk(program.writer[name].epilogue))
     compares = any(isinstance(node, Apply) and node.operator in _COMPARISONS for node in nodes)
-    compares |= any(isinstance(program.writer[name], Opaque) for name in tail)  # which has no epilogue
+    compares |= any(
+        isinstance(program.writer[name], Indexed | Opaque) for name in tail
+    )  # which have no epilogue
     return starts if compares or not all(is_real(tensors[name]) for name in tail) else {output}
 
 
@@ -177,4 +189,6 @@ def _mixes_first_axis(layer: Layer, shape: Dims) -> bool:
             return axes.start == 0
         case MatMul():
             return len(shape) == 2
+        case Indexed():
+            return True
     return False

@@ -1,7 +1,7 @@
 """Changes to a graph that keep its names unique and its outputs named as they were."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from tensorgraft.graph.names import absorb
-from tensorgraft.graph.nodes import bodies, is_needed
+from tensorgraft.graph.nodes import bodies, is_needed, writes
 
 Operand = ir.Value | ArrayLike | None  # None leaves an optional input out
 
@@ -80,6 +80,28 @@ class Editor:
         absorb(node, before)
         before.prepend(node)
         self.added.append(node)
+
+    def splice(
+        self, before: ir.Node, body: ir.Graph, arguments: Sequence[ir.Value | None] = ()
+    ) -> list[ir.Value]:
+        """Moves a body's nodes into the graph, to read `arguments` for its inputs. Returns its outputs."""
+        given = dict(zip(body.inputs, arguments, strict=False))
+        results = [given.get(value) or value for value in body.outputs]
+        constants, nodes = list(body.initializers.values()), list(body)
+        for parameter, argument in given.items():
+            for reader, index in parameter.uses():
+                reader.replace_input_with(index, argument)
+        body.outputs.clear()
+        body.initializers.clear()
+        body.remove(nodes)
+        for value in (*constants, *(value for inner in nodes for value in writes(inner))):
+            value.name = self.names.fresh(f"{before.name}/{value.name}")
+        for value in constants:
+            self.graph.register_initializer(value)
+        for inner in nodes:
+            inner.name = self.names.fresh(f"{before.name}/{inner.name or inner.op_type}")
+            self.place(before, inner)
+        return results
 
     def replace(self, node: ir.Node, values: Iterable[ir.Value], *, rename: bool = False) -> None:
         """Makes the node's readers read `values`, and removes it.

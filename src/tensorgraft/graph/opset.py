@@ -48,7 +48,7 @@ def settle_opset(model: ir.Model) -> None:
         newest = next(
             (version for version in range(opset, _ALWAYS_OPENS, -1) if _host_opens(version)), _ALWAYS_OPENS
         )
-        if all(_fits(node, newest) for node in nodes):
+        if all(fits(node, newest) for node in nodes):
             model.opset_imports[""] = newest
     elif _UPGRADABLE <= opset < OLDEST and all(has_upgrade(node, opset) for node in nodes):
         _upgrade(model, nodes, opset)
@@ -68,7 +68,7 @@ def raise_opset(model: ir.Model, opset: int) -> None:
             node.attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
         elif node.op_type == "RoiAlign" and own < 16 <= opset:
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
-        if own < OLDEST or not _fits(node, opset):
+        if own < OLDEST or not fits(node, opset):
             raise ModelError(
                 f"'{node.name}' cannot be moved to opset {opset}. Export the model in that opset."
             )
@@ -86,7 +86,7 @@ def _host_opens(opset: int) -> bool:
     return True
 
 
-def _fits(node: ir.Node, opset: int) -> bool:
+def fits(node: ir.Node, opset: int) -> bool:
     """Later opsets add types, inputs and attributes; a node that uses none of them means the same."""
     if not onnx.defs.has(node.op_type, opset):
         return False

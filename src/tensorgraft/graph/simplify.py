@@ -4,9 +4,11 @@ Each node is inferred alone, so weights are never serialised and each fold is se
 A value that survives keeps its name and its contents.
 """
 
+from collections.abc import Collection, Sequence
+
 import onnx_ir as ir
 
-from tensorgraft.graph import arithmetic, padding, shape_rules, traits
+from tensorgraft.graph import arithmetic, expansion, padding, shape_rules, traits
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.inference import infer
 from tensorgraft.graph.nodes import standard_op
@@ -33,25 +35,33 @@ def simplify(model: ir.Model) -> None:
             value.shape = ir.Shape([dim.value if isinstance(dim, FreeDim) else dim for dim in value.shape])
 
 
-def sweep(model: ir.Model, *, specialising: bool) -> None:
+def sweep(model: ir.Model, *, specialising: bool, expanding: Collection[str] = ()) -> None:
+    """The nodes named in `expanding` give way to their bodies, where `expansion.py` can do that."""
     editor = Editor(model.graph)
     editor.prune()
     rewritable = model.opset_imports[""] >= OLDEST
-    pending = list(reversed(model.graph))
-    while pending:
-        node = pending.pop()
-        if rewritable and specialising and standard_op(node) == "Concat":
-            folding.drop_empty_parts(editor, node)
-        elif rewritable:
-            _prepare(model, editor, node)
-        if node.graph is not None and not editor.added:
-            infer(model, node)
-            if rewritable:
-                shape_rules.refine(node)
-                _fold(model, editor, node)
-        else:  # visit the new nodes first
-            pending += [new for new in (node, *reversed(editor.added)) if new.graph is not None]
+
+    def visit(nodes: Sequence[ir.Node]) -> None:
+        pending = list(reversed(nodes))
+        while pending:
+            node = pending.pop()
+            editor.added.clear()
+            if rewritable and specialising and standard_op(node) == "Concat":
+                folding.drop_empty_parts(editor, node)
+            elif rewritable:
+                _prepare(model, editor, node)
+            if node.graph is not None and not editor.added and node.name in expanding:
+                expansion.expand(model, editor, node, visit)
+            if node.graph is not None and not editor.added:
+                infer(model, node)
+                if rewritable:
+                    shape_rules.refine(node)
+                    _fold(model, editor, node)
+            else:  # visit the new nodes first
+                pending += [new for new in (node, *reversed(editor.added)) if new.graph is not None]
         editor.added.clear()
+
+    visit(list(model.graph))
     editor.prune()
 
 

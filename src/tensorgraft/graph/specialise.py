@@ -1,6 +1,6 @@
 """Giving a clean model's inputs their shapes, in numbers and symbols."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -12,6 +12,8 @@ from tensorgraft.graph.shapes import resimplify, to_shape
 from tensorgraft.graph.simplify import sweep
 from tensorgraft.graph.size_nodes import SizeNodes
 from tensorgraft.graph.specialising.batch_first import keep_batch_first
+from tensorgraft.graph.specialising.constants import fold_large_constants
+from tensorgraft.graph.specialising.contractions import contract_einsums
 from tensorgraft.graph.specialising.doubles import narrow_doubles
 from tensorgraft.graph.specialising.duplicates import merge_masks
 from tensorgraft.graph.specialising.indices import settle_indices
@@ -23,13 +25,18 @@ from tensorgraft.graph.specialising.triangles import spell_out_triangles
 from tensorgraft.shapes.dim import Dim, Expr, usual
 
 _PASSES = (
-    spell_out_triangles, pick_by_summing, settle_indices, tabulate_positions, keep_batch_first,
-    measure_only_inputs,
+    contract_einsums, fold_large_constants, spell_out_triangles, pick_by_summing, settle_indices,
+    tabulate_positions, keep_batch_first, measure_only_inputs,
 )  # fmt: skip
 
 
-def specialise(model: ir.Model, shapes: Mapping[str, Sequence[Dim]]) -> ir.Model:
-    """A copy, sharing the weights, for inputs of these shapes. It adds its guards to their symbols' scope."""
+def specialise(
+    model: ir.Model, shapes: Mapping[str, Sequence[Dim]], expanding: Collection[str] = ()
+) -> ir.Model:
+    """A copy, sharing the weights, for inputs of these shapes. It adds its guards to their symbols' scope.
+
+    The nodes named in `expanding` give way to their bodies.
+    """
     scopes = {dim.scope for shape in shapes.values() for dim in shape if isinstance(dim, Expr)}
 
     def solved() -> list[int]:
@@ -39,7 +46,7 @@ def specialise(model: ir.Model, shapes: Mapping[str, Sequence[Dim]]) -> ir.Model
     while True:
         before = solved()
         try:
-            copy = _specialised(model, shapes)
+            copy = _specialised(model, shapes, expanding)
         except ModelError as error:
             sizes = {name: tuple(map(usual, shape)) for name, shape in shapes.items()}
             raise InputError(f"The model cannot take input shapes {sizes}. {error}") from error
@@ -47,7 +54,9 @@ def specialise(model: ir.Model, shapes: Mapping[str, Sequence[Dim]]) -> ir.Model
             return copy
 
 
-def _specialised(model: ir.Model, shapes: Mapping[str, Sequence[Dim]]) -> ir.Model:
+def _specialised(
+    model: ir.Model, shapes: Mapping[str, Sequence[Dim]], expanding: Collection[str]
+) -> ir.Model:
     model = model.clone()
     graph = model.graph
     require_known(shapes, [value.name or "" for value in graph.inputs], "input")
@@ -56,7 +65,7 @@ def _specialised(model: ir.Model, shapes: Mapping[str, Sequence[Dim]]) -> ir.Mod
             value.shape = to_shape(shapes[value.name])
         elif value.shape is not None:  # the file's name for a dimension must not pass for a symbol's
             value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
-    sweep(model, specialising=True)
+    sweep(model, specialising=True, expanding=expanding)
     _resimplify(graph)
     if model.opset_imports[""] >= OLDEST and len(graph):
         editor = Editor(graph)

@@ -36,9 +36,11 @@ _OPERATORS = {
     Trait.RANDOM: """Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform
         RandomUniformLike""",
 }
-# The first of the inputs that hold only sizes, places or axes. Those after it do too.
+# The first of the inputs that hold only sizes, places, axes or a type. Those after it do too, but for
+# Pad's fill.
 _FIRST_SIZE_INPUT = {
-    **dict.fromkeys(("ConstantOfShape", "Range"), 0),
+    **dict.fromkeys(("ConstantOfShape", "EyeLike", "Range", "Shape", "Size"), 0),
+    "CastLike": 1,
     **dict.fromkeys(
         ("Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "Unsqueeze"), 1
     ),
@@ -60,4 +62,6 @@ def has(node: ir.Node | None, trait: Trait) -> bool:
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose elements the node computes with or moves."""
-    return [value for value in node.inputs[: _FIRST_SIZE_INPUT.get(standard_op(node) or "")] if value]
+    op = standard_op(node) or ""
+    fill = node.inputs[2:3] if op == "Pad" else ()
+    return [value for value in (*node.inputs[: _FIRST_SIZE_INPUT.get(op)], *fill) if value]

@@ -2,11 +2,24 @@
 
 from dataclasses import replace
 
+from tensorgraft.ir import terms
 from tensorgraft.ir.axes import Strided
 from tensorgraft.ir.expression import Constant, Count, walk
-from tensorgraft.ir.layer import Composite, Concat, Copy, Iota, Layer, MatMul, Opaque, Reduce, Resample, Take
+from tensorgraft.ir.layer import (
+    Composite,
+    Concat,
+    Copy,
+    Indexed,
+    Iota,
+    Layer,
+    MatMul,
+    Opaque,
+    Reduce,
+    Resample,
+    Take,
+)
 from tensorgraft.ir.program import Program
-from tensorgraft.shapes.dim import BATCH, Dim, Expr, content, quotient, symbols_of
+from tensorgraft.shapes.dim import BATCH, Dim, Expr, content, is_free, quotient, symbols_of
 
 
 def separate_samples(program: Program) -> Expr | None:
@@ -26,6 +39,8 @@ def separate_samples(program: Program) -> Expr | None:
         leaves = [leaf for formula in layer.formulas for leaf in walk(formula)]
         if any(isinstance(leaf, Count) and uses(leaf.size) for leaf in leaves):
             return False
+        if isinstance(layer, Indexed) and uses(*terms.sizes_used(layer.body)):
+            return False
         if not uses(shape[0]):
             return not any(uses(each[0]) for each in reads)
         tables = (leaf.value.shape for leaf in leaves if isinstance(leaf, Constant))
@@ -40,6 +55,8 @@ def separate_samples(program: Program) -> Expr | None:
                 return False
             case MatMul():
                 return len(shape) > 2 or not uses(program.tensors[layer.right].shape[0])
+            case Indexed():
+                return reads_own_sample(program, layer)
             case Take():
                 return len(shape) > 1
             case Composite():
@@ -51,6 +68,21 @@ def separate_samples(program: Program) -> Expr | None:
         if each is None or uses(each, *others):
             return None
     return batch if all(map(keeps_apart, program.layers)) else None
+
+
+def reads_own_sample(program: Program, layer: Indexed) -> bool:
+    """Whether its first position serves only to index first axes of the same size, and nothing else does."""
+    first = layer.axes[0]
+    for node in terms.walk(layer.body):
+        others = node.operands
+        if isinstance(node, terms.Read) and isinstance(node.source, str):
+            size = program.tensors[node.source].shape[0]
+            if (node.index[0] is first) != (size == first.size) or (size != first.size and is_free(size)):
+                return False
+            others = node.index[1:] if size == first.size else others
+        if first in others:
+            return False
+    return layer.body is not first
 
 
 def with_first_axes(program: Program, old: Dim, new: Dim) -> Program:

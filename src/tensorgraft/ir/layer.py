@@ -6,6 +6,7 @@ For fp8 (E4M3) it is `real / scale`, saturated at +-448 and rounded to the neare
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from tensorgraft.ir.axes import AxisMap
 from tensorgraft.ir.expression import RESULT, Expression, loads
 from tensorgraft.ir.tensor import Tensor
+from tensorgraft.ir.terms import Position, Term, tensors_read
 from tensorgraft.shapes.dim import Dims
 
 if TYPE_CHECKING:
@@ -328,6 +330,33 @@ class Iota(Layer):
     """A vector of each element's own index."""
 
 
+@dataclass(frozen=True)
+class Held:
+    """A tensor that holds an ONNX value: `tensor = value.transpose(order)`."""
+
+    value: str
+    tensor: str
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Indexed(Layer):
+    """Each element is `body` at its position, computed in the tensors' own types. It has no epilogue.
+
+    It reads and writes no 8-bit encoding.
+    """
+
+    axes: tuple[Position, ...]  # one for each axis of the output
+    body: Term
+    # The node's output and inputs, for a backend that runs the node itself. A step within it has neither.
+    result: Held | None = None
+    operands: tuple[Held, ...] = ()
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*tensors_read(self.body), *(held.tensor for held in self.operands))))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Composite(InputLayer):
     """A node such as Softmax, for a backend that runs it whole. For the others, fusion puts in its steps."""
@@ -367,8 +396,8 @@ class ExtraOutput(InputLayer):
 
 
 Kind = (
-    Attention | Composite | Concat | Conv | Copy | Iota | Lookup | MatMul | Normalise | Pointwise | Pool
-    | Recurrent | Reduce | Resample | Take | Opaque | ExtraOutput
+    Attention | Composite | Concat | Conv | Copy | Indexed | Iota | Lookup | MatMul | Normalise | Pointwise
+    | Pool | Recurrent | Reduce | Resample | Take | Opaque | ExtraOutput
 )  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tensorgraft.ir.layer import Attention, Conv, Layer, MatMul, Recurrent
 from tensorgraft.ir.tensor import Tensor
-from tensorgraft.shapes.dim import Dim, per_sample, product
+from tensorgraft.shapes.dim import Dim, Dims, per_sample, product
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,8 +15,8 @@ class Program:
     """Layers in running order, each writing a tensor of its own.
 
     Inputs and outputs are ONNX values: they have that value's name, shape, axis order and type. Layers may
-    read an output. No tensor is both an input and an output, and only an input that is concatenated
-    may be empty. Tensors may also be bool, int32 or int64, and uint8 pixels may come in.
+    read an output. No tensor is both an input and an output, and none is empty. Tensors may also be
+    bool, any integer or float64; what float32 would not hold exactly is read by `Indexed` layers.
     """
 
     tensors: Mapping[str, Tensor]
@@ -24,6 +24,11 @@ class Program:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     tf32: bool = False  # whether float32 convolutions may round their operands to TF32
+    scalars: frozenset[str] = frozenset()  # the inputs and outputs of rank 0, whose tensors have shape (1,)
+
+    def port_shape(self, name: str) -> Dims:
+        """The shape of an input or output, as the model has it."""
+        return () if name in self.scalars else self.tensors[name].shape
 
     @cached_property
     def readers(self) -> Mapping[str, list[Layer]]:

@@ -25,6 +25,7 @@ from tensorgraft.ir.layer import (
     Conv,
     Copy,
     ExtraOutput,
+    Indexed,
     Iota,
     Layer,
     Lookup,
@@ -43,6 +44,7 @@ from tensorgraft.ir.layer import (
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.recurrence import recur
 from tensorgraft.ir.tensor import FLOAT8, FLOAT8_MAX, INT8, Tensor
+from tensorgraft.ir.term_values import tabulate
 from tensorgraft.runtime import host
 from tensorgraft.shapes import dim
 from tensorgraft.shapes.dim import Expr, Symbol, Values, all_fixed, content, fixed, shape_at
@@ -113,12 +115,12 @@ OPERATORS: Mapping[Operator, Callable[..., Array]] = {
 def run(program: Program, inputs: Sequence[Array], sizes: Values | None = None) -> list[Array]:
     """The program's outputs. Without `sizes`, each symbol is read from an input that has it as an axis."""
     stored = trace(program, inputs, sizes)
-    return [stored[name] for name in program.outputs]
+    return [stored[name].reshape(()) if name in program.scalars else stored[name] for name in program.outputs]
 
 
 def trace(program: Program, inputs: Sequence[Array], sizes: Values | None = None) -> dict[str, Array]:
     """Every tensor of the program, as it is stored."""
-    stored = dict(zip(program.inputs, inputs, strict=True))
+    stored = dict(zip(program.inputs, map(np.atleast_1d, inputs), strict=True))
     sizes = measured(program, inputs) if sizes is None else sizes
     for layer in program.layers:
         if isinstance(layer, Opaque):
@@ -152,7 +154,7 @@ def measured(program: Program, inputs: Sequence[Array]) -> dict[str, int]:
     """The symbols of which an axis of an input is a multiple."""
     sizes = {}
     for name, array in zip(program.inputs, inputs, strict=True):
-        for size, actual in zip(program.tensors[name].shape, array.shape, strict=True):
+        for size, actual in zip(program.port_shape(name), array.shape, strict=True):
             unit = size // content(size)
             if isinstance(unit, Expr) and isinstance(symbol := unit.atom, Symbol):
                 sizes[symbol.name] = actual // content(size)
@@ -205,6 +207,8 @@ def run_layer(
             )
         case Take():
             result = np.take_along_axis(real[known.input], over(known.places, shape).astype(np.intp), -1)
+        case Indexed():
+            return tabulate(known.body, known.axes, stored, sizes).astype(output.dtype, order="C")
         case Iota():
             result = np.arange(shape[0], dtype=np.float32)
         case ExtraOutput():

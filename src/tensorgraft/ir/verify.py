@@ -12,6 +12,7 @@ from tensorgraft.ir.layer import (
     Conv,
     Copy,
     ExtraOutput,
+    Indexed,
     Iota,
     Layer,
     Lookup,
@@ -125,6 +126,8 @@ def _follows(program: Program, layer: Layer, shape: Dims) -> bool:
             return all(_same(tensors[name].shape, shape[:-1]) for name in known.indices)
         case Take():
             return _same(tensors[known.input].shape[:-1], shape[:-1])
+        case Indexed():
+            return isinstance(known.epilogue, Result) and _same([axis.size for axis in known.axes], shape)
         case Iota():
             return len(shape) == 1
         case Normalise():

@@ -1,18 +1,21 @@
 """Partitioning a model with as many of its input sizes free as can be without losing nodes to the host."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
+from tensorgraft.errors import InputError
 from tensorgraft.graph.arithmetic import sizes_in
+from tensorgraft.graph.expansion import can_expand
 from tensorgraft.graph.nodes import reads, standard_op, writes
 from tensorgraft.graph.shapes import known_shape, partial_shape
 from tensorgraft.graph.specialise import specialise
 from tensorgraft.graph.symbols import SymbolicInputs
 from tensorgraft.ir.lowering import sizes_to_fix
-from tensorgraft.partition.onnx import Partition
-from tensorgraft.shapes.dim import BATCH, NotFixed, Symbol, shape_at, symbols_of
+from tensorgraft.partition.onnx import EXCLUDED, Partition
+from tensorgraft.shapes.dim import BATCH, Dim, NotFixed, Symbol, shape_at, symbols_of
 from tensorgraft.shapes.guards import fix
 
 _PRODUCTS = "Conv", "ConvTranspose", "Gemm", "MatMul"
@@ -36,6 +39,7 @@ def with_free_sizes(
 
     Unless the `host_is_costly`, as it is between GPU segments, only a convolution or a GEMM is worth that.
     """
+    partitioned = partial(_partitioned, model, cut, expands=host_is_costly)
     reasons: dict[str, str] = {}
     unavoidable: Collection[str] | None = None
     while True:
@@ -44,17 +48,17 @@ def with_free_sizes(
             if symbol.name in reasons:
                 fix([symbol], reasons[symbol.name])
         try:
-            special = specialise(model, inputs.shapes)
+            special, parts = partitioned(inputs.shapes)
         except NotFixed as error:
             reasons |= dict.fromkeys(_names(symbols_of(error.dim)), str(error))
             continue
-        found = Specialised(special, inputs, cut(special))
+        found = Specialised(special, inputs, parts)
         refused = found.partition.refusals
         if not (lost := [node for node in _reading_data(special) if node in refused]) or not inputs.free:
             return found
         if unavoidable is None:
             example = {name: shape_at(shape, {}) for name, shape in inputs.shapes.items()}
-            unavoidable = {str(node.name) for node in cut(specialise(model, example)).refusals}
+            unavoidable = {str(node.name) for node in partitioned(example)[1].refusals}
         lost = [node for node in lost if node.name not in unavoidable]
         if not any(host_is_costly or node.op_type in _PRODUCTS for node in lost):
             return found
@@ -63,6 +67,36 @@ def with_free_sizes(
         symbols = sizes_to_fix(cause) or _symbols_at(cause)
         names = _names(symbols.intersection(inputs.free) or inputs.free)
         reasons |= dict.fromkeys(names, f"{cause.op_type} node '{cause.name}' would run on the host: {why}")
+
+
+def _partitioned(
+    model: ir.Model,
+    cut: Callable[[ir.Model], Partition],
+    shapes: Mapping[str, Sequence[Dim]],
+    *,
+    expands: bool,
+) -> tuple[ir.Model, Partition]:
+    """If it `expands`, a refused node gives way to its body, so long as all of that can be compiled."""
+    expanding: set[str] = set()
+    futile: set[str] = set()
+    while True:
+        try:
+            special = specialise(model, shapes, expanding - futile)
+        except InputError:  # a branch that is never taken need not fit the shapes
+            if expanding <= futile:
+                raise
+            futile |= expanding
+            continue
+        parts = cut(special)
+        refused = [node for node, why in parts.refusals.items() if expands and why not in EXCLUDED]
+        opset = special.opset_imports[""]
+        if new := {str(x.name) for x in refused if can_expand(x, opset) and not sizes_to_fix(x)} - expanding:
+            expanding |= new
+            continue
+        left = [str(node.name) for node in parts.refusals]
+        if not (lost := {name for name in expanding - futile if any(x.startswith(f"{name}/") for x in left)}):
+            return special, parts
+        futile |= lost
 
 
 def _names(symbols: Collection[Symbol]) -> list[str]:

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
+from tensorgraft.errors import ModelError
 from tensorgraft.graph.names import require_known, select
-from tensorgraft.graph.nodes import reads, standard_op
+from tensorgraft.graph.nodes import reads, standard_op, writes
 from tensorgraft.graph.opset import OLDEST
 from tensorgraft.graph.serialise import extract
 from tensorgraft.ir.lowering import activations, refusal
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
+from tensorgraft.runtime import host
 from tensorgraft.runtime.variant import HostModel
 from tensorgraft.summary import Fallback
 
-EXCLUDED_BY_OP, EXCLUDED_BY_NAME = "excluded by operator type", "excluded by name"
+EXCLUDED = EXCLUDED_BY_OP, EXCLUDED_BY_NAME = "excluded by operator type", "excluded by name"
 _WEIGHTLESS = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")  # they move no data
+_COMMON_TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BOOL
+_HOST_KERNELS: dict[object, bool] = {}  # by operator, opset and types
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def partition(
     writer = {value: index for index, node in enumerate(nodes) for value in node.outputs}
     dag = []
     for node, values in zip(nodes, operands, strict=True):
-        if node not in reasons and (reason := declines(node) or _refusal(model, node, values)):
+        if node not in reasons and (reason := declines(node) or _refusal(model, node)):
             reasons[node] = reason
         sources = [writer[value] for value in values if value in writer]
         dag.append(
@@ -87,12 +91,27 @@ def exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) ->
     return reasons | dict.fromkeys(select(model, names), EXCLUDED_BY_NAME)
 
 
-def _refusal(model: ir.Model, node: ir.Node, operands: list[ir.Value]) -> str | None:
+def _refusal(model: ir.Model, node: ir.Node) -> str | None:
     if (opset := model.opset_imports[""]) < OLDEST:
         return f"the model's opset {opset} is older than 7, or it has a Scan with lengths; export it anew"
-    if not operands:
-        return "it reads none of the model's inputs"
-    return refusal(node)
+    return refusal(node) or (
+        None if _host_has_kernel(model, node) else "ONNX Runtime lacks it for these types"
+    )
+
+
+def _host_has_kernel(model: ir.Model, node: ir.Node) -> bool:
+    """Calibration and the accuracy check run every node there, which has few kernels for the rarer types."""
+    types = tuple(value.dtype for value in (*node.inputs, *node.outputs) if value)
+    if node.domain or ir.DataType.BFLOAT16 in types or all(dtype in _COMMON_TYPES for dtype in types):
+        return True
+    if (key := (node.op_type, model.opset_imports[""], types)) not in _HOST_KERNELS:
+        inputs = [value for value in reads(node) if not value.is_initializer()]
+        try:
+            host.session(extract(model, [node], inputs, writes(node)), optimise=False)
+            _HOST_KERNELS[key] = True
+        except ModelError:
+            _HOST_KERNELS[key] = False
+    return _HOST_KERNELS[key]
 
 
 def _parts(

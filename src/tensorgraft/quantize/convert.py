@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.ir.layer import Conv, Layer, Lookup
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.tensor import FLOAT8, Encoding, Tensor
+from tensorgraft.ir.tensor import FLOAT8, INT8, Encoding, Tensor
 from tensorgraft.quantize import outliers
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
@@ -33,6 +33,10 @@ def quantize(
 ) -> Program:
     """The program in these precisions. A tensor of which `calibration` says nothing stays in float."""
     source = calibration or FixedScales({})
+    # While types are chosen, int8 means a quantized tensor, so the model's own int8 goes by another name.
+    own = {name: tensor for name, tensor in program.tensors.items() if tensor.dtype == INT8}
+    aside = {name: replace(tensor, dtype=np.dtype(np.int16)) for name, tensor in own.items()}
+    program = replace(program, tensors={**program.tensors, **aside}) if own else program
     if isinstance(source, Calibration):
         program, encodings = _calibrated(program, precisions, source, scheme, method)
     else:
@@ -40,7 +44,7 @@ def quantize(
         encodings = source.encodings(program, scheme)
     tensors = {
         name: replace(tensor, encoding=encodings.get(name)) for name, tensor in program.tensors.items()
-    }
+    } | own
     program = replace(program, tensors=tensors)
     program = outliers.split_off(program) if precisions.outliers else program
     layers = tuple(

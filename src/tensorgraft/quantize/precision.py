@@ -23,6 +23,7 @@ from tensorgraft.ir.layer import (
     Concat,
     Conv,
     ExtraOutput,
+    Indexed,
     Iota,
     Layer,
     Lookup,
@@ -116,6 +117,7 @@ def assign_types(
         needless = name in program.outputs or (name not in multiplied and _one_pixel(tensor))
         needless |= any(map(_computes_channels, readers))
         loaded = any(name in loads(reader.epilogue) for reader in readers)
+        needless |= isinstance(layer, Indexed)
         if wanted[name] == FLOAT8:
             needless |= loaded or name not in alone or not readers or INT8 in demands
         if wanted[name] in _BYTES and (
@@ -131,7 +133,8 @@ def assign_types(
     for group in groups:
         dtype = _widest(wanted[name] for name in group)
         for name in group:
-            if tensors[name].dtype.kind == "i" or name in kept:  # integers may be indices
+            exact = tensors[name].dtype.kind in "iu" or tensors[name].dtype == np.float64
+            if exact or name in kept:
                 continue
             if name in beside_product or (dtype == INT8 and scheme.integer_operators):
                 tensors[name] = replace(tensors[name], dtype=dtype)
@@ -201,7 +204,9 @@ def _takes_int8(program: Program, layer: Layer, scheme: Scheme) -> bool:
         joins_stream = isinstance(layer, Pointwise) and any(
             isinstance(reader, Normalise) for reader in program.readers[layer.output]
         )
-        return not (joins_stream or isinstance(layer, Attention | Iota | Lookup | MatMul | Recurrent | Take))
+        return not (
+            joins_stream or isinstance(layer, Attention | Indexed | Iota | Lookup | MatMul | Recurrent | Take)
+        )
     writer = program.writer.get(layer.reads[0])
     return scheme.integer_operators and isinstance(writer, Conv) and writer.window.taps > 1
 

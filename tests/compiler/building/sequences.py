@@ -84,7 +84,7 @@ CHANGES = {
     "class token": (lambda b, x: b.op("Concat", b.op("ReduceMax", x, [1]), x, axis=1), 1, 2**23 - 1),
     "convolution": (_convolved, 2, ANY),
     "similarities": (_similarities, 1, COUNTED),
-    "host between": (lambda b, x: b.op("CumSum", _embedded(b, x), 1), 1, POSITIONS),
+    "host between": (lambda b, x: b.op("Trilu", _embedded(b, x), domain="com.microsoft"), 1, POSITIONS),
     "one special length": (_branch, 1, 12),
     "a remainder": (lambda b, x: b.op("Add", x, b.float(b.op("Div", b.op("Mod", b.length, 14), 13))), 1, ANY),
     "counting from the end": (

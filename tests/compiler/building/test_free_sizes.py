@@ -43,7 +43,7 @@ def test_one_build_is_right_from_the_shortest_length_on(name, device):
     model = tokenwise(change)
     engine = tg.compile(model, vectors(1, 9), precision="fp32", device=device, **NO_BUILDS)
     assert engine.summary().sizes["length"] == FreeSize(shortest, 9, longest), engine.summary()
-    assert [fallback.op for fallback in engine.summary().fallbacks] == ["CumSum"] * (name == "host between")
+    assert [fallback.op for fallback in engine.summary().fallbacks] == ["Trilu"] * (name == "host between")
     for length in [shortest, min(longest or 35, 35)] if device == "interpreter" else range(shortest, 150):
         if length <= (longest or length):
             assert_agrees(engine, model, vectors(2, length))

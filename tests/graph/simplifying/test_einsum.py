@@ -24,6 +24,8 @@ def einsum(equation, *shapes):
         ("btnh,bsnh->bnts", HEADS, HEADS),
         ("...ij,...kj->...ik", HEADS, HEADS),
         ("bnts,bsnh->btnh", ("batch", 2, 5, "length"), HEADS),
+        ("abc,cd->ad", ROWS, (4, 5)),  # a sum over one factor alone
+        ("abc,de->abcde", ROWS, (2, 3)),  # no sum
     ],
 )
 def test_a_product_becomes_matmul(equation, left, right):
@@ -34,10 +36,8 @@ def test_a_product_becomes_matmul(equation, left, right):
 @pytest.mark.parametrize(
     ("equation", "left", "right"),
     [
-        ("abc,cd->ad", ROWS, (4, 5)),  # a sum over one factor alone
         ("abc,cc->abc", ROWS, (4, 4)),  # a diagonal
         ("abc,cd->abd", ROWS, (1, 5)),  # broadcast along the sum
-        ("abc,de->abcde", ROWS, (2, 3)),  # no sum
     ],
 )
 def test_other_forms_stay(equation, left, right):

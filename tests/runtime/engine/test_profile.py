@@ -12,12 +12,12 @@ from tests import models, networks
 H100 = Peaks("sm_90", cycles_a_microsecond=132 * 1830, bytes_a_microsecond=3.35e6)
 
 
-@pytest.mark.parametrize("name", ["lrn", 'a "quoted\\" é\n name'])
+@pytest.mark.parametrize("name", ["host", 'a "quoted\\" é\n name'])
 def test_the_cpu_times_each_node_that_runs(name):
     model = networks.segmented()
     model.graph.node[4].name = name
     profile = tg.compile(model, device="cpu").profile(networks.data(model), seconds=0)
-    assert [kernel.name[-3:] for kernel in profile.kernels if kernel.work == "LRN"] == [name[-3:]]
+    assert [kernel.name[-3:] for kernel in profile.kernels if kernel.work == "Trilu"] == [name[-3:]]
     assert sum("Conv" in kernel.work for kernel in profile.kernels) == 4
     assert profile.shapes == {"x": (64, 4, 6, 6)}
     assert profile.time > 0 and profile.floor == 0

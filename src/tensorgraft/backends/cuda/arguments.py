@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from tensorgraft.shapes.dim import Dim, Expr, maximum
 
 _TRITON_TYPES = {
-    "bool": "u8", "uint8": "u8", "int8": "i8", "int32": "i32", "int64": "i64",
+    "bool": "u8", "uint8": "u8", "uint16": "u16", "uint32": "u32", "uint64": "u64",
+    "int8": "i8", "int16": "i16", "int32": "i32", "int64": "i64", "float64": "fp64",
     "float8_e4m3fn": "fp8e4nv", "float16": "fp16", "bfloat16": "bf16", "float32": "fp32",
 }  # fmt: skip
 

@@ -61,7 +61,7 @@ def assemble(
 
     def ports(names: Sequence[str]) -> tuple[Port, ...]:
         return tuple(
-            Port(name, tuple(map(sizes, program.tensors[name].shape)), program.tensors[name].dtype.name)
+            Port(name, tuple(map(sizes, program.port_shape(name))), program.tensors[name].dtype.name)
             for name in names
         )
 

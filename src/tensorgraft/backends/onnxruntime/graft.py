@@ -50,7 +50,9 @@ def tap(tensor: str) -> str:
 
 
 def _using(dtype: np.dtype[Any], replaced: Replaced) -> Replaced:
-    return [pair for pair in replaced if any(t.dtype == dtype for t in pair[1].tensors.values())]
+    return [
+        pair for pair in replaced if any(t.dtype == dtype and t.encoding for t in pair[1].tensors.values())
+    ]
 
 
 def _rewritten(
@@ -66,7 +68,7 @@ def _rewritten(
         writer = flavour(emit, program, values)
         # A program may give back a value that has a name already, so each output gets a node of its own.
         written |= {name: emit("Identity", value) for name, value in writer.write().items()}
-        for name in program.tensors.keys() & taps:
+        for name in writer.stored.keys() & taps:
             tapped[name] = emit("Identity", writer.real(name).to(Layout.NHWC, emit))
     graph.extend(emit.nodes)
     for value in emit.initializers:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tensorgraft.backends.non_finite import find_checks
 from tensorgraft.backends.onnxruntime import epilogue, movement, recurrent, transformers, windows
 from tensorgraft.backends.onnxruntime.encodings import clamped, factors, shifted_bias
+from tensorgraft.backends.onnxruntime.indexed import IndexedNodes
 from tensorgraft.backends.onnxruntime.layout import Layout, Placed
 from tensorgraft.backends.onnxruntime.nodes import Nodes, Operand
 from tensorgraft.backends.onnxruntime.non_finite import Checks
@@ -23,6 +24,7 @@ from tensorgraft.ir.layer import (
     Conv,
     Copy,
     ExtraOutput,
+    Indexed,
     Iota,
     Layer,
     Lookup,
@@ -58,7 +60,14 @@ class Writer:
         self.program = program
         self.tensors = program.tensors
         self.checks = Checks(emit, program, find_checks(program) if self.checks_non_finite else ())
-        self.stored = {name: Placed(values[name], self.tensors[name].shape) for name in program.inputs}
+        self.stored = {
+            name: Placed(
+                emit.reshape(values[name], (1,)) if name in program.scalars else values[name],
+                self.tensors[name].shape,
+            )
+            for name in program.inputs
+        }
+        self._indexed = IndexedNodes(emit, self.tensors, values)
 
     def write(self) -> dict[str, ir.Value]:
         """Emit every layer, and return the program's outputs."""
@@ -66,9 +75,15 @@ class Writer:
             self.emit.prefix = layer.nodes[0] if layer.nodes else layer.output
             if isinstance(layer, Opaque):
                 self._opaque(layer)
+            elif isinstance(layer, Indexed):
+                self._indexed.write(layer, self.stored)
             elif not isinstance(layer, ExtraOutput):
                 self.stored[layer.output] = self.layer(layer)
-        return {name: self.stored[name].to(Layout.NHWC, self.emit) for name in self.program.outputs}
+        outputs = {name: self.stored[name].to(Layout.NHWC, self.emit) for name in self.program.outputs}
+        return {
+            name: self.emit("Squeeze", x) if name in self.program.scalars else x
+            for name, x in outputs.items()
+        }
 
     def layer(self, layer: Layer) -> Placed:
         output, expression = self.tensors[layer.output], layer.epilogue
@@ -128,7 +143,7 @@ class Writer:
                 )
             case Iota():
                 return Placed(self.emit.arange(shape[0], np.float32), shape)
-            case Opaque() | ExtraOutput():
+            case Indexed() | Opaque() | ExtraOutput():
                 raise AssertionError("they are written whole")
             case Composite():
                 return self._composite(known)

@@ -19,18 +19,15 @@ Labels = list[str | int]  # the axes under an ellipsis are counted from its end
 
 def einsum_as_matmul(editor: Editor, node: ir.Node) -> None:
     known = [(x, x.shape) for x in node.inputs if x and x.shape is not None and x.dtype in _FLOATS]
-    given, arrow, wanted = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
-    if not (arrow and len(known) == len(node.inputs) == len(given.split(",")) == 2):
+    equation = node.attributes.get_string("equation", "")
+    parsed = parse_equation(equation, [len(shape) for _, shape in known])
+    if not (parsed and "->" in equation and len(known) == len(node.inputs) == 2):
         return
-    factors = [
-        (x, shape, _labels(t, len(shape))) for (x, shape), t in zip(known, given.split(","), strict=True)
-    ]
-    if any(not len(shape) == len(labels) == len(set(labels)) for _, shape, labels in factors):
+    factors, result = [(*pair, labels) for pair, labels in zip(known, parsed[0], strict=True)], parsed[1]
+    if any(len(labels) != len(set(labels)) for *_, labels in factors):
         return
     factors.sort(key=lambda factor: factor[0].const_value is not None)  # weights go on the right
     (left, left_shape, ours), (right, right_shape, theirs) = factors
-    spread = {label for label in ours + theirs if isinstance(label, int)}
-    result = _labels(wanted, len(wanted) - 3 + len(spread))
     stack = [label for label in result if label in ours and label in theirs]
     rows = [label for label in ours if label not in theirs]
     columns = [label for label in theirs if label not in ours]
@@ -69,6 +66,21 @@ def einsum_as_matmul(editor: Editor, node: ir.Node) -> None:
     if len(columns) > 1:
         product = reshaped(product, len(rows), sizes(columns))
     editor.replace(node, [arranged(product, stack + rows + columns, result)], rename=True)
+
+
+def parse_equation(equation: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels] | None:
+    """The labels of each input's axes and of the output's. None if they do not fit inputs of these ranks."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    given = [_labels(term, rank) for term, rank in zip(inputs.split(","), ranks, strict=False)]
+    if list(map(len, given)) != list(ranks):
+        return None
+    spread = len({label for labels in given for label in labels if isinstance(label, int)})
+    output = (
+        output
+        if arrow
+        else "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
+    )
+    return given, _labels(output, len(output) - 3 + spread)
 
 
 def _labels(term: str, rank: int) -> Labels:

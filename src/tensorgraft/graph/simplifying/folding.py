@@ -33,15 +33,8 @@ _GROWTH = 1 << 18  # elements by which a result may exceed its operands
 
 def evaluate(model: ir.Model, node: ir.Node) -> list[NDArray[Any]] | None:
     """The outputs of a node of constants, as the host computes them: ONNX's reference evaluator differs."""
-    if (
-        standard_op(node) in (None, *_SCALED)
-        or traits.has(node, Trait.RANDOM)
-        or bodies(node)
-        or len(writes(node)) < len(node.outputs)
-    ):
-        return None
     tensors = [value.const_value for value in reads(node)]
-    if any(tensor is None for tensor in tensors) or not all(map(_is_plain_array, node.outputs)):
+    if any(tensor is None for tensor in tensors) or not is_foldable(node):
         return None
     limit = sum(tensor.size for tensor in tensors if tensor is not None) + _GROWTH
     shapes = [value.shape for value in node.outputs if value.shape is not None and value.shape.is_static()]
@@ -55,6 +48,16 @@ def evaluate(model: ir.Model, node: ir.Node) -> list[NDArray[Any]] | None:
     except TensorgraftError:
         return None
     return results if sum(result.size for result in results) <= limit else None
+
+
+def is_foldable(node: ir.Node) -> bool:
+    """Whether constants may take the node's place, if it reads nothing else."""
+    return (
+        standard_op(node) not in (None, *_SCALED)
+        and not (traits.has(node, Trait.RANDOM) or bodies(node))
+        and len(writes(node)) == len(node.outputs)
+        and all(map(_is_plain_array, node.outputs))
+    )
 
 
 def _is_plain_array(value: ir.Value) -> bool:
@@ -174,16 +177,4 @@ def inline_taken_branch(editor: Editor, node: ir.Node) -> None:
     attribute = node.attributes.get("then_branch" if condition.item() else "else_branch")
     if attribute is None or len(attribute.as_graph().outputs) != len(node.outputs):
         return
-    branch = attribute.as_graph()
-    results, constants, nodes = list(branch.outputs), list(branch.initializers.values()), list(branch)
-    branch.outputs.clear()
-    branch.initializers.clear()
-    branch.remove(nodes)
-    for value in (*constants, *(value for inner in nodes for value in writes(inner))):
-        value.name = editor.names.fresh(f"{node.name}/{value.name}")
-    for value in constants:
-        editor.graph.register_initializer(value)
-    for inner in nodes:
-        inner.name = editor.names.fresh(f"{node.name}/{inner.name}")
-        editor.place(node, inner)
-    editor.replace(node, results, rename=True)
+    editor.replace(node, editor.splice(node, attribute.as_graph()), rename=True)

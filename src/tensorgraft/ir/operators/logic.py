@@ -51,6 +51,13 @@ def sign(node: ir.Node, x: Expression) -> Expression:
     return apply("Where", apply("Less", 0, x), 1, apply("Where", apply("Less", x, 0), -1, x))
 
 
+@formula("Shrink")
+def shrink(node: ir.Node, x: Expression) -> Expression:
+    limit, bias = node.attributes.get_float("lambd", 0.5), node.attributes.get_float("bias", 0.0)
+    below = apply("Where", apply("Less", x, -limit), apply("Add", x, bias), 0)
+    return apply("Where", apply("Less", limit, x), apply("Sub", x, bias), below)
+
+
 @formula("ThresholdedRelu")
 def thresholded_relu(node: ir.Node, x: Expression) -> Expression:
     return apply("Where", apply("Less", node.attributes.get_float("alpha", 1.0), x), x, 0)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -49,7 +50,7 @@ class View:
 
 class ProgramBuilder:
     def __init__(self, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value]) -> None:
-        self.nodes = frozenset(nodes)
+        self.nodes = set(nodes)  # those that a pattern may take as its pieces
         self.repeated: dict[ir.Value, NDArray[Any]] = {}  # the constants that these values broadcast
         self.expanded: dict[ir.Value, ir.Value] = {}  # the smaller values that these broadcast
         self.masks: dict[object, str] = {}  # the tensors that hold attention masks, by what they hold
@@ -61,7 +62,25 @@ class ProgramBuilder:
         self._views: dict[ir.Value, View] = {}
         self._copies: dict[tuple[str, Order, Dims], str] = {}
         self._names = {value.name for node in nodes for value in (*node.inputs, *node.outputs) if value}
-        self._inputs = tuple(self.write(value, natural(len(dims(value)))) for value in inputs)
+        self._inputs = tuple(self.write(value, natural(len(dims(value, scalar=True)))) for value in inputs)
+        self._scalars = {str(value.name) for value in inputs if not dims(value, scalar=True)}
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Forget what was added within, if that ends in a refusal."""
+        records: list[dict[Any, Any]] = [
+            self._tensors, self._views, self._copies, self.repeated, self.expanded, self.masks,
+            self.reshaped_from,
+        ]  # fmt: skip
+        layers, counts = len(self._layers), list(map(len, records))
+        try:
+            yield
+        except Unsupported:
+            del self._layers[layers:]
+            for record, count in zip(records, counts, strict=True):
+                while len(record) > count:
+                    record.popitem()
+            raise
 
     def add(self, layer: Layer) -> None:
         self._layers.append(layer)
@@ -87,10 +106,10 @@ class ProgramBuilder:
         self._steps.add(value)
         return value
 
-    def scratch(self, node: ir.Node, shape: Sequence[Dim]) -> str:
-        """A float32 tensor for numbers that a node needs on the way to its output."""
+    def scratch(self, node: ir.Node, shape: Sequence[Dim], dtype: np.dtype[Any] = FLOAT32) -> str:
+        """A tensor for numbers that a node needs on the way to its output."""
         name = self._fresh(str(node.outputs[0].name))
-        self._tensors[name] = Tensor(tuple(shape), FLOAT32, None)
+        self._tensors[name] = Tensor(tuple(shape), dtype, None)
         return name
 
     @contextmanager
@@ -123,7 +142,6 @@ class ProgramBuilder:
 
     def write(self, value: ir.Value, order: Order) -> str:
         """A new tensor to hold the value in this order."""
-        dims(value)
         name = self._declare(value, order)
         self._views[value] = View(name, order)
         return name
@@ -143,9 +161,8 @@ class ProgramBuilder:
         view = self.view(value)
         if order == view.order:
             return view.tensor
-        dims(value)
         added = len(order) - len(view.order)
-        moves = view.moves(tuple(axis - added for axis in order if axis >= added))
+        moves = view.moves(tuple(axis - added for axis in order if axis >= added)) or (0,)
         key = (view.tensor, moves, _shape(value, order))
         if key not in self._copies:
             self._copies[key] = self._declare(value, order)
@@ -161,7 +178,11 @@ class ProgramBuilder:
     def cheapest_order(self, values: Sequence[ir.Value], rank: int) -> Order:
         """The order that copies the fewest elements. On a tie, one that an earlier layer asked for wins."""
         values = [self.expanded.get(value, value) for value in values]
-        held = {value: self.orders(value) for value in values if not is_constant(value)}
+        held = {
+            value: self.orders(value)
+            for value in values
+            if not is_constant(value) and dims(value, scalar=True)
+        }
         held = {value: orders for value, orders in held.items() if value not in self.repeated} or held
         if not held:
             return natural(rank)
@@ -197,16 +218,17 @@ class ProgramBuilder:
 
     def finish(self, outputs: Sequence[ir.Value]) -> Program:
         for value in outputs:
-            order = natural(len(dims(value)))
+            order = natural(len(dims(value, scalar=True)))
             source = self.read(value, order)
             if source != value.name:
                 self.copy((), source, order, self._declare(value, order))
         names = tuple(str(value.name) for value in outputs)
-        return Program(self._tensors, tuple(self._layers), self._inputs, names)
+        scalars = self._scalars | {str(value.name) for value in outputs if not dims(value, scalar=True)}
+        return Program(self._tensors, tuple(self._layers), self._inputs, names, scalars=frozenset(scalars))
 
     def _declare(self, value: ir.Value, order: Order) -> str:
-        name, rank = str(value.name), len(dims(value))
-        axis = order[-1] - (len(order) - rank)
+        name, rank = str(value.name), len(dims(value, scalar=True))
+        axis = order[-1] - (len(order) - rank) if order else -1
         origin = None if value in self._steps or axis < 0 else Origin(*source_of(value, axis))
         if order != natural(rank):
             name = self._fresh(f"{name}@{''.join(map(str, order))}")
@@ -221,5 +243,5 @@ class ProgramBuilder:
 
 
 def _shape(value: ir.Value, order: Order) -> Dims:
-    shape = dims(value)
-    return permute((1,) * (len(order) - len(shape)) + shape, order)
+    shape = dims(value, scalar=True)
+    return permute((1,) * (len(order) - len(shape)) + shape, order) or (1,)

@@ -1,5 +1,6 @@
 """Operators that pick, repeat or pad elements by places that follow from the shapes, axis by axis."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,7 @@ from tensorgraft.shapes.guards import assume_at_most, limit, simplified
 Places = Mapping[int, NDArray[Any] | AxisMap | None]
 
 _EXACT_PLACES = 2**23  # in float32
+_LARGEST_TILING = 2**18  # elements to which a constant is repeated among the weights
 
 
 @lowers("Split")
@@ -173,6 +175,8 @@ def tile(builder: ProgramBuilder, node: ir.Node) -> None:
         whole = [
             size if isinstance(size, int) else own for size, own in zip(dims(output), unit.shape, strict=True)
         ]
+        if math.prod(whole) > max(unit.size, _LARGEST_TILING):
+            raise Unsupported("a constant that is better read in place")
         builder.fill(node, output, tables.fitted(unit, whole))
     else:
         repeat(builder, node, source, output)

@@ -84,19 +84,24 @@ def sizes(node: ir.Node, index: int, role: str) -> list[Dim]:
 
 def axis_of(node: ir.Node, default: int) -> int:
     """The node's `axis` in its first input, counted from the start."""
-    return node.attributes.get_int("axis", default) % len(dims(operand(node, 0)))
+    return node.attributes.get_int("axis", default) % len(
+        known_shape(operand(node, 0)) or dims(operand(node, 0))
+    )
 
 
-def dims(value: ir.Value) -> Dims:
-    """An activation's shape. It is refused unless a tensor can hold it in any axis order."""
+def dims(value: ir.Value, *, scalar: bool = False) -> Dims:
+    """An activation's shape. It is refused unless a tensor can hold it in any axis order.
+
+    A `scalar`, if allowed, has the shape (), and is held in a tensor of shape (1,).
+    """
     shape = known_shape(value)
     if shape is None:
         raise Unsupported(f"the shape of '{value.name}' is not known before it runs")
-    if not shape:
+    if not shape and not scalar:
         raise Unsupported(f"'{value.name}' is a scalar")
     if 0 in shape:
         raise Unsupported(f"'{value.name}' is empty")
-    sample = [max(per_sample(dim), 1) for dim in shape]
+    sample = [max(per_sample(dim), 1) for dim in shape or (1,)]
     size = math.prod(sample)
     padded = max(size // n * (n + -n % CHANNEL_ALIGNMENT) for n in sample[1:] or sample)
     if padded >= MAX_ELEMENTS:

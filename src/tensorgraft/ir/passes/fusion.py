@@ -22,6 +22,7 @@ from tensorgraft.ir.layer import (
     Conv,
     Copy,
     ExtraOutput,
+    Indexed,
     Iota,
     Layer,
     Lookup,
@@ -162,7 +163,7 @@ class _Fusion:
             if output.origin is None:
                 self.tensors[second.output] = middle
             return standing_for(first, second)  # whatever else reads the tensor can read it by its new name
-        if self.readers[first.output] != {second} or isinstance(first, Opaque | ExtraOutput):
+        if self.readers[first.output] != {second} or isinstance(first, Indexed | Opaque | ExtraOutput):
             return None
         if isinstance(second, Pointwise) and middle.shape == output.shape and not isinstance(first, Concat):
             epilogue = with_load_replaced(second.epilogue, first.output, first.epilogue)

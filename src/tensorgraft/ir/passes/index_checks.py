@@ -9,9 +9,10 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import TypeGuard
 
+from tensorgraft.ir import terms
 from tensorgraft.ir.batch import separate_samples
-from tensorgraft.ir.expression import Expression, Load, apply
-from tensorgraft.ir.layer import Concat, Copy, ExtraOutput, Layer, Lookup, Opaque, Pointwise, Reduce
+from tensorgraft.ir.expression import Expression, Load, apply, loads
+from tensorgraft.ir.layer import Concat, Copy, ExtraOutput, Indexed, Layer, Lookup, Opaque, Pointwise, Reduce
 from tensorgraft.ir.passes.rewriting import redirected
 from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
@@ -82,14 +83,22 @@ class _Checks:
 
     def spoil(self, name: str, faults: list[Expression]) -> None:
         layer, dtype = self.writer[name], self.tensors[name].dtype
+        spoiled = {"i": _NO_INTEGER, "b": 0, "u": 0}.get(dtype.kind, math.nan)
+        if isinstance(layer, Indexed):
+            flags = [self._flag(tensor, layer) for fault in faults for tensor in loads(fault)]
+            body = terms.where(functools.reduce(terms.Term.__add__, flags), spoiled, layer.body)
+            self._add(replace(layer, body=body))
+            return
         if isinstance(layer, Concat | Opaque | ExtraOutput):  # it has no epilogue
             joined = self._add(replace(layer, output=self._scratch(self.tensors[name].shape)))
             self.tensors[joined] = self.tensors[name]
             self.writer |= {key: redirected(each, name, joined) for key, each in self.writer.items()}
             layer = Pointwise(nodes=(), output=name, epilogue=Load(joined))
-        spoiled = {"i": _NO_INTEGER, "b": 0}.get(dtype.kind, math.nan)
         fault = functools.reduce(_either, faults[1:], faults[0])
         self._add(replace(layer, epilogue=apply("Where", fault, spoiled, layer.epilogue)))
+
+    def _flag(self, name: str, layer: Indexed) -> terms.Term:
+        return terms.Read(FLOAT32, name, layer.axes)  # indices are clamped, so it broadcasts
 
     def _reshaped(self, name: str, shape: Dims) -> str:
         if self.tensors[name].shape == shape:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tensorgraft.ir import terms
 from tensorgraft.ir.axes import AxisMap, Strided, Taps
 from tensorgraft.ir.expression import (
     RESULT,
@@ -23,6 +24,7 @@ from tensorgraft.ir.layer import (
     Attention,
     Composite,
     Concat,
+    Indexed,
     InputLayer,
     Layer,
     Lookup,
@@ -69,6 +71,17 @@ def redirected(layer: Layer, old: str, new: str) -> Layer:
             layer = replace(layer, input=renamed(layer.input))
         case Opaque():
             layer = replace(layer, inputs=tuple(name and renamed(name) for name in layer.inputs))
+        case Indexed():
+            body = terms.rewritten(
+                layer.body,
+                lambda x: (
+                    replace(x, source=renamed(x.source))
+                    if isinstance(x, terms.Read) and isinstance(x.source, str)
+                    else x
+                ),
+            )
+            operands = tuple(replace(held, tensor=renamed(held.tensor)) for held in layer.operands)
+            layer = replace(layer, body=body, operands=operands)
         case Concat():
             layer = replace(layer, inputs=tuple(map(renamed, layer.inputs)))
         case MatMul():

@@ -25,6 +25,7 @@ from tensorgraft.ir.layer import (
     Conv,
     Copy,
     ExtraOutput,
+    Indexed,
     Iota,
     Layer,
     Lookup,
@@ -89,7 +90,12 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
         encode = Affine(1 / tensor.encoding.scale.astype(np.float64), tensor.encoding.zero)
         value = translator.encoded(layer.epilogue, encode, tensor.dtype)
     non_finite.test(f, layer, translator.real)
+    return stored_as(f, name, value, side)
 
+
+def stored_as(f: FormulaWriter, name: str, value: str, side: str | None = None) -> Output:
+    """The tensor as an output, with the function that returns `value` for its epilogue."""
+    storage, tensor = f.storage, f.storage.program.tensors[name]
     repeats = product(tensor.shape[f.split : -1])
     sizes = storage.pitch(name), storage.width(name), tensor.channels
     pitch, width, channels = (storage.size(size * repeats) for size in sizes)
@@ -132,7 +138,7 @@ def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affi
             return f.assign("channel.to(tl.float32)"), Affine()
         case Attention() | Conv() | MatMul() | Normalise() | Pointwise() | Recurrent() | Pool() | Reduce():
             return "result", computed  # of the kernel; a Pointwise has one if it follows a normalisation
-        case Opaque() | ExtraOutput():
+        case Indexed() | Opaque() | ExtraOutput():
             raise AssertionError("they have no epilogue")
         case Composite():
             raise AssertionError("fusion puts a composite layer's steps in its place")

@@ -1,6 +1,7 @@
 """Writing one elementwise Triton function of `row` and `channel`, and collecting the operands it reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,7 @@ class FormulaWriter:
         self.storage, self.shape, self.split, self.exact = storage, shape, split, exact
         self._lines: list[str] = []
         self._sizes: dict[Dim, str] = {}
+        self._indent = ""
         self._loaded: dict[tuple[Stored | Packed, str, str], str] = {}
         self._vectors: list[Packed] = []
         self._operands: list[Stored | Packed | Number] = []
@@ -63,10 +65,19 @@ class FormulaWriter:
         supplied = any(isinstance(vector, Supplied) for vector in self._vectors)
         return Formula(Source(text), tuple(self._vectors), tuple(self._operands), supplied)
 
-    def assign(self, code: str) -> str:
-        name = f"v{len(self._lines)}"
-        self._lines.append(f"{name} = {code}")
+    def assign(self, code: str, name: str = "") -> str:
+        name = name or f"v{len(self._lines)}"
+        self._lines.append(f"{self._indent}{name} = {code}")
         return name
+
+    @contextmanager
+    def loop(self, steps: Dim) -> Iterator[str]:
+        """Lines that are added within run once for each step, whose number it gives."""
+        step, outer = f"v{len(self._lines)}", self._indent
+        self._lines.append(f"{outer}for {step} in range({self.size(steps)}):")
+        self._indent += "    "
+        yield step
+        self._indent = outer
 
     def operand(self, operand: Stored | Packed | Number | int) -> str:
         if isinstance(operand, int):

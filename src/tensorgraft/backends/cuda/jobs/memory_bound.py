@@ -8,13 +8,15 @@ import numpy as np
 from tensorgraft.backends.cuda.arguments import Axis, NormOperand, Output, Packed, Reduction, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import per_channel
+from tensorgraft.backends.cuda.codegen.indexed import output as indexed_output
 from tensorgraft.backends.cuda.jobs import cost, geometry
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.backends.scales import stored_zero
+from tensorgraft.ir import terms
 from tensorgraft.ir.expression import Constant, walk
-from tensorgraft.ir.layer import Copy, Layer, Window
+from tensorgraft.ir.layer import Copy, Indexed, Layer, Window
 from tensorgraft.shapes.dim import Dim, Values, ceil_divide, evaluate, is_free, product, shape_at
 
 
@@ -106,6 +108,26 @@ def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
         storage=storage,
         layers=(layer,),
         rows=storage.row_count(name) // repeats,
+    )
+
+
+def indexed(storage: Storage, layer: Indexed) -> MemoryBound:
+    """It has one tactic, which spares a build the timing of many small kernels."""
+    tensor, width = storage.program.tensors[layer.output], storage.width(layer.output)
+    steps = terms.loop_steps(layer.body)
+    columns = min(next_power_of_2(width), 64) if isinstance(width, int) else 32
+    return MemoryBound(
+        kernel="elements.indexed",
+        arguments=PointwiseArguments(indexed_output(storage, layer)),
+        workload=lambda at: (
+            f"indexed > {tensor.dtype} {shape_at(tensor.shape[1:], at)} in {evaluate(steps, at)} steps"
+        ),
+        choices=(Tactic((512 if steps == 1 else 128) // columns, columns),),
+        width=width,
+        work=steps,
+        storage=storage,
+        layers=(layer,),
+        rows=tensor.rows,
     )
 
 

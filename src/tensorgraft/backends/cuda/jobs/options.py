@@ -34,6 +34,7 @@ from tensorgraft.ir.layer import (
     Conv,
     Copy,
     ExtraOutput,
+    Indexed,
     Iota,
     Layer,
     Lookup,
@@ -133,6 +134,8 @@ def _single(storage: Storage, layer: Layer) -> Job:
             return _opaque(storage, known)
         case ExtraOutput():
             raise AssertionError("it has no kernel of its own")
+        case Indexed():
+            return memory_bound.indexed(storage, known)
         case Composite():
             raise AssertionError("fusion puts a composite layer's steps in its place")
         case _:

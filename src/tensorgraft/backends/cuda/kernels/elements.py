@@ -26,6 +26,21 @@ def pointwise(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
 
 
 @triton.jit
+def indexed(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
+    """The generated function gives the value in the output's own type, or in float32 for a narrower float."""
+    row, channel, exists = block_places(out, rows, tactic, run)
+    channel = channel[None, :]
+    mask = exists & (channel < out.channels)
+    await_inputs(run)
+    value = evaluate(out.epilogue, 0.0, 0.0, out.epilogue.vectors, row, channel, mask)
+    value = tl.where(mask, value, tl.zeros_like(value))
+    if value.dtype == tl.float32:
+        value = narrow(value, out.pointer.dtype.element_ty, out.tf32)
+    tile = value.to(out.pointer.dtype.element_ty)
+    tl.store(out.pointer + (row * out.pitch + channel), tile, exists & (channel < out.width))
+
+
+@triton.jit
 def space_to_depth(
     down: Axis, across: Axis, padding: tl.tensor, out: Output, rows: tl.tensor, tactic: Tactic, run: Run
 ) -> None:

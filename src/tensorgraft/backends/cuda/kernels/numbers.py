@@ -102,6 +102,24 @@ def gather(pointer: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_element(pointer: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As `gather`, in the stored type."""
+    offset, mask = tl.broadcast(offset, mask)
+    return tl.load(pointer + offset, mask, 0)
+
+
+@triton.jit
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of integers, truncated. Dividing by 0 is undefined in LLVM, and gives 0 here."""
+    return tl.where(b == 0, b, a // (b | (b == 0).to(b.dtype)))
+
+
+@triton.jit
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a % (b | (b == 0).to(b.dtype))
+
+
+@triton.jit
 def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`a * b + c`, rounded once. Saying so keeps the answer from depending on what the compiler fuses."""
     a, b = tl.broadcast(a, b)

@@ -110,7 +110,9 @@ class _NumpyDevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
             data = getattr(np, name)(*(operand.handle.data for operand in operands))
-            return tl.tensor(triton_internals.TensorHandle(np.asarray(data), tl.float32), operands[0].type)
+            return tl.tensor(
+                triton_internals.TensorHandle(np.asarray(data), operands[0].dtype), operands[0].type
+            )
 
         return call
 

@@ -1,0 +1,3 @@
+"""The general lowerings: operators as typed index arithmetic, for the nodes that `operators` refuses."""
+
+from tensorgraft.ir.indexing import elementwise, folds, movement, scatters, windows  # noqa: F401
