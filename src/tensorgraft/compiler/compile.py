@@ -54,7 +54,8 @@ def compile(
         precision: "auto" is the fastest that passes the check, or the model's own types without calibration.
         device: "auto", "cpu", "cuda", "cuda:N", or "interpreter", which runs the GPU's kernels on the CPU.
         target: A GPU such as "sm_90" to build for without timing anything on it. It need not be here.
-        shapes: For each input, by name or in order, a shape or `(smallest, usual, largest)`.
+        shapes: For each input, by name or in order, a shape or `(smallest, usual, largest)`. It narrows
+            the sizes that the build serves and is tuned for; by default it serves all that the model allows.
         inputs: Tensors to start the model at, in place of its own inputs.
         outputs: Tensors to end it at.
         min_segment_size: Segments with fewer nodes stay with the host.
