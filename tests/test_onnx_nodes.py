@@ -4,7 +4,7 @@ Most of them feed weights, axes and shapes as inputs, which keeps a node with th
 a second time with all inputs but the first made constant.
 
 By default this takes a few cases of each operator that has a lowering. TENSORGRAFT_TEST_ALL=1 takes every
-case of every operator; add `-s` to see how many ran in kernels.
+case of every operator; add `-s` to see how many ran in kernels, and why the others did not.
 """
 
 import functools
@@ -12,11 +12,13 @@ import importlib
 import os
 import pkgutil
 import random
+import re
 import warnings
 from collections import Counter
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case import node as suite
@@ -25,6 +27,7 @@ import tensorgraft as tg
 from tensorgraft.ir.lowering import LOWERINGS
 from tensorgraft.runtime.device import resolve
 from tests import models
+from tests.ir.checks import outlined
 
 EVERYTHING = bool(os.environ.get("TENSORGRAFT_TEST_ALL"))
 SAMPLE = 3
@@ -125,3 +128,28 @@ def test_node_cases_pass(module, device, tally):
                 in_kernels |= bool(engine.summary().segments) and not engine.summary().fallbacks
         tally[f"{device}: passed"] += 1
         tally[f"{device}: wholly in segments"] += in_kernels
+
+
+def is_numerical(case):
+    """False for strings, sequences, optionals, training and random numbers."""
+    graph = ir.from_proto(case.model).graph
+    ports = (*graph.inputs, *graph.outputs)
+    plain = all(isinstance(x.type, ir.TensorType) and x.dtype != ir.DataType.STRING for x in ports)
+    others = r"(?<!Reverse)Sequence|Optional|Random|Bernoulli|String"
+    return (
+        plain
+        and "training" not in case.name
+        and not any(re.search(others, x.op_type) for x in graph.all_nodes())
+    )
+
+
+@pytest.mark.skipif(not EVERYTHING, reason="it needs every case")
+def test_nearly_all_numerical_cases_need_no_host_node():
+    numerical, left = [case for module in MODULES for case in cases(module) if is_numerical(case)], Counter()
+    for case in numerical:
+        fallbacks = [outlined(model, inputs).partition.fallbacks for model, inputs in forms(case)]
+        if all(fallbacks):
+            left[fallbacks[-1][0].op, re.sub("'.*'", "a value", fallbacks[-1][0].reason)] += 1
+    print("", *(f"{count} {op}: {why}" for (op, why), count in left.most_common()), sep="\n")
+    print(f"{len(numerical) - left.total()} of {len(numerical)} need no host node")
+    assert left.total() <= 0.05 * len(numerical)

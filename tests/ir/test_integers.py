@@ -8,7 +8,7 @@ from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tests import models
 from tests.ir.checks import assert_well_formed, whole
 
-AWKWARD = np.array([[0, 1, -1, 7], [2**24 + 1, -(2**24) - 1, 2**40 + 1, 2**32]])
+AWKWARD = np.array([[0, 1, -1, 7], [2**24 + 1, -(2**24) - 2, 2**40 + 1, 2**32]])
 
 
 def built(build, batch="batch"):
@@ -51,6 +51,8 @@ def test_work_that_float32_gets_right_is_compiled(build):
         lambda b, x: b.op("Cast", b.op("Cast", x, to=1), to=7),
         lambda b, x: b.op("ArgMax", x, axis=1),
         lambda b, x: b.op("CumSum", x, 1),
+        lambda b, x: b.op("Equal", b.op("Cast", x, to=6), np.int32(1)),
+        lambda b, x: b.op("Cast", b.op("ReduceSum", b.op("Slice", x, [0], [2], [1]), [1]), to=1),
         lambda b, x: b.op("Gather", [5, -(2**60) - 1], b.op("Mod", x, 2)),
     ],
 )

@@ -351,6 +351,8 @@ class Indexed(Layer):
     # The node's output and inputs, for a backend that runs the node itself. A step within it has neither.
     result: Held | None = None
     operands: tuple[Held, ...] = ()
+    # Tensors of indices that come from the caller, each with the sizes that its last axis indexes in turn.
+    unchecked: tuple[tuple[str, Dims], ...] = ()
 
     @cached_property
     def reads(self) -> tuple[str, ...]:

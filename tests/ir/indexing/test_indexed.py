@@ -139,13 +139,14 @@ def test_kernels_give_the_model_s_answers_at_any_batch_size(case, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_an_index_that_is_out_of_range_reads_nothing_and_gives_nan(device):
+def test_an_index_that_is_out_of_range_spoils_its_sample_and_no_other(device):
     b = models.Builder()
-    model = b.model(b.op("Gather", b.input("x", (4,)), b.input("i", (4,), np.int64)))
-    feeds = {"x": np.float32([1, 2, 3, 4]), "i": np.array([0, 1, 2, 3])}
+    x, pairs = b.input("x", ("batch", 2, 3)), b.input("i", ("batch", 2), np.int64)
+    model = b.model(b.op("Cast", b.op("GatherND", x, pairs, batch_dims=1), to=6))
+    feeds = {"x": np.arange(24, dtype=np.float32).reshape(4, 2, 3), "i": np.zeros((4, 2), np.int64)}
     with tg.compile(model, feeds, device=device, target=resolve(device).target, check=False) as engine:
-        (found,) = engine.run(feeds | {"i": np.array([-4, 4, 2**32 + 1, -5])}).values()
-    np.testing.assert_array_equal(found, [1, np.nan, np.nan, np.nan])
+        (found,) = engine.run(feeds | {"i": np.array([[-2, 2], [2, 0], [0, 2**32 + 1], [1, -3]])}).values()
+    np.testing.assert_array_equal(found, [2, -(2**31), -(2**31), 21])
 
 
 @pytest.mark.parametrize("device", ["cpu", *DEVICES])

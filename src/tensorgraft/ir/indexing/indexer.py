@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensorgraft.graph import traits
 from tensorgraft.graph.arithmetic import Ratio
 from tensorgraft.graph.arithmetic import terms as held_terms
 from tensorgraft.graph.nodes import is_needed
@@ -15,12 +16,13 @@ from tensorgraft.graph.shapes import known_shape
 from tensorgraft.ir import terms
 from tensorgraft.ir.indexing.formulas import typed
 from tensorgraft.ir.layer import Held, Indexed
+from tensorgraft.ir.operators.integers import bound
 from tensorgraft.ir.operators.pointwise import from_sizes
 from tensorgraft.ir.operators.program_builder import Order, ProgramBuilder, natural, permute
 from tensorgraft.ir.operators.table import MAX_ELEMENTS, Unsupported, dims, operand, optional_operand
 from tensorgraft.ir.tensor import FLOAT32
 from tensorgraft.ir.terms import INT32, Combiner, DType, Operand, Position, Read, Term, term, where
-from tensorgraft.shapes.dim import Dim, Dims, at_most, ceil_divide, per_sample, product, usual
+from tensorgraft.shapes.dim import Dim, Dims, at_most, bounds, ceil_divide, per_sample, product, usual
 
 GeneralLowering = Callable[["Indexer", ir.Node], None]
 GENERAL: dict[str, GeneralLowering] = {}
@@ -160,6 +162,18 @@ def type_of(value: ir.Value) -> DType:
     return value.dtype.numpy()
 
 
+def _is_given(value: ir.Value) -> bool:
+    """Whether it is computed, through integers alone, from an input of the model."""
+    seen, pending = {value}, [value]
+    while pending:
+        if (node := (value := pending.pop()).producer()) is None and value.const_value is None:
+            return True
+        sources = {x for x in (traits.data_inputs(node) if node else ()) if x.dtype and x.dtype.is_integer()}
+        pending += sources - seen
+        seen |= sources
+    return False
+
+
 class Indexer:
     """Adds the `Indexed` layers of one node."""
 
@@ -167,6 +181,7 @@ class Indexer:
         self.builder, self.node = builder, node
         self._operands: dict[ir.Value, Held] = {}
         self._layers: list[Indexed] = []
+        self._unchecked: tuple[tuple[str, Dims], ...] = ()
 
     def input(self, index: int) -> Array:
         return self.array(operand(self.node, index))
@@ -256,11 +271,21 @@ class Indexer:
         rest = self.reduced(combiner, self.stored((*kept, chunks), chunk), [len(kept)])
         return Array(kept, x.dtype, lambda *at: rest[(*at, 0)])
 
+    def check_indices(self, sizes: Dims) -> None:
+        """If the node's second input comes from the caller's integers, let a bad one show in the outputs."""
+        value = operand(self.node, 1)
+        if (
+            value in self._operands
+            and _is_given(value)
+            and bound(value) >= min(bounds(size)[0] for size in sizes)
+        ):
+            self._unchecked = ((self._operands[value].tensor, sizes),)
+
     def finish(self) -> None:
         """Add the layers. Each output's names all the operands, from which ONNX Runtime computes it."""
         for layer in self._layers:
-            operands = tuple(self._operands.values()) if layer.result else ()
-            self.builder.add(replace(layer, operands=operands))
+            whole = replace(layer, operands=tuple(self._operands.values()), unchecked=self._unchecked)
+            self.builder.add(whole if layer.result else layer)
 
     def _add(
         self, name: str, shape: Dims, order: Order, dtype: DType, element: Element, result: Held | None

@@ -200,13 +200,13 @@ def reverse_sequence(g: Indexer, node: ir.Node) -> None:
 def gather(g: Indexer, node: ir.Node) -> None:
     (x, indices), axis = g.inputs(), _axis(node)
     end = axis + len(indices.shape)
-    g.output(lambda *at: _checked(node, x, at[:axis], [indices[at[axis:end]]], at[end:]))
+    g.output(lambda *at: _checked(g, x, at[:axis], [indices[at[axis:end]]], at[end:]))
 
 
 @indexes("GatherElements")
 def gather_elements(g: Indexer, node: ir.Node) -> None:
     (x, indices), axis = g.inputs(), _axis(node)
-    g.output(lambda *at: _checked(node, x, at[:axis], [indices[at]], at[axis + 1 :]))
+    g.output(lambda *at: _checked(g, x, at[:axis], [indices[at]], at[axis + 1 :]))
 
 
 @indexes("GatherND")
@@ -216,7 +216,7 @@ def gather_slices(g: Indexer, node: ir.Node) -> None:
 
     def element(*at: Term) -> Term:
         places = [indices[(*at[:lead], each)] for each in range(indices.shape[-1])]
-        return _checked(node, x, at[:batch], places, at[lead:])
+        return _checked(g, x, at[:batch], places, at[lead:])
 
     g.output(element)
 
@@ -230,12 +230,11 @@ def from_start(place: Term, size: Dim) -> Term:
     return where(place < 0, place + size, place)
 
 
-def _checked(
-    node: ir.Node, x: Array, before: Sequence[Term], places: list[Term], after: Sequence[Term]
-) -> Term:
+def _checked(g: Indexer, x: Array, before: Sequence[Term], places: list[Term], after: Sequence[Term]) -> Term:
     """The element at places that the model computed. Out of range it is NaN, the least integer, or false."""
     lengths = x.shape[len(before) : len(before) + len(places)]
-    known = constant(node.inputs[1])
+    g.check_indices(lengths)
+    known = constant(g.node.inputs[1])
     if (
         known is not None
         and len(places) == 1

@@ -22,6 +22,7 @@ _COMBINERS: dict[str, Combiner] = {"add": "Add", "mul": "Mul", "max": "Max", "mi
 @indexes("ScatterElements")
 def scatter_elements(g: Indexer, node: ir.Node) -> None:
     (x, indices, updates), axis = g.inputs(), axis_of(node, 0)
+    g.check_indices(x.shape[axis : axis + 1])
 
     def element(*at: Term) -> Term:
         shorter = [a for a, size in enumerate(indices.shape) if a != axis and size != x.shape[a]]
@@ -42,6 +43,7 @@ def scatter_slices(g: Indexer, node: ir.Node) -> None:
     depth, count = fixed(indices.shape[-1]), product(indices.shape[:-1])
     slices, places = x.shape[:depth], indices.reshaped((count, depth))
     updates = updates.reshaped((count, *x.shape[depth:]))
+    g.check_indices(slices)
     if count == 0:
         g.output(x.element)
         return

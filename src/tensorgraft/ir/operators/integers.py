@@ -1,4 +1,4 @@
-"""Which work on integers comes out right in float32, the one type that kernels compute in.
+"""Which work on integers comes out right in float32, and so may be fused. The general kernel does the rest.
 
 Small integers are exact there. One of unknown size, such as a token id, is rounded if it is beyond 2**24.
 That is allowed only where it changes nothing: on its way to a float, a truth value, a comparison or a table.
@@ -150,8 +150,10 @@ def _need(node: ir.Node, index: int, depth: int) -> float:
     if output.dtype not in TYPES:
         return math.inf
     after = max(_needs(value, depth) for value in node.outputs)
-    if op == "ReduceSum":  # as close as a sum of floats
-        return math.inf if after else 0
+    if op == "ReduceSum" or (
+        op == "Cast" and output.dtype == ir.DataType.INT32 and not _is_looked_up(output)
+    ):
+        return math.inf  # large terms may cancel, and a large number may wrap to a small one
     if op in _ARITHMETIC:
         return after + (0 if op == "Mul" else bound(operand(node, 1 - index)))
     return after

@@ -1,18 +1,33 @@
 """Makes an index that is out of range show in a program's outputs.
 
-A look-up gives NaN for it, which floats pass on. Rounding to an integer would make that a plausible number.
+A look-up gives NaN for it, which floats pass on. Rounding to an integer would make that a plausible number,
+and a scatter would leave no trace of it.
 """
 
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeGuard
+
+import numpy as np
 
 from tensorgraft.ir import terms
+from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.batch import separate_samples
-from tensorgraft.ir.expression import Expression, Load, apply, loads
-from tensorgraft.ir.layer import Concat, Copy, ExtraOutput, Indexed, Layer, Lookup, Opaque, Pointwise, Reduce
+from tensorgraft.ir.expression import Expression, Load, apply, count, loads
+from tensorgraft.ir.layer import (
+    Concat,
+    Copy,
+    ExtraOutput,
+    Indexed,
+    Layer,
+    Lookup,
+    Opaque,
+    Pointwise,
+    Reduce,
+    Resample,
+)
 from tensorgraft.ir.passes.rewriting import redirected
 from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
@@ -23,13 +38,14 @@ _NO_INTEGER = -(2**31)
 
 
 def with_indices_checked(program: Program) -> Program:
-    """With a bad index, the sample's float outputs are NaN, its integers -2**31 and its truth values false.
+    """A bad index makes the sample's float outputs NaN, its integers -2**31 and its truth values false.
 
+    Integers that cannot hold that take their least value.
     Unless the program keeps the samples of a free batch apart, that holds for every sample.
     """
     outputs = [program.tensors[name] for name in program.outputs]
-    rounds = any(t.encoding for t in program.tensors.values()) or any(t.dtype.kind in "ib" for t in outputs)
-    if not rounds or not any(_is_unchecked(layer) for layer in program.layers):
+    rounds = any(t.encoding for t in program.tensors.values()) or any(t.dtype.kind in "iub" for t in outputs)
+    if not any(_unchecked(x) for x in program.layers if rounds or isinstance(x, Indexed)):
         return program
     checks = _Checks(program)
     faults = checks.faults()
@@ -39,8 +55,11 @@ def with_indices_checked(program: Program) -> Program:
     return replace(program, tensors=checks.tensors, layers=schedule(checks.writer, program.outputs))
 
 
-def _is_unchecked(layer: Layer) -> TypeGuard[Lookup]:
-    return isinstance(layer, Lookup) and not layer.in_range
+def _unchecked(layer: Layer) -> Sequence[tuple[str, Dims]]:
+    """Tensors of indices that may be out of range, each with the sizes that its last axis indexes in turn."""
+    if isinstance(layer, Lookup) and not layer.in_range:
+        return [(name, (len(table),)) for name, table in zip(layer.indices, layer.tables, strict=True)]
+    return layer.unchecked if isinstance(layer, Indexed) else ()
 
 
 class _Checks:
@@ -52,17 +71,11 @@ class _Checks:
         """Tensors of one number for each sample, which is not 0 if an index is out of range."""
         tests: defaultdict[Dims, list[Expression]] = defaultdict(list)
         for layer in self._program.layers:
-            for name, table in zip(layer.indices, layer.tables, strict=True) if _is_unchecked(layer) else ():
-                shape = self.tensors[name].shape
-                samples = 1 if quotient(shape[0], self._batch) is None else self._batch
-                if is_free(samples) and self.tensors[name].rows == samples:
-                    index = Load(name)
-                else:
-                    index = Load(self._reshaped(name, (samples, product(shape) // samples)))
-                outside = apply(
-                    "Max", apply("Less", index, -len(table)), apply("LessOrEqual", len(table), index)
-                )
-                tests[self.tensors[index.tensor].shape].append(outside)
+            for name, sizes in _unchecked(layer):
+                for column, size in enumerate(sizes):
+                    index = self._by_sample(name if len(sizes) == 1 else self._column(name, column))
+                    low, high = apply("Less", index, count(-size)), apply("LessOrEqual", count(size), index)
+                    tests[self.tensors[index.tensor].shape].append(_either(low, high))
         faults = []
         for shape, found in tests.items():
             faults.append(output := self._scratch((shape[0], 1)))
@@ -83,7 +96,8 @@ class _Checks:
 
     def spoil(self, name: str, faults: list[Expression]) -> None:
         layer, dtype = self.writer[name], self.tensors[name].dtype
-        spoiled = {"i": _NO_INTEGER, "b": 0, "u": 0}.get(dtype.kind, math.nan)
+        least = max(_NO_INTEGER, np.iinfo(dtype).min) if dtype.kind in "iu" else 0
+        spoiled = least if dtype.kind in "iub" else math.nan
         if isinstance(layer, Indexed):
             flags = [self._flag(tensor, layer) for fault in faults for tensor in loads(fault)]
             body = terms.where(functools.reduce(terms.Term.__add__, flags), spoiled, layer.body)
@@ -99,6 +113,18 @@ class _Checks:
 
     def _flag(self, name: str, layer: Indexed) -> terms.Term:
         return terms.Read(FLOAT32, name, layer.axes)  # indices are clamped, so it broadcasts
+
+    def _by_sample(self, name: str) -> Load:
+        shape = self.tensors[name].shape
+        samples = 1 if quotient(shape[0], self._batch) is None else self._batch
+        if is_free(samples) and self.tensors[name].rows == samples:
+            return Load(name)
+        return Load(self._reshaped(name, (samples, product(shape) // samples)))
+
+    def _column(self, name: str, column: int) -> str:
+        leading = self.tensors[name].shape[:-1]
+        axes = *[None] * len(leading), Taps(np.array([[column]], np.int32))
+        return self._add(Resample(nodes=(), input=name, output=self._scratch((*leading, 1)), axes=axes))
 
     def _reshaped(self, name: str, shape: Dims) -> str:
         if self.tensors[name].shape == shape:

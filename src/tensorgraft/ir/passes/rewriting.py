@@ -81,7 +81,8 @@ def redirected(layer: Layer, old: str, new: str) -> Layer:
                 ),
             )
             operands = tuple(replace(held, tensor=renamed(held.tensor)) for held in layer.operands)
-            layer = replace(layer, body=body, operands=operands)
+            unchecked = tuple((renamed(name), sizes) for name, sizes in layer.unchecked)
+            layer = replace(layer, body=body, operands=operands, unchecked=unchecked)
         case Concat():
             layer = replace(layer, inputs=tuple(map(renamed, layer.inputs)))
         case MatMul():
