@@ -1,6 +1,7 @@
 """The backend of `torch.compile`."""
 
 import gc
+import weakref
 
 import pytest
 
@@ -9,8 +10,11 @@ from tests.integrations.pytorch.modules import Net, assert_close, error, images,
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_builds():
-    gc.collect()
+def no_earlier_builds(monkeypatch):
+    """Dynamo may keep another test's graphs in that module's globals."""
+    monkeypatch.setattr(
+        "tensorgraft.integrations.pytorch.dynamo.backend._programs", weakref.WeakValueDictionary()
+    )
 
 
 def compiled(model, dynamic=None, **options):

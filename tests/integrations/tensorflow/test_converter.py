@@ -52,8 +52,7 @@ def test_an_int8_conversion_is_built_summarised_saved_and_loaded(whole, tmp_path
     )  # fmt: skip
     function = converter.convert(batches)
     other = noise(2, 3, 5, 4)
-    with pytest.raises(tg.TensorgraftError):
-        function(other)
+    assert function(other)["y"].shape == other.shape  # one build serves every size
     converter.build(lambda: [{"x": other}])
     lines = []
     assert converter.summary(print_fn=lines.append).mac_fraction == {"int8": 1}
