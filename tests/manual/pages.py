@@ -29,7 +29,7 @@ ALL = [Path("README.md"), *sorted(path.relative_to(ROOT) for path in ROOT.glob("
 
 _BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?( *)```(\w*)\n(.*?)^\2```$", re.MULTILINE | re.DOTALL)
 _FIRST_READ = (Path("README.md"), Path("docs/quick-start.md"))  # these take no variable for granted
-_OPTIONAL = ("keras", "tensorflow", "torch")
+_OPTIONAL = ("keras", "tensorflow", "torch", "triton")
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,17 @@ class BuildCache:
     """
 
     def __init__(
-        self, target: str, shapes: Shapes, device: Device | None = None, *, tune: bool = True
+        self,
+        target: str,
+        shapes: Shapes,
+        device: Device | None = None,
+        *,
+        tune: bool = True,
+        standard: bool = False,
     ) -> None:
         self.target, self.shapes, self.device = target, shapes, device
         self.backend = backend_for(target)
+        self._standard = standard  # whether the model is to be exported
         self.scheme = self.backend.scheme
         self._gpu = device.gpu if device and tune else None
         self._outlines: list[Outline] = []
@@ -62,7 +69,8 @@ class BuildCache:
         for wanted in (self.shapes, self.shapes if shapes is None else shapes):
             found = next((cut for cut in self._outlines if cut.inputs.served().misfit(wanted) is None), None)
             if found is None:
-                self._outlines.append(found := outline(recipe.model, recipe.options, self.backend, wanted))
+                found = outline(recipe.model, recipe.options, self.backend, wanted, standard=self._standard)
+                self._outlines.append(found)
         assert found
         return found
 

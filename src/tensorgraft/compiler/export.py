@@ -67,7 +67,7 @@ def export(
     # Nothing checks the guards of an exported model, so its batch alone stays free.
     ranges = {name: (shape, shape) for name, shape in builds.shapes.items()}
     fixed = replace(recipe, options=replace(recipe.options, ranges=ranges))
-    builds = BuildCache(builds.target, builds.shapes)
+    builds = BuildCache(builds.target, builds.shapes, standard=True)
     summary = builds.summary(fixed)
     if format == "onnx":
         cut = builds.outline(fixed)

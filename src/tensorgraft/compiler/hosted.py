@@ -123,7 +123,7 @@ class HostedBuilds:
         inputs = SymbolicInputs.of(
             self._hosted.inputs, self.shapes, recipe.options.ranges, fixed_batch=recipe.options.fixed_batch
         )
-        return Outline(recipe.model, inputs, self.backend, Partition((), (), {}), segments)
+        return Outline(recipe.model, inputs, self.backend, Partition((), (), {}), segments, recipe.model)
 
     def segments(self, recipe: Recipe, cut: Outline) -> Segments:
         parts = self.each(recipe, lambda cache, own: cache.segments(own, cache.outline(own)))

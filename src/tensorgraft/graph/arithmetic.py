@@ -1,5 +1,6 @@
 """Shape arithmetic: what the small tensors that are computed from shapes hold, in terms of free sizes."""
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -224,6 +225,18 @@ def _product(node: ir.Node, data: Terms, axes: Terms | None = None) -> Terms | N
     return _total(data).reshape([1] * node.attributes.get_int("keepdims", 1))
 
 
+def _extreme(function: Callable[[Dim, Dim], Dim]) -> Callable[..., Terms | None]:
+    def rule(node: ir.Node, data: Terms, axes: Terms | None = None) -> Terms | None:
+        whole = data.ndim == 1 and data.size and all(isinstance(t, int | Expr) for t in data)
+        if not whole or node.attributes.get_int("noop_with_empty_axes"):
+            return None
+        return _array([functools.reduce(function, data)]).reshape(
+            [1] * node.attributes.get_int("keepdims", 1)
+        )
+
+    return rule
+
+
 def _choose(condition: Term, a: Term, b: Term) -> Term:
     return (a if condition else b) if isinstance(condition, int) else None
 
@@ -253,6 +266,8 @@ _OPERATORS: dict[str | None, Callable[..., Any]] = _MOVES | {
     "Mod": _on_fractions(_remainder),
     "Mul": _on_fractions(lambda node, a, b, denominator: _ratio(a * b, denominator**2)),
     "Neg": lambda node, data: _linear(operator.sub)(node, 0, data),
+    "ReduceMax": _extreme(maximum),
+    "ReduceMin": _extreme(minimum),
     "ReduceProd": _product,
     "Sub": _linear(operator.sub),
     "Where": lambda node, condition, a, b: _each(_choose, condition, a, b),

@@ -1,20 +1,24 @@
 """Cutting a specialised ONNX model into segments to compile and parts for ONNX Runtime."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 import onnx_ir as ir
 
 from tensorgraft.errors import ModelError
+from tensorgraft.graph.arithmetic import sizes_in
+from tensorgraft.graph.bounding.counts import CROP
 from tensorgraft.graph.names import require_known, select
 from tensorgraft.graph.nodes import reads, standard_op, writes
 from tensorgraft.graph.opset import OLDEST
 from tensorgraft.graph.serialise import extract
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.ir.lowering import activations, refusal
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.runtime import host
-from tensorgraft.runtime.variant import HostModel
+from tensorgraft.runtime.variant import Crop, HostModel
+from tensorgraft.shapes.dim import product
 from tensorgraft.summary import Fallback
 
 EXCLUDED = EXCLUDED_BY_OP, EXCLUDED_BY_NAME = "excluded by operator type", "excluded by name"
@@ -63,7 +67,7 @@ def partition(
     stages = segment(dag, min_segment_size)
     small = too_small(min_segment_size)
     parts = _parts(model, nodes, operands, stages)
-    hosted = {node for part in parts if not part.compiled for node in part.nodes}
+    hosted = {node for part in parts if not part.compiled and not _crops(part) for node in part.nodes}
     left = (node for node in nodes if node in hosted)
     fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
     return Partition(parts, fallbacks, {node: why for node, why in reasons.items() if node in hosted})
@@ -80,7 +84,23 @@ def standard_ops() -> set[str]:
 
 
 def host_model(model: ir.Model, part: Part) -> HostModel:
-    return extract(model, part.nodes, part.inputs, part.outputs)
+    return replace(extract(model, part.nodes, part.inputs, part.outputs), crops=_crops(part))
+
+
+def _crops(part: Part) -> tuple[Crop, ...]:
+    """What the part does, if it only drops the padding from the end of some values."""
+    found = []
+    for node in part.nodes:
+        if not node.meta.get(CROP):
+            return ()
+        (source, _, count, axes), output = node.inputs, node.outputs[0]
+        axis, *others = sizes_in(axes) or [0]
+        given = source in part.inputs and count in part.inputs
+        if others or not given or product((known_shape(source) or ())[: int(axis)]) != 1:
+            return ()
+        assert source is not None and count is not None
+        found.append(Crop(str(output.name), str(source.name), str(count.name), int(axis)))
+    return tuple(found)
 
 
 def exclusions(model: ir.Model, ops: Collection[str], names: Collection[str]) -> dict[ir.Node, str]:

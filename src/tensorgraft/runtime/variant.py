@@ -36,6 +36,19 @@ class SpecWithConditions(Spec):
 
 
 @dataclass(frozen=True)
+class Crop:
+    """`output` is the start of `source`: as many places along `axis` as the tensor `count` says.
+
+    The axes before that one have size 1.
+    """
+
+    output: str
+    source: str
+    count: str
+    axis: int
+
+
+@dataclass(frozen=True)
 class HostModel:
     """Nodes that ONNX Runtime runs on the CPU."""
 
@@ -43,6 +56,7 @@ class HostModel:
     outputs: tuple[str, ...]
     onnx: bytes
     weights: Mapping[str, Blob] = field(default_factory=dict)  # a large model's external data, by location
+    crops: tuple[Crop, ...] = ()  # if this is all that its nodes do, it is done on the device in their place
 
 
 @dataclass(frozen=True)

@@ -333,6 +333,9 @@ class Writer:
             self.stored[name].to(Layout.NHWC, self.emit) if name else array
             for name, array in zip(layer.inputs, layer.constants, strict=True)
         ]
+        for index, (name, value) in enumerate(zip(layer.inputs, node.inputs, strict=True)):
+            if name and value is not None and not dims(value, scalar=True):
+                operands[index] = self.emit("Squeeze", operands[index])
         results = self.emit.like(node, operands)
         extras = (x for x in self.program.readers[layer.output] if isinstance(x, ExtraOutput))
         for name, index in ((layer.output, 0), *((x.output, x.index) for x in extras)):

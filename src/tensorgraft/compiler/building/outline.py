@@ -1,18 +1,21 @@
 """A model cut into fused segments for a range of shapes, before any precision is chosen."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
 
 from tensorgraft.backends.base import Backend, FusionPolicy
 from tensorgraft.compiler.building.options import Options
+from tensorgraft.graph.bounding.bound import bounded
+from tensorgraft.graph.names import names_of
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.symbols import SymbolicInputs
 from tensorgraft.ir.lowering import lower
 from tensorgraft.ir.passes.fusion import fuse
 from tensorgraft.ir.program import Program
-from tensorgraft.partition.free_sizes import with_free_sizes
+from tensorgraft.partition.free_sizes import Specialised, with_free_sizes
 from tensorgraft.partition.onnx import Part, Partition, partition
 from tensorgraft.runtime.inputs import Shapes
 
@@ -24,26 +27,53 @@ class Outline:
     backend: Backend
     partition: Partition
     segments: tuple[tuple[Part, Program], ...]
+    unpadded: ir.Model  # `model` as it was before sizes that depend on the data were given bounds
 
 
-def outline(model: ir.Model, options: Options, backend: Backend, shapes: Shapes) -> Outline:
+def outline(
+    model: ir.Model, options: Options, backend: Backend, shapes: Shapes, *, standard: bool = False
+) -> Outline:
+    """A `standard` one adds none of our own operators to the model."""
     specs = signature(model)[0]
+    cut = partial(
+        partition,
+        min_segment_size=options.min_segment_size,
+        exclude_ops=options.exclude_ops,
+        exclude_nodes=options.exclude_nodes,
+        declines=backend.declines,
+    )
     found = with_free_sizes(
         model,
         partial(SymbolicInputs.of, specs, shapes, options.ranges, fixed_batch=options.fixed_batch),
-        partial(
-            partition,
-            min_segment_size=options.min_segment_size,
-            exclude_ops=options.exclude_ops,
-            exclude_nodes=options.exclude_nodes,
-            declines=backend.declines,
-        ),
+        cut,
         host_is_costly=not backend.runs_on_host,
     )
+    unpadded = found.model
+    if not backend.runs_on_host and not standard:
+        found = _with_counts_on_device(found, options, cut)
     segments = tuple(
         (part, _program(part, backend.fusion)) for part in found.partition.parts if part.compiled
     )
-    return Outline(found.model, found.inputs, backend, found.partition, segments)
+    return Outline(found.model, found.inputs, backend, found.partition, segments, unpadded)
+
+
+def _with_counts_on_device(
+    found: Specialised, options: Options, cut: Callable[[ir.Model], Partition]
+) -> Specialised:
+    """NonZero, NMS and what follows them at their upper bounds, if that leaves less to the host."""
+
+    def is_excluded(node: ir.Node) -> bool:
+        return node.op_type in options.exclude_ops or not names_of(node).isdisjoint(options.exclude_nodes)
+
+    if (padded := bounded(found.model, is_excluded)) is None:
+        return found
+    old, new = found.partition, cut(padded)
+    better = len(new.fallbacks) < len(old.fallbacks) and _host_trips(new) <= max(_host_trips(old), 1)
+    return replace(found, model=padded, partition=new) if better else found
+
+
+def _host_trips(cut: Partition) -> int:
+    return sum(not part.compiled for part in cut.parts)
 
 
 def _program(part: Part, fusion: FusionPolicy) -> Program:

@@ -103,14 +103,16 @@ class Recipe:
     def _steps(self, cut: Outline, segments: Segments, target: str) -> Steps:
         """What runs, in order, before the programs become plans."""
         if not segments:
-            return [graft(cut.model, segments)]
+            return [graft(cut.unpadded, segments)]
         ready = [(part, self.with_tf32(program, target)) for part, program in segments]
         return cut.backend.steps(cut.model, cut.partition, ready)
 
     def summarise(self, cut: Outline, segments: Segments, target: str) -> Summary:
         described = tuple(describe.segment(part, self.with_tf32(p, target)) for part, p in segments)
         compiled = {node for part, _ in segments for node in part.nodes}
-        host_nodes = [node for node in cut.model.graph if node not in compiled]
+        host_nodes = [
+            node for node in (cut.model if segments else cut.unpadded).graph if node not in compiled
+        ]
         copies = segments and not cut.backend.runs_on_host
         fallbacks = describe.with_copies(cut.partition) if copies else cut.partition.fallbacks
         if self.host_only:

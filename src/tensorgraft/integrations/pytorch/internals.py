@@ -85,6 +85,12 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in schema} | given | dict(node.kwargs)
 
 
+def tensor_parameters(node: fx.Node) -> list[str]:
+    """The names of those arguments that are single tensors, or optional ones."""
+    schema = _attribute(node.target, "_schema").arguments
+    return [argument.name for argument in schema if str(argument.type) in ("Tensor", "Optional[Tensor]")]
+
+
 def symbolic(size: torch.SymInt, part: str) -> Any:
     """The `expr`, `hint` or `shape_env` of a traced size."""
     return _attribute(_attribute(size, "node"), part)

@@ -20,7 +20,7 @@ def add(builder: ProgramBuilder, node: ir.Node) -> None:
     """Add the node as an `Opaque` layer."""
 
     def order(value: ir.Value) -> tuple[int, ...]:
-        return natural(len(dims(value)))
+        return natural(len(dims(value, scalar=True)))
 
     inputs = tuple(None if x is None or is_constant(x) else builder.read(x, order(x)) for x in node.inputs)
     orders = list(map(order, node.outputs))

@@ -10,7 +10,7 @@ from tensorgraft.runtime import foreign, inputs
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.executor import PORT_ALIGNMENT, Executor, Workspace
-from tensorgraft.runtime.variant import Spec
+from tensorgraft.runtime.variant import Crop, Spec
 from tensorgraft.shapes.dim import Values
 from tensorgraft.transfer.manager import writable
 
@@ -92,6 +92,13 @@ class Call:
             # The other direction needs nothing: copies block, and earlier plans ran on the same stream.
             if self.compute_stream != self.stream:
                 self._platform.order(self.compute_stream, self.stream)
+
+    def crop(self, crops: Iterable[Crop]) -> None:
+        """Only the counts come to the host."""
+        for crop in crops:
+            source, count = self.device(crop.source), int(self.host(crop.count).item())
+            part = source.view((*source.shape[: crop.axis], count, *source.shape[crop.axis + 1 :]))
+            self._device[crop.output] = self._on_device(part) if self._to_device else part
 
     def forget(self, names: Collection[str]) -> None:
         if not self._device.keys().isdisjoint(names):

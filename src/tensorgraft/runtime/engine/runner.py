@@ -49,6 +49,8 @@ class Runner:
 
 
 def _host_step(model: HostModel) -> Callable[[Call], None]:
+    if model.crops:
+        return lambda call: call.crop(model.crops)
     from tensorgraft.runtime import host  # an engine that is all GPU never pays for this import
 
     run = partial(host.run, host.session(model), outputs=model.outputs)

@@ -250,7 +250,7 @@ def padded_non_zero(
     x: tl.tensor, indices: tl.tensor, count: tl.tensor, shape: tl.tuple, size: tl.tensor, span: tl.tensor,
     rows: tl.tensor, tactic: Tactic, run: Run,
 ) -> None:  # fmt: skip
-    """A block for each `span` elements. Each counts all of `x` itself, which saves a launch."""
+    """A block for each `span` elements. Each counts all of the mask `x` itself, which saves a launch."""
     start, lane = tl.program_id(0) * span, tl.arange(0, tactic.columns)
     everywhere, earlier = tl.zeros((tactic.columns,), tl.int32), tl.zeros((tactic.columns,), tl.int32)
     await_inputs(run)
@@ -276,7 +276,4 @@ def padded_non_zero(
 
 @triton.jit
 def is_set(x: tl.tensor, place: tl.tensor, end: tl.tensor) -> tl.tensor:
-    value = tl.load(x + place, place < end, 0)
-    if x.dtype.element_ty == tl.bfloat16:
-        value = value.to(tl.float32)
-    return (value != 0).to(tl.int32)
+    return (tl.load(x + place, place < end, 0) != 0).to(tl.int32)

@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from tensorgraft.graph.nodes import standard_op
+from tensorgraft.integrations.pytorch.exporting.custom_ops import onnx_call, operator_of
 from tensorgraft.integrations.pytorch.exporting.decompositions import EXPORT_DECOMPOSITIONS, ExportedWrongly
 from tensorgraft.integrations.pytorch.exporting.operations import Operations
 from tensorgraft.integrations.pytorch.tracing.sizes import Dim, GuardPrinter, Sizes, evaluate, free_axes
@@ -131,12 +132,11 @@ class Exporter:
                 root.register_buffer(node.name, _empty(tensor.shape, tensor.dtype).copy_(tensor))
                 copies[node] = graph.get_attr(node.name)
             elif node not in copies:
-                args, kwargs = fx.node.map_aggregate(fx.map_arg((node.args, node.kwargs), copy), portable)
-                target = EXPORT_DECOMPOSITIONS.get(node.target, node.target)
+                own = EXPORT_DECOMPOSITIONS.get(node.target, node.target), node.args, node.kwargs
+                target, *given = onnx_call(node, custom) if (custom := operator_of(node)) else own
+                args, kwargs = fx.node.map_aggregate(fx.map_arg(given, copy), portable)
                 copies[node] = graph.call_function(target, tuple(args), dict(kwargs))
-                if (
-                    node.target in _PERMUTING
-                ):  # or the exporter would shape_text out the strides of what follows
+                if node.target in _PERMUTING:  # or the exporter would spell out the strides of what follows
                     copies[node] = graph.call_function(aten.clone.default, (copies[node],), _CONTIGUOUS)
             return copies[node]
 
