@@ -75,6 +75,8 @@ class _Graph:
             steps += [self.concat, self.concat, self.pad, self.gather]
             steps += [self.attend] if len(shape) > 1 + self.batched and shape[-2] < 30 else []
             steps += [self.transposed_conv, self.resize] if len(shape) in (4, 5) else []
+            steps += [self.grid_sample, self.given_weights] if len(shape) == 4 else []
+            steps += [self.transform] if 2 <= len(shape) < 5 else []
         return steps + ([self.recurrent] * 2 if len(shape) == 3 and shape[1] < 30 else [])
 
     def host(self, x, shape):
@@ -151,6 +153,21 @@ class _Graph:
         x = self.b.op("Transpose", x, perm=[1, 0, 2])
         y = self.b.op(op, x, *weights, hidden_size=units, direction=direction)
         return self.b.op("Transpose", y, perm=[2, 0, 1, 3])
+
+    def grid_sample(self, x, shape):
+        pairs = self.b.op("Conv", self.b.op("Tanh", x), self.weight(2, shape[1], 1, 1))
+        grid = self.b.op("Transpose", self.b.op("Mul", pairs, 0.3), perm=[0, 2, 3, 1])
+        padding = self.pick(["zeros", "border", "reflection"])
+        return self.b.op("GridSample", x, grid, padding_mode=padding, align_corners=self.pick([0, 1]))
+
+    def given_weights(self, x, shape):
+        gain = self.b.op("Sigmoid", self.b.op("ReduceMean", x, [0, 2, 3]))
+        weight = self.b.op("Mul", self.weight(self.pick([3, 8]), shape[1], 3, 3), gain)
+        return self.b.op("Conv", x, weight, pads=[1] * 4)
+
+    def transform(self, x, shape):
+        spectrum = self.b.op("DFT", self.b.op("Unsqueeze", x, [-1]), "", self.axis(shape))
+        return self.b.op("Add", spectrum, 0.37)  # or a comparison would see the sign of a rounding error
 
     def conv(self, x, shape):
         kernel = [self.pick([1, 3]) for _ in shape[2:]]

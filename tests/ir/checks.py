@@ -68,14 +68,14 @@ def checked(model, *, side_inputs=True, tolerance=2e-5):
     return fused
 
 
-def outlined(model, feeds):
+def outlined(model, feeds, **options):
     shapes = {name: array.shape for name, array in feeds.items()}
-    return outline(clean(ir.from_proto(model)), Options(), backend_for("sm_90"), shapes)
+    return outline(clean(ir.from_proto(model)), Options(**options), backend_for("sm_90"), shapes)
 
 
-def whole(model, feeds, tolerance=2e-5):
+def whole(model, feeds, tolerance=2e-5, **options):
     """The model as one program, by the compiler's own path, once that has matched ONNX Runtime."""
-    cut = outlined(model, feeds)
+    cut = outlined(model, feeds, **options)
     assert cut.partition.fallbacks == ()
     ((_, program),) = cut.segments
     sizes = cut.inputs.served().symbols({name: array.shape for name, array in feeds.items()})

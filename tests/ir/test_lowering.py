@@ -31,7 +31,6 @@ def inferred(b, *outputs):
         (("batch", 4, "height", 6), lambda b, x: b.op("Relu", x), "shape of 'x' is not known"),
         ((2, 0, 3), lambda b, x: b.op("Relu", x), "is empty"),
         ((2, 2**15, 2**15), lambda b, x: b.op("Relu", x), "too large"),
-        ((2, 4, 6, 6), lambda b, x: b.op("Conv", x, b.input("w", (3, 4, 1, 1))), "non-constant weights"),
         (("batch", 4, 3, 3, 3, 2), lambda b, x: b.conv(x, 4, 4, (1, 1, 1, 1)), "4-D window"),
         (IMAGE, lambda b, x: b.conv(x, 4, 4, 3, auto_pad="SAME_UPPER"), "automatic padding"),
         (IMAGE, lambda b, x: b.conv(x, 5, 4), "do not match"),

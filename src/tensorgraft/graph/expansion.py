@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from tensorgraft.graph import traits
+from tensorgraft.graph.deformation import sampled_and_convolved
 from tensorgraft.graph.editor import Editor, Operand
 from tensorgraft.graph.nodes import bodies, constant, operand, reads, standard_op
 from tensorgraft.graph.opset import OLDEST, fits
@@ -38,7 +39,9 @@ def can_expand(node: ir.Node, opset: int) -> bool:
         return False
     schema: Any = onnx.defs.get_schema(node.op_type, opset)
     defined = (
-        schema.has_function or schema.has_context_dependent_function or node.op_type in ("If", "Loop", "Scan")
+        schema.has_function
+        or schema.has_context_dependent_function
+        or node.op_type in ("DeformConv", "If", "Loop", "Scan")
     )
     return defined and all(known_shape(value) is not None for value in reads(node))
 
@@ -46,7 +49,12 @@ def can_expand(node: ir.Node, opset: int) -> bool:
 def expand(model: ir.Model, editor: Editor, node: ir.Node, visit: Visit) -> None:
     """`visit` infers and folds new nodes. If the node has to stay, those are left for pruning."""
     expansion = _Expansion(editor, node, visit)
-    ways = {"If": expansion.branches, "Loop": expansion.loop, "Scan": expansion.scan}
+    ways = {
+        "If": expansion.branches,
+        "Loop": expansion.loop,
+        "Scan": expansion.scan,
+        "DeformConv": expansion.deformation,
+    }
     results = ways[node.op_type]() if node.op_type in ways else expansion.function(model.opset_imports[""])
     editor.added.clear()
     if results is not None:
@@ -69,6 +77,10 @@ class _Expansion:
             return None
         arguments = [operand(self.node, index) for index in range(len(body.inputs))]
         return self._settled(self.editor.splice(self.node, body, arguments))
+
+    def deformation(self) -> list[ir.Value] | None:
+        result = sampled_and_convolved(self.node, self._add)
+        return None if result is None else [result]
 
     def branches(self) -> list[ir.Value] | None:
         """Both are computed, and the condition picks between their results."""

@@ -41,6 +41,12 @@ _BECAME_INPUTS = {
 }
 
 
+def opset_of(node: ir.Node) -> int:
+    """For the few operators whose defaults changed."""
+    assert node.graph is not None
+    return node.graph.opset_imports[""]
+
+
 def settle_opset(model: ir.Model) -> None:
     opset = model.opset_imports.setdefault("", OLDEST)
     nodes = [node for node in model.graph.all_nodes() if standard_op(node)]

@@ -349,6 +349,15 @@ def _window(node: ir.Node, dims: Sizes) -> Sizes | None:
     return result
 
 
+def _frames(node: ir.Node, dims: Sizes) -> Sizes | None:
+    step, length = sizes_in(operand(node, 1)), sizes_in(operand(node, 3)) or known_shape(operand(node, 2))
+    if not step or not length or dims[1] is None:
+        return None
+    assume_at_most(length[0], dims[1], _needs(node))
+    frequencies = length[0] // 2 + 1 if node.attributes.get_int("onesided", 1) else length[0]
+    return [dims[0], (dims[1] - length[0]) // step[0] + 1, frequencies, 2]
+
+
 def _blocks(node: ir.Node, dims: Sizes) -> Sizes:
     block = node.attributes.get_int("blocksize", 1)
     result: Sizes = [None, None]
@@ -385,6 +394,7 @@ _RULES: dict[str | None, Rule] = {
     "Resize": _resize,
     "Slice": _slice,
     "Squeeze": _squeeze,
+    "STFT": _frames,
     "Tile": _tile,
     "TopK": _top_k,
 }

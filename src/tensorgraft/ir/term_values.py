@@ -53,6 +53,7 @@ def tabulate(body: Term, axes: Sequence[Position], tensors: Mapping[str, Array],
                     return function(*map(value, node.arguments))
                 case Fold():
                     steps = range(dim.evaluate(node.step.size, sizes))
+                    steps = steps if node.count is None else steps[: value(node.count).max(initial=1)]
                     values = (evaluate(node.body, {**positions, node.step: np.array(i)}) for i in steps)
                     return functools.reduce(_FUNCTIONS[node.combiner], values)
             return positions[node]

@@ -28,6 +28,8 @@ Function = Literal[
 ]  # fmt: skip
 Combiner = Literal["Add", "Mul", "Max", "Min"]
 
+_FEW_STEPS = 4  # assumed of a loop whose count depends on the data
+
 
 def _binary(function: Function, *, mirrored: bool = False) -> Callable[["Term", "Operand"], "Term"]:
     return lambda own, other: call(function, other, own) if mirrored else call(function, own, other)
@@ -120,10 +122,11 @@ class Fold(Term):
     combiner: Combiner
     step: Position
     body: Term
+    count: Term | None = None  # if given, the steps from this one on change nothing, and may be skipped
 
     @property
     def operands(self) -> tuple[Term, ...]:
-        return (self.body,)
+        return (self.body,) if self.count is None else (self.body, self.count)
 
 
 def computed_in(dtype: DType) -> DType:
@@ -190,6 +193,15 @@ def fold(combiner: Combiner, sizes: Sequence[Dim], body: Callable[..., Term]) ->
     return result.to(dtype)
 
 
+def fold_until(combiner: Combiner, count: Term, most: Dim, body: Callable[[Term], Term]) -> Term:
+    """As `fold` along one axis, for a number of steps that depends on the data."""
+    step = Position(INT32, most)
+    value = body(step)
+    return Fold(
+        value.dtype, combiner, step, where(step < count, value, identity_of(combiner, value.dtype)), count
+    )
+
+
 def identity_of(combiner: Combiner, dtype: DType) -> Term:
     """What a fold of nothing gives."""
     if combiner in ("Add", "Mul"):
@@ -229,8 +241,9 @@ def rewritten(root: Term, change: Callable[[Term], Term]) -> Term:
     for node in walk(root):
         operands, built = tuple(new[operand] for operand in node.operands), node
         if operands != node.operands:
-            field = {Read: "index", Call: "arguments", Fold: "body"}[type(node)]
-            changes: dict[str, Any] = {field: operands[0] if isinstance(node, Fold) else operands}
+            changes: dict[str, Any] = {"index" if isinstance(node, Read) else "arguments": operands}
+            if isinstance(node, Fold):
+                changes = dict(zip(("body", "count"), operands, strict=False))
             built = replace(node, **changes)
         new[node] = change(built)
     return new[root]
@@ -239,6 +252,12 @@ def rewritten(root: Term, change: Callable[[Term], Term]) -> Term:
 def tensors_read(root: Term) -> tuple[str, ...]:
     sources = (node.source for node in walk(root) if isinstance(node, Read))
     return tuple(dict.fromkeys(source for source in sources if isinstance(source, str)))
+
+
+def coordinates_read(root: Term) -> set[str]:
+    """The tensors whose values decide where others are read."""
+    places = (place for node in walk(root) if isinstance(node, Read) for place in node.index)
+    return {name for place in set(places) for name in tensors_read(place)}
 
 
 def sizes_used(root: Term) -> list[Dim]:
@@ -254,5 +273,9 @@ def loop_steps(root: Term) -> Dim:
     steps: dict[Term, Dim] = {}
     for node in walk(root):
         inner = max((steps[operand] for operand in node.operands), key=usual, default=1)
-        steps[node] = inner * node.step.size if isinstance(node, Fold) else inner
+        steps[node] = (
+            inner * (node.step.size if node.count is None else _FEW_STEPS)
+            if isinstance(node, Fold)
+            else inner
+        )
     return steps[root]

@@ -39,6 +39,7 @@ from tensorgraft.ir.layer import (
 )
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tensor, unused_name
+from tensorgraft.ir.terms import coordinates_read
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
 from tensorgraft.quantize.links import passes_values, sharing_memory
@@ -104,11 +105,16 @@ def assign_types(
     spare = DTYPES[scheme.float_precision]
     groups = sharing_memory(program)
     alone = {group[0] for group in groups if len(group) == 1}
+    coordinates = {
+        name for x in program.layers if isinstance(x, Indexed) for name in coordinates_read(x.body)
+    }
     wanted: dict[str, DType] = {}
     for layer in reversed(program.layers):
         name, tensor, readers = layer.output, program.tensors[layer.output], program.readers[layer.output]
         # Unless a product rounds it anyway, a result is kept as precise as it was computed.
         demands = [] if name in multiplied else [computing[layer]]
+        if name in coordinates and tensor.dtype == FLOAT32:  # in 16 bits they would miss by part of a pixel
+            demands.append(FLOAT32)
         for reader in readers:
             demands.append(computing[reader])
             if passes_values(reader) or (isinstance(reader, Pointwise) and name not in beside_product):

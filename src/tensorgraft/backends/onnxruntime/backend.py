@@ -8,6 +8,7 @@ import onnx_ir as ir
 from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.onnxruntime.graft import export, graft
 from tensorgraft.graph import traits
+from tensorgraft.graph.nodes import constant, standard_op
 from tensorgraft.graph.traits import Trait
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition
@@ -22,7 +23,9 @@ class _OnnxBackend(Backend):
     runs_on_host = True
 
     def declines(self, node: ir.Node) -> str | None:
-        return "ONNX Runtime is faster with the whole node" if traits.has(node, Trait.RECURRENT) else None
+        given_weights = standard_op(node) in ("Conv", "ConvTranspose") and constant(node.inputs[1]) is None
+        whole = given_weights or traits.has(node, Trait.RECURRENT)
+        return "ONNX Runtime is faster with the whole node" if whole else None
 
     def compile(self, programs: Sequence[Program], **options: Any) -> list[Plan]:
         assert not programs

@@ -8,6 +8,7 @@ from tensorgraft.ir import terms
 from tensorgraft.ir.indexing.elementwise import saturated
 from tensorgraft.ir.indexing.indexer import Array, Indexer, indexes, ravel, type_of, unravel
 from tensorgraft.ir.operators.table import Unsupported, integers
+from tensorgraft.ir.operators.windows import window_of
 from tensorgraft.ir.terms import INT32, Combiner, Operand, Term, call, where
 from tensorgraft.shapes.dim import Dim, all_fixed, product
 
@@ -72,6 +73,38 @@ def lp_pool(g: Indexer, node: ir.Node) -> None:
             node, "Add", x, size, at, lambda pixel, _: call("Pow", call("Abs", x[(*at[:2], *pixel)]), p)
         )
         return call("Pow", total, 1 / p)
+
+    g.output(element)
+
+
+@indexes("Conv", "ConvTranspose")
+def conv(g: Indexer, node: ir.Node) -> None:
+    """Weights that are inputs, with a free image size or under 8 filters in a group. No tensor cores."""
+    x, weight, bias, window = g.input(0), g.input(1), g.optional(2), window_of(node)
+    groups, transposed = node.attributes.get_int("group", 1), node.op_type == "ConvTranspose"
+    depth, width = x.shape[1] // groups, weight.shape[1] if transposed else weight.shape[0] // groups
+    axes = range(2 - len(x.shape), 0)
+
+    def element(*at: Term) -> Term:
+        def tap(*steps: Term) -> Term:
+            places = [
+                at[a] * window.stride[a] + steps[a] * window.dilation[a] - window.before[a] for a in axes
+            ]
+            pixel = [places[a] // window.spread[a] for a in axes]
+            inside = [(places[a] >= 0) & (pixel[a] < x.shape[a]) for a in axes]
+            inside += [(places[a] % window.spread[a]).equals(0) for a in axes if window.spread[a] > 1]
+
+            def product_at(within: Term) -> Term:
+                channel = at[1] // width * depth + within
+                flipped = (channel, at[1] % width, *(window.size[a] - 1 - steps[a] for a in axes))
+                return (
+                    x[(at[0], channel, *pixel)] * weight[flipped if transposed else (at[1], within, *steps)]
+                )
+
+            return where(terms.every(inside), terms.fold("Add", [depth], product_at), 0)
+
+        total = terms.fold("Add", weight.shape[2:], tap)
+        return total + bias[at[1]] if bias else total
 
     g.output(element)
 

@@ -37,7 +37,7 @@ def matmul(builder: ProgramBuilder, node: ir.Node) -> None:
     if len(_shape(left)) == 1:
         left, shape = _reshaped(builder, node, left, (1, -1)), (*shape[:-1], 1, shape[-1])
     matrices = output if shape == dims(output) else builder.step(output, shape)
-    _multiply(builder, node, left, right, matrices, lambda order: RESULT)
+    multiply(builder, node, left, right, matrices, lambda order: RESULT)
     if matrices is not output:
         write_reshaped(builder, node, matrices, output)
 
@@ -65,10 +65,10 @@ def gemm(builder: ProgramBuilder, node: ir.Node) -> None:
             return apply("Add", product, builder.broadcast(beta * _array(addend).astype(np.float32), order))
         return apply("Add", product, apply("Mul", builder.leaf(addend, order), beta))
 
-    _multiply(builder, node, left, right, node.outputs[0], epilogue)
+    multiply(builder, node, left, right, node.outputs[0], epilogue)
 
 
-def _multiply(
+def multiply(
     builder: ProgramBuilder,
     node: ir.Node,
     left: ir.Value,

@@ -33,10 +33,7 @@ _BATCH_FIRST = 1, 0, 2
 
 @lowers("LSTM", "GRU", "RNN")
 def recurrent(builder: ProgramBuilder, node: ir.Node) -> None:
-    """On a GPU, with constant weights, up to 4,096 units, and Sigmoid, Tanh or Relu for activations.
-
-    Not with `layout=1` or `input_forget`. In int8, only the product with the inputs is quantized.
-    """
+    """On a GPU. Constant weights, up to 4,096 units, Sigmoid, Tanh or Relu; no `layout` or `input_forget`."""
     attributes, cell, source = node.attributes, node.op_type, operand(node, 0)
     for name in ("layout", "input_forget"):
         if attributes.get_int(name, 0):

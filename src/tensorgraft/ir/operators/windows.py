@@ -1,18 +1,22 @@
 """Operators that slide a window: convolutions and pools."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
+from tensorgraft.graph.shapes import known_shape
+from tensorgraft.ir.expression import apply
 from tensorgraft.ir.layer import MOST_SUMMED, Conv, Pool, Window
+from tensorgraft.ir.operators import im2col
+from tensorgraft.ir.operators.movement import reshaped
 from tensorgraft.ir.operators.program_builder import ProgramBuilder, channels_last, natural, permute
 from tensorgraft.ir.operators.table import (
     Unsupported,
     constant_array,
     dims,
+    is_constant,
     lowers,
     operand,
     optional_operand,
@@ -23,20 +27,50 @@ from tensorgraft.shapes.guards import assume_at_most, simplified
 T = TypeVar("T")
 
 
-@lowers("Conv")
+@lowers("Conv", "ConvTranspose")
 def conv(builder: ProgramBuilder, node: ir.Node) -> None:
-    """1-D to 3-D, with constant weights."""
-    weight = constant_array(operand(node, 1), "weights")
-    _add_conv(builder, node, weight, _window(node, weight.shape[2:]))
+    """1-D to 3-D. Weights that are inputs only on a GPU, and not in int8."""
+    output, window, bias = node.outputs[0], window_of(node), optional_operand(node, 2)
+    has_weights = is_constant(operand(node, 1))
+    if has_weights and (bias is None or is_constant(bias)):
+        _add_conv(builder, node, window, output, bias)
+        return
+    sums = output if bias is None else builder.step(output, dims(output))
+    if has_weights:
+        _add_conv(builder, node, window, sums, None)
+    else:
+        im2col.convolve(builder, node, window, sums)
+    if bias is not None:
+        order, bias = builder.view(sums).order, builder.filled(node, bias) if is_constant(bias) else bias
+        vector = reshaped(builder, node, bias, (1, dims(output)[1], *[1] * (len(order) - 2)))
+        builder.pointwise(
+            node, output, order, apply("Add", builder.leaf(sums, order), builder.leaf(vector, order))
+        )
 
 
-@lowers("ConvTranspose")
-def transposed_conv(builder: ProgramBuilder, node: ir.Node) -> None:
-    """1-D to 3-D, with constant weights."""
-    weight, groups = constant_array(operand(node, 1), "weights"), node.attributes.get_int("group", 1)
-    size = _size(weight.shape[2:])
-    if len(weight) % groups:
-        raise Unsupported("weights that do not divide into the groups")
+def window_of(node: ir.Node) -> Window:
+    """That of a Conv or ConvTranspose node, whose operands are found to fit one another."""
+    shape, weight, bias = (known_shape(optional_operand(node, index)) for index in range(3))
+    if shape is None or weight is None:
+        raise Unsupported("weights or an input whose shape is not known before it runs")
+    groups, transposed = node.attributes.get_int("group", 1), node.op_type == "ConvTranspose"
+    size = _size(all_fixed(weight[2:]))
+    channels, filters = (weight[0], weight[1] * groups) if transposed else (weight[1] * groups, weight[0])
+    if (
+        len(shape) != len(weight)
+        or shape[1] != channels
+        or weight[0] % groups
+        or bias not in (None, (filters,))
+    ):
+        raise Unsupported("weights, bias and input whose shapes do not match")
+    return (
+        _transposed_window(node, size, len(weight) - 2)
+        if transposed
+        else _window(node, all_fixed(weight[2:]))
+    )
+
+
+def _transposed_window(node: ir.Node, size: tuple[int, ...], rank: int) -> Window:
     spread, dilation = (
         _spatial(node.attributes.get_ints(name, ()), 1, size) for name in ("strides", "dilations")
     )
@@ -51,30 +85,26 @@ def transposed_conv(builder: ProgramBuilder, node: ir.Node) -> None:
         if "output_shape" not in node.attributes and "output_padding" in node.attributes:
             raise Unsupported("automatic padding together with output padding")
     else:
-        first = np.array(_spatial(node.attributes.get_ints("pads", ())[: weight.ndim - 2], 0, size))
+        first = np.array(_spatial(node.attributes.get_ints("pads", ())[:rank], 0, size))
     before, after = tuple((reach - first).tolist()), tuple((reach - cropped + first).tolist())
     if max(spread) == 1 and min(before + after) < 0:
         raise Unsupported("more padding than the window reaches")
-    by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-    flipped = np.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, weight.ndim)))
-    _add_conv(
-        builder, node, flipped, Window.of(size, dilation=dilation, before=before, after=after, spread=spread)
-    )
+    return Window.of(size, dilation=dilation, before=before, after=after, spread=spread)
 
 
-def _add_conv(builder: ProgramBuilder, node: ir.Node, weight: NDArray[Any], window: Window) -> None:
-    given = optional_operand(node, 2)
+def _add_conv(
+    builder: ProgramBuilder, node: ir.Node, window: Window, output: ir.Value, given: ir.Value | None
+) -> None:
+    weight, groups = constant_array(operand(node, 1), "weights"), node.attributes.get_int("group", 1)
+    if node.op_type == "ConvTranspose":
+        by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+        weight = np.flip(by_group.reshape(-1, *by_group.shape[2:]), tuple(range(2, weight.ndim)))
     bias = np.zeros(len(weight)) if given is None else constant_array(given, "bias")
-    groups = node.attributes.get_int("group", 1)
-    shape = dims(operand(node, 0))
-    fits = len(shape) == weight.ndim and shape[1] == weight.shape[1] * groups and len(weight) % groups == 0
-    if not fits or bias.shape != weight.shape[:1]:
-        raise Unsupported("weights, bias and input whose shapes do not match")
     order = channels_last(weight.ndim)
     layer = Conv(
         nodes=(str(node.name),),
         input=builder.read(operand(node, 0), order),
-        output=builder.write(node.outputs[0], order),
+        output=builder.write(output, order),
         weight=weight.reshape(*weight.shape[:2], -1, window.size[-1]).transpose(0, 2, 3, 1),
         bias=bias.astype(np.float32),
         window=Window() if window == Window.of((1, 1, 1)) else window,

@@ -71,10 +71,12 @@ class FormulaWriter:
         return name
 
     @contextmanager
-    def loop(self, steps: Dim) -> Iterator[str]:
+    def loop(self, steps: Dim | str) -> Iterator[str]:
         """Lines that are added within run once for each step, whose number it gives."""
         step, outer = f"v{len(self._lines)}", self._indent
-        self._lines.append(f"{outer}for {step} in range({self.size(steps)}):")
+        self._lines.append(
+            f"{outer}for {step} in range({steps if isinstance(steps, str) else self.size(steps)}):"
+        )
         self._indent += "    "
         yield step
         self._indent = outer

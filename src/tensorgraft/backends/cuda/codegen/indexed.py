@@ -102,7 +102,12 @@ class _Translator:
         f, start = self._f, terms.identity_of(fold.combiner, fold.dtype)
         assert isinstance(start, Number)
         total, outer = f.assign(f"tl.broadcast({_literal(start)}, mask)[0]"), dict(self._values)
-        with f.loop(fold.step.size) as step:
+        steps: Dim | str = fold.step.size
+        if fold.count is not None:
+            steps = (
+                f"tl.minimum(tl.max(tl.where(mask, {self._values[fold.count]}, 0)), {f.size(fold.step.size)})"
+            )
+        with f.loop(steps) as step:
             self._steps.add(fold.step)
             self._values[fold.step] = f.assign(f"tl.zeros((1, 1), tl.int32) + {step}")
             f.assign(_call(fold.combiner, fold.dtype, total, self.value(fold.body)), total)
