@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from tensorgraft.ir.terms import INT32, Position, Term
 from tensorgraft.shapes.dim import NotFixed, Scope, at_most, bounds, evaluate, is_free, maximum, minimum
 from tensorgraft.shapes.evaluator import compiled
 from tensorgraft.shapes.formulas import Formulas
@@ -90,3 +91,8 @@ def test_a_free_size_is_no_python_number():
 def test_the_evaluator_takes_nothing_but_arithmetic_on_its_parameters(text):
     with pytest.raises(ValueError, match="not a formula"):
         compiled(("a",), (text,))
+
+
+def test_another_kind_of_operand_does_the_arithmetic_itself():
+    length, index = Scope().symbol("length"), Position(INT32, 4)
+    assert all(isinstance(term, Term) for term in (length + index, length - index, length * index))

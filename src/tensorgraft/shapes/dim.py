@@ -136,12 +136,16 @@ class Expr:
         return monomial[0] if (len(monomial), coefficient, len(others)) == (1, 1, 0) else None
 
     def __add__(self, other: Dim) -> Dim:
+        if not _is_size(other):
+            return NotImplemented
         total = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             total[monomial] = total.get(monomial, 0) + coefficient
         return from_terms(total)
 
     def __mul__(self, other: Dim) -> Dim:
+        if not _is_size(other):
+            return NotImplemented
         total: dict[Monomial, int] = {}
         for ours, a in self.terms.items():
             for theirs, b in terms_of(other).items():
@@ -155,7 +159,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self + -other if _is_size(other) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -195,6 +199,11 @@ class Expr:
 
     def __repr__(self) -> str:
         return spelled(self)
+
+
+def _is_size(operand: object) -> bool:
+    """Any other operand, such as an index in a kernel, does the arithmetic itself."""
+    return isinstance(operand, Expr) or hasattr(operand, "__int__")
 
 
 def terms_of(dim: Dim) -> Mapping[Monomial, int]:
