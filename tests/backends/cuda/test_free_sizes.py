@@ -109,6 +109,15 @@ def test_the_warp_specialised_convolution_is_right_at_any_size(case):
         assert_right_at_each_size(case, route, "cuda", [(2, 3, 1), (3, 17, 30), (24, 56, 56)])
 
 
+def test_a_fixed_axis_has_a_reciprocal_that_divides_rightly_too():
+    """Compiled kernels may use it where the interpreter does not."""
+    storage = Storage(programs.make(programs.transposed_convolution_of_whole_cells, "int8"))
+    arguments = options(storage, HOPPER)[1][0].arguments
+    for axis in *arguments.cells, arguments.x.down, arguments.x.across:
+        for number in 0, axis.steps, 1000, 2**31 - 1:
+            assert number // axis.steps - (number * axis.reciprocal >> 32) in (0, 1)
+
+
 def test_the_warp_specialised_convolution_compiles_for_free_sizes():
     jobs = [job for case in GLUON[:2] for job in longest_route(case, HOPPER) if job.optional]
     texts = [job.description(job.tactics(HOPPER)[-1]) for job in jobs if len(job.layers) == 3]

@@ -34,7 +34,14 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=["int8", "float8_e4m3fn", "float16", "bfloat16", "float32", "tf32"])
+# One process takes all the cases of a type, since the fixture builds them all.
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=pytest.mark.xdist_group(name))
+        for name in ("int8", "float8_e4m3fn", "float16", "bfloat16", "float32", "tf32")
+    ],
+)
 def built(request, device):
     if request.param == "float8_e4m3fn" and not targets.find(resolve(device).target).float8:
         pytest.skip("needs fp8")

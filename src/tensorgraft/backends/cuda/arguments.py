@@ -103,7 +103,7 @@ class Axis(NamedTuple):
     steps: Any
     before: Any
     after: Any
-    reciprocal: Any  # of `steps`, if that is free
+    reciprocal: Any  # of `steps`
     size: int
     stride: int
     dilation: int
@@ -332,8 +332,12 @@ def value_of(size: int | Number) -> Dim:
 
 
 def reciprocal(divisor: Dim) -> Number | int:
-    """What `kernels.division.divide` multiplies by, if the divisor is free, and else 0."""
-    return Number((2**32 - 1) // maximum(divisor, 1)) if isinstance(divisor, Expr) else 0
+    """What `kernels.division.divide` multiplies by.
+
+    A fixed divisor needs it too: Triton makes tensors of the constants in a tuple that a kernel assigns.
+    """
+    value = (2**32 - 1) // maximum(divisor, 1)
+    return value if isinstance(value, int) else Number(value)
 
 
 def tma_matrix(tensor: Rows | Image | Output, rows: Dim, tile: tuple[int, int]) -> TmaMatrix:

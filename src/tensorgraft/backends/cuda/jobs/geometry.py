@@ -11,7 +11,15 @@ from tensorgraft.shapes.dim import (
 )
 
 _STILL = Axis(
-    extent=1, steps=1, before=0, after=0, reciprocal=0, size=1, stride=1, dilation=1, overhangs=False
+    extent=1,
+    steps=1,
+    before=0,
+    after=0,
+    reciprocal=reciprocal(1),
+    size=1,
+    stride=1,
+    dilation=1,
+    overhangs=False,
 )
 
 

@@ -105,7 +105,8 @@ def output_rows(cells: tl.tuple, phase: tl.tensor, row: tl.tensor, rows: tl.tens
     exists = row < rows
     if len(cells) > 0:
         down, across = cells[len(cells) - 2], cells[len(cells) - 1]
-        image, line, column = pixel_of(row, down, across)
+        # The assignment made tensors of their sizes, and constants are cheaper to divide by.
+        image, line, column = pixel_of(row, cells[len(cells) - 2], cells[len(cells) - 1])
         if len(cells) == 3:
             volume, step = divide(image, cells[0].steps, cells[0].reciprocal)
             z = step * cells[0].stride - cells[0].before + phase // (down.stride * across.stride)
