@@ -37,6 +37,8 @@ def quantize(
     own = {name: tensor for name, tensor in program.tensors.items() if tensor.dtype == INT8}
     aside = {name: replace(tensor, dtype=np.dtype(np.int16)) for name, tensor in own.items()}
     program = replace(program, tensors={**program.tensors, **aside}) if own else program
+    if precisions.outliers and all(x.is_product for x in program.layers if isinstance(x, Conv)):
+        scheme = replace(scheme, zero_points="channel")  # a product's bias absorbs them on any backend
     if isinstance(source, Calibration):
         program, encodings = _calibrated(program, precisions, source, scheme, method)
     else:

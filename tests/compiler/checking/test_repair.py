@@ -14,7 +14,7 @@ def search(truth, budget, costs=None, allowed=math.inf):
         trials.append(layers)
         return sum(truth[layer] for layer in layers)
 
-    found = dict(harms(dict.fromkeys(everything, 1.0), costs, harm, allowed))
+    found = dict(harms([everything], dict.fromkeys(everything, 1.0), costs, harm, allowed))
     chosen = cheapest(found, costs, lambda raised: math.sqrt(harm(set(everything) - set(raised)) / budget), 1)
     return chosen and sorted(chosen), len({frozenset(layers) for layers in trials})
 
@@ -45,12 +45,13 @@ def test_there_is_no_repair_if_raising_everything_fails():
 
 def test_once_the_trials_are_spent_a_runs_harm_is_shared_by_the_guesses():
     truth, costs = dict(zip("abcd", [1, 1, 2, 2], strict=True)), dict.fromkeys("abcd", 0.25)
-    found = harms({"a": 1, "b": 3, "c": 1, "d": 1}, costs, lambda run: sum(map(truth.get, run)), 1)
+    found = harms(["abcd"], {"a": 1, "b": 3, "c": 1, "d": 1}, costs, lambda run: sum(map(truth.get, run)), 1)
     assert dict(found) == {"a": 0.5, "b": 1.5, "c": 2, "d": 2}
 
 
 def test_one_trial_for_each_role_shows_which_layer_of_a_block_is_sensitive():
     truth = [1, 9, 2] * 8
     roles = {layer: layer % 3 for layer in range(24)}
-    found = by_role(dict.fromkeys(roles, 1.0), roles, lambda run: sum(truth[layer] for layer in run))
-    assert list(found.values()) == truth
+    priors, costs = dict.fromkeys(roles, 1.0), dict.fromkeys(roles, 1 / 24)
+    found = harms(by_role(roles), priors, costs, lambda run: sum(truth[layer] for layer in run), 0)
+    assert dict(found) == dict(enumerate(truth))

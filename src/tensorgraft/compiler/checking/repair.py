@@ -19,55 +19,44 @@ _MOST_ROLES, _REPEATED = 6, 8  # roles, and the layers that must have one
 _MOST_GUESSES = 3  # before bisection takes over
 
 
-def by_role(
-    priors: Mapping[T, float], roles: Mapping[T, object], harm: Callable[[Sequence[T]], float]
-) -> dict[T, float]:
-    """Better guesses: those of the commonest roles are scaled to the harm that one trial finds for each."""
+def by_role(roles: Mapping[T, object]) -> list[list[T]]:
+    """The layers of each of the commonest roles, and then the others, all in running order."""
     common = [role for role, count in Counter(roles.values()).most_common(_MOST_ROLES) if count >= _REPEATED]
-    groups = [[layer for layer in priors if roles[layer] == role] for role in common]
-    found, whole = list(map(harm, groups)), harm(list(priors))
-    if not groups or not 0 < sum(found) + whole < math.inf:
-        return dict(priors)
-    groups.append([layer for layer in priors if roles[layer] not in common])
-    found.append(max(whole - sum(found), _TRIFLING * whole))
-    totals = (sum(priors[layer] for layer in group) or 1 for group in groups)
-    factors = {
-        layer: h / total for group, h, total in zip(groups, found, totals, strict=True) for layer in group
-    }
-    return {layer: prior * factors[layer] for layer, prior in priors.items()}
+    groups = [[layer for layer in roles if roles[layer] == role] for role in common]
+    return list(filter(None, [*groups, [layer for layer in roles if roles[layer] not in common]]))
 
 
 def harms(
-    priors: Mapping[T, float], costs: Mapping[T, float], harm: Callable[[Sequence[T]], float], trials: float
+    groups: Sequence[Sequence[T]],
+    priors: Mapping[T, float],
+    costs: Mapping[T, float],
+    harm: Callable[[Sequence[T]], float],
+    trials: float,
 ) -> Iterator[tuple[T, float]]:
-    """Each layer's harm. `harm` measures that of some layers, and `priors` guess it, in running order.
+    """Each layer's harm. `harm` measures that of some layers, and `priors` guess it.
 
-    The most harmful run of layers is halved until it is one layer, so a culprit takes a number of trials that
-    is logarithmic in the depth. Those trials are free. Once so many `trials` have found harm in both halves,
-    each run's harm is shared out by the priors.
+    Each group starts as one run of layers, and the most harmful run is halved until it is one layer. So a
+    culprit takes a number of trials that is logarithmic in the depth, and those are free. Once so many other
+    `trials` are spent, each run's harm is shared out by the priors.
     """
-    layers, largest = list(priors), 0.0
-    total_harm = harm(layers)
-    runs = [(-total_harm, len(layers), 0)] if layers else []
+    layers, largest = [layer for group in groups for layer in group], 0.0
+    starts = accumulate(map(len, groups), initial=0)
+    runs = sorted((-harm(group), len(group), start) for group, start in zip(groups, starts, strict=False))
+    culpable = _CULPRIT * sum(-run[0] for run in runs if run[0] > -math.inf)
     while runs:
         negated, length, start = heapq.heappop(runs)
         whole, run = -negated, layers[start : start + length]
-        trifling = whole <= _TRIFLING * largest
-        if length == 1 or trifling or (whole < math.inf and (trials <= 0 or _cost(run, costs) < _TRIFLING)):
+        settled = whole <= _TRIFLING * largest or trials <= 0 or _cost(run, costs) < _TRIFLING
+        if length == 1 or (settled and whole < math.inf):
             total = sum(priors[layer] for layer in run)
-            yield from (
-                (layer, whole * (priors[layer] / total if priors[layer] else 1 / length)) for layer in run
-            )
+            yield from ((x, whole * (priors[x] / total if priors[x] else 1 / length)) for x in run)
             largest = max(largest, whole / length if whole < math.inf else 0)
             continue
         half = length // 2
         first = harm(run[:half])
         # A difference is lost in the noise when the first half has most of the harm.
         second = whole - first if first < _LOPSIDED * whole < math.inf else harm(run[half:])
-        culprit = max(first, second) > max(
-            _LOPSIDED * whole, _CULPRIT * total_harm if total_harm < math.inf else 0
-        )
-        trials -= not (culprit or whole == math.inf)
+        trials -= whole < math.inf and max(first, second) <= max(_LOPSIDED * whole, culpable)
         heapq.heappush(runs, (-first, half, start))
         heapq.heappush(runs, (-second, length - half, start + half))
 

@@ -4,8 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from itertools import accumulate
+from functools import cached_property
 
 from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Recipe
@@ -17,7 +16,7 @@ from tensorgraft.ir.program import Program
 from tensorgraft.progress import track
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, count_samples
-from tensorgraft.quantize.noise import suspected
+from tensorgraft.quantize.noise import on_tokens, suspected
 from tensorgraft.quantize.precision import Precision
 from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.shapes.dim import per_sample
@@ -27,10 +26,12 @@ Nodes = tuple[str, ...]  # those of one fused layer
 _RANKING_SAMPLES = 8
 # What the trials for the ranking may cost in all, in multiply-accumulates. Loading a weight counts as many.
 _WORK, _LOADING = 3e11, 1000
-_FEWEST_TRIALS, _MOST_TRIALS = 12, 64
+_FEWEST_TRIALS, _MOST_TRIALS = 20, 64
 _MOVING = 16  # multiply-accumulates that take as long as moving one more byte
 # Shares of the multiply-accumulates. A repair stops at one if it passes there with the allowance for chance.
+# A transformer has only the second: its GEMMs lose less speed in float than a network's early layers do.
 _BUDGETS = (0.14, 0.245)
+_SPENT = 0.005
 USUAL_AIM = 0.9
 
 
@@ -46,11 +47,11 @@ class Search:
         """Few layers with which no score uses more than `aim` of its tolerance. None if there are none."""
         macs, costs = self._work
         ranked = by_worth(self._harms, costs)
-        spent = [*accumulate(macs[layer] for layer in ranked)]
-        for budget in _BUDGETS:
-            affordable = ranked[: sum(share <= budget - self._float_share for share in spent)]
+        in_gemms = sum(macs[x.nodes] for _, p in self._outline.segments for x in p.layers if on_tokens(p, x))
+        for budget in _BUDGETS[in_gemms > 0.5 :]:
+            affordable = _within(ranked, macs, budget - self._float_share)
             # Only where the harm that would be left might pass.
-            left = sum(self._harms[layer] for layer in ranked[len(affordable) :])
+            left = sum(harm for layer, harm in self._harms.items() if layer not in affordable)
             if affordable and not self._strain(())[1] ** 2 * left > 3 * sum(self._harms.values()):
                 strict, lenient = self._strain(affordable)
                 if strict <= aim:
@@ -79,8 +80,7 @@ class Search:
         suspects = list(self._suspects())
         priors = {layer.nodes: guess for _, layer, guess in suspects}
 
-        @cache
-        def harm(low: tuple[Nodes, ...]) -> float:
+        def harm(low: Sequence[Nodes]) -> float:
             if len(low) == len(priors):
                 return scorer.noise({index: self.answers[index] for index in worst}, failed)
             trial = raised(self.recipe, [layer for layer in priors if layer not in low], self.higher)
@@ -88,10 +88,8 @@ class Search:
 
         work = sum(_trial_work(program, layer) for program, layer, _ in suspects)
         trials = min(max(_WORK / (work or 1), _FEWEST_TRIALS), _MOST_TRIALS)
-        if trials < len(priors):
-            roles = {layer.nodes: _role(program, layer) for program, layer, _ in suspects}
-            priors = by_role(priors, roles, lambda low: harm(tuple(low)))
-        found = harms(priors, self._work[1], lambda low: harm(tuple(low)), trials)
+        groups = by_role({layer.nodes: _role(program, layer) for program, layer, _ in suspects})
+        found = harms(groups, priors, self._work[1], harm, trials)
         return dict(track(found, "Finding sensitive layers", len(priors)))
 
     def _suspects(self) -> Iterator[tuple[Program, Layer, float]]:
@@ -126,6 +124,16 @@ class Search:
     @cached_property
     def _outline(self) -> Outline:
         return self.trials.builds.outline(self.recipe, shapes_of(self.trials.samples[0]))
+
+
+def _within(ranked: Sequence[Nodes], macs: dict[Nodes, float], budget: float) -> list[Nodes]:
+    """The first layers that fit in the budget, passing over those that no longer do."""
+    chosen = []
+    for layer in ranked:
+        if macs[layer] <= budget and budget > _SPENT:
+            chosen.append(layer)
+            budget -= macs[layer]
+    return chosen
 
 
 def _trial_work(program: Program, layer: Layer) -> int:
