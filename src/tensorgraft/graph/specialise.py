@@ -12,7 +12,7 @@ from tensorgraft.graph.shapes import resimplify, to_shape
 from tensorgraft.graph.simplify import sweep
 from tensorgraft.graph.size_nodes import SizeNodes
 from tensorgraft.graph.specialising.batch_first import keep_batch_first
-from tensorgraft.graph.specialising.constants import fold_large_constants
+from tensorgraft.graph.specialising.constants import fold_large_constants, multiply_untiled
 from tensorgraft.graph.specialising.contractions import contract_einsums
 from tensorgraft.graph.specialising.doubles import narrow_doubles
 from tensorgraft.graph.specialising.duplicates import merge_masks
@@ -25,8 +25,8 @@ from tensorgraft.graph.specialising.triangles import spell_out_triangles
 from tensorgraft.shapes.dim import Dim, Expr, usual
 
 _PASSES = (
-    contract_einsums, fold_large_constants, spell_out_triangles, pick_by_summing, settle_indices,
-    tabulate_positions, keep_batch_first, measure_only_inputs,
+    contract_einsums, fold_large_constants, multiply_untiled, spell_out_triangles, pick_by_summing,
+    settle_indices, tabulate_positions, keep_batch_first, measure_only_inputs,
 )  # fmt: skip
 
 

@@ -212,7 +212,10 @@ class Reduce(Layer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MatMul(Layer):
-    """A product of two float tensors of one type, whose axes before the last two are the output's."""
+    """A product of two float tensors of one type, whose axes before the last two are the output's.
+
+    The first few axes of `right` may have size 1 instead, if its others are fixed. Its matrices then repeat.
+    """
 
     left: str
     right: str

@@ -1,6 +1,7 @@
 """The IR verifier. It runs between passes, so that a pass which breaks a program fails there, by name."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import assert_never
 
 from tensorgraft.ir.axes import Taps
@@ -114,7 +115,9 @@ def _follows(program: Program, layer: Layer, shape: Dims) -> bool:
         case MatMul():
             left, right = tensors[known.left].shape, tensors[known.right].shape
             depth, width = right[-2:][:: -1 if known.transposed else 1]
-            return _same(left, (*shape[:-1], depth)) and _same((*right[:-2], width), (*shape[:-2], shape[-1]))
+            shared = sum(1 for _ in takewhile(lambda size: size == 1, right[:-2]))
+            stacks = _same((*right[shared:-2], width), (*shape[shared:-2], shape[-1]))
+            return stacks and _same(left, (*shape[:-1], depth))
         case Attention():
             query, key, value = (tensors[name].shape for name in (known.query, known.key, known.value))
             return _same(key, (query[0], value[1], query[2])) and _same(shape, (*query[:2], value[2]))

@@ -24,7 +24,7 @@ from tensorgraft.summary import Fallback
 EXCLUDED = EXCLUDED_BY_OP, EXCLUDED_BY_NAME = "excluded by operator type", "excluded by name"
 _WEIGHTLESS = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")  # they move no data
 _COMMON_TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BOOL
-_HOST_KERNELS: dict[object, bool] = {}  # by operator, opset and types
+_HOST_KERNELS: set[object] = set()  # those found so far, by operator, opset and types
 
 
 @dataclass(frozen=True)
@@ -128,10 +128,10 @@ def _host_has_kernel(model: ir.Model, node: ir.Node) -> bool:
         inputs = [value for value in reads(node) if not value.is_initializer()]
         try:
             host.session(extract(model, [node], inputs, writes(node)), optimise=False)
-            _HOST_KERNELS[key] = True
         except ModelError:
-            _HOST_KERNELS[key] = False
-    return _HOST_KERNELS[key]
+            return False
+        _HOST_KERNELS.add(key)
+    return True
 
 
 def _parts(

@@ -160,6 +160,7 @@ class MatMulOperands(NamedTuple):
     right: Rows
     height: Any
     depth: Any
+    period: int  # the matrices of `right`, if they repeat along the stack; else 0
     transposed: bool
     tf32: bool
 

@@ -3,14 +3,36 @@
 import onnx_ir as ir
 
 from tensorgraft.graph import traits
-from tensorgraft.graph.nodes import reads, standard_op
+from tensorgraft.graph.nodes import constant, reads, standard_op, written_by
 from tensorgraft.graph.serialise import extract
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.graph.simplifying.folding import is_foldable
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
 from tensorgraft.graph.traits import Trait
 from tensorgraft.runtime import host
+from tensorgraft.shapes.dim import quotient
 
 _REPEATS = "ConstantOfShape", "Expand", "Tile"
+
+
+def multiply_untiled(start: Rebuilder) -> None:
+    """A product by a stack of constant matrices, repeated for each sample, reads the stack itself."""
+    for node in [node for node in start.model.graph if standard_op(node) == "MatMul"]:
+        left, right = node.inputs
+        turn = written_by(right, "Transpose")
+        order = tuple(turn.attributes.get_ints("perm", ())) if turn else (0, 1, 2)
+        tile = written_by(turn.inputs[0] if turn else right, "Tile")
+        stack = constant(tile.inputs[0]) if tile else None
+        given, tiled, result = known_shape(left), known_shape(right), known_shape(node.outputs[0])
+        if stack is None or stack.ndim != 3 or order[:1] != (0,) or not (left and given and tiled and result):
+            continue
+        stack, samples = stack.transpose(order), quotient(tiled[0], len(stack))
+        if samples and given[:-2] == tiled[:1] and tiled[1:] == stack.shape[1:]:
+            builder = start.at(node)
+            product = builder.add(
+                "MatMul", builder.reshape(left, (samples, len(stack), *given[1:])), stack.copy()
+            )
+            builder.finish(builder.reshape(product, result))
 
 
 def fold_large_constants(start: Rebuilder) -> None:

@@ -115,9 +115,9 @@ def _updated(
     """An element after those of `count` updates that name it."""
     if count == 0:
         return old
-    if combiner := _COMBINERS.get(node.attributes.get_string("reduction", "none")):
-        if old.dtype == terms.BOOL:
-            raise Unsupported("a reduction of truth values")
+    if (reduction := node.attributes.get_string("reduction", "none")) != "none":
+        if (combiner := _COMBINERS.get(reduction)) is None or old.dtype == terms.BOOL:
+            raise Unsupported(f"the reduction '{reduction}' of {old.dtype}")
         nothing = terms.identity_of(combiner, old.dtype)
         return call(
             combiner, old, terms.fold(combiner, [count], lambda i: where(names_it(i), update(i), nothing))

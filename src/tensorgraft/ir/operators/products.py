@@ -102,7 +102,12 @@ def multiply(
         outer = apply("Mul", builder.leaf(left, order), builder.leaf(right, order))
         builder.pointwise(node, output, order, with_result_replaced(epilogue(order), outer))
         return
-    left, right = (_stacked(builder, node, value, shape[:-2]) for value in (left, right))
+    own = _shape(right)[:-2]
+    repeats = (
+        is_constant(right) and shape[0] != 1 and 0 < len(own) < rank - 2 and own == shape[-2 - len(own) : -2]
+    )
+    left = _stacked(builder, node, left, shape[:-2])
+    right = _stacked(builder, node, right, (1,) * (rank - 2 - len(own)) + own if repeats else shape[:-2])
     order, transposed = natural(rank), builder.view(right).order[-1] == rank - 2
     product = MatMul(
         nodes=nodes,

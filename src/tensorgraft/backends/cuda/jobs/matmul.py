@@ -20,6 +20,7 @@ from tensorgraft.shapes.dim import (
     Values,
     ceil_divide,
     evaluate,
+    fixed,
     product,
     shape_at,
 )
@@ -63,9 +64,11 @@ def matmul(storage: Storage, layer: MatMul) -> BatchedGemm:
     left, output = (storage.program.tensors[name] for name in (layer.left, layer.output))
     height = output.shape[-2]
     sizes = storage.size(height), storage.size(left.channels)
+    stack = storage.program.tensors[layer.right].shape[:-2]
+    period = fixed(product(stack)) if stack[:1] == (1,) != output.shape[:1] else 0
     tf32 = storage.program.tf32 and left.dtype.itemsize == 4
     factors = MatMulOperands(
-        storage.rows(layer.left), storage.rows(layer.right), *sizes, layer.transposed, tf32
+        storage.rows(layer.left), storage.rows(layer.right), *sizes, period, layer.transposed, tf32
     )
     kind = "matmul" + " transposed" * layer.transposed + " tf32" * tf32
     return BatchedGemm(

@@ -168,6 +168,8 @@ def matmul(x: MatMulOperands, out: Output, stack: tl.tensor, tactic: Tactic, run
     matrix = block // (across * down)
     line = block // across % down * tactic.rows + tl.arange(0, tactic.rows)[:, None]
     row, exists = matrix * x.height + line, line < x.height
+    if x.period > 0:
+        matrix %= x.period
     consecutive = block % across * tactic.columns + tl.arange(0, tactic.columns)
     channel = consecutive[None, :]
     total = tl.zeros((tactic.rows, tactic.columns), tl.float32)
