@@ -67,6 +67,9 @@ def as_term(number: float) -> Term:
     return _ratio(int(numerator), denominator) if denominator <= _FINEST else None
 
 
+READ_BACK = "tensorgraft.read_back"  # in a node's `meta`: the symbol that stands for its scalar result
+
+
 def follow(node: ir.Node) -> NDArray[Any] | None:
     """Records what the node's output holds, and returns it if it turns out to be constant."""
     for value in node.outputs:
@@ -84,6 +87,8 @@ def follow(node: ir.Node) -> NDArray[Any] | None:
 
 def _evaluate(node: ir.Node) -> Any:
     op = standard_op(node)
+    if READ_BACK in node.meta:
+        return np.array(node.meta[READ_BACK], object)
     if op in ("Shape", "Size"):
         if (dims := partial_shape(node.inputs[0])) is None:
             return None

@@ -12,7 +12,10 @@ from tensorgraft.shapes.dim import Atom, Dim, Expr, Symbol, at_most, is_free, te
 
 
 class SizeNodes:
-    """The nodes go to the start of the graph, where every later node and body can read them."""
+    """The nodes go to the start of the graph, where every later node and body can read them.
+
+    The graph is to be sorted afterwards if a size is read back from the data.
+    """
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -55,6 +58,9 @@ class SizeNodes:
         return self._add("Mul", self.vector([factor]), self.vector([first // factor]))
 
     def _atom(self, atom: Atom) -> ir.Value:
+        if isinstance(atom, Symbol) and atom.holder:
+            holder = next(x for node in self._editor.graph for x in node.outputs if x.name == atom.holder)
+            return self._add("Reshape", holder, self.vector([1]))
         if isinstance(atom, Symbol):
             assert atom.source, "only an input's size can be read at run time"
             name, axis = atom.source

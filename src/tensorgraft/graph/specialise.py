@@ -73,6 +73,7 @@ def _specialised(
         start = Rebuilder(model, editor, SizeNodes(editor), graph[0])
         for rewrite in _PASSES:
             rewrite(start)
+        graph.sort()
         merge_masks(editor)
         editor.prune()
         _resimplify(graph)

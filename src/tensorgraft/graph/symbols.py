@@ -81,6 +81,7 @@ class SymbolicInputs:
                 BATCH if stem is None else _identifier(stem, scope),
                 usual=size,
                 source=places[0],
+                holder=None,
                 **({"low": int(key == BATCH)} | limits),
             )
             for name, axis in places:
@@ -89,12 +90,12 @@ class SymbolicInputs:
 
     @property
     def free(self) -> list[Symbol]:
-        """The symbols that no guard has fixed."""
-        return [symbol for symbol in self.scope.symbols if symbol.low < symbol.high]
+        """The inputs' symbols that no guard has fixed."""
+        return [symbol for symbol in self.scope.symbols if symbol.low < symbol.high and not symbol.holder]
 
     def served(self) -> Variant:
         """A variant with no steps, which tells the shapes that the guards so far allow."""
-        symbols = {symbol.name: symbol for symbol in self.scope.symbols if symbol.low < symbol.high}
+        symbols = {symbol.name: symbol for symbol in self.free}
 
         def named(dim: Dim) -> int | str:
             (symbol,) = symbols_of(dim) or (None,)

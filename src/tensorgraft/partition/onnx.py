@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from tensorgraft.errors import ModelError
-from tensorgraft.graph.arithmetic import sizes_in
+from tensorgraft.graph.arithmetic import READ_BACK, sizes_in
 from tensorgraft.graph.bounding.counts import CROP
 from tensorgraft.graph.names import require_known, select
 from tensorgraft.graph.nodes import reads, standard_op, writes
@@ -17,8 +17,8 @@ from tensorgraft.graph.shapes import known_shape
 from tensorgraft.ir.lowering import activations, refusal
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.runtime import host
-from tensorgraft.runtime.variant import Crop, HostModel
-from tensorgraft.shapes.dim import product
+from tensorgraft.runtime.variant import Crop, HostModel, ReadBack
+from tensorgraft.shapes.dim import product, symbols_of
 from tensorgraft.summary import Fallback
 
 EXCLUDED = EXCLUDED_BY_OP, EXCLUDED_BY_NAME = "excluded by operator type", "excluded by name"
@@ -68,7 +68,7 @@ def partition(
     small = too_small(min_segment_size)
     parts = _parts(model, nodes, operands, stages)
     hosted = {node for part in parts if not part.compiled and not _crops(part) for node in part.nodes}
-    left = (node for node in nodes if node in hosted)
+    left = (node for node in nodes if node in hosted and READ_BACK not in node.meta)
     fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
     return Partition(parts, fallbacks, {node: why for node, why in reasons.items() if node in hosted})
 
@@ -84,7 +84,9 @@ def standard_ops() -> set[str]:
 
 
 def host_model(model: ir.Model, part: Part) -> HostModel:
-    return replace(extract(model, part.nodes, part.inputs, part.outputs), crops=_crops(part))
+    symbols = [symbol for node in part.nodes for symbol in symbols_of(node.meta.get(READ_BACK, 0))]
+    sizes = tuple(ReadBack(symbol.name, str(symbol.holder), symbol.high) for symbol in symbols)
+    return replace(extract(model, part.nodes, part.inputs, part.outputs), crops=_crops(part), sizes=sizes)
 
 
 def _crops(part: Part) -> tuple[Crop, ...]:
@@ -137,7 +139,7 @@ def _host_has_kernel(model: ir.Model, node: ir.Node) -> bool:
 def _parts(
     model: ir.Model, nodes: list[ir.Node], operands: list[list[ir.Value]], stages: list[Stage]
 ) -> tuple[Part, ...]:
-    parts, needed = [], set(model.graph.outputs)
+    parts, needed = [], {*model.graph.outputs, *(node.outputs[0] for node in nodes if READ_BACK in node.meta)}
     for stage in reversed(stages):
         # Shape arithmetic is dropped when the only node that read it is compiled.
         live, read = set(needed), {}

@@ -49,6 +49,15 @@ class Crop:
 
 
 @dataclass(frozen=True)
+class ReadBack:
+    """A size that the model computes: the scalar `value` gives the later plans their `symbol`."""
+
+    symbol: str
+    value: str
+    most: int
+
+
+@dataclass(frozen=True)
 class HostModel:
     """Nodes that ONNX Runtime runs on the CPU."""
 
@@ -57,6 +66,7 @@ class HostModel:
     onnx: bytes
     weights: Mapping[str, Blob] = field(default_factory=dict)  # a large model's external data, by location
     crops: tuple[Crop, ...] = ()  # if this is all that its nodes do, it is done on the device in their place
+    sizes: tuple[ReadBack, ...] = ()  # among its outputs
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Symbol:
     high: int
     usual: int  # the size of the example, by which guards are decided
     source: tuple[str, int] | None  # an input and its axis that have this size
+    holder: str | None = None  # or the int64 scalar that holds it, if the model computes it from the data
 
     @property
     def dim(self) -> "Expr":
@@ -92,9 +93,9 @@ class Scope:
 
     def symbol(
         self, name: str, low: int = 1, high: int = UNBOUNDED, usual: int = 1,
-        source: tuple[str, int] | None = None,
+        source: tuple[str, int] | None = None, holder: str | None = None,
     ) -> "Expr":  # fmt: skip
-        self.symbols.append(Symbol(self, self._next(), name, low, max(high, usual), usual, source))
+        self.symbols.append(Symbol(self, self._next(), name, low, max(high, usual), usual, source, holder))
         return self.symbols[-1].dim
 
     def operation(self, operator: Operator, left: Dim, right: Dim) -> "Expr":

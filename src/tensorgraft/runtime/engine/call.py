@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensorgraft.errors import InputError
 from tensorgraft.runtime import foreign, inputs
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.executor import PORT_ALIGNMENT, Executor, Workspace
-from tensorgraft.runtime.variant import Crop, Spec
+from tensorgraft.runtime.variant import Crop, ReadBack, Spec
 from tensorgraft.shapes.dim import Values
 from tensorgraft.transfer.manager import writable
 
@@ -99,6 +100,18 @@ class Call:
             source, count = self.device(crop.source), int(self.host(crop.count).item())
             part = source.view((*source.shape[: crop.axis], count, *source.shape[crop.axis + 1 :]))
             self._device[crop.output] = self._on_device(part) if self._to_device else part
+
+    def read_back(self, sizes: Iterable[ReadBack]) -> dict[str, int]:
+        """The symbols that the data has decided."""
+        symbols = {}
+        for size in sizes:
+            symbols[size.symbol] = found = int(self.host(size.value))
+            if found > size.most:
+                raise InputError(
+                    f"These inputs make '{size.value}' a length of {found:,}, and GPU kernels take at most "
+                    f"{size.most:,}. Use shorter inputs, or device='cpu'."
+                )
+        return symbols
 
     def forget(self, names: Collection[str]) -> None:
         if not self._device.keys().isdisjoint(names):

@@ -27,12 +27,14 @@ def profile(
         raise InputError("The batch is empty, so there is nothing to time.")
     kernels, total = [], 0.0
     share = seconds / max(len(runner.steps), 1)
+    symbols = runner.variant.symbols(shapes)
     for step, loaded in zip(runner.variant.steps, runner.steps, strict=True):
         if isinstance(loaded, Executor):
-            found, whole = _on_gpu(loaded, runner.variant.symbols(shapes), call, resources, share)
+            found, whole = _on_gpu(loaded, symbols, call, resources, share)
         else:
             assert isinstance(step, HostModel)
             found, whole = _on_host(step, call, share)
+            symbols |= call.read_back(step.sizes)
         kernels += found
         total += whole
     return Profile(device.gpu.name if device.gpu else str(device), dict(shapes), tuple(kernels), total)

@@ -39,12 +39,14 @@ class Runner:
     def run(self, call: Call) -> None:
         spent: Sequence[str] = ()
         symbols = self.variant.symbols(call.shapes)
-        for step, last_reads in zip(self.steps, self._spent, strict=True):
+        for step, built, last_reads in zip(self.steps, self.variant.steps, self._spent, strict=True):
             call.forget(spent)
             if isinstance(step, Executor):
                 call.launch(step, symbols)
             else:
                 step(call)
+            if isinstance(built, HostModel):
+                symbols |= call.read_back(built.sizes)
             spent = last_reads
 
 
