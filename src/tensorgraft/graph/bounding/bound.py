@@ -14,6 +14,7 @@ from tensorgraft.errors import ModelError
 from tensorgraft.graph import arithmetic, shape_rules, traits
 from tensorgraft.graph.bounding import sources
 from tensorgraft.graph.bounding.counts import Counts, NeedsRealSize, int64, require, shape_of
+from tensorgraft.graph.bounding.mask_pasting import pasted
 from tensorgraft.graph.bounding.rules import RULES
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.inference import infer
@@ -73,12 +74,16 @@ def _inline_guards(model: ir.Model, branching: Collection[str]) -> None:
         end = editor.insert(
             node, "Where", editor.insert(node, "Reshape", node.inputs[0], int64(1)), *map(int64, ends)
         )
-        for body in bodies(node):
-            for inner in body.all_nodes():
-                inner.resize_inputs(0)
+        _release_bodies(node)
         editor.rewrite(node, "Slice", result, int64(0), end, int64(0))
         node.meta[sources.SHORTENS], node.meta[_INLINED] = True, node.name
     sweep(model, specialising=True)
+
+
+def _release_bodies(node: ir.Node) -> None:
+    """Before the node is rewritten without them, or the values that they read would seem to be in use."""
+    for inner in (inner for body in bodies(node) for inner in body.all_nodes()):
+        inner.resize_inputs(0)
 
 
 def _is_empty(branch: ir.Graph) -> bool:
@@ -132,12 +137,18 @@ class _Padding:
 
     def _pad(self, node: ir.Node) -> None:
         counts, op = self.counts, standard_op(node)
-        require(not self._kept(node) and not bodies(node))
+        require(not self._kept(node) and (op == "Loop" or not bodies(node)))
         for value in reads(node):  # the inputs' own free sizes have no bound worth padding to
             terms = () if (known := held_sizes(value)) is None else known.flat
             require(all(counts.owns(size) for size in (*shape_of(value), *terms) if isinstance(size, Expr)))
         if op in _SOURCES:
             _SOURCES[op](counts, node)
+            return
+        if op == "Loop":
+            result, sizes = pasted(self._model, counts, node)
+            require(usual(product(sizes)) <= _MOST_ELEMENTS)
+            _release_bodies(node)
+            counts.give(result, sizes).dtype = ir.DataType.FLOAT
             return
         if node.meta.get(sources.SHORTENS):
             self._shorten(node)
