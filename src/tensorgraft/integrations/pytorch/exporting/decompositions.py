@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.tracing import recurrent
+from tensorgraft.integrations.pytorch.tracing import recurrent, spectra
 from tensorgraft.integrations.pytorch.tracing.trace import aten
 
 _TINY = 1e-8
@@ -151,6 +151,7 @@ EXPORT_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **{op: _nearest(op, 0.5) for op in _NEAREST_EXACT},
     **{op: _keeping_tiny_terms(op) for op in (aten.add.Tensor, aten.sub.Tensor)},
     **recurrent.AS_ONNX,
+    spectra.REAL_STFT: spectra.real_stft,
     aten.atan2.default: _angle,
     aten.avg_pool2d.default: _average_pool,
     aten.avg_pool3d.default: lambda *args: _average_pool(*args, rank=3),

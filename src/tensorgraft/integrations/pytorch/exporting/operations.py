@@ -9,6 +9,7 @@ from torch import fx
 from tensorgraft.errors import ModelError
 from tensorgraft.integrations.pytorch import internals
 from tensorgraft.integrations.pytorch.exporting.custom_ops import operator_of
+from tensorgraft.integrations.pytorch.tracing.spectra import REAL_STFT
 from tensorgraft.integrations.pytorch.tracing.trace import Trace, aten, is_item, share_memory, value
 from tensorgraft.partition.regions import HostNode
 
@@ -94,7 +95,7 @@ class Operations:
         namespace = getattr(node.target, "namespace", None)
         if namespace is None:
             return "it is Python arithmetic on a number that depends on the data"
-        if namespace not in ("aten", "prims") and not operator_of(node):
+        if namespace not in ("aten", "prims", REAL_STFT.namespace) and not operator_of(node):
             return "it is control flow" if namespace == "higher_order" else "it is a custom operator"
         if is_random(node):
             return "it draws random numbers"

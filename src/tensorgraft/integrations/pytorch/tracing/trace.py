@@ -19,7 +19,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tensorgraft.errors import ModelError, TensorgraftError
 from tensorgraft.integrations.pytorch import internals
-from tensorgraft.integrations.pytorch.tracing import recurrent
+from tensorgraft.integrations.pytorch.tracing import recurrent, spectra
 from tensorgraft.integrations.pytorch.tracing.fast_paths import DECOMPOSITIONS
 from tensorgraft.runtime import fork
 
@@ -104,6 +104,7 @@ def trace(module: FlatModule, inputs: Sequence[torch.Tensor], free: Sequence[Col
     recurrent.restore(graph)
     _forget_strides(graph)
     _split_by_slicing(graph)
+    spectra.as_real_pairs(graph)
     _drop_whole_slices(graph)
     program.graph_module.recompile()
     return Trace(
