@@ -147,7 +147,9 @@ def is_numerical(case):
 def test_nearly_all_numerical_cases_need_no_host_node():
     numerical, left = [case for module in MODULES for case in cases(module) if is_numerical(case)], Counter()
     for case in numerical:
-        fallbacks = [outlined(model, inputs).partition.fallbacks for model, inputs in forms(case)]
+        fallbacks = [
+            outlined(model, inputs, min_segment_size=1).partition.fallbacks for model, inputs in forms(case)
+        ]
         if all(fallbacks):
             left[fallbacks[-1][0].op, re.sub("'.*'", "a value", fallbacks[-1][0].reason)] += 1
     print("", *(f"{count} {op}: {why}" for (op, why), count in left.most_common()), sep="\n")

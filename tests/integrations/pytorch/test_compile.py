@@ -80,7 +80,7 @@ def test_the_check_sees_an_error_that_pytorchs_part_magnifies():
 def test_what_the_lowering_refuses_stays_in_pytorch_and_is_saved_for_onnx_runtime(tmp_path):
     model = Net(lambda x: x * torch.linalg.det(x).tanh()[..., None, None])
     engine = compiled(model, images(2), precision="fp32")
-    assert ["det"] == [fallback.op[-3:] for fallback in engine.summary().fallbacks]
+    assert [fallback.op[-3:] for fallback in engine.summary().fallbacks] == ["det"]
     assert len(engine.summary().segments) == 2
     assert_close(engine(x := images(3, seed=1)), model(x))
     engine.save(tmp_path / "net.tge")
