@@ -43,6 +43,7 @@ class _Matches(NamedTuple):
     overlaps: Reals  # IoU with the nearest
     extras: Reals  # its other columns, such as a mask or keypoints
     other_extras: Reals
+    images: NDArray[np.intp]  # the one that each is in
 
     def missing(self, low: float, high: float) -> tuple[Reals, Reals]:
         """The share of thresholds in a range that each passes alone, and the share that it passes."""
@@ -74,11 +75,13 @@ class Detections:
             where = f"at scores of {low * top:.2g} to {high * top:.2g}"
             # One more than were found, or a lone detection would decide.
             count = counted.sum() + 1
-            for kind, changed, limits in (
-                ("lost", lost, most_lost),
-                ("gained", gained, most_lost.times(1.75)),
+            for kind, side, changed, factor in (
+                ("lost", forward, lost, 1),
+                ("gained", backward, gained, 1.75),
             ):
-                luck = _LUCK * float(np.linalg.norm(changed)) / count
+                # The detections of one crowded image change together.
+                luck = _LUCK * float(np.linalg.norm(np.bincount(side.images, changed))) / count
+                limits = most_lost.times(factor)
                 yield Measure(f"detections {kind}", changed.sum() / count, limits, where=where, luck=luck)
 
         lost, counted = forward.missing(thresholds[0][0] * top, thresholds[-1][1] * top)
@@ -157,8 +160,8 @@ class Detections:
             twin = np.where(overlaps >= np.minimum(_SUPPRESSED, overlaps.max(1, keepdims=True)), others, 0)
             found = twin.max(1) if best is None else others[np.arange(len(best)), best]
             extras = np.pad(other.extras, ((0, 1), (0, 0)))[nearest]
-            floor_of_each = np.full(len(found), floor)
-            images.append((own.scores, found, floor_of_each, own.labels, overlaps.max(1), own.extras, extras))
+            cuts, image = np.full(len(found), floor), np.full(len(found), len(images))
+            images.append((own.scores, found, cuts, own.labels, overlaps.max(1), own.extras, extras, image))
         return _Matches(*map(np.concatenate, zip(*images, strict=True)))
 
     def _overlaps(self, first: Candidates, second: Candidates) -> Reals:
