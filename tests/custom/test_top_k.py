@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.graph import long_top_k
 from tests import models
 from tests.custom.running import DEVICES, assert_same, compiled
 
@@ -25,6 +26,19 @@ def test_values_and_indices_are_onnx_runtimes(case, device):
     feeds = {"x": b.random.normal(0, 3, shape).astype(dtype)}
     feeds["x"].flat[:2] = 0, -0.0
     assert_same(compiled(model, device).run(feeds), models.run(model, feeds), 0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("wanted", [slice(0, 2), slice(0, 1), slice(1, 2)])
+def test_a_long_row_takes_two_stages_and_keeps_the_order_of_ties(wanted, device, monkeypatch):
+    monkeypatch.setattr(long_top_k, "_SHORTEST", 1000)
+    b = models.Builder()
+    model = b.model(*b.op("TopK", b.input("x", ("batch", 1031)), [40], outputs=2)[wanted])
+    feeds = {"x": b.random.normal(size=(2, 1031)).round(1).astype(np.float32)}
+    feeds["x"][1, 5:-5] = -np.inf  # as the padding is
+    engine = compiled(model, device, fallback=False, build_at_runtime=False)
+    assert [layer.kind for layer in engine.summary().layers].count("Opaque") == 2
+    assert_same(engine.run(feeds), models.run(model, feeds), 0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

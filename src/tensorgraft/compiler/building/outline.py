@@ -11,6 +11,7 @@ from tensorgraft.compiler.building.options import Options
 from tensorgraft.errors import InputError
 from tensorgraft.graph import read_back
 from tensorgraft.graph.bounding.bound import bounded
+from tensorgraft.graph.long_top_k import split_long_top_k
 from tensorgraft.graph.masked_rows import with_masks_applied_last
 from tensorgraft.graph.names import names_of
 from tensorgraft.graph.signature import signature
@@ -61,6 +62,9 @@ def outline(
         found = _respecialised(found, read_back.with_sizes_read_back(found.model, found.inputs.scope), cut)
         if not read_back.is_unguarded(found.inputs.scope):
             found = _with_counts_on_device(specialised(), options, cut)
+        compiled = (node for part in found.partition.parts if part.compiled for node in part.nodes)
+        if split_long_top_k(found.model, compiled):
+            found = replace(found, partition=cut(found.model))
     segments = tuple(
         (part, _program(part, backend.fusion)) for part in found.partition.parts if part.compiled
     )
