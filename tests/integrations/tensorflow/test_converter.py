@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,3 +140,9 @@ def test_ranges_come_from_quantize_nodes_without_calibration(tmp_path):
 def test_arguments_that_cannot_be_honoured_are_refused(arguments, message):
     with pytest.raises(tg.InputError, match=message):
         Converter("model", **arguments)
+
+
+def test_a_partly_converted_model_of_the_last_release_opens():
+    folder = Path(__file__).with_name("format_2")
+    with np.load(folder / "partial.npz") as saved:
+        assert_close(tg.tensorflow.load(folder / "partial.tge")(saved["x"])["y"], saved["y"], 0.02)
