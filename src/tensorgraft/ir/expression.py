@@ -3,7 +3,7 @@
 Expressions are acyclic graphs whose nodes compare by identity, so `x * sigmoid(x)` computes `x` once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -100,7 +100,12 @@ def apply(operator: Operator, *operands: Expression | float) -> Apply:
 
 def walk(root: Expression) -> Iterator[Expression]:
     """Every node once, operands first."""
-    seen: set[Expression] = set()
+    return post_order(root, lambda node: node.operands if isinstance(node, Apply) else ())
+
+
+def post_order(root: T, operands: Callable[[T], Sequence[T]]) -> Iterator[T]:
+    """Every node of an acyclic graph once, operands first, without recursion."""
+    seen: set[T] = set()
     pending = [(root, False)]
     while pending:
         node, operands_done = pending.pop()
@@ -109,8 +114,7 @@ def walk(root: Expression) -> Iterator[Expression]:
         elif node not in seen:
             seen.add(node)
             pending.append((node, True))
-            if isinstance(node, Apply):
-                pending += [(operand, False) for operand in reversed(node.operands)]
+            pending += [(operand, False) for operand in reversed(operands(node))]
 
 
 def fold(root: Expression, visit: Callable[[Expression, list[T]], T]) -> T:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tensorgraft.ir.expression import post_order
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, FLOAT32
 from tensorgraft.shapes.dim import Dim, Expr, usual
 
@@ -213,15 +214,7 @@ def identity_of(combiner: Combiner, dtype: DType) -> Term:
 
 def walk(root: Term) -> Iterator[Term]:
     """Every term once, operands first."""
-    seen: set[Term] = set()
-    pending = [(root, False)]
-    while pending:
-        node, operands_done = pending.pop()
-        if operands_done:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            pending += [(node, True), *((operand, False) for operand in reversed(node.operands))]
+    return post_order(root, lambda node: node.operands)
 
 
 def free_positions(root: Term) -> dict[Term, frozenset[Position]]:
