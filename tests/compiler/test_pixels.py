@@ -47,7 +47,7 @@ def test_pixels_added_to_a_products_result_are_read_as_numbers():
     model = b.model(b.op("Add", b.gemm(x, 16, 16), x), b.op("Max", "x", "x"))
     feeds = {"x": PIXELS.reshape(-1, 16)[:3]}
     engine = tg.compile(model, device="interpreter", min_segment_size=1)
-    assert [fallback.op for fallback in engine.summary().fallbacks] == ["Max"]
+    assert not engine.summary().fallbacks
     for name, expected in models.run(model, feeds).items():
         np.testing.assert_allclose(engine.run(feeds)[name], expected, atol=1e-3)
 

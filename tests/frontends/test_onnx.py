@@ -174,7 +174,7 @@ def test_a_file_truncated_anywhere_is_refused(tmp_path):
         (lambda graph: graph.input[0].ClearField("type"), "input 'x' has no type"),
         (lambda graph: graph.initializer[0].dims.append(2), "tensor 'constant0' does not fit"),
         (lambda graph: setattr(graph.node[1], "op_type", "Rleu"), "Rleu node 'relu1' cannot run"),
-        (lambda graph: setattr(graph.node[1], "domain", "acme"), "Relu node 'relu1' cannot run"),
+        (lambda graph: setattr(graph.node[1], "domain", "acme"), "'relu1' is acme::Relu, an operator"),
         (lambda graph: graph.node[1].input.append("x"), "Relu node 'relu1' cannot run"),
     ],
 )

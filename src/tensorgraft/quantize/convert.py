@@ -76,7 +76,7 @@ def _calibrated(
         for layer in program.layers
     )
     program = replace(program, layers=tuple(dense)) if precisions.bits == 8 else program
-    heavy = unbounded(program, calibration) if precisions.default == "int8" else set()
+    heavy = unbounded(program, calibration) if (precisions.default, method) == ("int8", "auto") else set()
     tiny = worth_sparing(program) | heavy
     first = encoded(tiny, set())
     spared = worth_sparing(program, noisiest(*first, calibration)) | heavy

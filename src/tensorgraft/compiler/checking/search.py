@@ -30,8 +30,7 @@ _FEWEST_TRIALS, _MOST_TRIALS = 20, 64
 _MOVING = 16  # multiply-accumulates that take as long as moving one more byte
 # Shares of the multiply-accumulates. A repair stops at one if it passes there with the allowance for chance.
 # A transformer has only the second: its GEMMs lose less speed in float than a network's early layers do.
-_BUDGETS = (0.14, 0.245)
-_SPENT = 0.005
+_BUDGETS = (0.148, 0.248)
 USUAL_AIM = 0.9
 
 
@@ -130,7 +129,7 @@ def _within(ranked: Sequence[Nodes], macs: dict[Nodes, float], budget: float) ->
     """The first layers that fit in the budget, passing over those that no longer do."""
     chosen = []
     for layer in ranked:
-        if macs[layer] <= budget and budget > _SPENT:
+        if macs[layer] <= budget:
             chosen.append(layer)
             budget -= macs[layer]
     return chosen

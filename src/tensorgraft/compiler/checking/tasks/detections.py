@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -146,7 +146,7 @@ class Detections:
     def _matched(
         self, ours: Sequence[Candidates], theirs: Sequence[Candidates], floors: Sequence[float]
     ) -> _Matches:
-        images = []
+        images: list[tuple[NDArray[Any], ...]] = []
         for own, other, floor in zip(ours, theirs, floors, strict=True):
             own = own.take(own.scores >= _LOWEST * self.layout.top)
             if not self.layout.is_list:
