@@ -33,6 +33,7 @@ def clean(
     _name_nodes(model.graph)
     _trust_only_inputs(model.graph)
     settle_opset(model)
+    _state_defaults(model.graph)
     undo_nchwc(model)
     cut(model, inputs, outputs)
     _write_constant_outputs(model.graph)
@@ -46,6 +47,13 @@ def _inline_functions(model: ir.Model) -> None:
             # ONNX lets a function name another opset only if its operators are the same in both.
             function.opset_imports.update(model.opset_imports)
         InlinePass()(model)
+
+
+def _state_defaults(graph: ir.Graph) -> None:
+    """The shape inference of onnx 1.23 takes an STFT for two-sided by default, against its own schema."""
+    for node in graph.all_nodes():
+        if node.op_type == "STFT" and not node.domain and "onesided" not in node.attributes:
+            node.attributes.add(ir.AttrInt64("onesided", 1))
 
 
 def _name_nodes(graph: ir.Graph) -> None:

@@ -16,6 +16,13 @@ ROUND_AND_PACK = tl.constexpr("""{
     cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, high;
 }""")
 
+# Before sm_90, Triton converts to float8 through float16, which rounds twice.
+PACK_FLOAT8 = tl.constexpr("""{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}""")
+
 # Four products of bytes, each added to a total of its own. No byte has to be unpacked.
 MULTIPLY_BYTES = tl.constexpr("""{
     .reg .b32 x, a, b, c, d, p, q, r, s;
@@ -23,6 +30,17 @@ MULTIPLY_BYTES = tl.constexpr("""{
     and.b32 a, $5, 0xFF; and.b32 b, $5, 0xFF00; and.b32 c, $5, 0xFF0000; and.b32 d, $5, 0xFF000000;
     dp4a.s32.s32 $0, x, a, p; dp4a.s32.s32 $1, x, b, q; dp4a.s32.s32 $2, x, c, r; dp4a.s32.s32 $3, x, d, s;
 }""")
+
+
+class Compiling:
+    """What the worker is compiling for. Triton's own `target_info` asks the GPU that is present."""
+
+    capability = 0
+
+
+@triton.constexpr_function
+def before_hopper() -> bool:
+    return Compiling.capability < 90
 
 
 @triton.jit
@@ -83,6 +101,9 @@ def narrow(x: tl.tensor, dtype: tl.constexpr, tf32: tl.constexpr) -> tl.tensor:
             x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     elif dtype == tl.int8:
         x = tl.inline_asm_elementwise(ROUND_AND_PACK, "=r,f,f,f,f", [x], tl.int8, is_pure=True, pack=4)
+    elif dtype == tl.float8e4nv and before_hopper():
+        x = tl.inline_asm_elementwise(PACK_FLOAT8, "=r,f,f,f,f", [x], tl.int8, is_pure=True, pack=4)
+        x = x.to(tl.float8e4nv, bitcast=True)
     elif tf32:
         x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, pack=1)
     return x.to(dtype)

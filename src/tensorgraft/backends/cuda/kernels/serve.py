@@ -33,7 +33,7 @@ _SCRATCH_BYTES = 16 << 20  # more than the intermediate files of any kernel
 
 
 def compile_kernel(description: str, target: str) -> dict[str, Any]:
-    capability = int(target.removeprefix("sm_"))
+    capability = numbers.Compiling.capability = int(target.removeprefix("sm_"))
     kernel, arguments = _parse(description, dependent_launch=capability >= 90)
     constants: dict[Path, Any] = {}
     hints: dict[Path, Any] = {}
