@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,30 +46,37 @@ class Task(NamedTuple):
     kept: Callable[[Outputs, Outputs], str]
 
 
-def detections_kept(expected: Iterator[Detections], actual: Iterator[Detections]) -> str:
-    """One is kept if the engine has one over the same threshold, of the same class, with an IoU over 0.5."""
-    kept = torch.cat([
-        ((box_iou(boxes, others) > 0.5) & (labels[:, None] == other_labels)).any(1)
-        for (boxes, labels), (others, other_labels) in zip(expected, actual, strict=True)
-    ])  # fmt: skip
-    return f"{kept.float().mean():.1%} of {len(kept)} detections"
+def detections_kept(
+    find: Callable[[Outputs, float], Iterator[Detections]], thresholds: Sequence[float], *both: Outputs
+) -> str:
+    """The share of float's over the first threshold that the engine has over each, by class and IoU 0.5."""
+
+    def kept(threshold: float) -> str:
+        pairs = zip(find(both[0], thresholds[0]), find(both[1], threshold), strict=True)
+        found = torch.cat([
+            ((box_iou(boxes, others) > 0.5) & (labels[:, None] == other_labels)).any(1)
+            for (boxes, labels), (others, other_labels) in pairs
+        ])  # fmt: skip
+        return f"{int(found.sum())} of {len(found)} over {threshold}"
+
+    return ", ".join(map(kept, thresholds))
 
 
 def detr(data: Path, folder: Path) -> Task:
-    def detections(outputs: Outputs) -> Iterator[Detections]:
+    def detections(outputs: Outputs, threshold: float) -> Iterator[Detections]:
         for logits, boxes in zip(*map(torch.from_numpy, outputs[:2]), strict=True):
             scores, labels = logits.softmax(1)[:, :-1].max(1)
-            yield box_convert(boxes[scores > 0.7], "cxcywh", "xyxy"), labels[scores > 0.7]
+            yield box_convert(boxes[scores > threshold], "cxcywh", "xyxy"), labels[scores > threshold]
 
     calibration, evaluation = ([{"pixel_values": b["x"]} for b in read(x)] for x in split(data / "images"))
     path = DETR.onnx(folder / "detr.onnx", calibration[0])
-    return Task(path, calibration, evaluation, lambda *both: detections_kept(*map(detections, both)))
+    return Task(path, calibration, evaluation, partial(detections_kept, detections, (0.7, 0.6)))
 
 
 def yolo(data: Path, folder: Path) -> Task:
-    def detections(outputs: Outputs) -> Iterator[Detections]:
+    def detections(outputs: Outputs, threshold: float) -> Iterator[Detections]:
         for rows in torch.from_numpy(outputs[0]).transpose(1, 2):
-            rows = rows[rows[:, 4:].amax(1) > 0.25]
+            rows = rows[rows[:, 4:].amax(1) > threshold]
             boxes, (scores, labels) = box_convert(rows[:, :4], "cxcywh", "xyxy"), rows[:, 4:].max(1)
             survivors = batched_nms(boxes, scores, labels, 0.7)
             yield boxes[survivors], labels[survivors]
@@ -78,7 +86,7 @@ def yolo(data: Path, folder: Path) -> Task:
         for count, seed in ((128, 1), (400, 2))
     )
     path = trained_yolo.onnx(folder / "yolo.onnx")
-    return Task(path, calibration, evaluation, lambda *both: detections_kept(*map(detections, both)))
+    return Task(path, calibration, evaluation, partial(detections_kept, detections, (0.25,)))
 
 
 def e5(data: Path, folder: Path) -> Task:

@@ -5,6 +5,7 @@ import pytest
 
 import tensorgraft as tg
 from tensorgraft.backends.cuda import targets
+from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.onnxruntime.graft import simulate
@@ -95,8 +96,13 @@ def test_blocks_that_share_sequences_wait_for_one_another(case):
     [(_, program)] = checks.outlined(fixed_steps(model, 40), feeds).segments
     target, expected = targets.find(resolve("cuda").target), models.run(model, feeds)
     jobs = [single for single, *_ in options(Storage(program), target)]
-    for choice in (0, -1):
-        route = [(job, job.tactics(target)[choice * (job.kernel == "recurrent.recurrence")]) for job in jobs]
+
+    def fitting(job, order):
+        """The first tactic in this order that the target has the shared memory for."""
+        return next(t for t in job.tactics(target)[::order] if compile_all([job.description(t)], target))
+
+    for order in (1, -1):
+        route = [(job, fitting(job, order if job.kernel == "recurrent.recurrence" else 1)) for job in jobs]
         found = answer(route, [feeds[name] for name in program.inputs], "cuda")
         for name, array in zip(program.outputs, found, strict=True):
             checks.assert_close(array, expected[name], 1e-4)

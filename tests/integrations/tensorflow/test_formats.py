@@ -49,7 +49,7 @@ def test_channels_last_costs_no_copy(exported):
     assert not engine.summary().fallbacks
     ((_, program),) = BuildCache("sm_90", {"image": (1, 16, 16, 3)}).outline(engine.recipe).segments
     moves = [layer for layer in program.layers if isinstance(layer, Copy)]
-    assert program.batched
+    assert not isinstance(program.tensors[program.inputs[0]].shape[0], int)  # the batch is free
     assert all(list(move.order) == sorted(move.order) for move in moves)
 
 
