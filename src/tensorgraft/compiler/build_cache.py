@@ -41,7 +41,7 @@ class TrialBuilds(Protocol):
 
 
 class BuildCache:
-    """Every recipe given to one workshop has the same model, scales and partitioning options.
+    """Every recipe given to one cache has the same model, scales and partitioning options.
 
     `device` is what the target's code can be run and timed on here, if anything.
     """

@@ -102,7 +102,7 @@ def plan(
     own_scales: Scales | None = None,
     collect: Collector | None = None,
 ) -> PreparedModel:
-    """The project for a clean model. `collect` calibrates one that ONNX Runtime cannot run alone."""
+    """Prepare a clean model. `collect` calibrates one that ONNX Runtime cannot run alone."""
     if isinstance(request, Refit):
         return _plan_refit(graph, request, own_scales, collect)
     inputs = signature(graph)[0]

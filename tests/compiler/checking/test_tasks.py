@@ -92,3 +92,23 @@ def test_hidden_states_beside_a_task_do_not_cost_int8():
     assert summary.mac_fraction["int8"] > 0.9
     assert "hidden state" in summary.check.scores[-1].metric
     assert "hidden state" in str(summary)
+
+
+def metrics_of_first_output(model, data):
+    engine = tg.compile(model, calibration=data, precision="int8", device="cpu", check=False)
+    return {s.metric for s in tg.compare(engine, data).scores if s.output == model.graph.output[0].name}
+
+
+def test_a_picture_that_feeds_a_classifier_is_no_hidden_state():
+    b = models.Builder()
+    picture = b.conv(b.op("Relu", b.conv(b.input("x", ("batch", 3, 16, 16)), 3, 8)), 8, 3)
+    model = b.model(picture, b.op("Softmax", b.conv(b.op("Relu", b.conv(picture, 3, 8)), 8, 3), axis=1))
+    assert "relative error" in metrics_of_first_output(model, networks.data(model))
+
+
+def test_a_mask_that_is_handed_back_does_not_make_embeddings_hidden_states():
+    b = models.Builder(opset=17)
+    x = b.input("x", ("batch", 4, 16))
+    tokens = b.op("LayerNormalization", b.op("MatMul", x, b.weight(16, 16)), np.ones(16, np.float32))
+    model = b.model(tokens, b.op("Greater", x, 0.0))
+    assert "nearest neighbours lost" in metrics_of_first_output(model, networks.data(model))

@@ -34,6 +34,11 @@ def tail(value: ir.Value) -> set[str]:
     return {node.op_type for node in _upstream(value, _PRODUCTS) if node.op_type not in _PRODUCTS}
 
 
+def follows_product(value: ir.Value) -> bool:
+    """False for an input that is handed back, or a mask made from one."""
+    return any(node.op_type in _PRODUCTS for node in _upstream(value, _PRODUCTS))
+
+
 def products_between(source: ir.Value, output: ir.Value) -> int:
     """How many products `output` takes, at the most, to be computed from `source`. 0 if it is not."""
     while (node := source.producer()) and node.op_type in ("Identity", "Transpose") and node.inputs[0]:

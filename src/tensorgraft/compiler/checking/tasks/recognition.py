@@ -21,6 +21,7 @@ from tensorgraft.errors import InputError
 MetricName = Literal["auto", "top1", "detection", "segmentation", "embedding", "psnr", "relative"]
 
 _FEATURES = 16  # the fewest channels of a hidden state
+_PICTURE_CHANNELS = 4  # a map with no more is a picture, a depth or a flow, however large
 _MOST_LABELS = 32  # an integer output with more values, and no decision behind it, is a quantity
 _ACTIVATIONS = {"Relu", "Clip", "Gelu", "Erf", "HardSwish", "HardSigmoid", "LeakyRelu", "Softplus", "Mish"}
 
@@ -58,7 +59,9 @@ class _Recognition:
         inner = [n for n in rest if n in self._features and (self._depth(n) or self._is_token_states(n))]
         tasks = {name: self._task(name) for name in rest if name not in inner}
         decided = detections or any(
-            isinstance(task, classes.ClassScores | Labels | Masks | Selection) for task in tasks.values()
+            isinstance(task, classes.ClassScores | Labels | Masks | Selection)
+            and lineage.follows_product(self._outputs[name])
+            for name, task in tasks.items()
         )
         for name in inner:
             hidden = (decided or self._depth(name) > 1) and not self._has_unit_rows(name)
@@ -145,7 +148,10 @@ class _Recognition:
 
     def _is_wide(self, name: str) -> bool:
         first = self._arrays[name][0]
-        return is_real(first) and first.ndim > 1 and max(first.shape[1], first.shape[-1]) >= _FEATURES
+        if not is_real(first) or first.ndim < 2:
+            return False
+        narrow, wide = sorted((first.shape[1], first.shape[-1]))
+        return bool(wide >= _FEATURES and (first.ndim < 4 or narrow > _PICTURE_CHANNELS))
 
     def _depth(self, name: str) -> int:
         """The most products that lie between this output and another that is computed from it."""
