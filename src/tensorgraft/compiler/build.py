@@ -9,12 +9,14 @@ from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.build_cache import BuildCache
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.prepared_model import PreparedModel
+from tensorgraft.errors import InputError, ModelError
 from tensorgraft.graph.signature import signature
 from tensorgraft.graph.symbols import Ranges
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime.device import Device, resolve
 from tensorgraft.runtime.engine.contents import Built, Policy
 from tensorgraft.runtime.engine.engine import Engine
+from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.validation import require_count
 
 log = logging.getLogger(__name__)
@@ -60,7 +62,7 @@ class Placement:
 def build(prepared: PreparedModel, placement: Placement) -> Engine:
     ranges = prepared.recipe.options.ranges
     if prepared.shapes is None:
-        return placement.engine(prepared.recipe, [], ranges)
+        return placement.engine(_checked_unbuilt(prepared, placement.wanted), [], ranges)
     builds = BuildCache(placement.wanted, prepared.shapes, placement.workbench, tune=placement.target is None)
     log.info("Building for %s, with inputs %s", placement.wanted, dict(prepared.shapes))
     recipe = prepared.decide(builds)  # partition, layers, quantize, accuracy check
@@ -70,3 +72,13 @@ def build(prepared: PreparedModel, placement: Placement) -> Engine:
     for fallback in summary.fallbacks:
         log.debug("The host runs '%s': %s", fallback.node, fallback.reason)
     return placement.engine(recipe, [built], ranges)
+
+
+def _checked_unbuilt(prepared: PreparedModel, target: str) -> Recipe:
+    """The first call will give the sizes to build for. The check simulates a build at guessed ones."""
+    if samples := prepared.check_data.samples:
+        try:
+            return prepared.decide(BuildCache(target, shapes_of(samples[0])))
+        except (InputError, ModelError) as error:
+            log.info("The model does not take the guessed sizes, so it is not checked: %s", error)
+    return prepared.recipe

@@ -22,7 +22,13 @@ from tensorgraft.compiler.choice import fastest
 from tensorgraft.compiler.frameworks import is_pytorch
 from tensorgraft.compiler.pixels import take_pixels
 from tensorgraft.compiler.request import Refit, Request, as_names
-from tensorgraft.compiler.shapes import batches_to_tune, declared_ranges, fixes_batch, usual_shapes
+from tensorgraft.compiler.shapes import (
+    batches_to_tune,
+    declared_ranges,
+    fixes_batch,
+    guessed_shapes,
+    usual_shapes,
+)
 from tensorgraft.compiler.shortfall import shortfall
 from tensorgraft.errors import CalibrationError, DeviceError, ModelError
 from tensorgraft.frontends.read import read
@@ -129,9 +135,8 @@ def plan(
     verdict = None
     if request.check is True and not check_data.samples:
         if not (request.may_use_scales and check_data.scales):
-            check_data = (
-                with_stand_ins(check_data, inputs, example, shapes, request) if shapes else check_data
-            )
+            if sizes := shapes or guessed_shapes(inputs):
+                check_data = with_stand_ins(check_data, inputs, example, sizes, request)
         elif check_data.scales is own_scales:
             check_data = replace(check_data, source="the scales are the model's own, and no data was given")
         else:

@@ -10,6 +10,7 @@ from tensorgraft.graph.symbols import batched_inputs
 from tensorgraft.runtime.inputs import Shape, Shapes, check_shapes
 from tensorgraft.runtime.variant import UNNAMED, Spec
 
+_GUESSED_SIZE = 64  # which the strides of most networks divide
 _LARGEST_BATCH = 128
 
 
@@ -52,6 +53,12 @@ def usual_shapes(
     for name in batched_inputs(inputs, seen) if seen else ():
         seen[name] = (max(1, seen[name][0]) if example else 1, *seen[name][1:])
     return _completed(inputs, {name: each.usual for name, each in declared.items()}, seen)
+
+
+def guessed_shapes(inputs: Sequence[Spec]) -> Shapes | None:
+    """Shapes to check a model at when nothing states its free sizes. None if a rank is not known."""
+    guesses = {spec.name: (1, *[_GUESSED_SIZE] * (len(spec.shape) - 1)) for spec in inputs if spec.shape}
+    return _completed(inputs, {}, guesses)
 
 
 def fixes_batch(inputs: Sequence[Spec], declared: Mapping[str, Range], usual: Shapes | None) -> bool:

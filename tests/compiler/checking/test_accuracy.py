@@ -206,3 +206,10 @@ def test_a_float_model_that_gives_only_nan_is_refused_as_a_reference():
     engine = tg.compile(model, data, check=False, **options)
     with pytest.raises(tg.InputError, match="only NaN"):
         tg.compare(engine, data)
+
+
+def test_an_engine_that_builds_at_its_first_call_is_checked_and_repaired_before():
+    model = networks.chain(depth=3, shape=("batch", 16, "height", "width"), gains={1: 4e4})
+    engine = tg.compile(model, precision="fp16", device="interpreter")
+    assert networks.error(engine, model, UNSEEN) < 0.01
+    assert engine.summary().check.status == "passed"
