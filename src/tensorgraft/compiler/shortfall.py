@@ -31,7 +31,7 @@ def shortfall(recipe: Recipe, summary: Summary) -> str | None:
         cause = "the scales name no input of a product by constant weights"
     else:
         cause = (
-            "each product multiplies two activations, or reads values that were not finite in calibration, "
+            "each product multiplies two activations, or reads values that calibration could not record, "
             "or whose tail is too long for any range to hold"
         )
     return f"Only {share:.0%} of the multiply-accumulates run in {asked}: {cause}."
