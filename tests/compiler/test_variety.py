@@ -16,11 +16,12 @@ def counted(samples):
 
 def frames(scenes, shape, count=64, noise=0.05):
     """Noisy copies, nearly all of them of the first scene."""
-    distinct = RANDOM.normal(size=(scenes, *shape))
+    random = np.random.default_rng(1)
+    distinct = random.normal(size=(scenes, *shape))
     chosen = (
         np.maximum(np.arange(count) - (count - scenes), 0) if len(shape) == 3 else np.arange(count) % scenes
     )
-    return np.float32(distinct[chosen] + noise * RANDOM.normal(size=(count, *shape)))
+    return np.float32(distinct[chosen] + noise * random.normal(size=(count, *shape)))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,14 @@ def test_different_samples_all_count(samples):
 
 
 def test_a_long_stream_is_seen_to_its_end():
-    assert counted(np.concatenate([frames(1, (3, 8, 8), 1000), RANDOM.normal(size=(1000, 3, 8, 8))])) > 30
+    assert (
+        counted(
+            np.concatenate(
+                [frames(1, (3, 8, 8), 1000), np.random.default_rng(2).normal(size=(1000, 3, 8, 8))]
+            )
+        )
+        > 30
+    )
 
 
 def test_data_of_few_scenes_is_refused_unless_the_caller_checks_on_other_data():

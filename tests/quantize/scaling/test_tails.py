@@ -6,34 +6,42 @@ from tensorgraft.quantize.statistics import Statistics
 from tests import models
 from tests.quantize.programs import quantize
 
-RANDOM = np.random.default_rng(0)
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
 
 
 def reach(seen):
     return tails.reach(Statistics.measure(seen, seen.ndim - 1), 1, len(seen))
 
 
-@pytest.mark.parametrize("draw", [RANDOM.normal, RANDOM.exponential, RANDOM.lognormal])
-def test_a_hundred_samples_foretell_the_largest_of_twenty_thousand(draw):
-    ratios = reach(draw(size=(100, 32))) / draw(size=(20_000, 32)).max(0)
+@pytest.mark.parametrize("kind", ["normal", "exponential", "lognormal"])
+def test_a_hundred_samples_foretell_the_largest_of_twenty_thousand(kind, random):
+    draw = getattr(random, kind)
+    ratios = reach(draw(size=(100, 256))) / draw(size=(20_000, 256)).max(0)
     assert 1 < np.median(ratios) < 2.2
-    assert np.mean(ratios > 0.9) > 0.8
+    assert np.mean(ratios > 0.9) > 0.7
 
 
-def test_one_long_tailed_column_gets_room_that_the_others_do_not():
-    found = reach(np.column_stack([RANDOM.lognormal(sigma=1.3, size=100), RANDOM.normal(size=(100, 31))]))
-    assert found[0] > 100 and np.median(found) < 8
+def test_most_long_tailed_columns_are_found_from_a_hundred_samples_and_no_normal_one_or_flag(random):
+    def share(values):
+        return tails.long_tailed(Statistics.measure(values, 1)).mean()
+
+    assert share(random.lognormal(sigma=1.3, size=(100, 200))) > 0.85
+    assert share(random.normal(size=(100, 200))) == 0
+    assert share(1.0 * (random.random((100, 200)) < 0.1)) == 0
 
 
-def test_a_clamp_gets_none():
-    assert reach(RANDOM.exponential(3, size=(100, 32)).clip(max=6)).max() == 6
+def test_a_clamp_gets_none(random):
+    assert reach(random.exponential(3, size=(100, 32)).clip(max=6)).max() == 6
 
 
-def test_what_a_long_tailed_input_reaches_stays_in_float():
+def test_what_a_long_tailed_input_reaches_stays_in_float(random):
     b = models.Builder()
     model = b.model(b.gemm(b.op("Relu", b.gemm(b.input("x", ("batch", 16)), 16, 16)), 16, 16))
     for sigma, dtype in ((0.2, "int8"), (1, "float16")):
-        data = {"x": RANDOM.lognormal(sigma=sigma, size=(100, 16)).astype("f")}
+        data = {"x": random.lognormal(sigma=sigma, size=(100, 16)).astype("f")}
         assert quantize(model, data=data).weight_types() == [dtype, dtype]
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.quantize.statistics import Reals, Statistics
 
-_DRAWS = 1e7  # samples that an engine should serve before one is clipped
+_DRAWS = 1e7  # as a fit near the bulk falls short, this holds the largest of some 20,000 samples
 _LARGEST = 12  # values of a channel, from which its shape is estimated
 _LIGHT = 0.15  # the mean log ratio of a channel's two largest values, up to which the usual headroom does
 _MOST_ROOM = 16  # times the largest value seen. More would leave too few levels for the rest
@@ -49,9 +49,15 @@ def long_tailed(statistics: Statistics) -> NDArray[np.bool_]:
     }
     zeros = statistics.histogram[:, -1] * -(mean[:, 0] ** 3)
     third = (sides[-1].sum(axis=1) + sides[1].sum(axis=1) + zeros) / statistics.count
+    # Zeros alone skew a column. Where there are few, any tail that is not cut short will do.
+    dense = statistics.histogram[:, -1] < statistics.count / 4
     for sign in sides:
         skewed = sign * third > _SKEWED * statistics.variance**1.5
-        found.append(skewed & (_fit(statistics, sign)[0] > _LONG) & (not statistics.is_capped(sign)))
+        shapes, threshold, _ = _fit(statistics, sign)
+        largest = np.abs(statistics.high if sign > 0 else statistics.low)
+        lone = largest > 1.1 * np.abs(statistics.next_high if sign > 0 else statistics.next_low)
+        spread = dense & (lone | (largest > 2 * threshold) & (threshold > 0) & (shapes > 0.5))
+        found.append(skewed & (spread | (shapes > _LONG)) & (not statistics.is_capped(sign)))
     return np.asarray(found[0] | found[1])
 
 
