@@ -71,6 +71,20 @@ def scatters(b, x, i):
     yield b.op("ScatterND", x, [[1, -1], [0, 2]], b.op("Slice", rows, [0], [2]))
 
 
+def wide_scatters(b, x, i):
+    """Many elements share each index, so the updates are sorted first. Several name one row."""
+    updates = b.op("Tanh", b.op("Concat", x, x, axis=1))
+    places = b.op("Expand", b.op("Unsqueeze", i, [2]), b.op("Shape", updates))
+    yield b.op("ScatterElements", x, places, updates, axis=1, reduction="add")
+    yield b.op("ScatterElements", x, places, updates, axis=1)
+    yield b.op("ScatterND", x, b.op("Slice", i, [0], [1], [1]), b.op("Neg", x), reduction="min")
+
+
+def sorted_integers(b, x):
+    yield from b.op("TopK", x := b.op("Neg", x), [3], outputs=2)
+    yield b.op("TopK", b.op("Mod", x, 2), b.op("Shape", x, end=1), axis=0, largest=0, outputs=2)[1]
+
+
 def long_folds(b, x):
     yield b.op("CumSum", x, 1)
     yield b.op("ReduceLogSumExp", x, keepdims=0)
@@ -91,6 +105,8 @@ CASES = {
     scalars: [floats(3, 5), np.array(2.5, np.float32)],
     gathers: [floats(3, 3, 4), PLACES],
     scatters: [floats(3, 3, 4), PLACES],
+    wide_scatters: [floats(3, 2, 32), np.array([[1, -1, 0, 1], [0, 0, -2, 0], [1, 0, 1, 0]])],
+    sorted_integers: [AWKWARD],
     long_folds: [floats(3, 200)],
     einsums: [floats(3, 3, 4)],
 }

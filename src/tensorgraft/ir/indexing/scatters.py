@@ -3,38 +3,54 @@
 No atomics are needed, and updates apply in ONNX's order, so the answer is the same on every run.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx_ir as ir
 
-from tensorgraft.graph.nodes import constant
+from tensorgraft.graph.nodes import constant, written_by
+from tensorgraft.graph.shapes import known_shape
 from tensorgraft.ir import terms
-from tensorgraft.ir.indexing.indexer import Array, Indexer, indexes, ravel, replaced, shape_of, table, unravel
+from tensorgraft.ir.indexing.indexer import (
+    Array,
+    Element,
+    Indexer,
+    indexes,
+    ravel,
+    replaced,
+    shape_of,
+    table,
+    unravel,
+)
 from tensorgraft.ir.indexing.movement import from_start
+from tensorgraft.ir.indexing.sorting import last_places, searched, sorted_places
 from tensorgraft.ir.operators.table import Unsupported, axis_of
 from tensorgraft.ir.terms import Combiner, Term, call, where
-from tensorgraft.shapes.dim import Dim, all_fixed, fixed, is_free, product
+from tensorgraft.shapes.dim import Dim, Dims, all_fixed, fixed, is_free, product, usual
 
 _COMBINERS: dict[str, Combiner] = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+_WORTH_SORTING = 4  # the factor by which it must save steps, for its three more launches
 
 
 @indexes("ScatterElements")
 def scatter_elements(g: Indexer, node: ir.Node) -> None:
     (x, indices, updates), axis = g.inputs(), axis_of(node, 0)
-    g.check_indices(x.shape[axis : axis + 1])
+    size, shape = x.shape[axis], _before_expanding(node, indices.shape, axis)
+    g.check_indices((size,))
+    if 0 in indices.shape:
+        g.output(x.element)
+        return
+    targets = Array(shape, indices.dtype, lambda *at: from_start(indices[at], size))
+    updated = _updated(g, x, targets, updates, axis)
+    shorter = [a for a, length in enumerate(indices.shape) if a != axis and length != x.shape[a]]
+    g.output(lambda *at: where(terms.every([at[a] < indices.shape[a] for a in shorter]), updated[at], x[at]))
 
-    def element(*at: Term) -> Term:
-        shorter = [a for a, size in enumerate(indices.shape) if a != axis and size != x.shape[a]]
-        within = [at[a] < indices.shape[a] for a in shorter]
 
-        def names_it(step: Term) -> Term:
-            place = from_start(indices[replaced(at, axis, step)], x.shape[axis])
-            return terms.every([place.equals(at[axis]), *within])
-
-        return _updated(node, x[at], indices.shape[axis], names_it, lambda i: updates[replaced(at, axis, i)])
-
-    g.output(element)
+def _before_expanding(node: ir.Node, shape: Dims, axis: int) -> Dims:
+    """The indices' shape, with 1 for each other axis along which an `Expand` only repeats them."""
+    expand = written_by(node.inputs[1], "Expand")
+    if (source := known_shape(expand.inputs[0]) if expand else None) is None:
+        return shape
+    source = (1,) * (len(shape) - len(source)) + source
+    return (*source[:axis], shape[axis], *source[axis + 1 :])
 
 
 @indexes("ScatterND")
@@ -56,13 +72,10 @@ def scatter_slices(g: Indexer, node: ir.Node) -> None:
         return where(valid, ravel(index, slices), -1).to(np.int32)
 
     if node.attributes.get_string("reduction", "none") != "none":
-        targets = g.stored((count,), target)
-        g.output(
-            lambda *at: _updated(
-                node, x[at], count, lambda i: targets[i].equals(ravel(at[:depth], slices)),
-                lambda i: updates[(i, *at[depth:])],
-            )
-        )  # fmt: skip
+        row = x.shape[depth:]
+        targets = g.stored((count,), target).reshaped((count, *[1] * len(row)))
+        updated = _updated(g, x.reshaped((product(slices), *row)), targets, updates, 0)
+        g.output(updated.reshaped(x.shape).element)
         return
     if (known := constant(node.inputs[1])) is not None and not is_free(*slices):
         shape, known = all_fixed(slices), known.reshape(-1, depth)
@@ -72,7 +85,7 @@ def scatter_slices(g: Indexer, node: ir.Node) -> None:
         inverse[tuple(known.T)] = np.arange(len(known))
         last = table(inverse)
     else:
-        last = _last_writers(g, g.stored((count,), target), product(slices)).reshaped(slices)
+        last = last_places(g, g.stored((count,), target), 0, product(slices)).reshaped(slices)
     g.output(lambda *at: where((step := last[at[:depth]]) < 0, x[at], updates[(step, *at[depth:])]))
 
 
@@ -83,7 +96,7 @@ def unpool(g: Indexer, node: ir.Node) -> None:
     if given:
         raise Unsupported("an output shape")  # runtimes disagree on what the indices then count
     shape, count = shape_of(node.outputs[0]), product(x.shape)
-    last = _last_writers(g, indices.reshaped((count,)), product(shape)).reshaped(shape)
+    last = last_places(g, indices.reshaped((count,)), 0, product(shape)).reshaped(shape)
     g.output(lambda *at: where((step := last[at]) < 0, 0, x[unravel(step, x.shape)]))
 
 
@@ -100,27 +113,60 @@ def write_to_cache(g: Indexer, node: ir.Node) -> None:
     g.output(element)
 
 
-def _last_writers(g: Indexer, targets: Array, size: Dim) -> Array:
-    """For each of `size` places, the last step whose target it is, or -1."""
+def _updated(g: Indexer, x: Array, targets: Array, updates: Array, axis: int) -> Array:
+    """`x` after the updates whose targets name its places along the axis. The targets broadcast elsewhere.
 
-    def last(place: Term) -> Term:
-        return terms.fold("Max", targets.shape, lambda step: where(targets[step].equals(place), step, -1))
+    Where many elements share a target, the search for updates is made once for all of them.
+    """
+    count, size = targets.shape[axis], x.shape[axis]
+    sharing = usual(product(n for a, n in enumerate(x.shape) if a != axis and targets.shape[a] == 1))
+    reduction = g.node.attributes.get_string("reduction", "none")
+    if reduction == "none":
+        last = last_places(g, targets, axis, size)
 
-    return g.stored((size,), last)
+        def overwritten(*at: Term) -> Term:
+            return where((step := last.broadcast(at)) < 0, x[at], updates[replaced(at, axis, step)])
+
+        return Array(x.shape, x.dtype, overwritten)
+    if (combiner := _COMBINERS.get(reduction)) is None or x.dtype == terms.BOOL:
+        raise Unsupported(f"the reduction '{reduction}' of {x.dtype}")
+    if usual(size) * sharing > _WORTH_SORTING * usual(2 * count + size):
+        combined = _combined_in_runs(g, combiner, targets, updates, axis, size)
+    else:
+        combined = _combined_by_search(combiner, targets, updates, axis)
+    return Array(x.shape, x.dtype, lambda *at: call(combiner, x[at], combined(*at)))
 
 
-def _updated(
-    node: ir.Node, old: Term, count: Dim, names_it: Callable[[Term], Term], update: Callable[[Term], Term]
-) -> Term:
-    """An element after those of `count` updates that name it."""
-    if count == 0:
-        return old
-    if (reduction := node.attributes.get_string("reduction", "none")) != "none":
-        if (combiner := _COMBINERS.get(reduction)) is None or old.dtype == terms.BOOL:
-            raise Unsupported(f"the reduction '{reduction}' of {old.dtype}")
-        nothing = terms.identity_of(combiner, old.dtype)
-        return call(
-            combiner, old, terms.fold(combiner, [count], lambda i: where(names_it(i), update(i), nothing))
+def _combined_by_search(combiner: Combiner, targets: Array, updates: Array, axis: int) -> Element:
+    nothing = terms.identity_of(combiner, updates.dtype)
+
+    def element(*at: Term) -> Term:
+        def update(step: Term) -> Term:
+            index = [*at[:axis], step, *at[axis + 1 :]]
+            return where(targets.broadcast(index).equals(at[axis]), updates[index], nothing)
+
+        return terms.fold(combiner, [targets.shape[axis]], update)
+
+    return element
+
+
+def _combined_in_runs(
+    g: Indexer, combiner: Combiner, targets: Array, updates: Array, axis: int, size: Dim
+) -> Element:
+    """Once the updates are sorted by target, each element loops over its own alone."""
+
+    def is_earlier(step: Term, *at: Term) -> Term:
+        return (targets[replaced(at, axis, step)] < at[axis]).to(np.int32)
+
+    order, starts = sorted_places(g, targets, axis), searched(g, "Add", targets, axis, size + 1, is_earlier)
+
+    def element(*at: Term) -> Term:
+        def read(array: Array, place: Term) -> Term:
+            return array.broadcast([*at[:axis], place, *at[axis + 1 :]])
+
+        first, end = read(starts, at[axis]), read(starts, at[axis] + 1)
+        return terms.fold_until(
+            combiner, end - first, targets.shape[axis], lambda step: read(updates, read(order, first + step))
         )
-    last = terms.fold("Max", [count], lambda step: where(names_it(step), step, -1))
-    return where(last < 0, old, update(last))
+
+    return element
