@@ -31,6 +31,25 @@ def random_free_model(seed, steps=10):
     return graph.b.model(*(name for name in inner if graph.random.random() < 0.2), last), graph.samples
 
 
+def random_sampling_model(seed, free):
+    """RoiAlign, DeformConv or STFT among a few other nodes, and inputs for it. Its sides may be `free`."""
+    graph = _FreeGraph(seed) if free else _Graph(seed, unsupported=False)
+    graph.b.opsets[""] = 21  # the last in which ONNX Runtime has RoiAlign
+    for _ in range(2):
+        graph.grow()
+    step = [graph.roi_align, graph.deformed, graph.spectrogram][seed % 3]
+    images = [name for name, shape in graph.shapes.items() if len(shape) == 4]
+    image = images[-1] if images else graph.b.op("ReduceMax", "x", [2], keepdims=0)
+    graph.record(image)
+    sampled = step(image, graph.shapes[image])
+    graph.shapes.clear()  # so that the later nodes follow from it
+    graph.record(sampled)
+    for _ in range(3):
+        graph.grow()
+    model = graph.b.model(*dict.fromkeys([sampled, [*graph.shapes][-1]]))
+    return model, graph.samples if free else [models.feeds(model, batch=3)]
+
+
 class _Graph:
     """Each step takes a value and its shape at batch 1, and returns a new value. All are continuous."""
 
@@ -62,7 +81,9 @@ class _Graph:
 
     def grow(self):
         x = self.pick([*self.shapes][-3:])
-        y = self.pick(self.steps(self.shapes[x]))(x, self.shapes[x])
+        self.record(self.pick(self.steps(self.shapes[x]))(x, self.shapes[x]))
+
+    def record(self, y):
         model = self.b.model(y)
         self.shapes[y] = models.run(model, models.feeds(model, batch=1))[y].shape
 
@@ -159,6 +180,29 @@ class _Graph:
         grid = self.b.op("Transpose", self.b.op("Mul", pairs, 0.3), perm=[0, 2, 3, 1])
         padding = self.pick(["zeros", "border", "reflection"])
         return self.b.op("GridSample", x, grid, padding_mode=padding, align_corners=self.pick([0, 1]))
+
+    def roi_align(self, x, shape):
+        """A box in each sample, which moves with the data."""
+        b, side = self.b, min(shape[2:])
+        means = b.op("ReduceMean", b.op("Tanh", x), [2, 3], keepdims=0)
+        shifts = b.op("Tanh", b.op("MatMul", means, self.weight(shape[1], 4)))
+        boxes = b.op("Add", b.op("Mul", shifts, side / 5), [side / 4, side / 4, side * 0.75, side * 0.75])
+        first = b.op("ReduceMax", means, [1], keepdims=0)
+        samples = b.op("CumSum", b.op("Cast", b.op("Equal", first, first), to=7), 0, exclusive=1)
+        bins = {"output_height": self.pick([1, 3]), "output_width": 2, "sampling_ratio": self.pick([1, 2])}
+        return b.op("RoiAlign", x, boxes, samples, mode=self.pick(["avg", "max"]), **bins)
+
+    def deformed(self, x, shape):
+        b, size, bounded = self.b, self.pick([1, 3]), self.b.op("Tanh", x)
+        offsets, gates = (b.op("Conv", bounded, self.weight(n * size**2, shape[1], 1, 1)) for n in (2, 1))
+        mask = [b.op("Sigmoid", gates)] * self.pick([0, 1])
+        weights = self.weight(3, shape[1], size, size), offsets, self.weight(3)
+        return b.op("DeformConv", x, *weights, *mask, pads=[size // 2] * 4)
+
+    def spectrogram(self, x, shape):
+        length, signal = min(self.pick([2, 5, 6]), math.prod(shape[1:])), self.b.op("Reshape", x, [0, -1, 1])
+        frames = self.pick([length // 2 + 1, length]), self.weight(length), length
+        return self.b.op("Add", self.b.op("STFT", signal, *frames, onesided=self.pick([0, 1])), 0.37)
 
     def given_weights(self, x, shape):
         gain = self.b.op("Sigmoid", self.b.op("ReduceMean", x, [0, 2, 3]))
@@ -271,6 +315,9 @@ class _FreeGraph(_Graph):
             self.shapes[y] = results[0].shape
         else:
             del self.b.nodes[count:]
+
+    def record(self, y):
+        self.shapes[y] = models.run(self.b.model(y), self.samples[0])[y].shape
 
     def steps(self, shape):
         images = [self.strided, self.strided, self.resize_like] if len(shape) == 4 else []

@@ -11,7 +11,8 @@ import pytest
 import tensorgraft as tg
 from tensorgraft.runtime.device import resolve
 from tests import models
-from tests.random_graphs import random_free_model, random_model
+from tests.ir import checks
+from tests.random_graphs import random_free_model, random_model, random_sampling_model
 
 SEEDS = range(int(os.environ.get("TENSORGRAFT_TEST_GRAPHS", "6")))
 # As a share of the output's size, or of 1 if cancellation has made that small.
@@ -70,6 +71,23 @@ def test_one_build_of_a_random_graph_is_right_at_random_sizes(seed, device, prec
         for inputs in samples:
             assert_close(engine, model, inputs, precision)
         assert len(engine.builds) == 1 or summary.fixed, summary
+
+
+@pytest.mark.parametrize("free", [False, True])
+@pytest.mark.parametrize("seed", range(3 * len(SEEDS)))
+def test_layers_for_sampling_in_a_random_graph_compute_what_onnx_runtime_does(seed, free):
+    model, samples = random_sampling_model(seed, free)
+    checks.whole(model, samples[-1], 2e-4)
+
+
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(len(SEEDS) // 2))
+def test_kernels_for_sampling_in_a_random_graph_compute_what_onnx_runtime_does(seed, device):
+    model, (feeds,) = random_sampling_model(seed, free=False)
+    options = {"precision": "fp16", "device": device, "target": resolve(device).target, "check": False}
+    with tg.compile(model, feeds, **options) as engine:
+        assert engine.summary().fallbacks == ()
+        assert_close(engine, model, feeds, "fp16")
 
 
 def assert_close(engine, model, inputs, precision):
