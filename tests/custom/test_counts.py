@@ -16,6 +16,7 @@ from tensorgraft.graph.specialise import specialise
 from tensorgraft.runtime import host
 from tests import models
 from tests.custom.running import DEVICES, assert_same, compiled, random_boxes
+from tests.ir.checks import outlined
 from tests.random_graphs import random_model
 
 
@@ -38,6 +39,22 @@ def scattered(b, x):
     updates = b.op("Neg", b.op("Gather", x, places))
     indices = b.op("Expand", b.op("Reshape", places, [-1, 1]), b.op("Shape", updates))
     return b.op("ScatterElements", x, indices, updates)
+
+
+def added(b, x):
+    """Rows 4 to 8 add to rows 0 to 3 again, named from the end."""
+    targets = b.op("Unsqueeze", b.op("Sub", b.op("Mod", places := rows_where(b, x), 4), 9), [1])
+    return b.op("ScatterND", x, targets, b.op("Gather", x, places), reduction="add")
+
+
+def scattered_by_coordinates(b, x):
+    places = b.op("Transpose", b.op("NonZero", b.op("Greater", x, 0.0)))
+    return b.op("ScatterND", x, b.op("Mul", places, [1, -1]), b.op("GatherND", x, places))
+
+
+def first_rows(b, x, less=0):
+    positive = b.op("Cast", b.op("Greater", b.op("Gather", x, 0, axis=1), 0.0), to=7)
+    return b.op("Slice", x, [0], b.op("Sub", b.op("Mul", b.op("ReduceSum", positive), 2), less))
 
 
 def top_two(b, x):
@@ -67,6 +84,11 @@ WHOLLY_PADDED = {
     "masked assignment": lambda b, x: b.op(
         "ScatterND", x, b.op("Unsqueeze", at := rows_where(b, x), [1]), b.op("Neg", b.op("Gather", x, at))
     ),
+    "added rows": added,
+    "scatter by coordinates": scattered_by_coordinates,
+    "mean": lambda b, x: b.op("ReduceMean", b.op("Exp", selected(b, x))),
+    "a slice that ends on the data": first_rows,
+    "one that may end before the start": lambda b, x: b.op("ReduceSum", first_rows(b, x, 11), [0]),
     "top k": top_two,
     "padding to a fixed size": padded_to_five,
     "negative indices": lambda b, x: b.op(
@@ -130,7 +152,9 @@ def test_padding_changes_no_result_of_a_random_graph(seed):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", ["selection of a selection", "concatenation", "scatter", "top k"])
+@pytest.mark.parametrize(
+    "case", ["selection of a selection", "concatenation", "scatter", "added rows", "top k"]
+)
 def test_no_node_is_left_to_the_host(case, device, tmp_path):
     model = built(WHOLLY_PADDED[case])
     compiled(model, device).save(tmp_path / "model.tge")
@@ -201,6 +225,14 @@ def test_a_branch_that_guards_against_no_boxes_is_compiled(device):
 def test_a_guard_stays_if_its_branch_needs_real_sizes():
     model = onnx.parser.parse_model(GUARDED.replace("ReduceMax", "ReduceMean"))
     assert "If" in {node.op_type for node in padded(model, {}).graph}
+
+
+@pytest.mark.parametrize("multiplies", [True, False])
+def test_a_free_batch_is_fixed_only_to_keep_a_product_off_the_host(multiplies):
+    b = models.Builder()
+    rows = selected(b, b.input("x", ("batch", 4)))
+    cut = outlined(b.model(b.gemm(rows, 4, 3) if multiplies else rows), tables()[0])
+    assert (not cut.partition.fallbacks, "x[0]" in cut.inputs.reasons_fixed()) == (multiplies, multiplies)
 
 
 def test_an_excluded_operator_stays_with_the_host():

@@ -18,7 +18,7 @@ from tensorgraft.partition.onnx import EXCLUDED, Partition
 from tensorgraft.shapes.dim import BATCH, Dim, NotFixed, Symbol, shape_at, symbols_of
 from tensorgraft.shapes.guards import fix
 
-_PRODUCTS = "Conv", "ConvTranspose", "Gemm", "MatMul"
+PRODUCTS = "Conv", "ConvTranspose", "Gemm", "MatMul"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ def with_free_sizes(
             example = {name: shape_at(shape, {}) for name, shape in inputs.shapes.items()}
             unavoidable = {str(node.name) for node in partitioned(example)[1].refusals}
         lost = [node for node in lost if node.name not in unavoidable]
-        if not any(host_is_costly or node.op_type in _PRODUCTS for node in lost):
+        if not any(host_is_costly or node.op_type in PRODUCTS for node in lost):
             return found
         cause = _first_cause(lost[0])
         why = refused.get(cause, "the shape of its output is not known")

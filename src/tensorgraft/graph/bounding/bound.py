@@ -12,10 +12,10 @@ import onnx_ir as ir
 from tensorgraft.custom import detection
 from tensorgraft.errors import ModelError
 from tensorgraft.graph import arithmetic, shape_rules, traits
-from tensorgraft.graph.bounding import sources
 from tensorgraft.graph.bounding.counts import Counts, NeedsRealSize, int64, require, shape_of
 from tensorgraft.graph.bounding.mask_pasting import pasted
 from tensorgraft.graph.bounding.rules import RULES
+from tensorgraft.graph.bounding.sources import SHORTENS, source_of
 from tensorgraft.graph.editor import Editor
 from tensorgraft.graph.inference import infer
 from tensorgraft.graph.names import same_values
@@ -27,11 +27,6 @@ from tensorgraft.graph.simplifying.folding import evaluate
 from tensorgraft.graph.traits import Trait
 from tensorgraft.shapes.dim import Expr, product, upper, usual
 
-_SOURCES = {
-    "NonZero": sources.non_zero,
-    "Compress": sources.compress,
-    "NonMaxSuppression": sources.non_max_suppression,
-}
 _KEEP_PLACES = traits.operators(Trait.RESHAPES) | {"Expand", "Slice", "Split", "Transpose"}
 _MOST_ELEMENTS = 1 << 27  # in a padded value: a table of all pairs of candidates may be vast at its bound
 _INLINED = "tensorgraft.inlined"
@@ -39,9 +34,7 @@ _INLINED = "tensorgraft.inlined"
 
 def bounded(model: ir.Model, kept: Callable[[ir.Node], bool] = lambda node: False) -> ir.Model | None:
     """A copy, or None if nothing has a bound. The `kept` nodes are given their real sizes."""
-    if model.opset_imports[""] < OLDEST or not any(
-        standard_op(n) in _SOURCES for n in model.graph.all_nodes()
-    ):
+    if model.opset_imports[""] < OLDEST or not any(map(source_of, model.graph.all_nodes())):
         return None
     branching = {str(node.name) for node in model.graph if kept(node)}
     while True:
@@ -66,7 +59,7 @@ def _inline_guards(model: ir.Model, branching: Collection[str]) -> None:
         if len(node.outputs) != 1 or _is_empty(then) == _is_empty(otherwise):
             continue
         branch, ends = (otherwise, (0, 2**62)) if _is_empty(then) else (then, (2**62, 0))
-        if not any(standard_op(inner) in _SOURCES for inner in branch):
+        if not any(map(source_of, branch)):
             continue
         for inner in branch:
             inner.meta[_INLINED] = node.name
@@ -76,7 +69,7 @@ def _inline_guards(model: ir.Model, branching: Collection[str]) -> None:
         )
         _release_bodies(node)
         editor.rewrite(node, "Slice", result, int64(0), end, int64(0))
-        node.meta[sources.SHORTENS], node.meta[_INLINED] = True, node.name
+        node.meta[SHORTENS], node.meta[_INLINED] = True, node.name
     sweep(model, specialising=True)
 
 
@@ -106,7 +99,7 @@ class _Padding:
         graph, counts = self._model.graph, self.counts
         for node in list(graph):
             counts.node = node
-            if standard_op(node) in _SOURCES or not self._affected.isdisjoint(reads(node)):
+            if source_of(node) or not self._affected.isdisjoint(reads(node)):
                 self._affected.update(node.outputs)
                 if self._is_padded(node):
                     continue
@@ -141,8 +134,8 @@ class _Padding:
         for value in reads(node):  # the inputs' own free sizes have no bound worth padding to
             terms = () if (known := held_sizes(value)) is None else known.flat
             require(all(counts.owns(size) for size in (*shape_of(value), *terms) if isinstance(size, Expr)))
-        if op in _SOURCES:
-            _SOURCES[op](counts, node)
+        if source := source_of(node):
+            source(counts, node)
             return
         if op == "Loop":
             result, sizes = pasted(self._model, counts, node)
@@ -150,7 +143,7 @@ class _Padding:
             _release_bodies(node)
             counts.give(result, sizes).dtype = ir.DataType.FLOAT
             return
-        if node.meta.get(sources.SHORTENS):
+        if node.meta.get(SHORTENS):
             self._shorten(node)
             return
         infer(self._model, node)

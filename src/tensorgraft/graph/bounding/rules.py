@@ -14,7 +14,7 @@ from tensorgraft.graph.arithmetic import sizes_in
 from tensorgraft.graph.bounding.counts import Counts, NeedsRealSize, int64, padded_axes, require, shape_of
 from tensorgraft.graph.nodes import constant, operand, written_by
 from tensorgraft.graph.traits import Trait
-from tensorgraft.shapes.dim import Dim, Expr, product, usual
+from tensorgraft.shapes.dim import Dim, Expr, maximum, product, usual
 
 Rule = Callable[[Counts, ir.Node], None]
 RULES: dict[str | None, Rule] = {}
@@ -181,30 +181,52 @@ def gather_nd(counts: Counts, node: ir.Node) -> None:
 
 @rule("ScatterElements", "ScatterND")
 def scatter_rows(counts: Counts, node: ir.Node) -> None:
-    """Whole rows alone. Each row finds out which update it takes; padding goes to a row past the last."""
+    """Whole rows alone, which replace the data's or are added to them."""
     data, indices, updates = (_input(node, index) for index in range(3))
-    (rows, *row), (count, *rest) = shape_of(data), shape_of(updates)
-    require(node.attributes.get_string("reduction", "none") == "none" and rest == row)
+    (count, *row), reduction = shape_of(updates), node.attributes.get_string("reduction", "none")
     require(not node.attributes.get_int("axis", 0) and padded_axes(indices) in ([], [0]))
+    require(reduction in ("none", "add") and data.dtype != ir.DataType.BOOL)
     if node.op_type == "ScatterElements" and (spread := written_by(indices, "Expand")):
         indices = _input(spread, 0)
-    depth = 2 if node.op_type == "ScatterND" else 1 + len(row)
-    require(shape_of(indices) == (count, *[1] * (depth - 1)))
-    require(data.dtype != ir.DataType.BOOL)
-    last, taken = usual(rows), usual(count)
-    targets = counts.add("Cast", counts.add("Reshape", indices, int64(-1)), to=ir.DataType.INT64)
+    depth = len(shape_of(data)) - len(row)
+    expected = (count, depth) if node.op_type == "ScatterND" else (count, *[1] * len(row))
+    require(shape_of(indices) == expected and list(shape_of(data)[depth:]) == row)
+    leading, shape = shape_of(data)[:depth], _usual(shape_of(data))
+    targets = counts.add("Cast", counts.add("Reshape", indices, int64(-1, depth)), to=ir.DataType.INT64)
     if indices not in counts.places:
-        wrapped = counts.add("Add", targets, counts.vector([rows]))
+        wrapped = counts.add("Add", targets, counts.vector(leading))
         targets = counts.add("Where", counts.add("Less", targets, np.int64(0)), wrapped, targets)
+    if depth > 1:
+        strides = _usual([product(leading[axis + 1 :]) for axis in range(depth)])
+        targets = counts.add("ReduceSum", counts.add("Mul", targets, strides), int64(1))
+    targets, rows = counts.add("Reshape", targets, int64(-1)), usual(product(leading))
+    flat = counts.add("Reshape", data, _usual([rows, *row]))
+    write = _replaced_rows if reduction == "none" else _added_rows
+    counts.editor.rewrite(node, "Reshape", write(counts, flat, rows, targets, updates), shape)
+
+
+def _replaced_rows(
+    counts: Counts, data: ir.Value, rows: int, targets: ir.Value, updates: ir.Value
+) -> ir.Value:
+    """Each row finds out which update it takes. Padding goes to a row past the last."""
+    count, *row = shape_of(updates)
     if isinstance(count, Expr):
-        targets = counts.add("Where", counts.exists(count), targets, np.int64(last))
-    nothing, numbers = np.full(last + 1, -1, np.int64), np.arange(taken, dtype=np.int64)
+        targets = counts.add("Where", counts.exists(count), targets, np.int64(rows))
+    nothing, numbers = np.full(rows + 1, -1, np.int64), np.arange(usual(count), dtype=np.int64)
     chosen = counts.add(
-        "Slice", counts.add("ScatterElements", nothing, targets, numbers), int64(0), int64(last)
+        "Slice", counts.add("ScatterElements", nothing, targets, numbers), int64(0), int64(rows)
     )
     hit = counts.add("Reshape", counts.add("GreaterOrEqual", chosen, np.int64(0)), int64(-1, *[1] * len(row)))
-    found = counts.add("Gather", updates, counts.add("Clip", chosen, np.int64(0), np.int64(taken - 1)))
-    counts.editor.rewrite(node, "Where", hit, found, data)
+    found = counts.add("Gather", updates, counts.add("Clip", chosen, np.int64(0), numbers[-1]))
+    return counts.add("Where", hit, found, data)
+
+
+def _added_rows(counts: Counts, data: ir.Value, rows: int, targets: ir.Value, updates: ir.Value) -> ir.Value:
+    """Padding adds zeros, evenly to all rows so that none has a long loop."""
+    if isinstance(count := shape_of(updates)[0], Expr):
+        targets = counts.add("Where", counts.exists(count), targets, np.arange(usual(count)) % rows)
+    places = counts.add("Reshape", targets, int64(-1, 1))
+    return counts.add("ScatterND", data, places, counts.filled(updates, 0, [0]), reduction="add")
 
 
 @rule("Pad")
@@ -238,9 +260,14 @@ def reduce(counts: Counts, node: ir.Node) -> None:
     given = _sizes(node, 1) if operand(node, 1) else list(node.attributes.get_ints("axes", ()))
     require(given or not node.attributes.get_int("noop_with_empty_axes", 0))
     if axes := [axis for axis in padded_axes(data) if not given or axis in given or axis - rank in given]:
-        require(kind != "Mean")
+        require(kind != "Mean" or data.dtype == ir.DataType.FLOAT)
         neutral = _extreme(data, lowest=kind == "Max") if kind in ("Max", "Min") else int(kind == "Prod")
-        node.replace_input_with(0, counts.filled(data, neutral, axes))
+        data = counts.filled(data, neutral, axes)
+        if kind == "Mean":  # of no elements it is 0, as in ONNX Runtime
+            real = product(shape_of(data)[axis] for axis in axes)
+            divisor = counts.add("Cast", counts.scalar(maximum(real, 1)), to=ir.DataType.FLOAT)
+            data = counts.add("Mul", data, counts.add("Div", np.float32(usual(real)), divisor))
+        node.replace_input_with(0, data)
 
 
 @rule("Conv", "ConvTranspose", "Gemm", "MatMul")

@@ -1,19 +1,48 @@
 """The operators that make a size from the data. Each becomes a padded result and its count."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from tensorgraft.custom import detection
+from tensorgraft.graph.arithmetic import sizes_in
 from tensorgraft.graph.bounding.counts import Counts, int64, padded_axes, require, shape_of
-from tensorgraft.graph.nodes import constant, operand, standard_op
+from tensorgraft.graph.nodes import are_constant, constant, operand, standard_op
 from tensorgraft.shapes.dim import Expr, product, usual
 
 SHORTENS = "tensorgraft.shortens"  # in the `meta` of a Slice that takes all of its input or nothing
 
 _FOUND = "tensorgraft.non_zero"
 _FLOATS = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+
+
+def source_of(node: ir.Node) -> Callable[[Counts, ir.Node], None] | None:
+    """The rewrite for a node that makes such a size."""
+    op = standard_op(node)
+    if op == "Slice":
+        return first_elements if _ends_on_data(node) else None
+    return {"NonZero": non_zero, "Compress": compress, "NonMaxSuppression": non_max_suppression}.get(op or "")
+
+
+def _ends_on_data(node: ir.Node) -> bool:
+    """Whether it is `x[:n]` along one axis, for an `n` that is computed from the data."""
+    if node.meta.get(SHORTENS) or sizes_in(operand(node, 2)) is not None or sizes_in(operand(node, 1)) != [0]:
+        return False
+    return are_constant(node.inputs[3:]) and (not operand(node, 4) or sizes_in(operand(node, 4)) == [1])
+
+
+def first_elements(counts: Counts, node: ir.Node) -> None:
+    data, (axis,) = node.inputs[0], sizes_in(operand(node, 3)) or [0]
+    shape, end = list(shape_of(data)), counts.add("Cast", node.inputs[2], to=ir.DataType.INT64)
+    size, bound = counts.vector([shape[int(axis)]]), usual(shape[int(axis)])
+    end = counts.add("Where", counts.add("Less", end, int64(0)), counts.add("Add", end, size), end)
+    require(all(map(usual, shape)))
+    shape[int(axis)] = counts.new(counts.add("Min", counts.add("Max", end, int64(0)), size), bound)
+    assert data is not None
+    node.outputs[0].type = data.type
+    counts.give(data, shape)
 
 
 def non_zero(counts: Counts, node: ir.Node) -> None:
