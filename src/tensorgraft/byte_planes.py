@@ -28,6 +28,15 @@ def join(planes: NDArray[np.uint8], dtype: DTypeLike) -> NDArray[Any]:
     return elements.view(dtype)[..., 0]
 
 
+def fold_sign(values: NDArray[np.int32]) -> NDArray[np.int32]:
+    """With the sign in bit 0, so that the high planes of small numbers are zero."""
+    return (values << 1) ^ (values >> 31)
+
+
+def unfold_sign(folded: NDArray[np.int32]) -> NDArray[np.int32]:
+    return (folded.view(np.uint32) >> 1).view(np.int32) ^ -(folded & 1)
+
+
 def compress(data: bytes | memoryview) -> bytes:
     """A zlib stream of run lengths and Huffman codes. Searching for longer repeats would find none."""
     stream = zlib.compressobj(1, strategy=zlib.Z_RLE)

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from tensorgraft import byte_planes, files, limits, sources
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.ir.tensor import Origin, Tensor
+from tensorgraft.quantize import coarse_statistics
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
@@ -94,11 +95,12 @@ class Calibration:
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
         return cls.from_bytes(files.read(path, limits.FILE), f"'{path}'")
 
-    def to_bytes(self, *, anonymous: bool = True) -> bytes:
+    def to_bytes(self, *, anonymous: bool = True, coarse: bool = False) -> bytes:
+        pack = coarse_statistics.packed if coarse else _packed
         arrays = {
             f"{field}/{origin.axis}/{origin.value}": array
             for origin, statistics in self.statistics.items()
-            for field, array in _packed(statistics.anonymous() if anonymous else statistics).items()
+            for field, array in pack(statistics.anonymous() if anonymous else statistics).items()
         }
         verdicts = {scheme: asdict(verdict) for scheme, verdict in self.verdicts.items()}
         header = json.dumps({"model": self.model, "samples": self.samples, "verdicts": verdicts}).encode()
@@ -161,6 +163,8 @@ def _packed(statistics: Statistics) -> dict[str, NDArray[Any]]:
 
 def _unpacked(arrays: dict[str, Any]) -> Statistics:
     """Format 1 has every array as it is in memory."""
+    if coarse_statistics.BULK in arrays:
+        return coarse_statistics.unpacked(arrays)
     if "counts" in arrays:
         positive, negative = byte_planes.join(arrays.pop("counts"), np.int64)
         arrays |= {"histogram": positive + negative, "signs": positive - negative}

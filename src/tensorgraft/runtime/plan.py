@@ -128,6 +128,14 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Shuffle:
+    """Weights whose bytes were reordered for one kernel. Only a file needs it, to store them once."""
+
+    order: tuple[int, ...]  # where each byte of a run of this length lies in the plain rows
+    spans: tuple[tuple[int, int], ...]  # the start and the end of each array of such runs
+
+
+@dataclass(frozen=True)
 class Plan:
     target: str  # "sm_90" and so on, or INTERPRETER
     inputs: tuple[Port, ...]  # ports are numbered from the first input to the last output
@@ -140,6 +148,7 @@ class Plan:
     work: int = 1  # how much it has to do
     largest: int = 1  # the elements of its largest buffer
     separate_samples: bool = False  # whether the batch leads its ports, and can run in slices
+    shuffles: tuple[Shuffle, ...] = ()
 
     def __post_init__(self) -> None:
         compiled(self.symbols, self.formulas)  # so that a damaged file is refused when it is opened

@@ -116,9 +116,12 @@ def test_a_malformed_manifest_is_refused(path, change):
         load(path, "cpu")
 
 
-def test_a_recompressed_file_is_refused(path):
+def test_a_recompressed_file_is_read_unless_its_growth_has_no_bound(path):
+    contents = archive.read(path)
     rewrite(path, compression=zipfile.ZIP_DEFLATED)
-    with pytest.raises(FileError, match="compressed"):
+    assert archive.read(path) == contents
+    rewrite(path, compression=zipfile.ZIP_BZIP2)
+    with pytest.raises(FileError, match="unusual compression"):
         load(path, "cpu")
 
 

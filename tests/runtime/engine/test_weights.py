@@ -70,6 +70,18 @@ def test_a_lean_file_answers_alike_and_rebuilds_nearly_as_exactly(int8, tmp_path
     assert error(models.run(variant.steps[0].onnx, {"x": X})["y"]) < 1.2 * error(int8(X))
 
 
+@pytest.mark.parametrize(("precision", "most"), [("int8", 0.42), ("fp16", 0.75)])
+def test_a_lean_file_for_a_gpu_stores_only_what_its_plan_lacks_of_the_weights(precision, most, tmp_path):
+    engine = tg.compile(MODEL, calibration=X, precision=precision, device="interpreter", check=False)
+    engine.save(path := tmp_path / "model.tge", lean=True)
+    assert path.stat().st_size < most * SIZE
+    assert error(float_answer(path)) < (0.02 if precision == "int8" else 4e-4)
+    loaded = tg.load(path, "interpreter")
+    assert loaded.builds == engine.builds
+    loaded.save(again := tmp_path / "again.tge", lean=True)
+    assert again.read_bytes() == path.read_bytes()
+
+
 def test_a_float_rebuild_from_rounded_weights_does_not_claim_to_be_exact(tmp_path):
     engine = tg.compile(MODEL, calibration=X, precision="int8", device="cpu", tolerance=0.2)
     engine.save(path := tmp_path / "model.tge", lean=True)

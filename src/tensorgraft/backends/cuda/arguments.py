@@ -5,7 +5,7 @@ as a pointer, a TMA descriptor or a scalar. Every other leaf is a compile-time c
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -39,6 +39,7 @@ class Packed:
     """A pointer to a constant array in the plan's weights."""
 
     array: NDArray[Any]
+    order: tuple[int, ...] = field(default=(), kw_only=True)  # that of its `Shuffle`, if it has one
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,17 @@ from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.errors import InputError
 from tensorgraft.ir.batch import separate_samples
-from tensorgraft.runtime.plan import MOST_ELEMENTS, Kernel, Launch, Plan, Pointer, Port, Schedule, TensorMap
+from tensorgraft.runtime.plan import (
+    MOST_ELEMENTS,
+    Kernel,
+    Launch,
+    Plan,
+    Pointer,
+    Port,
+    Schedule,
+    Shuffle,
+    TensorMap,
+)
 from tensorgraft.shapes.dim import (
     BATCH,
     Dim,
@@ -82,6 +92,7 @@ def assemble(
         separate_samples=bool(
             batch and all(quotient(program.tensors[x].shape[0], batch) for x in program.outputs)
         ),
+        shuffles=tuple(Shuffle(order, tuple(spans)) for order, spans in weights.shuffled.items()),
     )
 
 
@@ -112,6 +123,7 @@ class _Weights:
 
     def __init__(self) -> None:
         self.chunks: list[bytes | memoryview] = []  # views, as they may come to gigabytes
+        self.shuffled: dict[tuple[int, ...], list[tuple[int, int]]] = {}
         self._size = 0
         self._by_identity: dict[Packed, int] = {}
         self._by_digest: dict[bytes, int] = {}
@@ -121,6 +133,8 @@ class _Weights:
             content = packed.array.ravel().view("uint8").data
             if (digest := hashlib.sha256(content).digest()) not in self._by_digest:
                 self._by_digest[digest] = self._size
+                if packed.order:
+                    self.shuffled.setdefault(packed.order, []).append((self._size, self._size + len(content)))
                 self.chunks += content, bytes(-len(content) % CACHE_LINE)
                 self._size += round_up(len(content), CACHE_LINE)
             self._by_identity[packed] = self._by_digest[digest]

@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 
 Scales = Calibration | FixedScales
 
-_SCALE_FILES: dict[str, type[Scales]] = {"calibration": Calibration, "scales": FixedScales}
+_EXACT, _COARSE = "calibration", "calibration.coarse"
+_SCALE_FILES: dict[str, type[Scales]] = {_EXACT: Calibration, _COARSE: Calibration, "scales": FixedScales}
 NO_DATA = Check("unchecked", "no data was given to compare it with the float model")
 
 
@@ -155,9 +156,9 @@ class Recipe:
         }
         model = serialise.whole(self.model)
         files = {"recipe.json": json.dumps(decisions).encode(), "model.onnx": model.onnx, **model.weights}
-        for name, kind in _SCALE_FILES.items():
-            if isinstance(self.scales, kind):
-                files[name] = self.scales.to_bytes()
+        if self.scales is not None:
+            name = next(name for name, kind in _SCALE_FILES.items() if isinstance(self.scales, kind))
+            files[name] = self.scales.to_bytes()
         return files
 
     @classmethod
@@ -190,6 +191,14 @@ class Recipe:
         return carried_over(
             self.precisions, self.check, self.scales, backend_for(self.target), backend_for(target)
         )
+
+
+def with_coarse_calibration(files: Mapping[str, Blob]) -> dict[str, Blob]:
+    """A recipe's files, with statistics that are only as exact as a rebuild needs."""
+    kept = dict(files)
+    if _EXACT in kept:
+        kept[_COARSE] = Calibration.from_bytes(bytes(kept.pop(_EXACT))).to_bytes(coarse=True)
+    return dict(sorted(kept.items()))
 
 
 def reduced(cut: Outline, segments: Segments) -> bool:

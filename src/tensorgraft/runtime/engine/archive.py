@@ -1,10 +1,12 @@
-"""The engine file: an uncompressed zip archive, which docs/file-formats.md describes."""
+"""The engine file: a zip archive, which docs/file-formats.md describes."""
 
 import functools
 import hashlib
 import json
 import os
+import struct
 import zipfile
+import zlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,8 @@ from typing import Any
 from tensorgraft import files, limits
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.preprocessing import Preprocessing
-from tensorgraft.runtime.engine import codec, container, format_2
-from tensorgraft.runtime.engine.contents import Built, Contents, Policy, damaged
+from tensorgraft.runtime.engine import codec, container, format_2, repeats
+from tensorgraft.runtime.engine.contents import Built, Contents, Policy, damaged, plans
 from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, Variant
 from tensorgraft.summary import Summary
 
@@ -23,6 +25,9 @@ VERSION = 3
 
 _MANIFEST = "engine.json"
 _MEMBER_NAMES = {"code": "kernels/{}.cubin", "weights": "weights/{}.bin", "onnx": "host/{}.onnx"}
+_WITHOUT_REPEATS = ".once"  # ends the name of weights in the form of `repeats.py`
+# Members that are copied when they are read anyway, if they take no noticeable time to inflate.
+_DEFLATED, _MOST_DEFLATED = (_MANIFEST, ".cubin", ".onnx", _WITHOUT_REPEATS), 8 * limits.MIB
 
 
 class NeedsTensorFlowError(FileError):
@@ -32,11 +37,15 @@ class NeedsTensorFlowError(FileError):
 def write(path: str | os.PathLike[str], contents: Contents, kind: str = FORMAT) -> None:
     members = {f"recipe/{name}": data for name, data in contents.recipe_files.items()}
     names = {hashlib.sha256(data).digest(): name for name, data in members.items()}
+    owners = {id(plan.weights): plan for plan in plans(contents.built)}
 
     def store(field: str, data: Blob) -> str:
-        name = names.setdefault(hashlib.sha256(data).digest(), _MEMBER_NAMES[field].format(len(members)))
-        members.setdefault(name, data)
-        return name
+        if (digest := hashlib.sha256(data).digest()) not in names:
+            name = _MEMBER_NAMES[field].format(len(members))
+            if id(data) in owners and (shorter := repeats.without_repeats(owners[id(data)])):
+                name, data = name + _WITHOUT_REPEATS, shorter
+            names[digest], members[name] = name, data
+        return names[digest]
 
     manifest = {
         "format": kind,
@@ -59,8 +68,9 @@ def write(path: str | os.PathLike[str], contents: Contents, kind: str = FORMAT) 
     # What could not be loaded again is not written.
     limits.TEXT.require(len(members[_MANIFEST]), f"The manifest for '{path}'", FileError)
     limits.FILE.require(sum(map(len, members.values())), f"The engine for '{path}'", FileError)
+    deflated = {n for n, data in members.items() if n.endswith(_DEFLATED) and len(data) <= _MOST_DEFLATED}
     with files.replacing(path) as file:
-        container.write(file, members)
+        container.write(file, members, deflated)
 
 
 def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
@@ -72,6 +82,8 @@ def read(path: str | os.PathLike[str], kind: str = FORMAT) -> Contents:
             return _contents(path, container.Reader(file, path), kind)
         except (
             zipfile.BadZipFile,
+            zlib.error,
+            struct.error,
             CalibrationError,
             OSError,
             EOFError,
@@ -100,7 +112,12 @@ def _contents(path: object, archive: container.Reader, kind: str) -> Contents:
     if _MANIFEST not in archive.sizes:
         raise _foreign(path)
     limits.TEXT.require(archive.sizes[_MANIFEST], f"The manifest of '{path}'", FileError)
-    fetch = functools.cache(archive.read)
+
+    @functools.cache
+    def fetch(name: str) -> Blob:
+        data = archive.read(name)
+        return repeats.with_repeats(data) if name.endswith(_WITHOUT_REPEATS) else data
+
     manifest = json.loads(bytes(archive.read(_MANIFEST)))
     _check_format(path, manifest, kind)
     return Contents(

@@ -1,13 +1,14 @@
-"""Uncompressed zip archives whose members are aligned, and are used in place from a mapping of the file."""
+"""Zip archives whose uncompressed members are aligned, and are used in place from a mapping of the file."""
 
 import mmap
 import os
 import struct
 import weakref
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import BinaryIO
 
+from tensorgraft import limits
 from tensorgraft.errors import FileError
 from tensorgraft.runtime.variant import Blob
 
@@ -19,10 +20,11 @@ _PADDING_FIELD = 0xD935  # the extra field with which Android's zipalign pads
 _HEADER, _ZIP64_FIELD, _CHUNK = 30, 20, 1 << 20
 
 
-def write(file: BinaryIO, members: Mapping[str, Blob]) -> None:
+def write(file: BinaryIO, members: Mapping[str, Blob], deflated: Collection[str]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, data in members.items():
             info = zipfile.ZipInfo(name)  # undated, so that equal engines give equal files
+            info.compress_type = zipfile.ZIP_DEFLATED if name in deflated else zipfile.ZIP_STORED
             start = archive.start_dir + _HEADER + len(name.encode()) + 4 + _ZIP64_FIELD
             padding = -start % _ALIGNMENT
             info.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
@@ -37,9 +39,9 @@ class Reader:
         status = os.fstat(file.fileno())
         self._zip = zipfile.ZipFile(file)
         members = self._zip.infolist()
-        if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-            raise ValueError("its members have been compressed")
-        if sum(max(member.file_size, member.compress_size) for member in members) > status.st_size:
+        limits.require_archive(self._zip, f"'{path}'", FileError)
+        held = (m.compress_size if m.compress_type else max(m.file_size, m.compress_size) for m in members)
+        if sum(held) > status.st_size:
             raise ValueError("its members are larger than the file")
         self.sizes = {member.filename: member.file_size for member in members}
         self.mapped = MappedFile(file, path) if status.st_size >= LEAST_MAPPED else None
@@ -47,9 +49,9 @@ class Reader:
 
     def read(self, name: str) -> Blob:
         """A member whose checksum is right. Checking it touches no page of the mapping."""
-        if self.mapped is None:
-            return self._zip.read(name)
         with self._zip.open(name) as member:
+            if self.mapped is None or self._zip.getinfo(name).compress_type:
+                return member.read(self.sizes[name] + 1)  # with no size, it would inflate all that is there
             while member.read(_CHUNK):
                 pass
         header = self._zip.getinfo(name).header_offset

@@ -1,6 +1,6 @@
 """What an engine is made of, whichever device it is loaded on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -8,6 +8,7 @@ from tensorgraft.errors import FileError
 from tensorgraft.preprocessing import Preprocessing
 from tensorgraft.runtime.engine.container import MappedFile
 from tensorgraft.runtime.inputs import Shape
+from tensorgraft.runtime.plan import Plan
 from tensorgraft.runtime.variant import Blob, Spec, SpecWithConditions, Variant
 from tensorgraft.summary import Summary
 from tensorgraft.validation import require_count
@@ -39,6 +40,10 @@ class Built(NamedTuple):
     target: str
     variant: Variant
     summary: Summary
+
+
+def plans(built: Iterable[Built]) -> list[Plan]:
+    return [step for item in built for step in item.variant.steps if isinstance(step, Plan)]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine import archive, weights
 from tensorgraft.runtime.engine.contents import Built, Contents, Policy, Recipe
 from tensorgraft.runtime.engine.dispatch import Dispatcher
-from tensorgraft.runtime.engine.stored import StoredRecipe
+from tensorgraft.runtime.engine.stored import StoredRecipe, with_coarse_scales
 from tensorgraft.runtime.inputs import arguments, as_shape, check_shapes, named
 from tensorgraft.runtime.variant import Spec, Variant
 from tensorgraft.summary import Summary
@@ -161,7 +161,7 @@ class Engine(ABC):  # noqa: B024 - a framework's compiled model registers as a v
         if lean or not (self.file and sources.is_same(path, self.file)):  # else nothing of its file is lost
             sources.require_apart(path, self.made_from)
         contents = Contents(self.inputs, self.outputs, self._policy, built, recipe, self.preprocessing)
-        archive.write(path, weights.stored(contents, lean=lean))
+        archive.write(path, with_coarse_scales(weights.stored(contents, lean=lean)))
 
     def close(self) -> None:
         """Finish submitted work and free all device memory. Results stay valid."""

@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tensorgraft.runtime.engine import weights
-from tensorgraft.runtime.engine.contents import Contents, Recipe, damaged
+from tensorgraft.runtime.engine.contents import Contents, Recipe, damaged, plans
+from tensorgraft.runtime.engine.rounding import Rounder
 from tensorgraft.runtime.inputs import Shape
 from tensorgraft.runtime.variant import Blob, Variant
 from tensorgraft.summary import Summary
@@ -22,6 +23,7 @@ class StoredRecipe:
 
     def __init__(self, contents: Contents, path: object) -> None:
         self._files, self._mapped, self._path = contents.recipe_files, contents.mapped, path
+        self._plans = plans(contents.built)  # an engine never drops these builds
 
     @cached_property
     def parsed(self) -> Recipe:
@@ -29,7 +31,8 @@ class StoredRecipe:
 
         files = self.to_files()
         try:
-            return recipe.Recipe.from_files({name: bytes(blob) for name, blob in weights.unpacked(files)})
+            unpacked = weights.unpacked(files, Rounder(self._plans if weights.is_lean(files) else ()))
+            return recipe.Recipe.from_files({name: bytes(blob) for name, blob in unpacked})
         except MemoryError:
             raise
         except Exception as error:  # its parts' parsers share no narrower base
@@ -61,3 +64,12 @@ class StoredRecipe:
         """Call this before reading what is mapped from the file, the weights of its builds too."""
         if self._mapped:
             self._mapped.require_unchanged()
+
+
+def with_coarse_scales(contents: Contents) -> Contents:
+    """A recipe whose weights are rounded has no use for exact statistics."""
+    if not weights.is_lean(contents.recipe_files):
+        return contents
+    from tensorgraft.compiler.building import recipe
+
+    return replace(contents, recipe_files=recipe.with_coarse_calibration(contents.recipe_files))

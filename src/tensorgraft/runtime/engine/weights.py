@@ -7,17 +7,15 @@ be mapped. A float32 tensor that only the recipe holds is packed: exactly, or in
 import hashlib
 import io
 import math
-import struct
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensorgraft import byte_planes, limits
-from tensorgraft.runtime.engine.contents import Built, Contents
+from tensorgraft.runtime.engine import vectors
+from tensorgraft.runtime.engine.contents import Built, Contents, plans
+from tensorgraft.runtime.engine.rounding import Rounder
 from tensorgraft.runtime.variant import Blob, HostModel
 
 MODEL = "model.onnx"  # among a recipe's files
@@ -26,38 +24,37 @@ _EXACT, _ROUNDED = ".exact", ".rounded"  # endings of the names of packed tensor
 _LEAST_APART = 1 << 14  # bytes in a tensor; ONNX Runtime needs shapes and axes inside the model
 # The fewest rounding steps in one standard deviation of a weight. INT8 with a scale a row has about 32.
 _STEPS = {"int8": 40, "fp8": 40, "bf16": 2048, "fp16": 2048, "tf32": 2048}
-_SAMPLE = 1 << 16  # bytes of a plane that show whether it compresses
 
 
 def stored(contents: Contents, *, lean: bool) -> Contents:
     """The contents as they are written."""
     built = tuple(_with_weights_apart(item) for item in contents.built)
-    files = dict(unpacked(contents.recipe_files, keep_rounded=True) if lean else contents.recipe_files)
+    files = dict(unpacked(contents.recipe_files, None) if lean else contents.recipe_files)
     if len(files.get(MODEL, b"")) < _LEAST_APART and not any(name.startswith("weights/") for name in files):
         return replace(contents, built=built)
     proto, apart = _apart(files[MODEL], files)
     files |= {MODEL: proto.SerializeToString(deterministic=True), **apart}
     steps = (step for item in built for step in item.variant.steps if isinstance(step, HostModel))
     hosted = {_digest(blob) for step in steps for blob in step.weights.values()}
-    fineness = _fineness(proto, built) if lean else {}
+    fineness, rounder = _fineness(proto, built) if lean else {}, Rounder(plans(built) if lean else ())
     for tensor in proto.graph.initializer:
         name = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
         if tensor.data_type == tensor.FLOAT and name in files and _digest(files[name]) not in hosted:
             values = np.frombuffer(files.pop(name), np.float32).reshape(tuple(tensor.dims))
             if tensor.name in fineness and values.ndim > 1 and np.isfinite(values).all():
-                files[name + _ROUNDED] = _round(values.reshape(len(values), -1), fineness[tensor.name])
+                files[name + _ROUNDED] = rounder.round(values, fineness[tensor.name])
             else:
-                files[name + _EXACT] = _pack(values.ravel())
+                files[name + _EXACT] = vectors.pack(values.ravel())
     return replace(contents, built=built, recipe_files=dict(sorted(files.items())))
 
 
-def unpacked(files: Mapping[str, Blob], *, keep_rounded: bool = False) -> Iterator[tuple[str, Blob]]:
-    """A recipe's files as it wrote them, apart from any rounding."""
+def unpacked(files: Mapping[str, Blob], rounder: Rounder | None) -> Iterator[tuple[str, Blob]]:
+    """A recipe's files as it wrote them, apart from any rounding, which takes a `rounder` to restore."""
     for name, data in files.items():
         if name.endswith(_EXACT):
-            yield name.removesuffix(_EXACT), _unpack(io.BytesIO(data), np.float32).tobytes()
-        elif name.endswith(_ROUNDED) and not keep_rounded:
-            yield name.removesuffix(_ROUNDED), _restore(io.BytesIO(data)).tobytes()
+            yield name.removesuffix(_EXACT), vectors.unpack(io.BytesIO(data), np.float32).tobytes()
+        elif name.endswith(_ROUNDED) and rounder:
+            yield name.removesuffix(_ROUNDED), rounder.restore(data).tobytes()
         else:
             yield name, data
 
@@ -117,53 +114,6 @@ def _fineness(proto: Any, built: Sequence[Built]) -> dict[str, float]:
         name: max(filter(None, steps[name])) * math.sqrt(max(typical / size, 1))
         for name, size in sizes.items()
     }
-
-
-def _round(matrix: NDArray[np.float32], fineness: float) -> bytes:
-    """Steps follow the size of each row and of each column, since activation scales fold into either."""
-
-    def sizes(values: NDArray[Any], axis: int) -> NDArray[np.float32]:
-        found = np.sqrt(np.square(values, dtype=np.float64).mean(axis, keepdims=True)).astype(np.float32)
-        return np.where(found > 1e-30, found, np.float32(1))
-
-    rows = sizes(matrix, 1)
-    columns = sizes(matrix / rows, 0) / np.float32(fineness)
-    whole = np.rint(matrix / rows / columns).astype(np.int32).ravel()
-    return b"".join(
-        map(_pack, (rows.ravel(), columns.ravel(), (whole << 1) ^ (whole >> 31)))
-    )  # sign in bit 0
-
-
-def _restore(stream: io.BytesIO) -> NDArray[np.float32]:
-    rows, columns, folded = (_unpack(stream, dtype) for dtype in (np.float32, np.float32, np.int32))
-    whole = ((folded >> 1) ^ -(folded & 1)).reshape(len(rows), len(columns))
-    return np.asarray(whole.astype(np.float32) * columns * rows[:, None])
-
-
-def _pack(vector: NDArray[Any]) -> bytes:
-    """The numbers of elements and of byte planes; then for each plane its size and its bytes.
-
-    A plane is a zlib stream if that is shorter than the number of elements.
-    """
-    planes = byte_planes.split(vector)
-    parts: list[Blob] = [struct.pack("<QB", len(vector), len(planes))]
-    for plane in planes:
-        sample = plane[:_SAMPLE].data
-        shrinks = len(byte_planes.compress(sample)) < 0.99 * len(sample)
-        data = min(plane.tobytes(), byte_planes.compress(plane.data), key=len) if shrinks else plane.tobytes()
-        parts += struct.pack("<Q", len(data)), data
-    return b"".join(parts)
-
-
-def _unpack(stream: io.BytesIO, dtype: type[np.generic]) -> NDArray[Any]:
-    size, count = struct.unpack("<QB", stream.read(9))
-    limits.require_tensor((size,), 4, "A packed tensor")
-    planes = []
-    for _ in range(count):
-        data = stream.read(*struct.unpack("<Q", stream.read(8)))
-        plane = data if len(data) == size else zlib.decompressobj().decompress(data, size)
-        planes.append(np.frombuffer(plane, np.uint8).reshape(size))
-    return byte_planes.join(np.stack(planes), dtype)
 
 
 def _digest(data: Blob) -> bytes:

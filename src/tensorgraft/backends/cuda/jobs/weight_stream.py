@@ -1,11 +1,13 @@
 """Packing weights and epilogue vectors as a `WeightStream`, in the channel order of `kernels.fragments`."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft import byte_planes
 from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.arguments import Filter, Output, Packed, TmaMatrix, WeightStream
 
@@ -18,7 +20,10 @@ _SPARE_VECTORS = 2  # for a tile that reaches past the last channel
 
 def blocks(packed: Filter) -> NDArray[Any]:
     """The weights as 64x64 blocks, indexed by N and then by K."""
-    weight = packed.pointer.array
+    return _blocks(packed.pointer.array)
+
+
+def _blocks(weight: NDArray[Any]) -> NDArray[Any]:
     padded = np.pad(weight, [(0, -size % EDGE) for size in weight.shape])
     split = padded.reshape(-1, 4, 8, 2, padded.shape[1] // EDGE, 4, 4, 4)
     return split.transpose(0, 4, 2, 1, 3, 6, 5, 7).reshape(len(split), -1, EDGE, EDGE)
@@ -48,8 +53,16 @@ class StreamPacker:
         # That is the layout wanted in shared memory. TMA swizzles as it copies, so undo that beforehand.
         rows = _swizzled(np.concatenate([vectors.view(np.int8), weights], axis=None), _ROW_BYTES)
         tile = BLOCK_BYTES // _ROW_BYTES, _ROW_BYTES
-        matrix = TmaMatrix(Packed(rows), len(rows), _ROW_BYTES, _ROW_BYTES, tile)
+        matrix = TmaMatrix(Packed(rows, order=_block_order()), len(rows), _ROW_BYTES, _ROW_BYTES, tile)
         return WeightStream(matrix, count // _VECTORS_A_BLOCK, *steps.shape[:2])
+
+
+@functools.cache
+def _block_order() -> tuple[int, ...]:
+    """Where each byte of a block in a stream lies in the block's plain rows."""
+    places = _blocks(np.arange(BLOCK_BYTES).reshape(EDGE, EDGE)).ravel()
+    planes = [_swizzled(_swizzled(plane, EDGE), _ROW_BYTES) for plane in byte_planes.split(places)]
+    return tuple(byte_planes.join(np.stack(planes).view(np.uint8), np.int64).ravel().tolist())
 
 
 def _swizzled(data: NDArray[Any], row_bytes: int) -> NDArray[Any]:

@@ -101,4 +101,6 @@ def for_lines(packed: Filter, line: int, taps: int = 1, span: int | None = None)
     rows = _pad_last(rows[:, : taps * packed.span].reshape(len(rows), taps, -1), span).reshape(len(rows), -1)
     word = 4 // rows.itemsize
     reordered = rows.reshape(len(rows), -1, 4, line // (4 * word), word).swapaxes(2, 3).reshape(rows.shape)
-    return packed._replace(pointer=Packed(reordered), pitch=taps * span, span=span)
+    order = np.arange(line * rows.itemsize).reshape(4, -1, 4).swapaxes(0, 1)
+    pointer = Packed(reordered, order=tuple(order.ravel().tolist()))
+    return packed._replace(pointer=pointer, pitch=taps * span, span=span)
