@@ -52,3 +52,16 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def error(actual, expected):
     return float((actual - expected).float().norm() / expected.float().norm())
+
+
+class Cached(nn.Module):
+    """Makes a table at its first call, from a tensor that is no buffer, as a detector makes its anchors."""
+
+    def __init__(self):
+        super().__init__()
+        self.steps, self.table = torch.tensor([2.0, 3.0]), None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = x.new_full(x.shape[-1:], self.steps[1], dtype=x.dtype)
+        return x * self.table

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
-from tests.integrations.pytorch.modules import Net, assert_close, error, images, mirror, nn, torch
+from tests.integrations.pytorch.modules import Cached, Net, assert_close, error, images, mirror, nn, torch
 
 
 def compiled(model, example, **options):
@@ -269,3 +269,13 @@ def test_a_length_that_the_module_branches_on_is_fixed(special):
     engine = tg.compile(Words(special).eval(), torch.randint(9, (1, 6)), device="cpu")
     assert engine.inputs[0].shape[1] == 6
     assert "at size 1" in engine.summary().fixed["ids[1]"]
+
+
+def test_a_tensor_with_no_values_is_named_if_the_model_reads_it():
+    model, x = Net(Cached()), images(2)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):  # as torch.onnx.export leaves them
+        model.middle.steps = torch.ones(2)
+    with pytest.raises(tg.ModelError, match=r"'middle\.steps' has a shape but no values.*deepcopy"):
+        tg.compile(model, x)
+    model.middle.table = torch.tensor(3.0)
+    assert_close(tg.compile(model, x)(x), model(x))

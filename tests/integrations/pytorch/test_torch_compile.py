@@ -1,12 +1,13 @@
 """The backend of `torch.compile`."""
 
+import copy
 import gc
 import weakref
 
 import pytest
 
 import tensorgraft as tg
-from tests.integrations.pytorch.modules import Net, assert_close, error, images, mirror, nn, torch
+from tests.integrations.pytorch.modules import Cached, Net, assert_close, error, images, mirror, nn, torch
 
 
 @pytest.fixture(autouse=True)
@@ -181,4 +182,12 @@ def test_the_exporters_names_do_not_clash_with_those_of_the_graph(monkeypatch):
     monkeypatch.setattr(torch.onnx, "export", export)
     model, x = Net(), images(2)
     assert_close(compiled(model)(x), model(x))
+    assert segments() == [1]
+
+
+def test_a_table_filled_from_an_attribute_breaks_no_graph_and_needs_no_data():
+    model, x = nn.Sequential(Net(), Cached(), nn.Linear(4, 4)).eval(), images(32)
+    expected = copy.deepcopy(model)(x)
+    fast = compiled(model, precision="int8", calibration=x, check=False)
+    assert error(fast(x), expected) < 0.05
     assert segments() == [1]

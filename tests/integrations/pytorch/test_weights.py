@@ -139,3 +139,39 @@ def test_a_state_dict_stays_tied_to_mapped_weights(tmp_path):
     state["head.weight"].data.zero_()
     assert not model.head.weight.any()
     assert not watching.unchanged(tensors(model))
+
+
+def test_a_lazily_negated_weight_is_watched():
+    model, values = Net(), torch.full((4, 8), 1j)
+    model.head.weight = nn.Parameter(values.conj().imag)
+    watching = watch(model)
+    assert watching.unchanged(tensors(model))
+    values.mul_(2)
+    assert not watching.unchanged(tensors(model))
+
+
+@pytest.mark.parametrize("private_names", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.head, "scale", 2),
+        lambda model: setattr(model.first, "stride", (2, 2)),
+        lambda model: model.head.register_forward_hook(print),
+        lambda model: model.head.table.update(a=2),
+        lambda model: model.head.flags.append(True),
+    ],
+)
+def test_a_changed_attribute_is_seen_after_calls_that_saw_none(change, private_names, monkeypatch):
+    from tensorgraft.integrations.pytorch import internals
+    from tensorgraft.integrations.pytorch.modules.structure import AttributeGuard
+
+    if not private_names:
+        monkeypatch.setattr(internals, "dict_version", None)
+    model = Net()
+    model.head.table, model.head.flags = {"a": 1}, [False]
+    guard = AttributeGuard(model)
+    assert guard.unchanged() and guard.unchanged()
+    model.train().eval()
+    assert guard.unchanged()
+    change(model)
+    assert not guard.unchanged() and not guard.unchanged()

@@ -56,7 +56,10 @@ lazy_clone = _optional("torch:_lazy_clone")
 _storage_use_count = _optional("torch._C:_storage_Use_Count")
 # Without these, a call spends longer in Python.
 TensorGuards = _optional("torch._C._dynamo.guards:TensorGuards")
+dict_version = _optional("torch._C._dynamo.guards:dict_version")  # Dynamo's own guards rely on it
 _sources = _optional("torch._dynamo.source")
+# Without this, Dynamo breaks some graphs.
+TensorVariable = _optional("torch._dynamo.variables.tensor:TensorVariable")
 
 
 def operators(*names: str) -> tuple[Any, ...]:

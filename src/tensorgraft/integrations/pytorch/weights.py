@@ -202,7 +202,7 @@ def _layout(tensor: torch.Tensor) -> object:
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """As integers, so that NaN equals itself."""
-    return tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+    return tensor.detach().resolve_conj().resolve_neg().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
 def digest(tensor: torch.Tensor) -> object:

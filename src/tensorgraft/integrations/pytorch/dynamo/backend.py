@@ -19,6 +19,7 @@ from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.hosted import failed_region
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError, FileError, InputError, TensorgraftError
+from tensorgraft.integrations.pytorch.dynamo.breaks import trace_tensor_fill_values
 from tensorgraft.integrations.pytorch.dynamo.graph import NEEDS_GRADIENTS, DynamoGraph
 from tensorgraft.integrations.pytorch.exporting.regions import PartitionedTrace
 from tensorgraft.integrations.pytorch.graft import GraftedTrace
@@ -39,6 +40,8 @@ _PLAIN = (type(None), bool, str, os.PathLike)
 _REMAINDERS: Mapping[str, Compiler] = {"inductor": inductor, "eager": eager}
 _programs: weakref.WeakValueDictionary[int, GraftedTrace] = weakref.WeakValueDictionary()
 
+trace_tensor_fill_values()  # `torch.compile` imports this module before it traces
+
 
 def backend(
     graph: fx.GraphModule,
@@ -52,7 +55,7 @@ def backend(
     `mode` has no effect: engines are always tuned, and replayed as CUDA graphs.
     """
     settings = _Settings.of(options or {})
-    capture = DynamoGraph(graph, example_inputs)
+    capture = DynamoGraph(graph, example_inputs, keep_attributes=bool(settings.data))
     if reason := capture.refusal():
         _leave(reason)
         return settings.remainder(graph)
@@ -106,11 +109,14 @@ class _Settings:
         asked = self.placing.get("device", "auto")
         return Placement(**{**self.placing, "device": str(device) if asked == "auto" else asked})
 
+    @property
+    def data(self) -> list[Any]:
+        given = self.request.calibration, self.request.check
+        return [data for data in given if data is not None and not isinstance(data, bool)]
+
     def require_data_to_reach(self, capture: DynamoGraph) -> None:
         advice = "Or pass the option live_calibration=128 in its place, and call the model on real data."
-        for data in (self.request.calibration, self.request.check):
-            if data is None or isinstance(data, bool):
-                continue
+        for data in self.data:
             if not capture.is_outermost:
                 raise CalibrationError(
                     f"The data cannot reach the graphs after a graph break. Mend the break. {advice}"

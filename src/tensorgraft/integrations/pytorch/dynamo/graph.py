@@ -24,9 +24,13 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 class DynamoGraph:
-    """Made during the backend call. `given` always means the arguments that Dynamo passes at run time."""
+    """Made during the backend call. `given` always means the arguments that Dynamo passes at run time.
 
-    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any]) -> None:
+    A tensor that is a plain attribute of a module may be state, so it is an input. With `keep_attributes` it
+    is a weight, since the user's data has no values for it.
+    """
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], *, keep_attributes: bool) -> None:
         self.eager = graph
         nodes = graph.graph.find_nodes(op="placeholder")
         traced = [node.meta.get("example_value") for node in nodes]
@@ -34,6 +38,8 @@ class DynamoGraph:
         self._boxed = [i for i in tensors if _is_boxed_number(nodes[i], examples[i])]
         self._tensors = [i for i in tensors if i not in self._boxed]
         weights = [i for i in self._tensors if _is_weight(nodes[i], examples[i])]
+        if keep_attributes:
+            weights += [i for i in self._tensors if i not in weights and _is_attribute(nodes[i])]
         self._inputs = {i: _name(nodes[i]) for i in self._tensors if i not in weights}
 
         self.arguments = tuple if len(self._tensors) == len(nodes) else getter(self._tensors)
@@ -118,6 +124,10 @@ def _is_boxed_number(node: fx.Node, example: torch.Tensor) -> bool:
 def _is_weight(node: fx.Node, example: torch.Tensor) -> bool:
     """A wrong guess costs only time: inputs are never folded into an engine, and weights are guarded."""
     return isinstance(example, torch.nn.Parameter) or "_buffers_" in str(node.target)
+
+
+def _is_attribute(node: fx.Node) -> bool:
+    return str(node.target).startswith("L_self_") or "_modules_" in str(node.target)
 
 
 def _name(node: fx.Node) -> str:

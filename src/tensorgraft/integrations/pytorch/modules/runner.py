@@ -14,6 +14,7 @@ from tensorgraft.integrations.pytorch.modules.arrangements import Arrangements
 from tensorgraft.integrations.pytorch.modules.structure import StructureGuard
 from tensorgraft.integrations.pytorch.tracing.calls import Arguments
 from tensorgraft.integrations.pytorch.tracing.nesting import Path, flatten
+from tensorgraft.integrations.pytorch.tracing.trace import has_no_values
 from tensorgraft.runtime import foreign
 from tensorgraft.runtime.conditions import Conditions
 from tensorgraft.runtime.device import resolve
@@ -132,9 +133,7 @@ class Runner:
 def _is_traced(given: Arguments) -> bool:
     leaves: dict[Path, Any] = {}
     flatten(given, (), leaves)
-    return any(
-        isinstance(t, torch.Tensor) and t.untyped_storage().device.type == "meta" for t in leaves.values()
-    )
+    return any(isinstance(t, torch.Tensor) and has_no_values(t) for t in leaves.values())
 
 
 def _tensor(array: Any, spec: Spec) -> torch.Tensor:

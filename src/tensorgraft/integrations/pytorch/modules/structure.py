@@ -1,6 +1,6 @@
 """Detecting changes to a module other than to the values of its weights."""
 
-import itertools
+import gc
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -18,20 +18,23 @@ class StructureGuard:
 
     def __init__(self, model: torch.nn.Module) -> None:
         modules = list(model.modules())
-        self._views = [
-            table.values()
+        self._tables = [
+            table
             for module in modules
             for table in internals.registries(module).values()
             if isinstance(table, dict) and (table or isinstance(module, _CONTAINERS))
         ]
         self._attributes = [vars(module) for module in modules if "training" in vars(module)]
-        self._items = list(self._now())
+        self._items, self._modes = self._now()
 
     def unchanged(self) -> bool:
-        return all(map(operator.is_, self._now(), self._items))
+        items, modes = self._now()
+        same_number = len(items) == len(self._items)
+        return modes == self._modes and same_number and all(map(operator.is_, items, self._items))
 
-    def _now(self) -> Iterator[object]:
-        return itertools.chain(*self._views, map(operator.itemgetter("training"), self._attributes))
+    def _now(self) -> tuple[list[object], list[bool]]:
+        """A dict's referents are its values, and nothing else lists those of many dicts in one call."""
+        return gc.get_referents(*self._tables), list(map(operator.itemgetter("training"), self._attributes))
 
 
 class AttributeGuard:
@@ -44,9 +47,22 @@ class AttributeGuard:
         watched = {id(table): (label, table) for label, table in _tables(model)}
         self._labels, self._tables = map(list, zip(*watched.values(), strict=True))
         self._copies = [table.copy() for table in self._tables]
+        # Nearly all are empty tables of hooks, or plain dicts. Both are checked without reading their items.
+        self._empty = [table for table in self._tables if not table]
+        self._dicts = [table for table in self._tables if table and type(table) is dict]
+        self._versions: list[int] | None = None
+        self._others = [table for table in self._tables if table and type(table) is not dict]
+        self._other_copies = [table.copy() for table in self._others]
 
     def unchanged(self) -> bool:
-        return _equal(self._tables, self._copies)
+        if any(self._empty) or not _equal(self._others, self._other_copies):
+            return False
+        # Each write gives a dict a new version. They are read first, in case another thread is writing.
+        versions = internals.dict_version and list(map(internals.dict_version, self._dicts))
+        if (versions is None or versions != self._versions) and not _equal(self._tables, self._copies):
+            return False
+        self._versions = versions
+        return True
 
     def changed(self) -> list[str]:
         """The names of what has changed, for a message."""

@@ -95,6 +95,13 @@ def trace(module: FlatModule, inputs: Sequence[torch.Tensor], free: Sequence[Col
     held = [stored[spec.target] for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT]
     if not all(isinstance(tensor, torch.Tensor) for tensor in held):
         raise ModelError("The model holds TorchScript objects, which cannot be compiled.")
+    for spec, node, tensor in zip(signature.input_specs, arguments, held, strict=False):
+        if node.users and has_no_values(tensor):
+            raise ModelError(
+                f"The model's tensor '{str(spec.target).removeprefix('model.')}' has a shape but no values. "
+                "Its weights were never loaded, or an earlier export left a fake tensor where it caches one. "
+                "Load the model again, and export only a copy.deepcopy of it."
+            )
     by_name = {s.target or s.arg.name: node for s, node in zip(signature.input_specs, arguments, strict=True)}
     results = list(zip(signature.output_specs, graph.output_node().args[0], strict=True))
     changes = {by_name[spec.target]: node for spec, node in results if spec.kind != OutputKind.USER_OUTPUT}
@@ -173,6 +180,11 @@ def tensor_places(items: Sequence[Any]) -> list[int]:
 def value(node: Any) -> Any:
     """A node's traced value: a fake tensor, a symbolic size, or a sequence of those."""
     return node.meta.get("val") if isinstance(node, fx.Node) else None
+
+
+def has_no_values(tensor: torch.Tensor) -> bool:
+    """Whether it is a fake tensor, or on the meta device."""
+    return tensor.layout == torch.strided and tensor.untyped_storage().device.type == "meta"
 
 
 def share_memory(first: Any, second: Any) -> bool:
