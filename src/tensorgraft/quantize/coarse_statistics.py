@@ -81,7 +81,7 @@ def _packed_covariance(covariance: Reals) -> dict[str, NDArray[Any]]:
     deviation = np.sqrt(covariance.diagonal().clip(0))
     inverse = np.divide(1, deviation, out=np.zeros_like(deviation), where=deviation > 0)
     values, vectors = np.linalg.eigh((covariance * inverse * inverse[:, None]).clip(-1, 1))
-    factor = np.linalg.qr((vectors * np.sqrt(values.clip(0))).T, "r")  # Cholesky's fails if it is singular
+    _, factor = np.linalg.qr((vectors * np.sqrt(values.clip(0))).T)  # Cholesky would fail on a singular one
     steps = np.rint(_STEPS * factor[np.triu_indices(len(factor))])
     return {
         "deviation": deviation.astype(np.float32),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
-from tests.integrations.tensorflow.graphs import Sandwich, noise, resnet, tf, without_onnx_form
+from tests.integrations.tensorflow.graphs import Sandwich, keras, layers, noise, resnet, tf, without_onnx_form
 
 X = noise(64, 6, 6, 4)
 
@@ -38,3 +38,17 @@ def test_a_loaded_engine_takes_a_keras_model_that_was_built_anew(tmp_path):
     engine = tg.load(tmp_path / "model.tge")
     engine.refit(tuned)
     assert error(engine(images), tuned(images)) < 1e-4
+
+
+def test_a_model_that_tensorflow_partly_runs_must_keep_its_names():
+    def network():
+        convolutions = [layers.Conv2D(4, 1, activation="relu") for _ in range(2)]
+        return keras.Sequential([keras.Input(X.shape[1:]), *convolutions, layers.Lambda(without_onnx_form)])
+
+    first, tuned = network(), network()
+    engine = tg.compile(first, precision="fp32")
+    with pytest.raises(tg.ModelError, match=r"same names.*set_weights"):
+        engine.refit(tuned)
+    first.set_weights(tuned.get_weights())
+    engine.refit(first)
+    assert error(engine(X), tuned(X)) < 1e-4

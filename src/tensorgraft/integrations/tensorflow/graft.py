@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.grafted import GraftedModel, graft
-from tensorgraft.compiler.hosted import Region
-from tensorgraft.compiler.request import Request
+from tensorgraft.compiler.hosted import Region, skeleton
+from tensorgraft.compiler.request import Refit, Request
 from tensorgraft.errors import InputError, ModelError
 from tensorgraft.frontends.tensorflow.quiet import problem, tf
+from tensorgraft.graph.matching import adopt_names
 from tensorgraft.integrations.tensorflow.reference import reference
 from tensorgraft.integrations.tensorflow.regions import PartitionedGraph
 from tensorgraft.integrations.tensorflow.stages import Stage, Staged
@@ -64,6 +65,8 @@ class GraftedGraph(GraftedModel):
 
     def __init__(self, partitioned: PartitionedGraph, request: Request, placement: Placement) -> None:
         hosted = HostedGraph(partitioned)
+        if isinstance(request, Refit):
+            _require_same_names(hosted, request)
         self.staged, self.device = hosted.staged, placement.place
         self.grafted = graft(hosted, request, placement)
 
@@ -84,6 +87,20 @@ class GraftedGraph(GraftedModel):
     @property
     def regions(self) -> list[Region]:
         return [engine.run for engine in self.grafted.engines]
+
+
+def _require_same_names(hosted: HostedGraph, request: Refit) -> None:
+    """A refit gives the regions' tensors their earlier names, which TensorFlow's stages would not know."""
+    model = skeleton(hosted)
+    ports = [*model.graph.inputs, *(value for region in hosted.cut.models for value in region.graph.outputs)]
+    names = [value.name for value in ports]
+    adopt_names(model, request.previous.model)
+    for name, value in zip(names, ports, strict=True):
+        if name != value.name:
+            raise ModelError(
+                f"TensorFlow runs part of this model, so a refit needs the same names: '{name}' was "
+                f"'{value.name}'. Give the first model the new weights, as with set_weights, and pass that."
+            )
 
 
 def _array(tensor: Any) -> Any:

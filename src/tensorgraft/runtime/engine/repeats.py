@@ -36,7 +36,8 @@ def without_repeats(plan: Plan) -> bytes | None:
         return None
     chunks = unshuffled(plan).view(_CHUNK)
     halves, places = chunks.view(np.uint64).reshape(-1, 2), np.arange(len(chunks))
-    _, firsts, kinds = np.unique(halves @ np.uint64([0x9E3779B97F4A7C15, 1]), True, True)
+    hashes = halves[:, 0] * np.uint64(0x9E3779B97F4A7C15) + halves[:, 1]
+    _, firsts, kinds = np.unique(hashes, return_index=True, return_inverse=True)
     first = np.where((halves == halves[firsts[kinds]]).all(axis=1), firsts[kinds], places)  # hashes collide
     distinct = first == places
     numbers = (np.cumsum(distinct) - 1)[first].reshape(-1, _LAG)

@@ -64,7 +64,7 @@ class _PlanWeights:
         starts = copy.start + rows % _TILE * copy.row_stride + rows // _TILE * copy.tile_down
         places = starts[:, None] + np.arange(-(-width // _TILE)) * copy.tile_across
         runs = self.runs(copy.itemsize)
-        found = runs[places.clip(0, len(runs) - 1)].reshape(len(rows), -1)[:, :width]
+        found: NDArray[Any] = runs[places.clip(0, len(runs) - 1)].reshape(len(rows), -1)[:, :width]
         return np.nan_to_num(found.astype(np.float32), copy=False, posinf=0, neginf=0)
 
 
@@ -100,7 +100,7 @@ class Rounder:
         whole = vectors.unpack(stream, np.int32).reshape(len(rows), len(columns))
         if copy:
             whole += _predicted(self._read(copy, whole.shape), *factors)
-        matrix = whole.astype(np.float32) * columns * rows[:, None]
+        matrix: Floats = whole.astype(np.float32) * columns * rows[:, None]
         matrix = matrix.T if copy and copy.transposed else matrix
         return np.moveaxis(matrix.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
 
@@ -168,4 +168,5 @@ def _fit(held: Floats, wanted: Floats) -> tuple[Floats, Floats]:
 
 def _predicted(held: Floats, rows: Floats, columns: Floats) -> NDArray[np.int32]:
     """Each operation is exact or rounded by IEEE 754, so every machine gets the same numbers."""
-    return np.rint(np.nan_to_num(held * rows[:, None] * columns).clip(-(2**29), 2**29)).astype(np.int32)
+    scaled = np.nan_to_num(held * rows[:, None] * columns).clip(-(2**29), 2**29)
+    return np.asarray(np.rint(scaled), np.int32)
