@@ -89,3 +89,10 @@ def test_rows_that_are_mixed_or_counted_keep_their_selection(function):
 
 def numbered(b, rows):
     return b.op("Unsqueeze", b.op("Range", 0, b.op("Squeeze", b.op("Shape", rows, end=1)), 1), [1])
+
+
+def test_shape_arithmetic_alone_leaves_no_small_branch_to_the_host():
+    b, x = checks.started(("batch", "tokens"))
+    counts = b.op("Cast", numbered(b, x), to=1)
+    model = b.model(b.op("Tanh", b.op("Add", x, counts)), b.op("Neg", b.input("y", ("batch", 3))))
+    checks.whole(model, models.feeds(model))

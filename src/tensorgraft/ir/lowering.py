@@ -38,7 +38,9 @@ from tensorgraft.ir.operators.table import LOWERINGS, Unsupported, dims, is_cons
 from tensorgraft.ir.program import Program
 from tensorgraft.shapes.dim import NotFixed, Symbol, symbols_of
 
-__all__ = ["GENERAL", "LOWERINGS", "activations", "lower", "refusal", "sizes_to_fix"]
+__all__ = ["GENERAL", "LOWERINGS", "SERVES_THE_HOST", "activations", "lower", "refusal", "sizes_to_fix"]
+
+SERVES_THE_HOST = "it computes with shapes for another node of the host"
 
 _TYPES = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.BOOL, *integers.TYPES
 
@@ -121,9 +123,13 @@ def activations(node: ir.Node) -> list[ir.Value]:
 def refusal(node: ir.Node) -> str | None:
     """Why the node must stay with the host, or None if it can be lowered."""
     if not _is_in_a_table(node):
-        return "unsupported operator"
+        return (
+            "the host draws random numbers"
+            if traits.has(node, traits.Trait.RANDOM)
+            else "unsupported operator"
+        )
     if _serves_the_host(node.outputs[0]):
-        return "it computes with shapes for another node of the host"
+        return SERVES_THE_HOST
     try:
         _lower_alone(node)
     except (Unsupported, NotFixed) as reason:

@@ -14,7 +14,8 @@ from tensorgraft.graph.nodes import reads, standard_op, writes
 from tensorgraft.graph.opset import OLDEST
 from tensorgraft.graph.serialise import extract
 from tensorgraft.graph.shapes import known_shape
-from tensorgraft.ir.lowering import activations, refusal
+from tensorgraft.ir.indexing.indexer import known_sizes
+from tensorgraft.ir.lowering import SERVES_THE_HOST, activations, refusal
 from tensorgraft.partition.segmenter import Stage, Vertex, segment
 from tensorgraft.runtime import host
 from tensorgraft.runtime.variant import Crop, HostModel, ReadBack
@@ -56,14 +57,19 @@ def partition(
     reasons = exclusions(model, exclude_ops, exclude_nodes)
     operands = [[value for value in reads(node) if not value.is_initializer()] for node in nodes]
     writer = {value: index for index, node in enumerate(nodes) for value in node.outputs}
-    dag = []
-    for node, values in zip(nodes, operands, strict=True):
+    for node in nodes:
         if node not in reasons and (reason := declines(node) or _refusal(model, node)):
             reasons[node] = reason
-        sources = [writer[value] for value in values if value in writer]
-        dag.append(
-            Vertex(sources, None if node in reasons else True, int(standard_op(node) not in _WEIGHTLESS))
+    # Shape arithmetic that no node of the host reads is dropped, so it must not split or shrink a segment.
+    idle = all(why == SERVES_THE_HOST and _is_dropped(node) for node, why in reasons.items())
+    dag = [
+        Vertex(
+            [writer[value] for value in values if value in writer],
+            True if idle or node not in reasons else None,
+            int(node not in reasons and standard_op(node) not in _WEIGHTLESS),
         )
+        for node, values in zip(nodes, operands, strict=True)
+    ]
     stages = segment(dag, min_segment_size)
     small = too_small(min_segment_size)
     parts = _parts(model, nodes, operands, stages)
@@ -71,6 +77,10 @@ def partition(
     left = (node for node in nodes if node in hosted and READ_BACK not in node.meta)
     fallbacks = tuple(Fallback(node.name or "", node.op_type, reasons.get(node, small)) for node in left)
     return Partition(parts, fallbacks, {node: why for node, why in reasons.items() if node in hosted})
+
+
+def _is_dropped(node: ir.Node) -> bool:
+    return READ_BACK not in node.meta and known_sizes(node.outputs[0]) is not None
 
 
 def too_small(min_segment_size: int) -> str:
