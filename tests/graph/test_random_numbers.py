@@ -61,3 +61,10 @@ def test_a_node_with_a_seed_gives_onnx_runtimes_numbers():
     feeds = models.feeds(model := noise("RandomNormalLike", seed=5.0))
     with tg.compile(model, feeds, device="interpreter", precision="fp32", check=False) as engine:
         checks.assert_close(*engine.run(feeds).values(), *models.run(model, feeds).values(), 1e-6)
+
+
+def test_the_check_does_not_blame_an_engine_for_other_random_numbers():
+    model = noise("RandomNormalLike")
+    with tg.compile(model, models.feeds(model), device="interpreter", precision="fp16") as engine:
+        check = engine.summary().check
+    assert (check.status, check.detail) == ("unchecked", "the float model does not repeat its answers")

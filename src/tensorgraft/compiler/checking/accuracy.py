@@ -167,8 +167,8 @@ class AccuracyCheck:
             return np.where(array == np.round(array), array, moved)  # whole numbers may be sizes or masks
 
         samples = [{name: jittered(array) for name, array in batch.items()} for batch in scorer.samples]
-        try:
-            return scorer.allowing_for(self._expected(samples))
+        try:  # each session of ONNX Runtime starts at the same random numbers, so a first call uses some up
+            return scorer.allowing_for(self._expected([samples[0], *samples])[1:])
         except InputError:
             return None
 
