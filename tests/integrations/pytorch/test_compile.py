@@ -279,3 +279,18 @@ def test_a_tensor_with_no_values_is_named_if_the_model_reads_it():
         tg.compile(model, x)
     model.middle.table = torch.tensor(3.0)
     assert_close(tg.compile(model, x)(x), model(x))
+
+
+def test_tracing_leaves_no_fake_tensor_in_a_module_that_caches_one():
+    class Anchored(nn.Linear):
+        shape, anchors = None, torch.empty(0)
+
+        def forward(self, x):
+            if self.shape != x.shape:
+                self.shape, self.anchors = x.shape, torch.arange(4.0) * x.new_ones(4)
+            return super().forward(x) + self.anchors
+
+    model, x = Anchored(4, 4).eval(), torch.ones(2, 4)
+    expected = nn.functional.linear(x, model.weight, model.bias) + torch.arange(4.0)
+    assert_close(tg.compile(model, x, shapes=(x.shape,) * 3)(x), expected)
+    assert_close(model(x), expected)

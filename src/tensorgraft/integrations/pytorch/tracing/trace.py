@@ -200,13 +200,26 @@ def is_item(node: fx.Node) -> bool:
 @contextmanager
 def _tracing(module: FlatModule) -> Iterator[None]:
     try:
-        with quietly(), _frozen_if_inference(module), recurrent.StandIns():
+        with quietly(), _attributes_kept(module), _frozen_if_inference(module), recurrent.StandIns():
             yield
     except TensorgraftError:
         raise
     except Exception as error:  # the model's own code may raise anything
         log.debug("torch.export failed.", exc_info=True)
         raise TraceError(error) from None
+
+
+@contextmanager
+def _attributes_kept(module: torch.nn.Module) -> Iterator[None]:
+    """What a module caches while it is traced is fake, and the exporter does not undo all of it."""
+    saved = [(vars(part), dict(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for attributes, before in saved:
+            for name in attributes.keys() - before.keys():
+                del attributes[name]
+            attributes.update(before)
 
 
 @contextmanager
