@@ -42,6 +42,18 @@ def test_they_are_compiled_in_other_terms():
     assert fallbacks_of(work) == set()
 
 
+def test_writes_under_a_mask_and_splits_compile_with_a_free_batch():
+    def work(x):
+        y = x.clone()
+        y[x > 1] = 0.5
+        y[x[:, :, 0, 0] < 0] = torch.arange(6.0)
+        y[:, x[0, :, :, 0] == 0] = -7
+        first, second = torch.cat([x, y]).tanh().chunk(2)
+        return y, x.masked_scatter(x[..., :1] > 0, x.flip(3)), first - second
+
+    assert fallbacks_of(work) == set()
+
+
 def test_those_with_no_other_terms_stay_in_pytorch():
     def work(x):
         resized = functional.interpolate(x, scale_factor=0.6, mode="bilinear", antialias=True)

@@ -1,4 +1,4 @@
-"""Decompositions for the operators that PyTorch's ONNX exporter mistranslates.
+"""Decompositions for the operators that PyTorch's ONNX exporter writes wrongly, or in a form that is refused.
 
 Each docstring states the exporter's bug. A decomposition that raises keeps its operator in PyTorch.
 """
@@ -6,6 +6,7 @@ Each docstring states the exporter's bug. A decomposition that raises keeps its 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import numpy as np
@@ -137,6 +138,37 @@ def _scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str
     return _refuse() if reduce == "mean" else x.scatter_reduce(dim, index, src, reduce, **options)
 
 
+def _index_put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    """The exporter finds a mask's places with NonZero, even to give them all the same value."""
+    *whole, mask = indices
+    if not accumulate and mask is not None and mask.dtype == torch.bool and all(i is None for i in whole):
+        row = x.ndim - len(whole) - mask.ndim
+        if values.ndim <= row:
+            return torch.where(mask.reshape(*mask.shape, *[1] * row), values, x)
+    return aten.index_put.default(x, indices, values, accumulate)
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The exporter uses NonZero, where a running sum of the mask will do."""
+    if any(isinstance(size, int) and not size for size in source.shape):
+        return x.masked_scatter(mask, source)
+    x, mask = torch.broadcast_tensors(x, mask)
+    ones = mask.flatten().long()
+    taken = source.flatten().index_select(0, (ones.cumsum(0) - 1) * ones)
+    return torch.where(mask, taken.reshape(x.shape), x)
+
+
+def _by_slicing(op: Any) -> Callable[..., list[Tensor]]:
+    def split(x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
+        """The exporter writes parts of a free size as a sequence, which has no shapes."""
+        ends = accumulate((part.shape[dim] for part in op(x, sizes, dim)), initial=0)
+        return [aten.slice.Tensor(x, dim, start, end) for start, end in pairwise(ends)]
+
+    return split
+
+
 def _refuse(*_: Any) -> NoReturn:
     raise ExportedWrongly
 
@@ -150,16 +182,19 @@ EXPORT_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **{op: _nearest(op, 0.0) for op in _NEAREST},
     **{op: _nearest(op, 0.5) for op in _NEAREST_EXACT},
     **{op: _keeping_tiny_terms(op) for op in (aten.add.Tensor, aten.sub.Tensor)},
+    **{op: _by_slicing(op) for op in (aten.split.Tensor, aten.split_with_sizes.default)},
     **recurrent.AS_ONNX,
     spectra.REAL_STFT: spectra.real_stft,
     aten.atan2.default: _angle,
     aten.avg_pool2d.default: _average_pool,
     aten.avg_pool3d.default: lambda *args: _average_pool(*args, rank=3),
     aten.diagonal.default: _diagonal,
+    aten.index_put.default: _index_put,
     aten.log_sigmoid.default: lambda x: -softplus(-x),  # the logarithm of a sigmoid underflows
     aten.logaddexp.default: _log_add_exp,
     aten.logaddexp2.default: lambda a, b: _log_add_exp(a, b, 2),
     aten.logcumsumexp.default: _refuse,  # it underflows before the largest element
+    aten.masked_scatter.default: _masked_scatter,
     aten.scaled_dot_product_attention.default: _attention,
     aten.scatter_reduce.two: _scatter_reduce,
 }
