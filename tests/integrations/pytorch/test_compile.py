@@ -294,3 +294,17 @@ def test_tracing_leaves_no_fake_tensor_in_a_module_that_caches_one():
     expected = nn.functional.linear(x, model.weight, model.bias) + torch.arange(4.0)
     assert_close(tg.compile(model, x, shapes=(x.shape,) * 3)(x), expected)
     assert_close(model(x), expected)
+
+
+def test_a_hook_that_a_module_adds_at_its_first_call_is_not_doubled_by_tracing():
+    class Lazy(nn.Sequential):
+        def forward(self, x):
+            if not hasattr(self, "hooked"):
+                self.hooked = bool(self[0].register_forward_hook(lambda module, given, y: y + 1))
+            return super().forward(x)
+
+    model, x = Lazy(nn.Linear(4, 4)).eval(), torch.ones(2, 4)
+    expected = nn.functional.linear(x, model[0].weight, model[0].bias) + 1
+    engine = tg.compile(model, x)
+    for answer in engine(x), model(x), engine(x):
+        assert_close(answer, expected)

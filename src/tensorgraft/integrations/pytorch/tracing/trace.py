@@ -212,7 +212,10 @@ def _tracing(module: FlatModule) -> Iterator[None]:
 @contextmanager
 def _attributes_kept(module: torch.nn.Module) -> Iterator[None]:
     """What a module caches while it is traced is fake, and the exporter does not undo all of it."""
-    saved = [(vars(part), dict(vars(part))) for part in module.modules()]
+    tables = [vars(part) for part in module.modules()]
+    # Hooks go too: Transformers adds some at the first call, and again if its flag for that is gone.
+    hooks = [x for table in tables for name, x in table.items() if "_hooks" in name and isinstance(x, dict)]
+    saved = [(table, dict(table)) for table in (*tables, *hooks)]
     try:
         yield
     finally:
