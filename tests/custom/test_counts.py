@@ -223,7 +223,7 @@ def test_a_branch_that_guards_against_no_boxes_is_compiled(device):
 
 
 def test_a_guard_stays_if_its_branch_needs_real_sizes():
-    model = onnx.parser.parse_model(GUARDED.replace("ReduceMax", "ReduceMean"))
+    model = onnx.parser.parse_model(GUARDED.replace("ReduceMax", "ReduceLogSum"))
     assert "If" in {node.op_type for node in padded(model, {}).graph}
 
 
