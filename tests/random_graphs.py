@@ -39,6 +39,8 @@ def random_sampling_model(seed, free):
         graph.grow()
     step = [graph.roi_align, graph.deformed, graph.spectrogram][seed % 3]
     images = [name for name, shape in graph.shapes.items() if len(shape) == 4]
+    for sample in graph.samples if free else ():  # a free side may have become the channels
+        images = [x for x in images if models.run(graph.b.model(x), sample)[x].shape[1] == graph.shapes[x][1]]
     image = images[-1] if images else graph.b.op("ReduceMax", "x", [2], keepdims=0)
     graph.record(image)
     sampled = step(image, graph.shapes[image])
