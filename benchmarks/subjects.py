@@ -37,12 +37,12 @@ class Subject:
 
     @property
     def onnx(self) -> Path:
-        return Path(self.name) if self.is_file else self._made("onnx", self._export)
+        return Path(self.name) if self.is_file else self.made("onnx", self._export)
 
     @property
     def calibration(self) -> Path:
         """Statistics of `calibration_data`."""
-        return self._made(
+        return self.made(
             "tgc", lambda path: tg.calibrate(self.onnx, self.calibration_data(), check=False).save(path)
         )
 
@@ -50,7 +50,7 @@ class Subject:
         """The model in PyTorch."""
         import torch
 
-        return torch.load(self._made("pt", lambda path: torch.save(self._create(), path)), weights_only=False)
+        return torch.load(self.made("pt", lambda path: torch.save(self._create(), path)), weights_only=False)
 
     def session(self) -> Any:
         return open_session(self.onnx)
@@ -68,7 +68,7 @@ class Subject:
 
     def error(self, outputs: list[Any]) -> float:
         """The largest relative error of any output for `inputs`, against the model in float32 on the CPU."""
-        with np.load(self._made("npz", self._answer)) as answers:
+        with np.load(self.made("npz", self._answer)) as answers:
             wanted = [answer[np.arange(len(outputs[0])) % DISTINCT_SAMPLES] for answer in answers.values()]
         pairs = [(np.float64(a), np.float64(e)) for a, e in zip(outputs, wanted, strict=True)]
         return float(np.max([np.linalg.norm(a - e) / (np.linalg.norm(e) or 1) for a, e in pairs]))
@@ -94,7 +94,8 @@ class Subject:
         # 0 and 1 are valid as token numbers and as masks alike.
         return (rng.normal(size=shape) if dtype.kind == "f" else rng.integers(2, size=shape)).astype(dtype)
 
-    def _made(self, suffix: str, make: Callable[[Path], object]) -> Path:
+    def made(self, suffix: str, make: Callable[[Path], object]) -> Path:
+        """A file of this model in the folder, which `make` writes unless it is there."""
         path = self.folder / f"{Path(self.name).name}-{self.size}{'-pretrained' * self.pretrained}.{suffix}"
         with Path(f"{path}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 import onnx_ir as ir
 
+from tensorgraft.graph import traits
+from tensorgraft.graph.nodes import constant, standard_op
+from tensorgraft.graph.traits import Trait
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Part, Partition
 from tensorgraft.quantize.precision import Precision, Precisions
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 Segments = Sequence[tuple[Part, Program]]
 Steps = Sequence[Program | HostModel]
+FASTER_WHOLE = "ONNX Runtime is faster with the whole node"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +40,8 @@ class Backend(ABC):
 
     target: str
     fusion: ClassVar[FusionPolicy]
-    # Whether programs become ONNX nodes that run in one session with the host's, and no kernels are compiled.
-    runs_on_host: ClassVar[bool]
+    runs_on_host: ClassVar[bool]  # whether segments run on the CPU too, so that a fallback costs no copy
+    has_kernels: ClassVar[bool] = True  # if not, programs become ONNX nodes in one session with the host's
 
     @property
     @abstractmethod
@@ -77,3 +81,33 @@ class Backend(ABC):
         self, programs: Sequence[Program], *, gpu: "Gpu | None", points: Sequence[Values]
     ) -> list[Plan]:
         """A plan for each program, with tactics for each of these sizes. `gpu` times them."""
+
+
+class HostBackend(Backend):
+    """INT8 and FP32 on the CPU."""
+
+    runs_on_host = True
+
+    def declines(self, node: ir.Node) -> str | None:
+        return FASTER_WHOLE if is_faster_whole(node) else None
+
+    def candidates(self) -> tuple[Precision | None, ...]:
+        return "int8", None
+
+    def supported(self, precisions: Precisions) -> Precisions:
+        def widened(precision: Precision) -> Precision:
+            return "int8" if precision == "int8" else "fp32"
+
+        overrides = {node: widened(precision) for node, precision in precisions.overrides.items()}
+        default = precisions.default and widened(precisions.default)
+        return replace(precisions, default=default, overrides=overrides, mixed=False)
+
+    def why_not(self, precision: Precision) -> str | None:
+        if precision in ("fp16", "bf16"):
+            return "the CPU has no 16-bit arithmetic"
+        return super().why_not(precision)
+
+
+def is_faster_whole(node: ir.Node) -> bool:
+    given_weights = standard_op(node) in ("Conv", "ConvTranspose") and constant(node.inputs[1]) is None
+    return given_weights or traits.has(node, Trait.RECURRENT)

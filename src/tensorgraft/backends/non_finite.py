@@ -7,11 +7,13 @@ the model itself replaces, never reaches such a rounding.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from tensorgraft.ir.batch import separate_samples
-from tensorgraft.ir.expression import Apply, Constant, Expression, Load, Result, walk
+from tensorgraft.ir.expression import Apply, Constant, Expression, Load, Result, constant, walk
 from tensorgraft.ir.layer import (
     Composite,
     Concat,
@@ -61,6 +63,13 @@ def find_checks(program: Program) -> list[Check]:
             Check(tuple(tested), source, dependents, poisoned, _samples(program, dependents, source))
         )
     return checks
+
+
+def with_flags(program: Program, flags: Mapping[Check, str], cleared: Iterable[Check]) -> Program:
+    """The program with a tensor of a flag a sample for each check, and first the layers that clear some."""
+    tensors = {name: Tensor((check.samples, 1), np.dtype(np.int32), None) for check, name in flags.items()}
+    clearing = (Pointwise(nodes=(), output=flags[check], epilogue=constant(0)) for check in cleared)
+    return replace(program, tensors={**program.tensors, **tensors}, layers=(*clearing, *program.layers))
 
 
 def is_real(tensor: Tensor) -> bool:

@@ -87,7 +87,7 @@ class BuildCache:
         key = recipe.precisions, self.backend.runs_on_host or recipe.options.tune_range
         if slot not in self._variants or self._variants[slot][0] != key:
             cut = self.outline(recipe)
-            variant = recipe.assemble(cut, self.segments(recipe, cut), self.target, self._gpu)
+            variant = recipe.assemble(cut, self.segments(recipe, cut), self._gpu)
             self._variants[slot] = key, variant
         return self._variants[slot][1]
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import onnx_ir as ir
 
-from tensorgraft.backends.registry import ONE_OF_EACH_SCHEME
+from tensorgraft.backends.registry import one_of_each_scheme
 from tensorgraft.compiler.build_cache import BuildCache, TrialBuilds
 from tensorgraft.compiler.check_data import calibrated, collector_for
 from tensorgraft.compiler.checking.accuracy import AccuracyCheck
@@ -42,7 +42,7 @@ def calibrate_model(
 def with_verdicts(calibration: Calibration, request: Request, trial: Trial) -> Calibration:
     """A scheme in which no build passes gets none, so that building for it will ask for data."""
     verdicts = {}
-    for target in ONE_OF_EACH_SCHEME if calibration.kept else ():
+    for target in one_of_each_scheme() if calibration.kept else ():
         prepared, builds = trial(
             replace(request, calibration=calibration, precision="int8", check=True), target
         )

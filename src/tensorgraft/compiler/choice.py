@@ -39,7 +39,8 @@ def fastest(accuracy_check: AccuracyCheck, precisions: Sequence[Precision | None
     candidates = list(recipes.values())
     if not cut.segments:
         return candidates[-1]
-    if not cut.backend.runs_on_host and cut.partition.fallbacks and accuracy_check.builds.device:
+    may_lose = cut.backend.has_kernels and (cut.backend.runs_on_host or cut.partition.fallbacks)
+    if may_lose and accuracy_check.builds.device:
         candidates.append(replace(base, precisions=Precisions(None), host_only=True))
 
     approved: list[Recipe] = []

@@ -75,8 +75,9 @@ def compare(
         answers.append(engine.run(batch))
     scorer = Scorer(recipe.model, float_answers(recipe, samples), request.standard, samples)
     require_numbers(scorer.expected)
-    precisions, _ = recipe.decided_for(engine.device.target)
-    layers = tuple(layer_errors(recipe, engine.device.target, samples))
+    backend = recipe.backend_for(engine.device.target)
+    precisions, _ = recipe.decided_for(backend)
+    layers = tuple(layer_errors(recipe, backend.target, samples))
     return Comparison(sum(map(count_samples, samples)), layers, scorer.scores(answers, precisions.bits))
 
 

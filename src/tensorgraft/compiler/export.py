@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from tensorgraft import sources
 from tensorgraft.backends.onnxruntime import graft
-from tensorgraft.backends.onnxruntime.backend import CPU_BACKEND, TENSORRT_BACKEND
+from tensorgraft.backends.onnxruntime.backend import ONNXRUNTIME_BACKEND, TENSORRT_BACKEND
 from tensorgraft.compiler.build_cache import BuildCache
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.check_data import gather
@@ -93,7 +93,8 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
     engine, recipe = reopen(engine)
     sources.note(*engine.made_from)
     built = engine.summary()
-    builds = BuildCache(TENSORRT_BACKEND.target if for_tensorrt else built.device, built.shapes_at(1))
+    backend = TENSORRT_BACKEND if for_tensorrt else recipe.backend_for(built.device)
+    builds = BuildCache(backend.target, built.shapes_at(1))
     if not for_tensorrt or recipe.scales is None:
         return recipe, builds
     # TensorRT's symmetric scales are far coarser than those which the engine was checked with.
@@ -106,7 +107,7 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
     unchecked = Check(
         "unchecked", "it has TensorRT's scales, and no data was given", raised=recipe.check.raised
     )
-    recipe = replace(recipe, target=builds.target, check=unchecked, notes=())
+    recipe = replace(recipe, target=builds.target, checked_by=None, check=unchecked, notes=())
     data = gather(recipe.model, replace(request, precision="fp32"), None)
     return AccuracyCheck(recipe, builds, data, request.standard).approve(recipe), builds
 
@@ -114,7 +115,7 @@ def _from_engine(engine: Engine, options: dict[str, Any], for_tensorrt: bool) ->
 def _from_model(model: Model, options: dict[str, Any], for_tensorrt: bool) -> tuple[Recipe, BuildCache]:
     request = Request.of({"precision": "int8", **options})
     require_choice("The precision of an export", request.precision, EIGHT_BITS)
-    target = (TENSORRT_BACKEND if for_tensorrt or "fp8" in request.precisions else CPU_BACKEND).target
+    target = (TENSORRT_BACKEND if for_tensorrt or "fp8" in request.precisions else ONNXRUNTIME_BACKEND).target
     prepared = prepare(model, request, target)
     if prepared.shapes is None:
         raise InputError("The model leaves dimensions other than the batch free. Fix them with `shapes`.")

@@ -1,6 +1,7 @@
 """The kinds of layer. Each computes a result in real numbers, applies its epilogue, and stores one tensor.
 
-Storing rounds to the output's type; for int8 that is `round_half_even(real / scale + zero)`, saturated.
+Storing rounds to the output's type; for int8 that is `round_half_even(real / scale + zero)`, saturated,
+with the float32 roundings of `requantization.py`.
 For fp8 (E4M3) it is `real / scale`, saturated at +-448 and rounded to the nearest, ties to even.
 """
 

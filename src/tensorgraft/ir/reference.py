@@ -1,6 +1,7 @@
 """What each layer means, in plain NumPy. Kernels and passes are tested against this.
 
-Sums are taken in float64, which is exact for int8 operands. Everything after a sum is float32.
+Sums are taken in float64, which is exact for int8 operands. Everything after a sum is float32, and
+`requantization` gives the order of the operations that take it to int8.
 """
 
 import functools
@@ -15,7 +16,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensorgraft.graph.serialise import extract
-from tensorgraft.ir import tables
+from tensorgraft.ir import requantization, tables
 from tensorgraft.ir.axes import AxisMap, Strided, Taps
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Operator, fold
 from tensorgraft.ir.layer import (
@@ -176,13 +177,19 @@ def run_layer(
         return np.broadcast_to(evaluate(formula, result, real, domain, sizes), domain)
 
     result: Array | None
+    integer = requantization.accumulator(layer, tensors) is not None
     match known := kind_of(layer):
         case Pointwise():
             result = None
         case Conv():
-            result = conv(known, stored[known.input], tensors[known.input], output)
+            result = (correlate if integer else conv)(
+                known, stored[known.input], tensors[known.input], output
+            )
         case Pool():
-            result = pool(known, real[known.input], tensors[known.input], output)
+            source = tensors[known.input]
+            result = pool(
+                known, _centred(stored[known.input], source) if integer else real[known.input], source, output
+            )
         case Copy():
             result = real[known.input].transpose(known.order)
         case Resample():
@@ -220,7 +227,15 @@ def run_layer(
             result = inner[steps.outputs[0]].astype(np.float32)
         case _:
             assert_never(known)
-    return encode(over(layer.epilogue, shape, None if result is None else result.reshape(shape)), output)
+    loaded = {
+        n: stored[n].astype(np.float32) if requantization.encoding_of(tensors[n]) else x
+        for n, x in real.items()
+    }
+    result = None if result is None else result.reshape(shape)
+    value = np.broadcast_to(
+        evaluate(requantization.to_store(layer, tensors), result, loaded, shape, sizes), shape
+    )
+    return encode(value, replace(output, encoding=None) if output.dtype == INT8 else output)
 
 
 def decode(stored: Array, tensor: Tensor) -> NDArray[np.float32]:
@@ -265,6 +280,12 @@ def evaluate(
 
 
 def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
+    result = correlate(layer, stored, source, output)
+    return (result if layer.scale is None else result * layer.scale) + layer.bias
+
+
+def correlate(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
+    """The accumulators."""
     image = _centred(stored, source).astype(np.float64).reshape(all_fixed(layer.window.over(source)))
     image = _spread(image, layer.window)
     depth = layer.weight.shape[3]
@@ -272,12 +293,11 @@ def conv(layer: Conv, stored: Array, source: Tensor, output: Tensor) -> NDArray[
     total = np.zeros((layer.groups, fixed(output.rows), weights.shape[1]))
     for tap, pixels in enumerate(_taps(image, layer.window, output, fill=0)):
         total += pixels.reshape(-1, layer.groups, depth).transpose(1, 0, 2) @ weights[:, :, tap].mT
-    result = total.transpose(1, 0, 2).reshape(-1, output.features).astype(np.float32)
-    return (result if layer.scale is None else result * layer.scale) + layer.bias
+    return total.transpose(1, 0, 2).reshape(-1, output.features).astype(np.float32)
 
 
 def pool(layer: Pool, real: Array, source: Tensor, output: Tensor) -> NDArray[np.float32]:
-    image = real.reshape(all_fixed(layer.window.over(source)))
+    image = real.astype(np.float32).reshape(all_fixed(layer.window.over(source)))
     if layer.whole:
         return np.asarray(
             image.max((1, 2)) if layer.kind == "max" else image.mean((1, 2), np.float64), np.float32

@@ -39,6 +39,8 @@ def quantize(
     program = replace(program, tensors={**program.tensors, **aside}) if own else program
     if precisions.outliers and all(x.is_product for x in program.layers if isinstance(x, Conv)):
         scheme = replace(scheme, zero_points="channel")  # a product's bias absorbs them on any backend
+    if precisions.wide:
+        scheme = replace(scheme, float_precision="fp32")
     if isinstance(source, Calibration):
         program, encodings = _calibrated(program, precisions, source, scheme, method)
     else:

@@ -76,6 +76,7 @@ class Precisions:
     overrides: Mapping[str, Precision] = field(default_factory=dict)  # by node name
     mixed: bool = False  # whether an int8 product may run in fp8, where that is more exact
     outliers: bool = False  # whether outlier columns of int8 weights are added in float
+    wide: bool = False  # whether what stays out of 8 bits is fp32, even where the backend would use fp16
 
     @property
     def used(self) -> set[Precision | None]:

@@ -27,7 +27,7 @@ class Scheme:
 
 
 GPU = Scheme(
-    name="gpu",
+    name="kernels",
     zero_points="channel",
     spreads_with_zero_point=False,
     channel_scales=True,
@@ -36,8 +36,9 @@ GPU = Scheme(
     float8=True,
 )
 OLDER_GPU = replace(GPU, float8=False)
-CPU = Scheme(
-    name="cpu",
+CPU = replace(OLDER_GPU, float_precision="fp32")
+ONNXRUNTIME = Scheme(
+    name="onnxruntime",
     zero_points="tensor",
     spreads_with_zero_point=True,
     channel_scales=True,

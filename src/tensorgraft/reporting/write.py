@@ -49,9 +49,9 @@ def report(
         sources.note(*engine.made_from)
         samples = () if data is None else samples_from(data, signature(recipe.model)[0], request)
 
-    builds = BuildCache(summary.device, shapes)
+    builds = BuildCache(recipe.backend_for(summary.device).target, shapes)
     cut = builds.outline(recipe)
-    segments = [(part, recipe.with_tf32(p, summary.device)) for part, p in builds.segments(recipe, cut)]
+    segments = [(part, recipe.with_tf32(p, cut.backend)) for part, p in builds.segments(recipe, cut)]
     stages = steps.stages(cut, segments, summary.fallbacks, recipe.scales)
     rows = [step for stage in stages for step in stage.steps]
 

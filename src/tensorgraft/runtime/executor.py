@@ -43,6 +43,8 @@ class Workspace:
 class Executor(ABC):
     """A plan that is ready to run, from any number of threads."""
 
+    takes_host_arrays = False  # whether its ports are NumPy's own memory, at any alignment
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._ports = plan.inputs + plan.outputs

@@ -1,6 +1,7 @@
 """A GPU's peak memory bandwidth and MAC throughput, for roofline bounds."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 # MACs per SM per cycle: 8-bit on its tensor cores, and FP32 on its CUDA cores.
 _MACS_A_CYCLE = {
@@ -12,6 +13,15 @@ _MACS_A_CYCLE = {
 }
 _OTHER_CARDS = (1024, 128)
 _SLOWER_THAN_8_BITS = {"float16": 2, "bfloat16": 2, "tf32": 4}
+
+
+class Rates(Protocol):
+    """What a floor is worked out from, on any device."""
+
+    @property
+    def bytes_a_microsecond(self) -> float: ...
+
+    def macs_a_microsecond(self, factors: str) -> float: ...
 
 
 @dataclass(frozen=True)

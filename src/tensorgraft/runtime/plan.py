@@ -1,4 +1,4 @@
-"""What the CUDA backend builds for one segment: all that is needed to run it, with no compiler.
+"""What a backend builds for one segment: all that is needed to run it, with no compiler.
 
 A negative number in a plan stands for a size that depends on the call's shapes: -1 for the value of the first
 of `Plan.formulas`, -2 for the second, and so on.
@@ -43,16 +43,19 @@ class Port:
 @dataclass(frozen=True)
 class Kernel:
     entry: str
-    code: bytes  # a cubin, or for the interpreter the description it would be compiled from
-    threads: int
-    shared_bytes: int
+    code: bytes  # a cubin or an ELF object, or for the interpreter the description it would be compiled from
+    threads: int = 0
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Pointer:
-    """A kernel argument: a byte of the weights or of the arena, or a port by its number."""
+    """A kernel argument: a byte of the weights or of the arena, or a port by its number.
 
-    space: Literal["weights", "arena", "port"]
+    On the CPU, it may also be a byte of what the `Expansion`s make, or the call's word for faults.
+    """
+
+    space: Literal["weights", "arena", "port", "expanded", "fault"]
     offset: int
 
 
@@ -90,6 +93,31 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Grid:
+    """What a CPU kernel can be cut along for threads, and about how many cycles a part takes."""
+
+    rows: int
+    columns: int
+    row_cycles: int  # for each of its rows, however many columns it has
+    column_cycles: int  # and for each of its columns
+    cell_cycles: int
+    scratch_bytes: int  # for each thread
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """16-bit weights that are made from 8-bit ones as a CPU plan is loaded, which keeps its file small.
+
+    They are `matrix @ source`, for a source of `shape` at `offset` in the weights.
+    """
+
+    offset: int
+    shape: tuple[int, int, int]
+    matrix: tuple[tuple[int, ...], ...]
+    destination: int
+
+
+@dataclass(frozen=True)
 class Launch:
     label: str
     kernel: str  # a key of `Plan.kernels`
@@ -97,6 +125,7 @@ class Launch:
     tiles: int
     persistent: bool = False  # whether each block loops over the tiles, and there is at most one for each SM
     work: Work = Work()
+    grid: Grid | None = None  # on the CPU
 
     def blocks(self, sizes: Sizes, sm_count: int) -> int:
         tiles = resolve(self.tiles, sizes)
@@ -137,7 +166,7 @@ class Shuffle:
 
 @dataclass(frozen=True)
 class Plan:
-    target: str  # "sm_90" and so on, or INTERPRETER
+    target: str  # "sm_90" and so on, INTERPRETER, or a CPU's instruction set
     inputs: tuple[Port, ...]  # ports are numbered from the first input to the last output
     outputs: tuple[Port, ...]
     kernels: Mapping[str, Kernel]
@@ -149,6 +178,8 @@ class Plan:
     largest: int = 1  # the elements of its largest buffer
     separate_samples: bool = False  # whether the batch leads its ports, and can run in slices
     shuffles: tuple[Shuffle, ...] = ()
+    expansions: tuple[Expansion, ...] = ()
+    faults: tuple[str, ...] = ()  # what is wrong with the inputs if a CPU kernel reports 1, 2 and so on
 
     def __post_init__(self) -> None:
         compiled(self.symbols, self.formulas)  # so that a damaged file is refused when it is opened

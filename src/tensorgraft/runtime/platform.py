@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorgraft.errors import OutOfMemoryError
 
@@ -23,6 +24,17 @@ def on_collection(owner: object, release: Callable[..., object], *arguments: Any
 def _release(process: int, release: Callable[..., object], arguments: tuple[Any, ...]) -> None:
     if process == os.getpid():
         release(*arguments)
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Uninitialised host memory that starts at a multiple of ALIGNMENT."""
+    try:
+        block = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"The host is out of memory for {size:,} more bytes. Free some, or use a smaller batch."
+        ) from error
+    return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
 class Platform(Protocol):
@@ -70,15 +82,9 @@ class HostPlatform:
         self._streams = itertools.count(1)
 
     def allocate(self, size: int, pinned: bool) -> int:
-        try:
-            block = np.empty(size + ALIGNMENT, np.uint8)
-        except MemoryError as error:
-            raise OutOfMemoryError(
-                f"The host is out of memory for {size:,} more bytes. Free some, or use a smaller batch."
-            ) from error
-        address = block.ctypes.data + -block.ctypes.data % ALIGNMENT
-        self._blocks[address] = block
-        return address
+        block = aligned_bytes(max(size, 1))
+        self._blocks[block.ctypes.data] = block
+        return block.ctypes.data
 
     def free(self, address: int, pinned: bool) -> None:
         del self._blocks[address]

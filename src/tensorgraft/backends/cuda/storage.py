@@ -15,7 +15,7 @@ import numpy as np
 from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Number, Rows, Stored
-from tensorgraft.backends.non_finite import Check
+from tensorgraft.backends.non_finite import Check, with_flags
 from tensorgraft.ir.expression import constant, loads
 from tensorgraft.ir.layer import Conv, Copy, ExtraOutput, Layer, Opaque, Pointwise, Recurrent
 from tensorgraft.ir.program import Program
@@ -39,17 +39,6 @@ class SpaceToDepth:
     channels: int
 
 
-def _with_flags(program: Program, flags: Mapping[Check, str]) -> Program:
-    """The program with the tensors of `codegen.non_finite`, and first the layers that clear them."""
-    tensors = {name: Tensor((check.samples, 1), np.dtype(np.int32), None) for check, name in flags.items()}
-    clearing = (
-        Pointwise(nodes=(), output=name, epilogue=constant(0))
-        for check, name in flags.items()
-        if not check.source
-    )
-    return replace(program, tensors={**program.tensors, **tensors}, layers=(*clearing, *program.layers))
-
-
 def _with_barriers(program: Program, barriers: Mapping[str, str]) -> Program:
     """The program with the flags of each recurrence's barriers, which a layer just before it clears."""
     tensors, layers = dict(program.tensors), list[Layer]()
@@ -68,7 +57,8 @@ class Storage:
         self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
         recurrences = (layer.output for layer in program.layers if isinstance(layer, Recurrent))
         self.barriers = {name: unused_name(f"{name} barriers", program.tensors) for name in recurrences}
-        self.program = program = _with_flags(_with_barriers(program, self.barriers), self.flags)
+        cleared = [check for check in checks if not check.source]  # `codegen.non_finite` says why
+        self.program = program = with_flags(_with_barriers(program, self.barriers), self.flags, cleared)
         whole = [layer for layer in program.layers if isinstance(layer, Opaque | ExtraOutput)]
         self.ports = (
             *program.inputs,
@@ -83,7 +73,7 @@ class Storage:
 
     def scratch(self, elements: Dim, dtype: np.dtype[Any]) -> Stored:
         """A new buffer in the arena, for one launch alone."""
-        tensors = cast(dict[str, Tensor], self.program.tensors)  # a copy, made by `_with_flags`
+        tensors = cast(dict[str, Tensor], self.program.tensors)  # a copy, made by `with_flags`
         name = unused_name(f"scratch {len(tensors)}", tensors)
         tensors[name], self.aliases.buffers[name] = Tensor((elements,), dtype, None), {name: 0}
         return self.pointer(name)

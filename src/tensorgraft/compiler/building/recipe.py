@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Self
 
 import onnx_ir as ir
 
-from tensorgraft.backends.base import Segments, Steps
+from tensorgraft.backends import registry
+from tensorgraft.backends.base import Backend, Segments, Steps
 from tensorgraft.backends.onnxruntime.graft import graft
-from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building import describe
 from tensorgraft.compiler.building.options import Options
 from tensorgraft.compiler.building.outline import Outline, outline
@@ -37,6 +37,7 @@ Scales = Calibration | FixedScales
 
 _EXACT, _COARSE = "calibration", "calibration.coarse"
 _SCALE_FILES: dict[str, type[Scales]] = {_EXACT: Calibration, _COARSE: Calibration, "scales": FixedScales}
+_FORMAT_2_BACKENDS = {"cpu": "onnxruntime"}
 NO_DATA = Check("unchecked", "no data was given to compare it with the float model")
 
 
@@ -48,14 +49,15 @@ class Recipe:
     precisions: Precisions = field(default_factory=lambda: Precisions(None))
     host_only: bool = False  # whether the host alone was found to be faster than the segmented model
     target: str = "cpu"  # what `check` and `notes` are for
+    checked_by: str | None = None  # the backend that built for it, if that was on another machine
     check: Check = NO_DATA
     notes: tuple[str, ...] = ()
 
     def build(self, target: str, gpu: "Gpu | None", shapes: Shapes) -> tuple[Variant, Summary]:
         """The model for inputs of these shapes, and for all others that its guards allow."""
-        cut = outline(self.model, self.options, backend_for(target), shapes)
+        cut = outline(self.model, self.options, self.backend_for(target), shapes)
         segments = self.quantize(cut)
-        return self.assemble(cut, segments, target, gpu), self.summarise(cut, segments, target)
+        return self.assemble(cut, segments, gpu), self.summarise(cut, segments, target)
 
     def host(self) -> Variant:
         """The float model, wholly in ONNX Runtime."""
@@ -64,17 +66,17 @@ class Recipe:
     def quantize(self, cut: Outline) -> Segments:
         if self.host_only:
             return []
-        precisions = cut.backend.supported(self.decided_for(cut.backend.target)[0])
+        precisions = cut.backend.supported(self.decided_for(cut.backend)[0])
         return [
             (part, quantize(program, precisions, self.scales, cut.backend.scheme, self.options.method))
             for part, program in cut.segments
         ]
 
-    def assemble(self, cut: Outline, segments: Segments, target: str, gpu: "Gpu | None") -> Variant:
+    def assemble(self, cut: Outline, segments: Segments, gpu: "Gpu | None") -> Variant:
         served = self._served(cut, segments)
         if self._is_float_model(cut, segments):
             return replace(served, steps=self.host().steps)
-        steps = self._steps(cut, segments, target)
+        steps = self._steps(cut, segments)
         plans: Iterator[Plan] = iter(())
         if programs := [step for step in steps if isinstance(step, Program)]:
             plans = iter(
@@ -89,7 +91,7 @@ class Recipe:
 
     def _is_float_model(self, cut: Outline, segments: Segments) -> bool:
         """Whether the model as it came does the same as this build would, and for more shapes."""
-        unchanged = not segments or (cut.backend.runs_on_host and not reduced(cut, segments))
+        unchanged = not segments or not (cut.backend.has_kernels or reduced(cut, segments))
         symbols = cut.inputs.scope.symbols
         return unchanged and any(symbol.name != BATCH or symbol.low == symbol.high for symbol in symbols)
 
@@ -101,15 +103,15 @@ class Recipe:
         }
         return Variant(tuple(replace(spec, shape=shapes.get(spec.name)) for spec in cut.inputs.specs), ())
 
-    def _steps(self, cut: Outline, segments: Segments, target: str) -> Steps:
+    def _steps(self, cut: Outline, segments: Segments) -> Steps:
         """What runs, in order, before the programs become plans."""
         if not segments:
             return [graft(cut.unpadded, segments)]
-        ready = [(part, self.with_tf32(program, target)) for part, program in segments]
+        ready = [(part, self.with_tf32(program, cut.backend)) for part, program in segments]
         return cut.backend.steps(cut.model, cut.partition, ready)
 
     def summarise(self, cut: Outline, segments: Segments, target: str) -> Summary:
-        described = tuple(describe.segment(part, self.with_tf32(p, target)) for part, p in segments)
+        described = tuple(describe.segment(part, self.with_tf32(p, cut.backend)) for part, p in segments)
         compiled = {node for part, _ in segments for node in part.nodes}
         host_nodes = [
             node for node in (cut.model if segments else cut.unpadded).graph if node not in compiled
@@ -124,7 +126,7 @@ class Recipe:
         shares = describe.mac_fraction(described, host)
 
         used = [*shares, *(layer.precision for segment in described for layer in segment.layers)]
-        precisions, check = self.decided_for(target)
+        precisions, check = self.decided_for(cut.backend)
         precision, notes = precisions.default, self.notes if target == self.target else ()
         if precision is not None and precision not in used:
             why = cut.backend.why_not(precision)
@@ -151,6 +153,7 @@ class Recipe:
             "outliers": self.precisions.outliers,
             "host_only": self.host_only,
             "target": self.target,
+            "checked_by": self.checker.target,
             "check": asdict(self.check),
             "notes": self.notes,
         }
@@ -177,20 +180,28 @@ class Recipe:
             ),
             host_only=decisions["host_only"],
             target=decisions["target"],
+            checked_by=decisions.get("checked_by") or _FORMAT_2_BACKENDS.get(decisions["target"]),
             check=Check.from_json(decisions["check"]),
             notes=tuple(decisions["notes"]),
         )
 
-    def with_tf32(self, program: Program, target: str) -> Program:
-        precisions, _ = self.decided_for(target)
+    def with_tf32(self, program: Program, backend: Backend) -> Program:
+        precisions, _ = self.decided_for(backend)
         own_types = precisions.default is None and "fp32" not in precisions.overrides.values()
-        return replace(program, tf32=own_types and backend_for(target).tf32)
+        return replace(program, tf32=own_types and backend.tf32)
 
-    def decided_for(self, target: str) -> tuple[Precisions, Check]:
-        """The precisions to build in for a target, and what is known of that build's accuracy."""
-        return carried_over(
-            self.precisions, self.check, self.scales, backend_for(self.target), backend_for(target)
-        )
+    @property
+    def checker(self) -> Backend:
+        """The backend that `precisions` were chosen for."""
+        return registry.named(self.checked_by) if self.checked_by else registry.backend_for(self.target)
+
+    def backend_for(self, target: str) -> Backend:
+        """In 8 bits it keeps to the backend that was checked, if it can: another's scales would need data."""
+        return registry.backend_for(target, self.checker if self.precisions.bits == 8 else None)
+
+    def decided_for(self, backend: Backend) -> tuple[Precisions, Check]:
+        """The precisions to build in, and what is known of that build's accuracy."""
+        return carried_over(self.precisions, self.check, self.scales, self.checker, backend)
 
 
 def with_coarse_calibration(files: Mapping[str, Blob]) -> dict[str, Blob]:

@@ -23,13 +23,18 @@ def carried_over(
     """Schemes choose different scales, so a verdict on 8 bits holds only within its own."""
     ours, theirs = checked_for.scheme, backend.scheme
     uses_float8 = precisions.mixed or "fp8" in precisions.used
-    if ours.name == theirs.name and (ours.float8 == theirs.float8 or not uses_float8):
+    same_scales = ours.name == theirs.name and (ours.float8 == theirs.float8 or not uses_float8)
+    if same_scales and ours.float_precision == theirs.float_precision:
         return precisions, check
     origin = f"it was compiled for {checked_for.target}, and is rebuilt for {backend.target}"
     eight_bits = "int8" in precisions.used or ("fp8" in precisions.used and theirs.float8)
     if not eight_bits or check.status != "passed":
         return precisions, Check("unchecked", f"{origin} with other arithmetic", raised=check.raised)
+    if same_scales and theirs.float_precision == "fp32":  # the same integers, and more bits for the rest
+        return precisions, check
     if precisions.default == "int8" and (found := recorded(scales, backend)):
         return found
+    if same_scales:
+        return replace(checked_for.supported(precisions), wide=True), check
     detail = f"{origin} in its own types, as 8 bits with other scales would need data to be checked on"
     return Precisions(None), replace(NOT_NEEDED, detail=detail)

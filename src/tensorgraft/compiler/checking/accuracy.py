@@ -127,7 +127,7 @@ class AccuracyCheck:
     def _bits(self, recipe: Recipe, lossy: bool) -> int:
         """Which tolerances hold. They are a step looser where the comparison itself is rough."""
         programs = [program for _, program in self.builds.outline(recipe).segments]
-        tf32 = recipe.with_tf32(programs[0], recipe.target).tf32
+        tf32 = recipe.with_tf32(programs[0], self.builds.backend).tf32
         bits = recipe.precisions.bits if lossy else 16 if tf32 else 32
         # ONNX Runtime rounds a model's own 16 bits at other places than an engine does.
         if any(t.dtype in (FLOAT16, BFLOAT16) for program in programs for t in program.tensors.values()):

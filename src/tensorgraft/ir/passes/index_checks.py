@@ -45,7 +45,7 @@ def with_indices_checked(program: Program) -> Program:
     """
     outputs = [program.tensors[name] for name in program.outputs]
     rounds = any(t.encoding for t in program.tensors.values()) or any(t.dtype.kind in "iub" for t in outputs)
-    if not any(_unchecked(x) for x in program.layers if rounds or isinstance(x, Indexed)):
+    if not any(unchecked(x) for x in program.layers if rounds or isinstance(x, Indexed)):
         return program
     checks = _Checks(program)
     faults = checks.faults()
@@ -55,7 +55,7 @@ def with_indices_checked(program: Program) -> Program:
     return replace(program, tensors=checks.tensors, layers=schedule(checks.writer, program.outputs))
 
 
-def _unchecked(layer: Layer) -> Sequence[tuple[str, Dims]]:
+def unchecked(layer: Layer) -> Sequence[tuple[str, Dims]]:
     """Tensors of indices that may be out of range, each with the sizes that its last axis indexes in turn."""
     if isinstance(layer, Lookup) and not layer.in_range:
         return [(name, (len(table),)) for name, table in zip(layer.indices, layer.tables, strict=True)]
@@ -71,7 +71,7 @@ class _Checks:
         """Tensors of one number for each sample, which is not 0 if an index is out of range."""
         tests: defaultdict[Dims, list[Expression]] = defaultdict(list)
         for layer in self._program.layers:
-            for name, sizes in _unchecked(layer):
+            for name, sizes in unchecked(layer):
                 for column, size in enumerate(sizes):
                     index = self._by_sample(name if len(sizes) == 1 else self._column(name, column))
                     low, high = apply("Less", index, count(-size)), apply("LessOrEqual", count(size), index)

@@ -81,6 +81,9 @@ class Call:
         self._host.update(values)
 
     def launch(self, executor: Executor, symbols: Values) -> None:
+        if executor.takes_host_arrays:
+            self._launch_in_place(executor, symbols)
+            return
         sources = [self.device(port.name) for port in executor.plan.inputs]
         point = executor.measure(sources, symbols)
         sizes = executor.sizes(point)
@@ -93,6 +96,14 @@ class Call:
             # The other direction needs nothing: copies block, and earlier plans ran on the same stream.
             if self.compute_stream != self.stream:
                 self._platform.order(self.compute_stream, self.stream)
+
+    def _launch_in_place(self, executor: Executor, symbols: Values) -> None:
+        sources = [np.asarray(self.host(port.name), order="C") for port in executor.plan.inputs]
+        point = executor.measure(sources, symbols)
+        sizes = executor.sizes(point)
+        results = {port.name: np.empty(port.shape_at(sizes), port.dtype) for port in executor.plan.outputs}
+        self._host |= results
+        executor.run([array.ctypes.data for array in (*sources, *results.values())], point, self._workspace())
 
     def crop(self, crops: Iterable[Crop]) -> None:
         """Only the counts come to the host."""

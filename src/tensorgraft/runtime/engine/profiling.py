@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from tensorgraft.errors import DeviceError, InputError
 from tensorgraft.profile import KernelTime, Profile
 from tensorgraft.runtime.engine.call import Call
@@ -9,7 +11,7 @@ from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.engine.runner import Runner
 from tensorgraft.runtime.executor import Executor
 from tensorgraft.runtime.inputs import Shape
-from tensorgraft.runtime.peaks import Peaks
+from tensorgraft.runtime.peaks import Rates
 from tensorgraft.runtime.plan import Launch, Sizes, resolve
 from tensorgraft.runtime.variant import HostModel
 from tensorgraft.shapes.dim import Values
@@ -30,7 +32,7 @@ def profile(
     symbols = runner.variant.symbols(shapes)
     for step, loaded in zip(runner.variant.steps, runner.steps, strict=True):
         if isinstance(loaded, Executor):
-            found, whole = _on_gpu(loaded, symbols, call, resources, share)
+            found, whole = (_on_gpu if device.gpu else _on_cpu)(loaded, symbols, call, resources, share)
         else:
             assert isinstance(step, HostModel)
             found, whole = _on_host(step, call, share)
@@ -40,7 +42,7 @@ def profile(
     return Profile(device.gpu.name if device.gpu else str(device), dict(shapes), tuple(kernels), total)
 
 
-def against_floor(launch: Launch, microseconds: float, peaks: Peaks, sizes: Sizes = ()) -> KernelTime:
+def against_floor(launch: Launch, microseconds: float, peaks: Rates, sizes: Sizes = ()) -> KernelTime:
     work = launch.work
     nbytes, macs = resolve(work.traffic, sizes) + work.weight_bytes, resolve(work.macs, sizes)
     moving, multiplying = nbytes / peaks.bytes_a_microsecond, macs / peaks.macs_a_microsecond(work.factors)
@@ -75,6 +77,23 @@ def _on_gpu(executor: Executor, symbols: Values, call: Call, resources: Resource
     peaks, timed = profiler.peaks(gpu), zip(plan.schedule(timed_sizes).launches, each, strict=True)
     kernels = [against_floor(launch, taken * scale, peaks, sizes) for launch, taken in timed]
     return kernels, whole * scale
+
+
+def _on_cpu(executor: Executor, symbols: Values, call: Call, resources: Resources, seconds: float) -> Timed:
+    from tensorgraft.runtime.cpu import profiler
+    from tensorgraft.runtime.cpu.executor import CpuExecutor
+
+    assert isinstance(executor, CpuExecutor)
+    call.launch(executor, symbols)  # which gives its outputs their memory
+    plan = executor.plan
+    arrays = [np.asarray(call.host(port.name), order="C") for port in plan.inputs + plan.outputs]
+    point, addresses = executor.measure(arrays[: len(plan.inputs)], symbols), [x.ctypes.data for x in arrays]
+    each, whole = profiler.microseconds(executor, addresses, point, resources.workspace(call.stream), seconds)
+    peaks, timed = (
+        profiler.peaks(executor.isa, executor.threads),
+        zip(plan.schedules[0].launches, each, strict=True),
+    )
+    return [against_floor(launch, taken, peaks, executor.sizes(point)) for launch, taken in timed], whole
 
 
 def _on_host(model: HostModel, call: Call, seconds: float) -> Timed:

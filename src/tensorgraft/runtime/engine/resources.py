@@ -36,6 +36,10 @@ class Resources:
 
             kind = DirectExecutor if direct else GraphExecutor
             return kind(plan, self.device.gpu, self._upload(plan.weights))
+        if self.device.kind == "cpu":
+            from tensorgraft.runtime.cpu.executor import CpuExecutor
+
+            return CpuExecutor(plan)
         from tensorgraft.backends.cuda.interpreter import InterpretedPlan
 
         return HostExecutor(plan, InterpretedPlan(plan).run)

@@ -12,10 +12,12 @@ from functools import partial
 
 from tensorgraft.errors import InputError, ModelError, OutOfMemoryError, TensorgraftError
 from tensorgraft.runtime import fork
+from tensorgraft.runtime.cpu import isa
 from tensorgraft.runtime.engine.contents import Built, Policy, Recipe
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.engine.runner import Runner
 from tensorgraft.runtime.inputs import Shape, Shapes
+from tensorgraft.runtime.plan import Plan
 from tensorgraft.runtime.threads import Threads
 from tensorgraft.runtime.variant import Spec, Variant
 
@@ -107,15 +109,19 @@ class Variants:
     def _renew(self, entry: _Entry) -> None:
         with self._loading:
             target, variant, summary = entry.built
-            if variant.outdated:
-                logger.info("Building again for %s, since the file is of an older format", target)
+            if variant.outdated or (target == self._target and self._is_for_another_processor(variant)):
+                logger.info("Building again for %s: the file is for another format or processor", target)
                 gpu = self.resources.device.gpu if target == self._target else None
                 entry.built = Built(target, *self._recipe.build(target, gpu, summary.shapes_at(1)))
+
+    def _is_for_another_processor(self, variant: Variant) -> bool:
+        targets = {step.target for step in variant.steps if isinstance(step, Plan)}
+        return self.resources.device.kind == "cpu" and not all(map(isa.is_chosen, targets))
 
     def find(self, shapes: Shapes) -> Runner | None:
         """The variant for these shapes, if one is built."""
         for entry in self._entries:
-            if entry.built.variant.outdated and entry.built.target == self._target:
+            if not entry.runner and entry.built.target == self._target:
                 self._renew(entry)
             if entry.built.target == self._target and _fits(entry.built.variant, shapes):
                 runner = entry.runner or self._runner_of(entry)

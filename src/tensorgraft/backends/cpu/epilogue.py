@@ -1,0 +1,132 @@
+"""Evaluating expressions at a site, and finishing a layer: its epilogue, its checks for NaN and its store."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tensorgraft.backends.cpu import functions
+from tensorgraft.backends.cpu.kernel import KernelWriter
+from tensorgraft.backends.cpu.site import Site
+from tensorgraft.backends.cpu.vectors import Index, Lanes, Ramp
+from tensorgraft.backends.non_finite import Check, is_real
+from tensorgraft.ir import requantization
+from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Result, fold, walk
+from tensorgraft.ir.layer import Conv, Layer
+from tensorgraft.ir.tensor import INT8
+from tensorgraft.runtime.cpu.builder import F32, I32, Int, Pointer, Value
+from tensorgraft.shapes.dim import product
+
+_BOUNDS = {"Max": functions.at_least, "Min": functions.at_most}
+# Instructions for a vector, where it is not one.
+_COSTS = {
+    "Div": 6,
+    "Sqrt": 8,
+    "Exp": 14,
+    "Log": 20,
+    "Sigmoid": 14,
+    "Tanh": 22,
+    "Erf": 24,
+    "Gelu": 16,
+    "GeluTanh": 18,
+}
+
+
+def evaluate(
+    expression: Expression,
+    site: Site,
+    result: Value | None = None,
+    operators: Mapping[str, Callable[..., Value]] = functions.OPERATORS,
+    spoil: Callable[[Result | Load, Value], Value] = lambda leaf, value: value,
+) -> Value:
+    """Its value in float32. A `Load` gives what is stored, so `ir.requantization` must have been applied."""
+
+    def visit(node: Expression, operands: list[Value]) -> Value:
+        match node:
+            case Apply("Max" | "Min" as name, (_, Constant(bound))) if not np.isnan(bound).any():
+                return _BOUNDS[name](*operands)
+            case Apply(name):
+                return operators[name](*operands)
+            case Constant(value):
+                return site.constant(value)
+            case Count(size):
+                return site.k.value(site.k.size(size)).to(F32)
+            case Load(name):
+                return spoil(node, site.stored(name).to(F32))
+        assert result is not None, "a Pointwise layer has no result"
+        return spoil(node, result.to(F32))
+
+    return fold(expression, visit)
+
+
+def instructions(expression: Expression) -> int:
+    """About how many it takes for each vector."""
+    applied = (node.operator for node in walk(expression) if isinstance(node, Apply))
+    return 4 + sum(400 if name in functions.IN_LIBRARY else _COSTS.get(name, 1) for name in applied)
+
+
+class Epilogue:
+    def __init__(self, k: KernelWriter, layer: Layer) -> None:
+        self.k, self.name, self.output = k, layer.output, k.tensors[layer.output]
+        self._stored = requantization.to_store(layer, k.tensors)
+        self._operators = functions.ROUGH_OPERATORS if self.output.encoding else functions.OPERATORS
+        self._bias = layer.bias if isinstance(layer, Conv) and layer.scale is None else None
+        self._tested = [check for check in k.storage.flags if self.name in check.tested]
+        self._poisoned = [check for check in k.storage.flags if self.name in check.poisoned]
+        if self._tested:
+            self._real = requantization.real(
+                layer.epilogue, k.tensors, requantization.accumulator(layer, k.tensors)
+            )
+
+    @property
+    def checks(self) -> bool:
+        return bool(self._tested or self._poisoned)
+
+    def value(self, site: Site, result: Value | None) -> Value:
+        """What to store, given the kernel's result: a convolution's sums, an int8 pool's, or a real number."""
+        k = self.k
+        if result is not None and self._bias is not None:
+            result += site.constant(self._bias)
+        failures = {check: site.lanes.load(*self._flag(site, check)) > 0 for check in self._poisoned}
+
+        def spoil(leaf: Result | Load, value: Value) -> Value:
+            for check, failed in failures.items():
+                if isinstance(leaf, Result) or (
+                    leaf.tensor in check.dependents and is_real(k.tensors[leaf.tensor])
+                ):
+                    value = k.where(failed, math.nan, value)
+            return value
+
+        value = evaluate(self._stored, site, result, self._operators, spoil)
+        for check in self._tested:
+            finite = functions.absolute(evaluate(self._real, site, result, self._operators)) < math.inf
+            flags, sample = self._flag(site, check)
+            assert not isinstance(sample, Ramp)
+            with k.if_(k.reduce("or", site.lanes.masked(~finite, False))):
+                (flags + sample).store(1)
+        return functions.saturated(value) if self.output.dtype == INT8 else value.to(self.output.dtype)
+
+    def store(self, site: Site, result: Value | None) -> None:
+        self.write(site, self.value(site, result))
+
+    def write(self, site: Site, value: Value) -> None:
+        site.lanes.store(
+            value,
+            self.k.tensor(self.name),
+            site.lanes.scaled(site.row, self.k.pitch(self.name), site.channel),
+        )
+
+    def store_rows(
+        self, results: Pointer, pitch: Int, first: Int, count: Int, channel: Int, lanes: Lanes
+    ) -> None:
+        """Finish `count` rows from `first` on, whose results for one vector of channels are in scratch."""
+        for row in self.k.range(0, count):
+            site = Site(self.k, self.output.shape, lanes, first + row, Ramp(channel), in_row_loop=True)
+            self.store(site, (results + row * pitch).load(lanes.width))
+
+    def _flag(self, site: Site, check: Check) -> tuple[Pointer, Index]:
+        """The flags, and the number of the site's sample. Lanes along the rows stay within one line."""
+        flags, row = self.k.tensor(self.k.storage.flags[check]), site.row
+        assert flags.dtype == I32
+        rows = self.k.size(product(site.shape[:-1]) // check.samples)
+        return flags, 0 if check.samples == 1 else (row.base if isinstance(row, Ramp) else row) // rows

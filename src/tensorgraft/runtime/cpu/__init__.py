@@ -1,0 +1,1 @@
+"""Running generated code on the CPU: instruction sets, LLVM, the thread pool and the executor."""

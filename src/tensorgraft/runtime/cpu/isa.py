@@ -1,0 +1,84 @@
+"""The instruction sets that kernels are generated for, as data, and the choice among them."""
+
+import functools
+import os
+import platform
+import sys
+from dataclasses import dataclass
+
+from tensorgraft.errors import DeviceError
+
+VARIABLE = "TENSORGRAFT_ISA"
+NONE = "none"  # as its value: generate no code, and leave everything to ONNX Runtime
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+_V3 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Isa:
+    name: str
+    triple: str
+    cpu: str  # LLVM's name for the baseline, so that code runs on every processor with the `features`
+    features: frozenset[str]
+    lanes: int  # of 32 bits in a vector register
+    registers: int
+    dot: str  # the intrinsic that sums `depth` integer products into each 32-bit lane
+    depth: int  # 4 for bytes. 2 for 16-bit factors, since x86's byte form without VNNI saturates
+    unsigned: bool = False  # whether the intrinsic takes its first factor as unsigned
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple == _X86
+
+
+# The fastest first.
+ALL = (
+    Isa(
+        name="avx512_vnni", triple=_X86, cpu="x86-64-v4", features=_V4 | {"avx512vnni"}, lanes=16, registers=32,
+        dot="llvm.x86.avx512.vpdpbusd.512", depth=4, unsigned=True,
+    ),
+    Isa(
+        name="avx_vnni", triple=_X86, cpu="x86-64-v3", features=_V3 | {"avxvnni"}, lanes=8, registers=16,
+        dot="llvm.x86.avx512.vpdpbusd.256", depth=4, unsigned=True,
+    ),
+    Isa(
+        name="avx512", triple=_X86, cpu="x86-64-v4", features=_V4, lanes=16, registers=32,
+        dot="llvm.x86.avx512.pmaddw.d.512", depth=2,
+    ),
+    Isa(
+        name="avx2", triple=_X86, cpu="x86-64-v3", features=_V3, lanes=8, registers=16,
+        dot="llvm.x86.avx2.pmadd.wd", depth=2,
+    ),
+    Isa(
+        name="neon_dot", triple=_ARM, cpu="generic", features=frozenset({"neon", "dotprod"}), lanes=4,
+        registers=32, dot="llvm.aarch64.neon.sdot.v4i32.v16i8", depth=4,
+    ),
+)  # fmt: skip
+
+
+@functools.cache
+def supported() -> tuple[Isa, ...]:
+    """Those that this machine can run. The thread pool needs Linux's futex."""
+    if sys.platform != "linux":
+        return ()
+    import llvmlite.binding as llvm
+
+    present = {name for name, has in llvm.get_host_cpu_features().items() if has}
+    return tuple(isa for isa in ALL if isa.triple.startswith(platform.machine()) and isa.features <= present)
+
+
+def chosen() -> Isa | None:
+    """The fastest, unless the environment names another. None if no code can be generated here."""
+    if not (name := os.environ.get(VARIABLE)):
+        return next(iter(supported()), None)
+    choices = {isa.name: isa for isa in supported()} | {NONE: None}
+    if name not in choices:
+        raise DeviceError(f"{VARIABLE} is {name!r}, and this machine can run only: {', '.join(choices)}.")
+    return choices[name]
+
+
+def is_chosen(name: str) -> bool:
+    isa = chosen()
+    return isa is not None and isa.name == name
