@@ -77,7 +77,7 @@ class Lanes:
         whole = self.expanded(index) if isinstance(index, Ramp) else index
         return whole // size, whole % size
 
-    def load(self, pointer: Pointer, index: Index = Ramp(0)) -> Value:  # noqa: B008
+    def load(self, pointer: Pointer, index: Index = Ramp(0)) -> Value:
         """A scalar, if the index is uniform."""
         if is_uniform(index):
             assert not isinstance(index, Ramp)
@@ -101,7 +101,7 @@ class Lanes:
         masked = pointer + index.base, "i32 1", self.mask(), zeros
         return self.f.call(f"llvm.masked.load.{zeros.suffix}.p0", masked, zeros.dtype, self.width)
 
-    def store(self, value: Value, pointer: Pointer, index: Index = Ramp(0)) -> None:  # noqa: B008
+    def store(self, value: Value, pointer: Pointer, index: Index = Ramp(0)) -> None:
         if pointer.dtype == BOOL:
             value, pointer = value.to(I8), pointer.cast(I8)
         value = value.splat(self.width)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from tensorgraft.backends.cpu import functions
 from tensorgraft.backends.cpu.epilogue import Epilogue
+from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS
 from tensorgraft.backends.cpu.jobs.convolution import unravelled, within
 from tensorgraft.backends.cpu.jobs.job import Job, Tiling
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.site import Site
 from tensorgraft.backends.cpu.storage import Storage
-from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS
 from tensorgraft.backends.cpu.vectors import Ramp, Span, blocks, segments
 from tensorgraft.ir.expression import Result
 from tensorgraft.ir.layer import MOST_SUMMED, Pool, Window
