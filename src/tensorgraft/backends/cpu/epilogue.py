@@ -13,7 +13,7 @@ from tensorgraft.backends.non_finite import Check, is_real
 from tensorgraft.ir import requantization
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Result, fold, walk
 from tensorgraft.ir.layer import Conv, Layer
-from tensorgraft.ir.tensor import INT8
+from tensorgraft.ir.tensor import INT8, Tensor
 from tensorgraft.runtime.cpu.builder import F32, I32, Int, Pointer, Value
 from tensorgraft.shapes.dim import product
 
@@ -65,12 +65,35 @@ def instructions(expression: Expression) -> int:
     return 4 + sum(400 if name in functions.IN_LIBRARY else _COSTS.get(name, 1) for name in applied)
 
 
+def _largest(expression: Expression, layer: Layer, tensors: Mapping[str, Tensor]) -> float:
+    """A bound on the magnitude of an expression over stored numbers. It is infinite or NaN if none is known."""
+
+    def visit(node: Expression, operands: list[float]) -> float:
+        match node:
+            case Constant(value):
+                return float(np.abs(value).max())
+            case Load(name) if tensors[name].dtype == INT8:
+                return 128
+            case Result() if isinstance(layer, Conv) and layer.weight.dtype == INT8:
+                return 255 * 128 * layer.weight[0].size
+            case Apply("Add" | "Sub" | "Max" | "Min" | "Gelu" | "GeluTanh"):
+                return sum(operands)
+            case Apply("Mul" | "Fma"):
+                return operands[0] * operands[1] + sum(operands[2:])
+            case Apply("Sigmoid" | "Tanh"):
+                return 1
+        return math.inf
+
+    return fold(expression, visit)
+
+
 class Epilogue:
     def __init__(self, k: KernelWriter, layer: Layer) -> None:
         self.k, self.name, self.output = k, layer.output, k.tensors[layer.output]
         self._stored = requantization.to_store(layer, k.tensors)
         self._operators = functions.ROUGH_OPERATORS if self.output.encoding else functions.OPERATORS
         self._bias = layer.bias if isinstance(layer, Conv) and layer.scale is None else None
+        self._fits_int32 = _largest(self._stored, layer, k.tensors) < 2**30
         self._tested = [check for check in k.storage.flags if self.name in check.tested]
         self._poisoned = [check for check in k.storage.flags if self.name in check.poisoned]
         if self._tested:
@@ -104,7 +127,11 @@ class Epilogue:
             assert not isinstance(sample, Ramp)
             with k.if_(k.reduce("or", site.lanes.masked(~finite, False))):
                 (flags + sample).store(1)
-        return functions.saturated(value) if self.output.dtype == INT8 else value.to(self.output.dtype)
+        return (
+            functions.saturated(value, k.isa, fits_int32=self._fits_int32)
+            if self.output.dtype == INT8
+            else value.to(self.output.dtype)
+        )
 
     def store(self, site: Site, result: Value | None) -> None:
         self.write(site, self.value(site, result))
@@ -120,6 +147,7 @@ class Epilogue:
         self, results: Pointer, pitch: Int, first: Int, count: Int, channel: Int, lanes: Lanes
     ) -> None:
         """Finish `count` rows from `first` on, whose results for one vector of channels are in scratch."""
+        results = results.pinned()
         for row in self.k.range(0, count):
             site = Site(self.k, self.output.shape, lanes, first + row, Ramp(channel), in_row_loop=True)
             self.store(site, (results + row * pitch).load(lanes.width))

@@ -12,7 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tensorgraft.ir.expression import Operator
-from tensorgraft.runtime.cpu.builder import F32, I32, Operand, Value
+from tensorgraft.runtime.cpu.builder import F32, I8, I16, I32, Operand, Value
+from tensorgraft.runtime.cpu.isa import Isa
 
 _LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23  # added to a small float, it leaves the nearest integer in the low bits
@@ -55,12 +56,19 @@ def absolute(x: Value) -> Value:
     return x.f.intrinsic("fabs", x) if x.is_float else x.f.where(x < 0, -x, x)
 
 
-def saturated(x: Value) -> Value:
-    """Rounded to the nearest int8, with ties to even. LLVM makes packing instructions of the clamps."""
+def saturated(x: Value, isa: Isa, *, fits_int32: bool) -> Value:
+    """Rounded to the nearest int8, with ties to even."""
     f, lanes = x.f, x.lanes
-    bounded = at_most(x, 127)  # a float beyond int32 would become its least value on x86
+    bounded = x if fits_int32 else at_most(x, 127)  # x86 makes the least integer of any float beyond them
     whole = f.call(f"llvm.lrint.{f'v{lanes}' if lanes else ''}i32.{x.suffix}", [bounded], I32, lanes)
-    return f.intrinsic("smax", f.intrinsic("smin", whole, 127), -128).to(np.int8)
+    if not (isa.is_x86 and isa.lanes == 8 and lanes == 32):
+        return f.intrinsic("smax", f.intrinsic("smin", whole, 127), -128).to(I8)
+    # AVX2 packs within each half of a register. LLVM would undo that after every pack, and once is enough.
+    parts = [whole.shuffled(range(start, start + 8)) for start in range(0, 32, 8)]
+    halves = [f.call("llvm.x86.avx2.packssdw", pair, I16, 16) for pair in (parts[:2], parts[2:])]
+    return (
+        f.call("llvm.x86.avx2.packsswb", halves, I8, 32).bits(I32).shuffled([0, 4, 1, 5, 2, 6, 3, 7]).bits(I8)
+    )
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -175,6 +175,10 @@ class Pointer:
     def _stored(self) -> DType:
         return I8 if self.dtype == BOOL else self.dtype
 
+    def pinned(self) -> "Pointer":
+        """The same address, whose computation LLVM cannot sink into the loops that use it."""
+        return Pointer(self.f, self.f.name(f"freeze {self}"), self.dtype)
+
     def cast(self, dtype: DTypeLike) -> "Pointer":
         return Pointer(self.f, self.text, np.dtype(dtype))
 
@@ -300,11 +304,15 @@ class Function:
 
     def least(self, first: Int, second: Int) -> Int:
         both = isinstance(first, int) and isinstance(second, int)
-        return min(first, second) if both else self.intrinsic("smin", first, second)
+        return min(first, second) if both else self._pinned(self.intrinsic("smin", first, second))
 
     def most(self, first: Int, second: Int) -> Int:
         both = isinstance(first, int) and isinstance(second, int)
-        return max(first, second) if both else self.intrinsic("smax", first, second)
+        return max(first, second) if both else self._pinned(self.intrinsic("smax", first, second))
+
+    def _pinned(self, value: Value) -> Value:
+        """Loop strength reduction would otherwise compute it again in every loop that uses it."""
+        return self.emit(f"freeze {value}", value.dtype)
 
     # Control flow. The body of a `for` over one of these generators is written once, and runs many times.
 

@@ -27,6 +27,7 @@ class Isa:
     dot: str  # the intrinsic that sums `depth` integer products into each 32-bit lane
     depth: int  # 4 for bytes. 2 for 16-bit factors, since x86's byte form without VNNI saturates
     unsigned: bool = False  # whether the intrinsic takes its first factor as unsigned
+    pairs: str | None = None  # that saturating byte form, which `backends.cpu.saturation` makes exact
 
     @property
     def is_x86(self) -> bool:
@@ -45,11 +46,11 @@ ALL = (
     ),
     Isa(
         name="avx512", triple=_X86, cpu="x86-64-v4", features=_V4, lanes=16, registers=32,
-        dot="llvm.x86.avx512.pmaddw.d.512", depth=2,
+        dot="llvm.x86.avx512.pmaddw.d.512", depth=2, pairs="llvm.x86.avx512.pmaddubs.w.512",
     ),
     Isa(
         name="avx2", triple=_X86, cpu="x86-64-v3", features=_V3, lanes=8, registers=16,
-        dot="llvm.x86.avx2.pmadd.wd", depth=2,
+        dot="llvm.x86.avx2.pmadd.wd", depth=2, pairs="llvm.x86.avx2.pmadd.ub.sw",
     ),
     Isa(
         name="neon_dot", triple=_ARM, cpu="generic", features=frozenset({"neon", "dotprod"}), lanes=4,

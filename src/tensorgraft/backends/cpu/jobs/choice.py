@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import assert_never
 
 from tensorgraft.backends.cpu.jobs import movement, winograd
+from tensorgraft.backends.cpu.jobs.bands import banded
 from tensorgraft.backends.cpu.jobs.convolution import Convolution
 from tensorgraft.backends.cpu.jobs.depthwise import Depthwise
 from tensorgraft.backends.cpu.jobs.indexed import IndexCheck, IndexedJob
@@ -20,7 +21,7 @@ from tensorgraft.shapes.dim import Values, evaluate
 def jobs(storage: Storage, at: Values) -> list[Job]:
     """Where there is a choice, it is the fastest by the cost model at these sizes."""
     layers = (layer for layer in storage.program.layers if layer.output not in storage.aliases.free)
-    return [job for layer in layers for job in _jobs(storage, layer, at)]
+    return banded([job for layer in layers for job in _jobs(storage, layer, at)], at)
 
 
 def cycles(job: Job, at: Values) -> int:

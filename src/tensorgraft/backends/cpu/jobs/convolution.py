@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.aliases import round_up
+from tensorgraft.backends.cpu import saturation
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
-from tensorgraft.backends.cpu.gemm import Gemm
+from tensorgraft.backends.cpu.gemm import ExtraSteps, Gemm
 from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling
 from tensorgraft.backends.cpu.kernel import CACHE_LINE, KernelWriter
 from tensorgraft.backends.cpu.site import Site
@@ -32,16 +33,19 @@ class Convolution(Job):
     def __init__(self, storage: Storage, conv: Conv) -> None:
         super().__init__(storage, conv)
         self.source = storage.tensors[conv.input]
-        self.gemm = Gemm(self.isa, integer=self.source.encoding is not None)
         self.conv = conv = _with_groups_merged(conv, self.isa.lanes)
         self.image, self.pixels = conv.window.over(self.source)[:-1], conv.window.over(self.output)[:-1]
         self.window, self.weight, self.cells = conv.window, conv.weight[None], self.pixels
         if conv.window.transposed:
-            self.split = phases.split(conv)
-            self.window, self.weight = self.split.window, self.split.weight
-            axes = zip(self.pixels[1:], self.split.shift, conv.window.spread, strict=True)
+            self.phases = phases.split(conv)
+            self.window, self.weight = self.phases.window, self.phases.weight
+            axes = zip(self.pixels[1:], self.phases.shift, conv.window.spread, strict=True)
             self.cells = self.pixels[0], *(ceil_divide(size + shift, gap) for size, shift, gap in axes)
         self.inputs, self.outputs = conv.weight.shape[-1], len(conv.weight) // conv.groups  # of a group
+        self.matrices = self.weight.reshape(len(self.weight), conv.groups, self.outputs, -1)
+        integer = self.source.encoding is not None
+        self.split = saturation.split(self.matrices, self.isa.lanes) if integer and self.isa.pairs else None
+        self.gemm = Gemm(self.isa, integer, split=self.split is not None)
         self.steps = ceil_divide(self.window.taps * self.inputs, self.gemm.depth)
         self.blocks = ceil_divide(self.outputs, self.gemm.block)
         self.pitch = staging_pitch(self.steps)
@@ -49,7 +53,7 @@ class Convolution(Job):
         self.streams_weights = self.weight_bytes > L2_BYTES // 2
         fitting = max(L2_BYTES // (4 * self.pitch) // 24 * 24, 24)
         self.block_rows = min(fitting, _MANY_ROWS if self.streams_weights else _FEW_ROWS)
-        self.tactic = f"im2col {self.block_rows}x{self.gemm.block}"
+        self.tactic = f"im2col {self.block_rows}x{self.gemm.block}, {self.gemm.factor}"
 
     @property
     def tiling(self) -> Tiling:
@@ -59,7 +63,7 @@ class Convolution(Job):
         )
         vectors = granule * len(self.weight) * self.gemm.vectors(self.outputs) / self.blocks
         staging = granule * (self.window.taps + self.steps // 4)
-        cell = int(vectors * (self.steps / 2 + instructions(self.conv.epilogue) / 3))
+        cell = int(vectors * (self.steps * self.gemm.dot_cycles + instructions(self.conv.epilogue) / 3))
         grouped = self.conv.groups > 1
         return Tiling(
             rows=product(self.cells),
@@ -73,15 +77,25 @@ class Convolution(Job):
     @cached_property
     def _packed(self) -> tuple[NDArray[Any], NDArray[np.int32] | None]:
         """By phase and group: the weights, and what accumulators start from to cancel the zero points."""
-        matrices = self.weight.reshape(len(self.weight), self.conv.groups, self.outputs, -1)
+        packed = self.gemm.pack(self.split.weights if self.split else self.matrices)
         if self.source.encoding is None:
-            return self.gemm.pack(matrices), None
-        zero = (self.source.encoding.zero + self.gemm.shift).reshape(self.conv.groups, self.inputs)
-        sums = matrices.reshape(*matrices.shape[:3], -1, self.inputs).sum(3, dtype=np.int32)
-        initial = -np.einsum("pgoi,gi->pgo", sums, zero.astype(np.int32))
-        return self.gemm.pack(matrices), np.pad(
-            initial, ((0, 0), (0, 0), (0, -self.outputs % self.isa.lanes))
-        )
+            return packed, None
+        zero = np.tile(self.source.encoding.zero.reshape(self.conv.groups, self.inputs), self.window.taps)
+        zero = zero + (np.where(self.split.complemented, -127, 128) if self.split else self.gemm.shift)
+        initial = -np.einsum("pgoi,gi->pgo", self.matrices, zero.astype(np.int32))
+        return packed, np.pad(initial, ((0, 0), (0, 0), (0, -self.outputs % self.isa.lanes)))
+
+    @cached_property
+    def _masks(self) -> NDArray[np.int8]:
+        """For each group and input, the bits to flip: the sign's makes it unsigned, the others' complements it."""
+        assert self.split
+        return np.where(self.split.complemented, 127, -128).astype(np.int8)
+
+    def _extra(self, k: KernelWriter, column: Int) -> ExtraSteps | None:
+        if not self.split:
+            return None
+        starts, words, weights = map(k.constant, (self.split.starts, self.split.words, self.split.extra))
+        return ExtraSteps(starts + column // self.isa.lanes, words, weights)
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         gemm, (packed, initial), epilogue = self.gemm, self._packed, Epilogue(k, self.conv)
@@ -101,7 +115,7 @@ class Convolution(Job):
                             staged, self.pitch, count, k.constant(packed) + start * (self.steps * gemm.depth),
                             self.steps, gemm.vectors(lanes.count), results,
                             initial=None if initial is None else k.constant(initial) + start,
-                            prefetch=self.streams_weights,
+                            prefetch=self.streams_weights, extra=self._extra(k, start),
                         )  # fmt: skip
                         channel = group * self.outputs + column
                         if self.conv.window.transposed:
@@ -114,7 +128,7 @@ class Convolution(Job):
         source, row_size = k.tensor(self.conv.input) + group * inputs, self.pitch * self.gemm.depth
         if window == Window.of(window.size) and window.taps == 1 and self.cells == self.image:
             for row in k.range(0, count):
-                self._copy(source + (first + row) * pitch, staged + row * row_size, inputs)
+                self._copy(k, source + (first + row) * pitch, staged + row * row_size, group, 0, inputs)
             return
         padding = k.constant(stored_zero(self.source)) + group * inputs
         sizes, width = k.sizes(self.image[1:]), k.size(self.cells[-1])
@@ -132,28 +146,44 @@ class Convolution(Job):
                 for x in k.range(*pixels):
                     left = x * window.stride[-1] - window.before[-1]
                     pixel = source + (row * sizes[-1] + left) * pitch
-                    target = staged + (
-                        (line * width + x - first) * row_size + number * (window.size[-1] * inputs)
+                    target, start = (
+                        staged + (line * width + x - first) * row_size,
+                        number * (window.size[-1] * inputs),
                     )
                     whole = runs and inside & (left >= 0) & (left + window.size[-1] <= sizes[-1])
                     for at_once in k.branches(whole):
                         if at_once:
-                            self._copy(pixel, target, window.size[-1] * inputs)
+                            self._copy(k, pixel, target, group, start, window.size[-1] * inputs)
                             continue
                         for tap in k.range(0, window.size[-1]):
                             offset = tap * window.dilation[-1]
                             valid = inside & within(k, left + offset, sizes[-1])
                             self._copy(
-                                either(valid, pixel + offset * pitch, padding), target + tap * inputs, inputs
+                                k,
+                                either(valid, pixel + offset * pitch, padding),
+                                target,
+                                group,
+                                start + tap * inputs,
+                                inputs,
                             )
 
-    def _copy(self, source: Pointer, target: Pointer, count: int) -> None:
-        """The last vector overlaps the one before, so that nothing past the end is touched."""
-        width = min(1 << count.bit_length() - 1, 2 * self.isa.lanes * self.gemm.depth)
+    def _copy(
+        self, k: KernelWriter, source: Pointer, row: Pointer, group: Int, place: Int, count: int
+    ) -> None:
+        """Into a staged row. The last vector overlaps the one before, so that nothing past the end is touched."""
+        gemm = self.gemm
+        width = min(1 << count.bit_length() - 1, 2 * self.isa.lanes * gemm.depth)
         whole = count // width * width
-        starts = range(0, whole, width) if whole <= 4 * width else source.f.range(0, whole, width)
+        starts = range(0, whole, width) if whole <= 4 * width else k.range(0, whole, width)
         for start in itertools.chain(starts, [count - width] if whole < count else []):
-            (target + start).store(self.gemm.staged((source + start).load(width)))
+            values = (source + start).load(width)
+            if self.split:
+                values ^= (k.constant(self._masks) + (group * self._masks.shape[1] + place + start)).load(
+                    width
+                )
+            else:
+                values = values ^ gemm.shift if gemm.shift else values.to(gemm.factor)
+            (row + (place + start)).store(values)
 
     def _spread(
         self, epilogue: Epilogue, results: Pointer, cells: Span, phase: Int, channel: Int, lanes: Lanes
@@ -161,7 +191,7 @@ class Convolution(Job):
         """Finish one phase of a transposed convolution: a pixel of each cell."""
         k, spread = epilogue.k, self.conv.window.spread
         offsets = [
-            own - shift for own, shift in zip(unravelled(k, phase, spread), self.split.shift, strict=True)
+            own - shift for own, shift in zip(unravelled(k, phase, spread), self.phases.shift, strict=True)
         ]
         sizes, width = k.sizes(self.pixels[1:]), k.size(self.cells[-1])
         for line, pixels in segments(k, cells, width):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
-from tensorgraft.backends.cpu.gemm import Gemm, dot
+from tensorgraft.backends.cpu.gemm import Gemm
 from tensorgraft.backends.cpu.jobs.convolution import either, within
 from tensorgraft.backends.cpu.jobs.job import Job, Tiling
 from tensorgraft.backends.cpu.kernel import KernelWriter
@@ -150,18 +150,22 @@ class Depthwise(Job):
             self.packed * window.dilation[1] // self.gap * block,
         )
         for offset in k.range(0, self.gemm.vectors(lanes.count) * width, width):
+            start, column = (
+                (initial + (channel + offset)).load(width),
+                weights + (channel + offset) * (window.size[0] * self.dots),
+            )
             for x in k.range(0, count, self.tile):
-                start = (initial + (channel + offset)).load(width)
-                totals = [Variable(start) for _ in range(self.tile)]
+                totals, corner = (
+                    [Variable(start) for _ in range(self.tile)],
+                    (ring + (x * per_pixel + offset)).pinned(),
+                )
                 for tap in k.range(0, window.size[0]):
-                    line = ring + (
-                        (top + tap * window.dilation[0]) % self.ring * line_size + x * per_pixel + offset
-                    )
-                    own = weights + ((channel + offset) * window.size[0] + tap * width) * self.dots
+                    line = (corner + (top + tap * window.dilation[0]) % self.ring * line_size).pinned()
+                    own = column + tap * (width * self.dots)
                     for number in range(self.dots) if self.dots <= _MOST_UNROLLED else k.range(0, self.dots):
                         weight = (own + number * width).load(width)
                         for pixel, total in enumerate(totals):
                             words = (line + (pixel * per_pixel + number * per_dot)).load(width)
-                            total.value = dot(self.isa, total.value, words, weight)
+                            total.value = self.gemm.dot(total.value, words, weight)
                 for pixel, total in enumerate(totals):
                     (results + (x * block + offset) + pixel * block).store(total.value)

@@ -141,7 +141,7 @@ class AttentionJob(Job):
 
     @property
     def tiling(self) -> Tiling:
-        each = self.keys * (self.depth + self.width + 32) // self.gemm.macs_a_cycle
+        each = self.keys * (self.depth + self.width + 32) // (2 * self.isa.lanes)
         return Tiling(rows=self.sequences * self.layer.heads * self.queries, cell_cycles=each + 50)
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:

@@ -93,7 +93,10 @@ class Winograd(Job):
     def tiling(self) -> Tiling:
         granule, points = self.gemm.tile_rows(self.gemm.vectors(self.output.features)), self.side**2
         columns = ceil_divide(self.output.features, self.gemm.block)
-        each = points * (self.steps / 2 + 4) + self.filtering.size**2 * instructions(self.conv.epilogue) / 3
+        each = (
+            points * (self.steps * self.gemm.dot_cycles + 4)
+            + self.filtering.size**2 * instructions(self.conv.epilogue) / 3
+        )
         return Tiling(
             rows=product(self.tiles),
             columns=columns,
