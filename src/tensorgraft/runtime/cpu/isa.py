@@ -1,5 +1,6 @@
 """The instruction sets that kernels are generated for, as data, and the choice among them."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -14,6 +15,7 @@ NONE = "none"  # as its value: generate no code, and leave everything to ONNX Ru
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _V3 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AT_HWCAP, _HWCAP_BITS = 16, {"neon": 1, "dotprod": 20}  # Linux's, for AArch64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,10 +66,17 @@ def supported() -> tuple[Isa, ...]:
     """Those that this machine can run. The thread pool needs Linux's futex."""
     if sys.platform != "linux":
         return ()
+    present = _features()
+    return tuple(isa for isa in ALL if isa.triple.startswith(platform.machine()) and isa.features <= present)
+
+
+def _features() -> set[str]:
+    if platform.machine() == "aarch64":  # LLVM does not look for the dot product there
+        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
+        return {name for name, bit in _HWCAP_BITS.items() if capabilities >> bit & 1}
     import llvmlite.binding as llvm
 
-    present = {name for name, has in llvm.get_host_cpu_features().items() if has}
-    return tuple(isa for isa in ALL if isa.triple.startswith(platform.machine()) and isa.features <= present)
+    return {name for name, has in llvm.get_host_cpu_features().items() if has}
 
 
 def chosen() -> Isa | None:
