@@ -3,8 +3,8 @@
     python benchmarks/cpu.py IMAGES
     python benchmarks/cpu.py IMAGES resnet50 densenet121 --batch 1 --precision int8 --folder models
 
-IMAGES is a folder of photographs, as for accuracy.py. A model is one of the eight defaults, a timm name, or an
-encoder of pretrained.py. Needs PyTorch, timm, transformers, OpenVINO, NNCF, and rapidocr for its two models.
+IMAGES is a folder of photographs, as for accuracy.py. A model is one of the eight defaults, a timm name, or
+an encoder of pretrained.py. Needs PyTorch, timm, transformers, OpenVINO, NNCF, and rapidocr for its models.
 """
 
 import argparse

@@ -13,7 +13,7 @@ _BY_NAME: dict[str, Backend] = {
 
 
 def named(name: str) -> Backend:
-    """The backend whose `target` this is. Any other name is a GPU's, such as "sm_90", or the interpreter's."""
+    """The backend whose `target` this is. Any other is a GPU's, such as "sm_90", or the interpreter's."""
     return _BY_NAME.get(name) or CudaBackend(name)
 
 

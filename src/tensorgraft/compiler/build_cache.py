@@ -6,14 +6,13 @@ from functools import cache
 from typing import Protocol
 
 from tensorgraft.backends.base import Backend, Segments
-from tensorgraft.backends.onnxruntime.graft import simulate
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.outline import Outline, outline
 from tensorgraft.compiler.building.recipe import Recipe
+from tensorgraft.compiler.simulation import on_host, simulator
 from tensorgraft.graph.signature import signature
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.scheme import Scheme
-from tensorgraft.runtime import host
 from tensorgraft.runtime.device import Device
 from tensorgraft.runtime.engine.contents import Built, Policy
 from tensorgraft.runtime.engine.engine import Engine
@@ -115,11 +114,11 @@ class BuildCache:
         return float_answers(recipe, samples)
 
     def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
-        """What the engine would answer, worked out on the CPU with no kernel built."""
+        """What the engine would answer, worked out on the CPU with no GPU kernel built."""
         return list(map(self.simulator(recipe), samples))
 
     def simulator(self, recipe: Recipe) -> Callable[[Batch], Batch]:
-        simulation = cache(lambda cut: _on_host(simulate(cut.model, self.segments(recipe, cut))))
+        simulation = cache(lambda cut: simulator(recipe, cut, self.segments(recipe, cut)))
         return lambda batch: simulation(self.outline(recipe, shapes_of(batch)))(batch)
 
 
@@ -130,17 +129,7 @@ def float_answers(recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
 def float_model(recipe: Recipe) -> Callable[[Batch], Batch]:
     (model,) = recipe.host().steps
     assert isinstance(model, HostModel)
-    return _on_host(model)
-
-
-def _on_host(model: HostModel) -> Callable[[Batch], Batch]:
-    session = host.session(model)
-
-    def answer(batch: Batch) -> Batch:
-        feed = {name: batch[name] for name in model.inputs if name in batch}
-        return dict(zip(model.outputs, host.run(session, feed), strict=True))
-
-    return answer
+    return on_host(model)
 
 
 def for_usual_batch(recipe: Recipe) -> Recipe:

@@ -30,7 +30,7 @@ def accumulator(layer: Layer, tensors: Mapping[str, Tensor]) -> Linear | None:
 
 
 def real(expression: Expression, tensors: Mapping[str, Tensor], result: Linear | None = None) -> Expression:
-    """The same value, where a `Load` of an int8 tensor gives its stored number and `Result` an accumulator."""
+    """The same value, where a `Load` of an int8 tensor is its stored number and `Result` an accumulator."""
 
     def decoded(leaf: Leaf) -> Expression:
         if isinstance(leaf, Result) and result:

@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Literal, Union
+from typing import Literal, Union, overload
 
 Dim = Union[int, "Expr"]
 Dims = tuple[Dim, ...]
@@ -342,6 +342,10 @@ def content(dim: Dim) -> int:
     return math.gcd(*terms_of(dim).values())
 
 
+@overload
+def ceil_divide(dividend: int, divisor: int) -> int: ...
+@overload
+def ceil_divide(dividend: Dim, divisor: Dim) -> Dim: ...
 def ceil_divide(dividend: Dim, divisor: Dim) -> Dim:
     return (dividend + divisor - 1) // divisor
 

@@ -17,7 +17,7 @@ from tensorgraft.runtime.cpu import isa
 from tensorgraft.runtime.plan import Plan
 from tensorgraft.shapes.dim import BATCH
 
-# Their general kernels trade work for parallelism, which pays only on a GPU. Crossing to the host costs no copy.
+# Their general kernels trade work for parallelism, which pays only on a GPU.
 _SEQUENTIAL = frozenset({
     "ScatterElements", "ScatterND", "MaxUnpool", "Col2Im", "DFT", "STFT", "Det", "TopK",
     "RoiAlign", "DeformConv", "ConvInteger", "QLinearConv", "MatMulInteger", "QLinearMatMul",

@@ -8,7 +8,7 @@ import numpy as np
 from tensorgraft.backends.cpu import functions
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.site import Site
-from tensorgraft.backends.cpu.vectors import Index, Lanes, Ramp
+from tensorgraft.backends.cpu.vectors import Index, Lanes, Ramp, blocks
 from tensorgraft.backends.non_finite import Check, is_real
 from tensorgraft.ir import requantization
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Result, fold, walk
@@ -66,7 +66,7 @@ def instructions(expression: Expression) -> int:
 
 
 def _largest(expression: Expression, layer: Layer, tensors: Mapping[str, Tensor]) -> float:
-    """A bound on the magnitude of an expression over stored numbers. It is infinite or NaN if none is known."""
+    """A bound on the magnitude of an expression over stored numbers. Infinite or NaN if none is known."""
 
     def visit(node: Expression, operands: list[float]) -> float:
         match node:
@@ -75,7 +75,7 @@ def _largest(expression: Expression, layer: Layer, tensors: Mapping[str, Tensor]
             case Load(name) if tensors[name].dtype == INT8:
                 return 128
             case Result() if isinstance(layer, Conv) and layer.weight.dtype == INT8:
-                return 255 * 128 * layer.weight[0].size
+                return 255.0 * 128 * int(layer.weight[0].size)
             case Apply("Add" | "Sub" | "Max" | "Min" | "Gelu" | "GeluTanh"):
                 return sum(operands)
             case Apply("Mul" | "Fma"):
@@ -106,7 +106,7 @@ class Epilogue:
         return bool(self._tested or self._poisoned)
 
     def value(self, site: Site, result: Value | None) -> Value:
-        """What to store, given the kernel's result: a convolution's sums, an int8 pool's, or a real number."""
+        """What to store, given a convolution's sums, an int8 pool's result, or else a real number."""
         k = self.k
         if result is not None and self._bias is not None:
             result += site.constant(self._bias)
@@ -144,12 +144,18 @@ class Epilogue:
         )
 
     def store_rows(
-        self, results: Pointer, pitch: Int, first: Int, count: Int, channel: Int, lanes: Lanes
+        self, results: Pointer, pitch: int, first: Int, count: Int, channel: Int, lanes: Lanes, step: int = 1
     ) -> None:
-        """Finish `count` rows from `first` on, whose results for one vector of channels are in scratch."""
-        results = results.pinned()
-        for row in self.k.range(0, count):
-            site = Site(self.k, self.output.shape, lanes, first + row, Ramp(channel), in_row_loop=True)
+        """Finish `count` rows, `step` apart, whose results for one vector of channels are in scratch."""
+        k, results, shape = self.k, results.pinned(), self.output.shape
+        if isinstance(lanes.count, int) and 4 * lanes.count <= k.isa.lanes and not self.checks:
+            for own in range(lanes.count):  # so few channels would leave most lanes idle
+                for row, along in blocks(k, count, k.isa.lanes):
+                    site = Site(k, shape, along, Ramp(first + row * step, step), channel + own)
+                    self.store(site, along.load(results, Ramp(row * pitch + own, pitch)))
+            return
+        for row in k.range(0, count):
+            site = Site(k, shape, lanes, first + row * step, Ramp(channel), in_row_loop=True)
             self.store(site, (results + row * pitch).load(lanes.width))
 
     def _flag(self, site: Site, check: Check) -> tuple[Pointer, Index]:

@@ -1,8 +1,8 @@
 """The GEMM microkernel, and the packing of its right-hand matrix.
 
-The left-hand rows are staged in scratch, in 32-bit words of `depth` consecutive elements. A tile of the result
-stays in registers while each word is broadcast and multiplied by a few vectors of packed columns. Results go
-to scratch, a block of `BLOCK_VECTORS` vectors at a time, for an epilogue to finish.
+The left-hand rows are staged in scratch, in 32-bit words of `depth` consecutive elements. A tile of the
+result stays in registers while each word is broadcast and multiplied by a few vectors of packed columns.
+Results go to scratch, a block of `BLOCK_VECTORS` vectors at a time, for an epilogue to finish.
 """
 
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ class Gemm:
         return -(-columns // self.isa.lanes)
 
     def tile_rows(self, vectors: int = BLOCK_VECTORS) -> int:
-        """Three quarters of the registers accumulate, or half if the products need two more of the sixteen."""
+        """Three quarters of the registers accumulate, or half if the products need two more of 16."""
         accumulators = 8 if self.split and self.isa.registers == 16 else 3 * self.isa.registers // 4
         return min(accumulators // min(vectors, self._panel_vectors), _MOST_ROWS)
 
@@ -97,7 +97,7 @@ class Gemm:
         return self.isa.registers // 8
 
     def pack(self, matrices: NDArray[Any]) -> NDArray[Any]:
-        """From (..., columns, depth) to (..., elements): by panel, then by word of the depth, then by column."""
+        """From (..., columns, depth) to (..., elements): by panel, word of the depth, and column."""
         *others, columns, depth = matrices.shape
         lanes, steps = self.isa.lanes, -(-depth // self.depth)
         packed = np.zeros(
@@ -130,9 +130,9 @@ class Gemm:
         prefetch: bool = False,
         extra: ExtraSteps | None = None,
     ) -> None:
-        """`rows` staged rows of `steps` words, `pitch` words apart, times `vectors` packed vectors of columns.
+        """`rows` staged rows of `steps` words, `pitch` words apart, times `vectors` vectors of columns.
 
-        It may read and write whole tiles of rows, so scratch must have room for `_MOST_ROWS`. With `prefetch`,
+        It reads and writes whole tiles, so scratch must have room for `_MOST_ROWS` rows. With `prefetch`,
         each panel's tiles between them fetch the next panel into L2.
         """
         f, lanes, panels = left.f, self.isa.lanes, self.panels(vectors)

@@ -1,7 +1,7 @@
 """Exact int8 products on x86 without VNNI, at the speed of its saturating instruction.
 
-`vpmaddubsw` adds each two products of an unsigned and a signed byte in 16 bits. That cannot saturate if the two
-weights sum to at most 128 in magnitude. Where they do not, the second is taken out of the matrix, and an
+`vpmaddubsw` adds each two products of an unsigned and a signed byte in 16 bits. That cannot saturate if the
+two weights sum to at most 128 in magnitude. Where they do not, the second is taken out of the matrix, and an
 extra step multiplies it afterwards. Complementing an input negates its weights, which spares many such steps.
 """
 

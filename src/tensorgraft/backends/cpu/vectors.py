@@ -1,6 +1,6 @@
 """Vectors of indices, and the loads and stores that they allow: contiguous, broadcast or gathered."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorgraft.runtime.cpu.builder import BOOL, I8, I64, Function, Int, Operand, Pointer, Value
@@ -146,3 +146,21 @@ def segments(f: Function, span: Span, length: Int) -> Iterator[tuple[Int, Span]]
     for line in f.range(first // length, (end + length - 1) // length):
         start = line * length
         yield line, (f.most(first - start, 0), f.least(end - start, length))
+
+
+def unravelled(index: Int, sizes: Sequence[Int]) -> list[Int]:
+    """The coordinates of an element of a dense array."""
+    places = []
+    for size in reversed(sizes[1:]):
+        places.append(index % size)
+        index = index // size
+    return [index, *reversed(places)]
+
+
+def within(f: Function, place: Int, size: Int) -> Value:
+    """Whether `0 <= place < size`."""
+    return f.binary("icmp ult", place, size, BOOL)
+
+
+def either(condition: Value, yes: Pointer, no: Pointer) -> Pointer:
+    return Pointer(yes.f, yes.f.name(f"select {condition}, {yes}, {no}"), yes.dtype)

@@ -4,8 +4,7 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from tensorgraft.backends import arena
-from tensorgraft.backends.aliases import CACHE_LINE, round_up
+from tensorgraft.backends import arena, plan_parts
 from tensorgraft.backends.cuda import targets
 from tensorgraft.backends.cuda.arguments import (
     Packed,
@@ -21,7 +20,6 @@ from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import work
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.errors import InputError
-from tensorgraft.ir.batch import separate_samples
 from tensorgraft.runtime.plan import (
     MOST_ELEMENTS,
     Kernel,
@@ -34,18 +32,13 @@ from tensorgraft.runtime.plan import (
     TensorMap,
 )
 from tensorgraft.shapes.dim import (
-    BATCH,
     Dim,
     Expr,
     Values,
-    content,
     evaluate,
     maximum,
     per_sample,
-    quotient,
-    symbols_of,
 )
-from tensorgraft.shapes.formulas import Formulas
 
 Route = Sequence[tuple[Job, Tactic]]
 
@@ -58,7 +51,7 @@ def assemble(
     storage: Storage, routes: Sequence[tuple[Values, Route]], kernels: Mapping[str, Kernel], target: str
 ) -> Plan:
     """`routes` holds the jobs for each tuning point; `kernels` is by `kernel_key`."""
-    program, weights, sizes = storage.program, _Weights(), _Sizes()
+    program, weights, sizes = storage.program, _Weights(), plan_parts.Sizes()
     leaves = (leaf for _, route in routes for job, _ in route for leaf in passed(job.arguments))
     supplied = {leaf.name: leaf.array for leaf in leaves if isinstance(leaf, Supplied)}
     parameters = (
@@ -69,15 +62,9 @@ def assemble(
         _schedule(storage, at, route, weights, sizes, order, targets.find(target)) for at, route in routes
     )
 
-    def ports(names: Sequence[str]) -> tuple[Port, ...]:
-        return tuple(
-            Port(name, tuple(map(sizes, program.port_shape(name))), program.tensors[name].dtype.name)
-            for name in names
-        )
-
-    inputs, outputs = (*ports(program.inputs), *parameters), ports(program.outputs)
+    inputs = (*plan_parts.ports(program, program.inputs, sizes), *parameters)
+    outputs = plan_parts.ports(program, program.outputs, sizes)
     largest, total = sizes(_largest(storage)), sizes(storage.work)
-    batch = separate_samples(program)
     return Plan(
         target=target,
         inputs=inputs,
@@ -89,9 +76,7 @@ def assemble(
         formulas=tuple(sizes.formulas.texts),
         work=total,
         largest=largest,
-        separate_samples=bool(
-            batch and all(quotient(program.tensors[x].shape[0], batch) for x in program.outputs)
-        ),
+        separate_samples=plan_parts.runs_in_slices(program),
         shuffles=tuple(Shuffle(order, tuple(spans)) for order, spans in weights.shuffled.items()),
     )
 
@@ -108,37 +93,19 @@ def _largest(storage: Storage) -> Dim:
     return functools.reduce(maximum, sorted(dict.fromkeys(elements.values()), key=per_sample, reverse=True))
 
 
-class _Sizes:
-    """Gives a free size the negative number that stands for it in a plan."""
-
+class _Weights(plan_parts.Weights):
     def __init__(self) -> None:
-        self.formulas = Formulas()
-
-    def __call__(self, size: Dim) -> int:
-        return -1 - self.formulas.index(size) if isinstance(size, Expr) else int(size)
-
-
-class _Weights:
-    """The plan's weights: arrays laid end to end, with duplicates stored once."""
-
-    def __init__(self) -> None:
-        self.chunks: list[bytes | memoryview] = []  # views, as they may come to gigabytes
+        super().__init__()
         self.shuffled: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-        self._size = 0
-        self._by_identity: dict[Packed, int] = {}
-        self._by_digest: dict[bytes, int] = {}
+        self._offsets: dict[Packed, int] = {}
 
     def offset(self, packed: Packed) -> int:
-        if packed not in self._by_identity:
-            content = packed.array.ravel().view("uint8").data
-            if (digest := hashlib.sha256(content).digest()) not in self._by_digest:
-                self._by_digest[digest] = self._size
-                if packed.order:
-                    self.shuffled.setdefault(packed.order, []).append((self._size, self._size + len(content)))
-                self.chunks += content, bytes(-len(content) % CACHE_LINE)
-                self._size += round_up(len(content), CACHE_LINE)
-            self._by_identity[packed] = self._by_digest[digest]
-        return self._by_identity[packed]
+        if packed not in self._offsets:
+            before = len(self.chunks)
+            start = self._offsets[packed] = self.add(packed.array)
+            if packed.order and len(self.chunks) > before:
+                self.shuffled.setdefault(packed.order, []).append((start, start + packed.array.nbytes))
+        return self._offsets[packed]
 
 
 def _schedule(
@@ -146,7 +113,7 @@ def _schedule(
     at: Values,
     route: Route,
     weights: _Weights,
-    sizes: _Sizes,
+    sizes: plan_parts.Sizes,
     ports: Sequence[str],
     target: targets.Target,
 ) -> Schedule:
@@ -210,14 +177,7 @@ def _place(storage: Storage, jobs: Sequence[Job], at: Values) -> tuple[dict[str,
 
     lifetimes: dict[str, arena.Lifetime] = {}
     for name, steps in uses.items():
-        nbytes = _in_cache_lines(storage.buffer_bytes(name))
+        nbytes = plan_parts.in_cache_lines(storage.buffer_bytes(name))
         lifetimes[home[name]] = arena.Lifetime(uses[home[name]][0], steps[-1], nbytes)
     offsets, size = arena.place(lifetimes, at)
     return {name: offsets[home[name]] for name in uses}, size
-
-
-def _in_cache_lines(nbytes: Dim) -> Dim:
-    """Where only the batch is free, each sample is rounded up, and offsets stay multiples of the batch."""
-    if {symbol.name for symbol in symbols_of(nbytes)} == {BATCH}:
-        return nbytes // content(nbytes) * round_up(content(nbytes), CACHE_LINE)
-    return round_up(nbytes, CACHE_LINE)

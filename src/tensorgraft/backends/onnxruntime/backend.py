@@ -36,7 +36,7 @@ class _OnnxBackend(Backend):
 
 
 class OnnxRuntimeBackend(_OnnxBackend, HostBackend):
-    """INT8 on ONNX Runtime's integer operators: for exports, and for processors that we generate no code for."""
+    """INT8 on ONNX Runtime's integer operators: for exports, and for processors with no generated code."""
 
     fusion = FusionPolicy(side_inputs=False, composites=True)
 

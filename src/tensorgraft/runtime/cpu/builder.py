@@ -48,7 +48,7 @@ def _comparison(real: str, integer: str) -> Callable[["Value", "Operand"], "Valu
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A scalar, or a vector. `//` and `%` are for operands that are not negative, and `>>` shifts zeros in."""
+    """A scalar, or a vector. `//` and `%` are for numbers that are not negative; `>>` shifts zeros in."""
 
     f: "Function"
     text: str
@@ -324,7 +324,7 @@ class Function:
             and isinstance(step, int)
             and start + step >= stop
         ):
-            self._code.append(preheader := [])
+            self._code.append(preheader := _Code())
             self._preheaders.append(preheader)
             yield from range(start, stop, step)
             self._preheaders.pop()
@@ -336,7 +336,7 @@ class Function:
 
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
         with self.if_(condition()):
-            self._code.append(preheader := [])
+            self._code.append(preheader := _Code())
             self._preheaders.append(preheader)
             body, after = self._label(), self._label()
             self._code += f"br label %{body}", f"{body}:"

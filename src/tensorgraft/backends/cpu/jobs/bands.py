@@ -1,8 +1,8 @@
 """A chain of layers in one kernel, a band of lines at a time, so that the tensors between them stay in L2.
 
-That covers a stem and its pool, an expansion with its depthwise convolution and projection, and the scaling of
-squeeze-and-excitation with the convolution after it. Each inner tensor is a sliding window of lines in scratch,
-so only the lines at the border between two threads are computed twice.
+That covers a stem and its pool, an expansion with its depthwise convolution and projection, and the scaling
+of squeeze-and-excitation with the convolution after it. Each inner tensor is a sliding window of lines in
+scratch, so only the lines at the border between two threads are computed twice.
 """
 
 from collections.abc import Sequence

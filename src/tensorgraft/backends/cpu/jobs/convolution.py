@@ -1,7 +1,5 @@
 """Convolution as a GEMM. A block of output pixels is staged as im2col rows, and meets every packed weight."""
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,20 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cpu import saturation
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
 from tensorgraft.backends.cpu.gemm import ExtraSteps, Gemm
+from tensorgraft.backends.cpu.jobs.im2col import Im2col
 from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling
 from tensorgraft.backends.cpu.kernel import CACHE_LINE, KernelWriter
-from tensorgraft.backends.cpu.site import Site
 from tensorgraft.backends.cpu.storage import Storage
-from tensorgraft.backends.cpu.vectors import Lanes, Ramp, Span, blocks, segments
-from tensorgraft.backends.scales import stored_zero
+from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, segments, unravelled, within
 from tensorgraft.ir import phases
-from tensorgraft.ir.layer import Conv, Window
-from tensorgraft.runtime.cpu.builder import Int, Pointer, Value
-from tensorgraft.shapes.dim import Dim, ceil_divide, product
+from tensorgraft.ir.layer import Conv
+from tensorgraft.runtime.cpu.builder import BOOL, Int, Pointer
+from tensorgraft.shapes.dim import ceil_divide, product
 
 _FEW_ROWS, _MANY_ROWS = 48, 144  # in a block. Each is a multiple of every tile's
 
@@ -85,16 +81,18 @@ class Convolution(Job):
         initial = -np.einsum("pgoi,gi->pgo", self.matrices, zero.astype(np.int32))
         return packed, np.pad(initial, ((0, 0), (0, 0), (0, -self.outputs % self.isa.lanes)))
 
-    @cached_property
-    def _masks(self) -> NDArray[np.int8]:
-        """For each group and input, the bits to flip: the sign's makes it unsigned, the others' complements it."""
-        assert self.split
-        return np.where(self.split.complemented, 127, -128).astype(np.int8)
+    def _im2col(self, k: KernelWriter) -> Im2col:
+        # Flipping the sign bit makes an input unsigned, and flipping the others complements that.
+        masks = np.where(self.split.complemented, 127, -128).astype(np.int8) if self.split else None
+        row_size = self.pitch * self.gemm.depth
+        return Im2col(
+            k, self.gemm, self.conv.input, self.window, self.image, self.cells, self.inputs, row_size, masks
+        )
 
     def _extra(self, k: KernelWriter, column: Int) -> ExtraSteps | None:
         if not self.split:
             return None
-        starts, words, weights = map(k.constant, (self.split.starts, self.split.words, self.split.extra))
+        starts, words, weights = (k.constant(x) for x in (self.split.starts, self.split.words, self.split.extra))
         return ExtraSteps(starts + column // self.isa.lanes, words, weights)
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
@@ -106,7 +104,7 @@ class Convolution(Job):
         for first in k.range(*rows, size):
             count = k.least(size, rows[1] - first)
             for group, own in segments(k, columns, self.blocks) if self.conv.groups > 1 else [(0, columns)]:
-                self._stage(k, staged, first, count, group)
+                self._im2col(k).stage(staged, (first, first + count), group)
                 for phase in k.range(0, len(self.weight)):
                     for column, lanes in blocks(k, self.outputs, gemm.block, own):
                         assert isinstance(lanes.count, int)
@@ -123,91 +121,27 @@ class Convolution(Job):
                         else:
                             epilogue.store_rows(results, gemm.block, first, count, channel, lanes)
 
-    def _stage(self, k: KernelWriter, staged: Pointer, first: Int, count: Int, group: Int) -> None:
-        window, inputs, pitch = self.window, self.inputs, k.pitch(self.conv.input)
-        source, row_size = k.tensor(self.conv.input) + group * inputs, self.pitch * self.gemm.depth
-        if window == Window.of(window.size) and window.taps == 1 and self.cells == self.image:
-            for row in k.range(0, count):
-                self._copy(k, source + (first + row) * pitch, staged + row * row_size, group, 0, inputs)
-            return
-        padding = k.constant(stored_zero(self.source)) + group * inputs
-        sizes, width = k.sizes(self.image[1:]), k.size(self.cells[-1])
-        # Taps side by side are one run of memory, which matters where there are few channels.
-        runs = window.dilation[-1] == 1 and self.storage.pitch(self.conv.input) == inputs and inputs < 32
-        for line, pixels in segments(k, (first, first + count), width):
-            image, *places = unravelled(k, line, self.cells[:-1])
-            for number in k.range(0, window.taps // window.size[-1]):
-                row, inside = image, k.value(True, np.dtype(bool))
-                for axis, tap in enumerate(unravelled(k, number, window.size[:-1])):
-                    place = (
-                        places[axis] * window.stride[axis] + tap * window.dilation[axis] - window.before[axis]
-                    )
-                    row, inside = row * sizes[axis] + place, inside & within(k, place, sizes[axis])
-                for x in k.range(*pixels):
-                    left = x * window.stride[-1] - window.before[-1]
-                    pixel = source + (row * sizes[-1] + left) * pitch
-                    target, start = (
-                        staged + (line * width + x - first) * row_size,
-                        number * (window.size[-1] * inputs),
-                    )
-                    whole = runs and inside & (left >= 0) & (left + window.size[-1] <= sizes[-1])
-                    for at_once in k.branches(whole):
-                        if at_once:
-                            self._copy(k, pixel, target, group, start, window.size[-1] * inputs)
-                            continue
-                        for tap in k.range(0, window.size[-1]):
-                            offset = tap * window.dilation[-1]
-                            valid = inside & within(k, left + offset, sizes[-1])
-                            self._copy(
-                                k,
-                                either(valid, pixel + offset * pitch, padding),
-                                target,
-                                group,
-                                start + tap * inputs,
-                                inputs,
-                            )
-
-    def _copy(
-        self, k: KernelWriter, source: Pointer, row: Pointer, group: Int, place: Int, count: int
-    ) -> None:
-        """Into a staged row. The last vector overlaps the one before, so that nothing past the end is touched."""
-        gemm = self.gemm
-        width = min(1 << count.bit_length() - 1, 2 * self.isa.lanes * gemm.depth)
-        whole = count // width * width
-        starts = range(0, whole, width) if whole <= 4 * width else k.range(0, whole, width)
-        for start in itertools.chain(starts, [count - width] if whole < count else []):
-            values = (source + start).load(width)
-            if self.split:
-                values ^= (k.constant(self._masks) + (group * self._masks.shape[1] + place + start)).load(
-                    width
-                )
-            else:
-                values = values ^ gemm.shift if gemm.shift else values.to(gemm.factor)
-            (row + (place + start)).store(values)
-
     def _spread(
         self, epilogue: Epilogue, results: Pointer, cells: Span, phase: Int, channel: Int, lanes: Lanes
     ) -> None:
-        """Finish one phase of a transposed convolution: a pixel of each cell."""
-        k, spread = epilogue.k, self.conv.window.spread
-        offsets = [
-            own - shift for own, shift in zip(unravelled(k, phase, spread), self.phases.shift, strict=True)
-        ]
-        sizes, width = k.sizes(self.pixels[1:]), k.size(self.cells[-1])
-        for line, pixels in segments(k, cells, width):
-            image, *places = unravelled(k, line, self.cells[:-1])
-            for x in k.range(*pixels):
-                row, inside = image, k.value(True, np.dtype(bool))
-                for cell, gap, offset, size in zip((*places, x), spread, offsets, sizes, strict=True):
-                    row, inside = (
-                        row * size + cell * gap + offset,
-                        inside & within(k, cell * gap + offset, size),
-                    )
-                with k.if_(inside):
-                    result = (results + (line * width + x - cells[0]) * self.gemm.block).load(lanes.width)
-                    epilogue.store(
-                        Site(k, self.output.shape, lanes, row, Ramp(channel), in_row_loop=True), result
-                    )
+        """Finish one phase of a transposed convolution: a pixel of each cell, where the output has one."""
+        k, (*gaps, gap), block = epilogue.k, self.conv.window.spread, self.gemm.block
+        owns = unravelled(phase, self.conv.window.spread)
+        *offsets, offset = (own - shift for own, shift in zip(owns, self.phases.shift, strict=True))
+        (*sizes, size), width = k.sizes(self.pixels[1:]), k.size(self.cells[-1])
+        for line, (first, end) in segments(k, cells, width):
+            row, *places = unravelled(line, k.sizes(self.cells[:-1]))
+            inside = k.value(True, BOOL)
+            for cell, spread, shift, length in zip(places, gaps, offsets, sizes, strict=True):
+                place = cell * spread + shift
+                row, inside = row * length + place, inside & within(k, place, length)
+            start = k.most(first, k.where(k.value(offset) < 0, 1, 0))
+            count = k.least(end, k.most(size - offset + gap - 1, 0) // gap) - start
+            with k.if_(inside & (count > 0)):
+                own = results + (line * width + start - cells[0]) * block
+                epilogue.store_rows(
+                    own, block, row * size + start * gap + offset, count, channel, lanes, step=gap
+                )
 
 
 def staging_pitch(words: int) -> int:
@@ -220,23 +154,7 @@ def even_blocks(k: KernelWriter, rows: Span, most: int, granule: int) -> Int:
     """The size of as few blocks as will do, all about equal."""
     total = k.most(rows[1] - rows[0], 1)
     count = (total + most - 1) // most
-    return k.least(round_up((total + count - 1) // count, granule), most)  # type: ignore[type-var]
-
-
-def unravelled(k: KernelWriter, index: Int, shape: Sequence[Dim]) -> list[Int]:
-    places = []
-    for size in reversed(k.sizes(shape[1:])):
-        places.append(index % size)
-        index = index // size
-    return [index, *reversed(places)]
-
-
-def within(k: KernelWriter, place: Int, size: Int) -> Value:
-    return k.binary("icmp ult", place, size, np.dtype(bool))
-
-
-def either(condition: Value, yes: Pointer, no: Pointer) -> Pointer:
-    return Pointer(yes.f, yes.f.name(f"select {condition}, {yes}, {no}"), yes.dtype)
+    return k.least(((total + count - 1) // count + granule - 1) // granule * granule, most)
 
 
 def _with_groups_merged(conv: Conv, lanes: int) -> Conv:

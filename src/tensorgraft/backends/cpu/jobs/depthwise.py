@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
 from tensorgraft.backends.cpu.gemm import Gemm
-from tensorgraft.backends.cpu.jobs.convolution import either, within
 from tensorgraft.backends.cpu.jobs.job import Job, Tiling
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.storage import Storage
-from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, power_of_two, segments
+from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, either, power_of_two, segments, within
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
 from tensorgraft.runtime.cpu.builder import F32, I32, Int, Pointer, Variable
@@ -141,7 +140,7 @@ class Depthwise(Job):
 
     def _correlate(
         self, k: KernelWriter, ring: Pointer, line_size: int, top: Int, count: Int, channel: Int, lanes: Lanes, results: Pointer
-    ) -> None:  # fmt: skip
+    ) -> None:
         assert isinstance(lanes.count, int)
         window, block, width = self.window, self.gemm.block, self.isa.lanes
         weights, initial = map(k.constant, self._packed)

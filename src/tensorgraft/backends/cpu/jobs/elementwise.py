@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
-from tensorgraft.backends.cpu.jobs.convolution import unravelled
 from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, Job, Tiling
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.site import Site
-from tensorgraft.backends.cpu.vectors import Index, Lanes, Ramp, Span, blocks, segments
+from tensorgraft.backends.cpu.vectors import Index, Lanes, Ramp, Span, blocks, segments, unravelled
 from tensorgraft.runtime.cpu.builder import Int, Value
 from tensorgraft.shapes.dim import Dim, Dims, ceil_divide, is_free, product, usual
 
@@ -20,7 +19,7 @@ _COLUMN_VECTORS = 16  # in a column of the grid
 class Elementwise(Job):
     """Its rows are the output's, and its columns runs of channels.
 
-    Lanes run along the channels. With only a few of those, as in an image, they run along the last axis but one.
+    Lanes run along the channels. With only a few of those, as in an image, they run along its width.
     """
 
     reads = 1  # vectors loaded for each one computed, apart from the epilogue's
@@ -81,7 +80,7 @@ class Elementwise(Job):
             None if self.tiling.columns == 1 else (columns[0] * _COLUMN_VECTORS, columns[1] * _COLUMN_VECTORS)
         )
         for line, (first, end) in segments(k, rows, length):
-            outer = unravelled(k, line, shape[:-2]) if len(shape) > 2 else []
+            outer = unravelled(line, k.sizes(shape[:-2])) if len(shape) > 2 else []
             if self.along_rows:
                 for start, lanes in blocks(k, end - first, self.width):
                     self._interleaved(

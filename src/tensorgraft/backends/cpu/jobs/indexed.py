@@ -1,4 +1,4 @@
-"""`Indexed` layers, whose terms are computed in the tensors' own types, and the checks of callers' indices."""
+"""`Indexed` layers, computed in the tensors' own types, and the checks of callers' indices."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -8,13 +8,12 @@ import numpy as np
 
 from tensorgraft.backends.cpu import functions
 from tensorgraft.backends.cpu.epilogue import Epilogue
-from tensorgraft.backends.cpu.jobs.convolution import unravelled
 from tensorgraft.backends.cpu.jobs.elementwise import Elementwise
 from tensorgraft.backends.cpu.jobs.job import Job, Tiling
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.site import Site
 from tensorgraft.backends.cpu.storage import Storage
-from tensorgraft.backends.cpu.vectors import Index, Span
+from tensorgraft.backends.cpu.vectors import Index, Span, unravelled
 from tensorgraft.ir import terms
 from tensorgraft.ir.layer import Indexed, Layer
 from tensorgraft.ir.terms import Call, Fold, Number, Position, Read, Size, Term
@@ -58,8 +57,9 @@ def _integer_power(a: Value, b: Value) -> Value:
 
 
 _ANY_TYPE: Mapping[str, Callable[..., Value]] = {
-    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, "Less": operator.lt, "LessOrEqual": operator.le,
-    "Equal": Value.equals, "Where": lambda condition, yes, no: yes.f.where(condition, yes, no),
+    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, 
+    "Less": operator.lt, "LessOrEqual": operator.le, "Equal": Value.equals,
+    "Where": lambda condition, yes, no: yes.f.where(condition, yes, no),
 }  # fmt: skip
 _FLOAT32 = {**functions.OPERATORS, **_ANY_TYPE, "Fmod": functions.library("fmod")}
 _FLOAT64 = _FLOAT32 | {name: functions.library(name.lower()) for name in ("Exp", "Log", "Tanh", "Erf")}
@@ -160,7 +160,7 @@ class IndexCheck(Job):
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         for element in k.range(*rows):
-            row, channel = unravelled(k, element, (self.indices.rows, self.indices.channels))
+            row, channel = unravelled(element, k.sizes((self.indices.rows, self.indices.channels)))
             index, size = (
                 (k.tensor(self.name) + (row * k.pitch(self.name) + channel)).load().to(I64),
                 k.value(k.size(self.sizes[0])),
@@ -168,7 +168,5 @@ class IndexCheck(Job):
             for column, other in enumerate(self.sizes[1:], 1):
                 size = k.where(k.value(channel).equals(column), k.size(other), size)
             with k.if_((index < -size) | (index >= size)):
-                limits = " and ".join(map(str, self.sizes))
-                k.report(
-                    f"Node '{(*self.layers[0].nodes, self.name)[0]}' was given an index that is out of range for a size of {limits}."
-                )
+                node, limits = (*self.layers[0].nodes, self.name)[0], " by ".join(map(str, self.sizes))
+                k.report(f"Node '{node}' was given an index that is out of range for a size of {limits}.")

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from tensorgraft.backends.cpu import functions
 from tensorgraft.backends.cpu.epilogue import Epilogue
 from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS
-from tensorgraft.backends.cpu.jobs.convolution import unravelled, within
 from tensorgraft.backends.cpu.jobs.job import Job, Tiling
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.site import Site
 from tensorgraft.backends.cpu.storage import Storage
-from tensorgraft.backends.cpu.vectors import Ramp, Span, blocks, segments
+from tensorgraft.backends.cpu.vectors import Ramp, Span, blocks, segments, unravelled, within
 from tensorgraft.ir.expression import Result
 from tensorgraft.ir.layer import MOST_SUMMED, Pool, Window
 from tensorgraft.runtime.cpu.builder import F32, F64, I32, Int, Value, Variable
@@ -43,7 +42,7 @@ class Pooling(Job):
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         epilogue, width = Epilogue(k, self.pool), k.size(self.pixels[-1])
         for line, pixels in segments(k, rows, width):
-            image, *places = unravelled(k, line, self.pixels[:-1])
+            image, *places = unravelled(line, k.sizes(self.pixels[:-1]))
             for x in k.range(*pixels):
                 for channel, lanes in blocks(k, k.size(self.output.channels), self.width, columns):
                     site = Site(k, self.output.shape, lanes, line * width + x, Ramp(channel))

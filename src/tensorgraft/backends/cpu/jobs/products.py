@@ -1,4 +1,4 @@
-"""Products of two activations in float32: batched GEMM, and attention. Both pack the right-hand one in scratch."""
+"""Products of two activations in float32: batched GEMM, and attention."""
 
 import math
 import operator
@@ -39,7 +39,7 @@ class _Matrix:
     def pack(
         self, k: KernelWriter, target: Pointer, depth: Int, columns: Int, span: Span, *, transposed: bool
     ) -> None:
-        """As `Gemm.pack`, in whole panels, for the blocks in `span`. A `transposed` one has a row for each column."""
+        """As `Gemm.pack`, for the whole blocks in `span`. A `transposed` one has a row for each column."""
         gemm = Gemm(k.isa, integer=False)
         panel, size = gemm.panels(BLOCK_VECTORS)[0] * k.isa.lanes, k.isa.lanes
         for column in k.range(span[0] * gemm.block, span[1] * gemm.block, size):
@@ -56,7 +56,7 @@ class _Matrix:
                     (vector + step * panel).store(lanes.load(self.start, index).to(F32))
 
     def _transpose(self, k: KernelWriter, column: Int, depth: Int, target: Pointer, pitch: int) -> Int:
-        """Four steps of the depth at a time, by shuffles within 128 bits. Returns how many steps that covers."""
+        """Four steps of the depth at a time, by shuffles within 128 bits. Returns the steps done."""
         size = k.isa.lanes
 
         def zipped(first: Value, second: Value, run: int, half: int) -> Value:
@@ -128,7 +128,7 @@ class BatchedGemm(Job):
 
 
 class AttentionJob(Job):
-    """Its rows are the queries of each head of each sequence. A block of them has all of its scores in scratch."""
+    """Its rows are the queries of each head of each sequence. A block of them has its scores in scratch."""
 
     def __init__(self, storage: Storage, layer: Attention) -> None:
         super().__init__(storage, layer)
@@ -199,7 +199,7 @@ class AttentionJob(Job):
                         )
 
     def _softmax(self, k: KernelWriter, scores: Pointer, seen: Int, leading: list[Int]) -> Value:
-        """Leave the exponentials of one query's scores in their place, and return the inverse of their sum."""
+        """Replace one query's scores by their exponentials, and return the inverse of their sum."""
         layer, shape = self.layer, (self.sequences, self.layer.heads, self.queries, self.keys)
         sequence, head, query = leading
         row = (sequence * layer.heads + head) * k.size(self.queries) + query

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
 from tensorgraft.backends.cpu.gemm import Gemm
-from tensorgraft.backends.cpu.jobs.convolution import either, even_blocks, staging_pitch, unravelled, within
+from tensorgraft.backends.cpu.jobs.convolution import even_blocks, staging_pitch
 from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.storage import Storage
-from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks
+from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, either, unravelled, within
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
 from tensorgraft.runtime.cpu.builder import I16, I32, Int, Pointer, Value
@@ -151,7 +151,7 @@ class Winograd(Job):
 
     def _stage(self, k: KernelWriter, tile: Int, target: Pointer, pitch: int, between: Pointer) -> None:
         side, size, window = self.side, self.filtering.size, self.conv.window
-        image, down, across = unravelled(k, tile, self.tiles)
+        image, down, across = unravelled(tile, k.sizes(self.tiles))
         _, height, width, _ = k.sizes(self.source.image)
         source, padding = k.tensor(self.conv.input), k.constant(stored_zero(self.source))
         top, left, vector = (
@@ -171,16 +171,16 @@ class Winograd(Job):
                     self.filtering.inputs(*(lanes.load(each + channel).to(I16) for each in found))
                 ):
                     (between + line * (side * vector) + x * vector).store(value)
-            for x in k.range(0, side):
+            for place in k.range(0, side):
                 column = (
-                    (between + x * vector + line * side * vector).load(lanes.width) for line in range(side)
+                    (between + place * vector + line * side * vector).load(lanes.width) for line in range(side)
                 )
                 for line, value in enumerate(self.filtering.inputs(*column)):
-                    lanes.store(value, target + (x * pitch + channel) + line * side * pitch)
+                    lanes.store(value, target + (place * pitch + channel) + line * side * pitch)
 
     def _restore(
         self, k: KernelWriter, results: Pointer, pitch: int, column: Int, vectors: int, between: Pointer, pixels: Pointer
-    ) -> None:  # fmt: skip
+    ) -> None:
         """One tile's accumulators, from its points."""
         side, filtering, block, lanes = self.side, self.filtering, self.gemm.block, self.isa.lanes
         for offset in k.range(0, vectors * lanes, lanes):
@@ -199,7 +199,7 @@ class Winograd(Job):
 
     def _finish(self, epilogue: Epilogue, tile: Int, pixels: Pointer, channel: Int, lanes: Lanes) -> None:
         k, size, block = epilogue.k, self.filtering.size, self.gemm.block
-        image, down, across = unravelled(k, tile, self.tiles)
+        image, down, across = unravelled(tile, k.sizes(self.tiles))
         _, height, width, _ = k.sizes(self.output.image)
         for y in k.range(0, k.least(size, height - down * size)):
             first = (image * height + down * size + y) * width + across * size
