@@ -92,7 +92,9 @@ class Convolution(Job):
     def _extra(self, k: KernelWriter, column: Int) -> ExtraSteps | None:
         if not self.split:
             return None
-        starts, words, weights = (k.constant(x) for x in (self.split.starts, self.split.words, self.split.extra))
+        starts, words, weights = (
+            k.constant(x) for x in (self.split.starts, self.split.words, self.split.extra)
+        )
         return ExtraSteps(starts + column // self.isa.lanes, words, weights)
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:

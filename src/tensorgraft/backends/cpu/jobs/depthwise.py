@@ -139,7 +139,15 @@ class Depthwise(Job):
         return stored_zero(self.source)
 
     def _correlate(
-        self, k: KernelWriter, ring: Pointer, line_size: int, top: Int, count: Int, channel: Int, lanes: Lanes, results: Pointer
+        self,
+        k: KernelWriter,
+        ring: Pointer,
+        line_size: int,
+        top: Int,
+        count: Int,
+        channel: Int,
+        lanes: Lanes,
+        results: Pointer,
     ) -> None:
         assert isinstance(lanes.count, int)
         window, block, width = self.window, self.gemm.block, self.isa.lanes

@@ -57,7 +57,7 @@ def _integer_power(a: Value, b: Value) -> Value:
 
 
 _ANY_TYPE: Mapping[str, Callable[..., Value]] = {
-    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor, 
+    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor,
     "Less": operator.lt, "LessOrEqual": operator.le, "Equal": Value.equals,
     "Where": lambda condition, yes, no: yes.f.where(condition, yes, no),
 }  # fmt: skip

@@ -173,13 +173,21 @@ class Winograd(Job):
                     (between + line * (side * vector) + x * vector).store(value)
             for place in k.range(0, side):
                 column = (
-                    (between + place * vector + line * side * vector).load(lanes.width) for line in range(side)
+                    (between + place * vector + line * side * vector).load(lanes.width)
+                    for line in range(side)
                 )
                 for line, value in enumerate(self.filtering.inputs(*column)):
                     lanes.store(value, target + (place * pitch + channel) + line * side * pitch)
 
     def _restore(
-        self, k: KernelWriter, results: Pointer, pitch: int, column: Int, vectors: int, between: Pointer, pixels: Pointer
+        self,
+        k: KernelWriter,
+        results: Pointer,
+        pitch: int,
+        column: Int,
+        vectors: int,
+        between: Pointer,
+        pixels: Pointer,
     ) -> None:
         """One tile's accumulators, from its points."""
         side, filtering, block, lanes = self.side, self.filtering, self.gemm.block, self.isa.lanes
