@@ -16,6 +16,22 @@ def pytest_runtest_setup(item):
             pytest.skip(str(error))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def host_alone_never_wins():
+    """On the CPU, which is faster on a tiny model is chance. It yields the real race, for tests of that."""
+    from tensorgraft.compiler import choice
+
+    race = choice._race
+
+    def without_it(check, candidates):
+        others = [each for each in candidates if not (each.host_only and check.builds.backend.runs_on_host)]
+        return race(check, others or candidates)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "_race", without_it)
+        yield race
+
+
 @pytest.fixture
 def standin(monkeypatch):
     """A stand-in for the CUDA driver, with one H100 that runs the toy engine's kernel."""
@@ -28,6 +44,20 @@ def standin(monkeypatch):
     driver.install(monkeypatch)
     yield driver
     driver.uninstall()
+
+
+@pytest.fixture
+def guarded_arena(monkeypatch):
+    """Puts guard pages around the CPU's arena. It lists the runs of generated kernels."""
+    from tests import guard_pages
+
+    return guard_pages.install(monkeypatch)
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """As on a processor that no code is generated for, where ONNX Runtime's operators run INT8."""
+    monkeypatch.setenv("TENSORGRAFT_ISA", "none")
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ from onnx.backend.test.case import node as suite
 
 import tensorgraft as tg
 from tensorgraft.ir.lowering import LOWERINGS
+from tensorgraft.runtime.cpu import isa
 from tensorgraft.runtime.device import resolve
 from tests import models
 from tests.ir.checks import outlined
@@ -117,14 +118,17 @@ def tally():
 
 @pytest.mark.parametrize("device", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("module", MODULES)
-def test_node_cases_pass(module, device, tally):
+def test_node_cases_pass(module, device, tally, guarded_arena):
     target = resolve(device).target if device == "cuda" else None  # no timing of tactics
     for case in cases(module):
         in_kernels = False
         for model, inputs in forms(case):
             options = {"precision": "fp32", "device": device, "target": target, "min_segment_size": 1}
             with tg.compile(model, inputs, **options) as engine:
+                guarded_arena.clear()
                 assert_passes(case, engine.run(inputs).values())
+                if device == "cpu" and isa.chosen():
+                    assert bool(guarded_arena) == bool(engine.summary().segments)
                 in_kernels |= bool(engine.summary().segments) and not engine.summary().fallbacks
         tally[f"{device}: passed"] += 1
         tally[f"{device}: wholly in segments"] += in_kernels

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.runtime.cpu import isa
 from tensorgraft.runtime.device import resolve
 from tests import models
 from tests.ir import checks
@@ -22,7 +23,7 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.1}
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("device", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision):
+def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision, guarded_arena):
     model = random_model(seed, unsupported=True)
     # Calibration sees the inputs too: this is about the compiler, and not about clipping.
     data = [models.feeds(model, batch=1 + index % 3, seed=index) for index in range(32)]
@@ -41,18 +42,20 @@ def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision)
         assert all("min_segment_size" in reason or "is faster" in reason for reason in reasons)
         for inputs in (data[0], data[2]):
             assert_close(engine, model, inputs, precision)
+        assert bool(guarded_arena) == (has_cpu_kernels(device) and bool(engine.summary().segments))
 
 
 @pytest.mark.parametrize(
     ("device", "precision"),
     [
         ("cpu", "int8"),
+        ("cpu", "fp32"),
         ("interpreter", "fp32"),
         *(pytest.param("cuda", precision, marks=pytest.mark.gpu) for precision in TOLERANCES),
     ],
 )
 @pytest.mark.parametrize("seed", SEEDS)
-def test_one_build_of_a_random_graph_is_right_at_random_sizes(seed, device, precision):
+def test_one_build_of_a_random_graph_is_right_at_random_sizes(seed, device, precision, guarded_arena):
     model, samples = random_free_model(seed)
     scaled = [{"x": sample["x"] * np.float32(1 - step / 50)} for step in range(3) for sample in samples]
     engine = tg.compile(
@@ -65,12 +68,14 @@ def test_one_build_of_a_random_graph_is_right_at_random_sizes(seed, device, prec
         method="minmax",
         check=False,
         fallback=False,
+        min_segment_size=1 if device == "cpu" else 3,  # it leaves more nodes to the host than a GPU does
     )
     with engine:
         summary = engine.summary()
         for inputs in samples:
             assert_close(engine, model, inputs, precision)
         assert len(engine.builds) == 1 or summary.fixed, summary
+        assert bool(guarded_arena) == has_cpu_kernels(device)
 
 
 @pytest.mark.parametrize("free", [False, True])
@@ -88,6 +93,21 @@ def test_kernels_for_sampling_in_a_random_graph_compute_what_onnx_runtime_does(s
     with tg.compile(model, feeds, **options) as engine:
         assert engine.summary().fallbacks == ()
         assert_close(engine, model, feeds, "fp16")
+
+
+@pytest.mark.parametrize("free", [False, True])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_cpu_kernels_for_sampling_compute_what_onnx_runtime_does(seed, free, guarded_arena):
+    model, samples = random_sampling_model(seed, free)
+    options = {"precision": "fp32", "device": "cpu", "check": False, "fallback": False, "min_segment_size": 1}
+    with tg.compile(model, samples[0], **options) as engine:
+        for inputs in samples:
+            assert_close(engine, model, inputs, "fp32")
+    assert bool(guarded_arena) == has_cpu_kernels("cpu")
+
+
+def has_cpu_kernels(device):
+    return device == "cpu" and isa.chosen() is not None
 
 
 def assert_close(engine, model, inputs, precision):

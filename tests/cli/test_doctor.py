@@ -1,10 +1,12 @@
 import json
 
+import llvmlite
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from tensorgraft.cli.main import app
+from tensorgraft.runtime.cpu import isa
 from tensorgraft.runtime.engine.engine import Engine
 
 
@@ -30,6 +32,15 @@ def test_a_broken_driver_is_reported_with_the_other_facts(standin):
     status, text = doctor()
     assert status == 1
     assert all(words in text for words in ("onnxruntime", "supports CUDA 13.0", "FAILED", "(803)"))
+
+
+@pytest.mark.parametrize("name", [*(each.name for each in isa.supported()[-1:]), "none", "mmx"])
+def test_it_names_the_instruction_set_that_kernels_are_generated_for(name, monkeypatch):
+    monkeypatch.setenv("TENSORGRAFT_ISA", name)
+    status, text = doctor("--device", "cpu", "--json")
+    facts = json.loads(text)["machine"]
+    assert name in facts["CPU kernels"] and facts["llvmlite"] == llvmlite.__version__
+    assert status == (name == "mmx")
 
 
 def test_wrong_answers_fail_the_self_test(monkeypatch):

@@ -3,6 +3,7 @@ import pytest
 import tensorgraft as tg
 from tensorgraft.compiler import choice
 from tests import networks
+from tests.backends.cpu.running import needs_kernels
 
 
 @pytest.fixture
@@ -29,6 +30,18 @@ def test_int8_is_chosen_only_if_it_is_clearly_faster(clock, int8, chosen):
 def test_a_repaired_engine_is_timed_again(clock, repaired, chosen):
     clock(lambda recipe: repaired if recipe.precisions.overrides else 0.5 if recipe.precisions.default else 1)
     assert auto(networks.hostile()).precision == chosen
+
+
+@needs_kernels
+@pytest.mark.parametrize("kernels", [0.5, 2])
+def test_the_cpus_kernels_must_beat_the_host_alone(clock, kernels, host_alone_never_wins, monkeypatch):
+    monkeypatch.setattr(choice, "_race", host_alone_never_wins)
+    model = networks.chain(depth=3)
+    assert "the host alone" in auto(model, calibration=None).notes[0]
+    clock(lambda recipe: 1 if recipe.host_only else kernels)
+    engine = tg.compile(model, device="cpu")
+    assert bool(engine.summary().segments) == (kernels < 1)
+    assert networks.error(engine, model, networks.data(model)) < 1e-5
 
 
 def test_the_summary_gives_the_times():

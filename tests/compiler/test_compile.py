@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.runtime.cpu import isa
 from tests import models, networks
 
 RESNET = models.resnet()
@@ -47,7 +48,10 @@ def test_an_engine_for_an_absent_gpu_is_checked_by_simulation_and_still_runs_on_
     assert (engine.summary().device, engine.summary().precision) == ("sm_90", "int8")
     assert engine.summary().check.detail.startswith("a simulation for sm_90")
     assert networks.error(engine, model, x) < 0.05
-    assert (engine.summary().device, engine.summary().precision) == ("cpu", "fp32")
+    assert (engine.summary().device, engine.summary().precision) == (
+        "cpu",
+        "int8" if isa.chosen() else "fp32",
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", "interpreter"])

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tensorgraft as tg
 from tests import models, networks
+from tests.backends.cpu.running import needs_kernels
 from tests.manual.stand_ins import tuned
 
 MODEL = networks.chain(depth=3)
@@ -47,6 +48,25 @@ def test_weights_that_outgrow_the_scales_are_calibrated_again(tmp_path):
     assert engine.summary().mac_fraction == {"int8": 1} and networks.error(engine, louder, DATA) < 0.05
     engine.save(tmp_path / "model.tge")
     assert_array_equal(tg.load(tmp_path / "model.tge", "cpu")(DATA), engine(DATA))
+
+
+@needs_kernels
+@pytest.mark.parametrize("first", [True, False])
+def test_a_refit_on_another_kind_of_processor_is_checked_for_that_one(first, tmp_path, monkeypatch):
+    def choose(kernels):
+        monkeypatch.setenv("TENSORGRAFT_ISA", "" if kernels else "none")
+
+    choose(first)
+    int8().save(path := tmp_path / "model.tge")
+    choose(not first)
+    engine = tg.load(path, "cpu")
+    engine.refit(TUNED, check=DATA)
+    assert (engine.summary().mac_fraction, engine.summary().check.status) == ({"int8": 1}, "passed")
+    engine.save(path)
+    recipe = tg.load(path, "cpu").recipe.parsed
+    assert recipe.checked_by == ("onnxruntime" if first else "cpu")
+    assert recipe.build("cpu", None, {"x": DATA.shape})[1].mac_fraction == {"int8": 1}
+    assert networks.error(engine, TUNED, DATA) < 0.05
 
 
 def test_names_may_differ_and_the_engine_keeps_its_own():

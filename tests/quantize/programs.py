@@ -16,7 +16,7 @@ from tensorgraft.ir.program import Program
 from tensorgraft.quantize import convert
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.recording.collect import collect
-from tensorgraft.quantize.scheme import CPU, GPU
+from tensorgraft.quantize.scheme import GPU, ONNXRUNTIME
 from tests import models
 from tests.sizes import specialised
 
@@ -65,7 +65,7 @@ def quantize(proto, scheme=GPU, default="int8", *, overrides=None, data=None, sc
     graph = model.graph
     program = fuse(
         lower(list(graph), list(graph.inputs), list(graph.outputs)),
-        side_inputs=scheme != CPU,
+        side_inputs=scheme != ONNXRUNTIME,
         composites=scheme != GPU,
     )
     if scales is None and default == "int8":

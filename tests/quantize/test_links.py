@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from tensorgraft.ir.tensor import FLOAT16, INT8
-from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
+from tensorgraft.quantize.scheme import GPU, ONNXRUNTIME, TENSORRT
 from tests import models
 from tests.ir.checks import started
 from tests.quantize.programs import quantize
 
 IMAGE = ("batch", 8, 6, 6)
-every_scheme = pytest.mark.parametrize("scheme", [GPU, CPU, TENSORRT], ids=["gpu", "cpu", "tensorrt"])
+every_scheme = pytest.mark.parametrize(
+    "scheme", [GPU, ONNXRUNTIME, TENSORRT], ids=["gpu", "onnxruntime", "tensorrt"]
+)
 
 
 def table(*tensors):

@@ -186,7 +186,7 @@ def _plan_refit(
         if request.built:
             check_data = with_stand_ins(check_data, signature(graph)[0], None, request.built, request)
     check = Check("unchecked", check_data.source, raised=previous.check.raised)
-    recipe = replace(previous, model=graph, scales=check_data.scales, check=check, notes=())
+    recipe = replace(previous, model=graph, scales=check_data.scales, checked_by=None, check=check, notes=())
     return PreparedModel(recipe, (), request.built, check_data, request.standard, request.repair)
 
 

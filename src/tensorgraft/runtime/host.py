@@ -88,8 +88,12 @@ def session(model: HostModel | bytes, *, optimise: bool = True, trace: Path | No
     return Session(partial(_create, model, optimise, trace))
 
 
-def _create(model: HostModel | bytes, optimise: bool, trace: Path | None) -> ort.InferenceSession:
+def _create(
+    model: HostModel | bytes, optimise: bool, trace: Path | None, *, unsigned_weights: bool = True
+) -> ort.InferenceSession:
     options = ort.SessionOptions()
+    # Without VNNI, its products of unsigned by signed bytes saturate. There, this makes the weights unsigned.
+    options.add_session_config_entry("session.x64quantprecision", str(int(unsigned_weights)))
     if trace:
         options.enable_profiling = True
         options.profile_file_prefix = options.optimized_model_filepath = str(trace)
@@ -110,6 +114,9 @@ def _create(model: HostModel | bytes, optimise: bool, trace: Path | None) -> ort
             )
         return ort.InferenceSession(onnx, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its exception types share no other base
+        if unsigned_weights and "NOT_IMPLEMENTED" in str(error):
+            # It does so beside signed activations too, which never saturate, and then has no kernel for them.
+            return _create(model, optimise, trace, unsigned_weights=False)
         advice = " Add it with tensorgraft.custom_op." if "not a registered function/op" in str(error) else ""
         raise ModelError(f"ONNX Runtime cannot load the model: {error}{advice}") from error
 

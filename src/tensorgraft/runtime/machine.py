@@ -8,17 +8,18 @@ from importlib.util import find_spec
 
 from tensorgraft.errors import DeviceError
 from tensorgraft.runtime import cpus
+from tensorgraft.runtime.cpu import isa
 
 _PACKAGES = (
-    *("tensorgraft", "numpy", "onnx", "onnx-ir", "onnxruntime"),
+    *("tensorgraft", "numpy", "onnx", "onnx-ir", "onnxruntime", "llvmlite"),
     *("cuda-bindings", "triton", "torch", "tensorflow", "ray"),
 )
-# The extensions that decide which of ONNX Runtime's integer and float kernels run, on x86 and Arm.
+# The extensions that decide which integer and float kernels run, on x86 and Arm.
 _EXTENSIONS = {
     *("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
     *("asimd", "asimddp", "i8mm", "bf16", "sve", "sve2"),
 }
-_VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", isa.VARIABLE)
 
 
 def describe() -> dict[str, str]:
@@ -29,6 +30,7 @@ def describe() -> dict[str, str]:
         "System": f"{platform.platform()}, Python {platform.python_version()}",
         "CPU": f"{model[1] if model else platform.processor()} ({platform.machine()})".strip(),
         "Instructions": " ".join(sorted(_EXTENSIONS.intersection(cpuinfo.split()))) or "unknown",
+        "CPU kernels": _cpu_kernels(),
         "Threads": f"{cpus.thread_count(physical=True)}, of {os.cpu_count()} logical CPUs",
     }
     facts |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
@@ -36,6 +38,13 @@ def describe() -> dict[str, str]:
     for name in _PACKAGES:
         facts[name] = next((found.version for found in metadata.distributions(name=name)), "not installed")
     return facts | _assemblers()
+
+
+def _cpu_kernels() -> str:
+    try:
+        return chosen.name if (chosen := isa.chosen()) else "none, so ONNX Runtime's operators are used"
+    except DeviceError as error:
+        return str(error)
 
 
 def _gpus() -> dict[str, str]:

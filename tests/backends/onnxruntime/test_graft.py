@@ -19,7 +19,7 @@ from tensorgraft.partition.onnx import partition
 from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.recording.collect import collect
-from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
+from tensorgraft.quantize.scheme import GPU, ONNXRUNTIME, TENSORRT
 from tests import models
 from tests.backends.onnxruntime.programs import default_session, operators
 from tests.models import to_bytes
@@ -33,7 +33,9 @@ def quantized(proto, scheme, precision="int8", exclude_ops=()):
     model = specialised(model, {name: ("batch", *array.shape[1:]) for name, array in data.items()})
     parts = partition(model, min_segment_size=1, exclude_ops=exclude_ops, exclude_nodes=()).parts
     programs = {
-        p: fuse(lower(p.nodes, p.inputs, p.outputs), side_inputs=scheme != CPU, composites=scheme != GPU)
+        p: fuse(
+            lower(p.nodes, p.inputs, p.outputs), side_inputs=scheme != ONNXRUNTIME, composites=scheme != GPU
+        )
         for p in parts
         if p.compiled
     }
@@ -53,12 +55,12 @@ def error(actual, expected):
 @pytest.mark.parametrize(
     ("write", "scheme", "precision"),
     [
-        (graft, CPU, "int8"),
+        (graft, ONNXRUNTIME, "int8"),
         (simulate, GPU, "int8"),
         (simulate, GPU, "bf16"),
         (export, GPU, "int8"),
         (export, GPU, "fp16"),
-        (export, CPU, "int8"),
+        (export, ONNXRUNTIME, "int8"),
         (export, TENSORRT, "int8"),
     ],
 )
@@ -73,14 +75,16 @@ def test_a_resnet_agrees_with_the_layer_reference(write, scheme, precision):
 
 
 def test_a_resnet_runs_on_integer_operators_with_one_change_of_layout():
-    found = operators(onnx.load_from_string(graft(*quantized(models.resnet(width=16), CPU)).onnx).graph)
+    found = operators(
+        onnx.load_from_string(graft(*quantized(models.resnet(width=16), ONNXRUNTIME)).onnx).graph
+    )
     assert not {"Conv", "Add", "Relu", "Max", "MaxPool"} & set(found)
     assert found.count("QLinearAdd") == 3
     assert found.count("Transpose") == 1
 
 
 def test_float_segments_keep_their_nodes():
-    model, replaced = quantized(models.resnet(), CPU, "fp32")
+    model, replaced = quantized(models.resnet(), ONNXRUNTIME, "fp32")
     assert operators(onnx.load_from_string(graft(model, replaced).onnx).graph) == [
         n.op_type for n in model.graph
     ]
@@ -97,7 +101,7 @@ def test_host_nodes_and_their_bodies_read_what_segments_write(write):
     )
     proto = b.model(b.conv(b.op("Sin", first), 32, 16, 3), first, chosen)
     inputs = models.feeds(proto)
-    outputs = run(write(*quantized(proto, CPU, exclude_ops=("Sin",))), inputs)
+    outputs = run(write(*quantized(proto, ONNXRUNTIME, exclude_ops=("Sin",))), inputs)
     for actual, expected in zip(outputs, models.run(proto, inputs).values(), strict=True):
         assert error(actual, expected) < 0.05
 
@@ -137,7 +141,7 @@ def test_products_do_not_saturate_on_a_processor_without_vnni(write, tmp_path):
     x = b.input("x", ("batch", 32, 8, 8))
     y = b.op("Conv", b.op("Sigmoid", x), np.ones((32, 32, 3, 3), np.float32))
     proto = b.model(b.op("Conv", y, np.ones((128, 32, 1, 1), np.float32)))
-    (tmp_path / "model.onnx").write_bytes(write(*quantized(proto, CPU)).onnx)
+    (tmp_path / "model.onnx").write_bytes(write(*quantized(proto, ONNXRUNTIME)).onnx)
     inputs = models.feeds(proto)
     np.save(tmp_path / "x.npy", inputs["x"])
     script = (

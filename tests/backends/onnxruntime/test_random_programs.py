@@ -6,7 +6,7 @@ import pytest
 
 from tensorgraft.backends.onnxruntime.graft import export, graft, simulate
 from tensorgraft.ir import reference
-from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
+from tensorgraft.quantize.scheme import GPU, ONNXRUNTIME, TENSORRT
 from tests import models
 from tests.backends.onnxruntime.programs import default_session, operators
 from tests.backends.onnxruntime.test_graft import quantized
@@ -30,7 +30,7 @@ def assert_written_rightly(proto, scheme, write):
     return onnx.load_from_string(written.onnx).graph
 
 
-@pytest.mark.parametrize(("scheme", "write"), [(CPU, graft), (GPU, simulate), (TENSORRT, export)])
+@pytest.mark.parametrize(("scheme", "write"), [(ONNXRUNTIME, graft), (GPU, simulate), (TENSORRT, export)])
 @pytest.mark.parametrize("seed", range(1, 40, 2))
 def test_a_random_quantized_graph_computes_what_its_program_means(seed, scheme, write):
     assert_written_rightly(random_model(seed), scheme, write)
@@ -47,7 +47,7 @@ def test_a_decoder_stays_in_integers(size, attributes):
     x = b.op("Concat", kept, b.conv(changed, 4, 4, 3), x, axis=1)
     x = b.op("Pad", b.op("Resize", x, "", [1.0, 1.0, 2.0, 2.0]), [1, 1], "", [3], mode="reflect")
     x = b.op("ConvTranspose", x, b.weight(16, 8, size, size), b.weight(8), strides=[2, 2], **attributes)
-    found = operators(assert_written_rightly(b.model(b.conv(x, 8, 2)), CPU, graft))
+    found = operators(assert_written_rightly(b.model(b.conv(x, 8, 2)), ONNXRUNTIME, graft))
     assert found.count("QuantizeLinear") == 1
     assert not {"Conv", "ConvTranspose", "DequantizeLinear"} & set(found)
 
@@ -57,6 +57,6 @@ def test_softmax_normalisation_and_interpolation_keep_their_own_operators():
     grouped = b.op("Reshape", b.conv(x, 4, 8, 3), [0, 2, -1])
     x = b.op("Reshape", b.op("InstanceNormalization", grouped, b.weight(2), b.weight(2)), [0, 8, 6, 6])
     x = b.op("Resize", b.conv(x, 8, 4), "", [1.0, 1.0, 2.0, 2.0], mode="linear")
-    found = operators(assert_written_rightly(b.model(b.op("Softmax", x, axis=1)), CPU, graft))
+    found = operators(assert_written_rightly(b.model(b.op("Softmax", x, axis=1)), ONNXRUNTIME, graft))
     assert {"InstanceNormalization", "Resize", "Softmax"} <= set(found)
     assert found.count("ReduceSum") == 1  # which tests the input for NaN

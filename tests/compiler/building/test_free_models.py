@@ -49,12 +49,13 @@ CASES = {
     ("device", "precision"),
     [
         ("cpu", "int8"),
+        ("cpu", "fp32"),
         ("interpreter", "fp16"),
         *(pytest.param("cuda", precision, marks=pytest.mark.gpu) for precision in TOLERANCES),
     ],
 )
 @pytest.mark.parametrize("make", CASES)
-def test_one_build_serves_every_size(make, device, precision):
+def test_one_build_serves_every_size(make, device, precision, guarded_arena):
     model, (example, *others) = make(), CASES[make]
     data = [
         noise(seed, **shapes)

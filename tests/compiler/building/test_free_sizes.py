@@ -13,6 +13,7 @@ from tensorgraft.runtime.plan import Plan, resolve
 from tensorgraft.shapes.dim import UNBOUNDED
 from tensorgraft.summary import FreeSize
 from tests import models
+from tests.backends.cpu.running import needs_kernels
 from tests.compiler.building import sequences
 from tests.compiler.building.sequences import CHANGES, POSITIONS, encoder, text, tokenwise, vectors
 
@@ -36,15 +37,16 @@ def error(engine, model, inputs):
     return max(np.linalg.norm(found - wanted) / np.linalg.norm(wanted) for found, wanted in pairs)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=needs_kernels), *DEVICES])
 @pytest.mark.parametrize("name", CHANGES)
-def test_one_build_is_right_from_the_shortest_length_on(name, device):
+def test_one_build_is_right_from_the_shortest_length_on(name, device, guarded_arena):
     change, shortest, longest = CHANGES[name]
     model = tokenwise(change)
     engine = tg.compile(model, vectors(1, 9), precision="fp32", device=device, **NO_BUILDS)
     assert engine.summary().sizes["length"] == FreeSize(shortest, 9, longest), engine.summary()
     assert [fallback.op for fallback in engine.summary().fallbacks] == ["Trilu"] * (name == "host between")
-    for length in [shortest, min(longest or 35, 35)] if device == "interpreter" else range(shortest, 150):
+    few = {"interpreter": [shortest, min(longest or 35, 35)], "cpu": [shortest, shortest + 1, 8, 17, 35, 100]}
+    for length in few.get(device, range(shortest, 150)):
         if length <= (longest or length):
             assert_agrees(engine, model, vectors(2, length))
     if (longest or 1000) < 1000:

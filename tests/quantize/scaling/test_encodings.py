@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from tensorgraft.quantize.scaling.ranges import Method
-from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
+from tensorgraft.quantize.scheme import GPU, ONNXRUNTIME, TENSORRT
 from tests import models
 from tests.quantize.programs import calibrate, quantize
 
 RESNET = models.resnet(size=16)
 IMAGE = ("batch", 8, 6, 6)
-both_backends = pytest.mark.parametrize("scheme", [GPU, CPU], ids=["gpu", "cpu"])
+both_backends = pytest.mark.parametrize("scheme", [GPU, ONNXRUNTIME], ids=["gpu", "onnxruntime"])
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +35,11 @@ def test_a_resnet_keeps_its_answers(calibration, scheme, method):
 
 
 def test_each_scheme_keeps_to_its_limits(calibration):
-    gpu, cpu, tensorrt = (quantize(RESNET, scheme, scales=calibration) for scheme in (GPU, CPU, TENSORRT))
+    gpu, onnxruntime, tensorrt = (
+        quantize(RESNET, scheme, scales=calibration) for scheme in (GPU, ONNXRUNTIME, TENSORRT)
+    )
     assert any(np.ptp(encoding.zero) for encoding in encodings(gpu))
-    assert all(np.ptp(encoding.zero) == 0 for encoding in encodings(cpu))
+    assert all(np.ptp(encoding.zero) == 0 for encoding in encodings(onnxruntime))
     assert all(np.ptp(e.scale) == 0 and not e.zero.any() for e in encodings(tensorrt))
 
 
@@ -54,7 +56,7 @@ def test_channels_that_are_much_alike_get_one_scale_on_the_cpu():
     b = models.Builder()
     proto = b.model(b.conv(b.input("x", IMAGE), 8, 8, name="conv"))
     data = {"x": models.feeds(proto, 64)["x"].clip(-1, 1) * per_channel(np.linspace(1, 1.1, 8))}
-    assert np.ptp(quantize(proto, CPU, data=data).input_of("conv").encoding.scale) == 0
+    assert np.ptp(quantize(proto, ONNXRUNTIME, data=data).input_of("conv").encoding.scale) == 0
 
 
 def test_a_max_pool_keeps_an_encoding_that_suits_the_reader_behind_it():
@@ -123,7 +125,7 @@ def test_no_levels_are_spent_where_the_activation_is_flat():
     b = models.Builder()
     weight = np.float32(b.random.normal(0, 3, (8, 8, 3, 3)))
     x = b.op("Conv", b.input("x", IMAGE), weight, name="conv")
-    encoding = quantize(b.model(b.conv(b.op("HardSwish", x), 8, 8)), CPU).output_of("conv").encoding
+    encoding = quantize(b.model(b.conv(b.op("HardSwish", x), 8, 8)), ONNXRUNTIME).output_of("conv").encoding
     assert ((-128 - encoding.zero) * encoding.scale > -15).all()
     assert ((127 - encoding.zero) * encoding.scale > 60).all()
 
@@ -139,7 +141,7 @@ def test_no_levels_are_spent_on_a_branch_that_its_shortcut_cannot_lift_above_zer
     b = models.Builder()
     x = b.op("Relu", b.conv(b.input("x", IMAGE), 8, 8))
     branch = b.op("Conv", x, b.weight(8, 8, 1, 1), np.float32([-500] + [0] * 7), name="branch")
-    quantized = quantize(b.model(b.conv(b.op("Relu", b.op("Add", branch, x)), 8, 8)), CPU)
+    quantized = quantize(b.model(b.conv(b.op("Relu", b.op("Add", branch, x)), 8, 8)), ONNXRUNTIME)
     assert quantized.output_of("branch").encoding.scale.max() < 0.5
     assert quantized.error() < 0.03
 

@@ -6,7 +6,7 @@ import pytest
 from tensorgraft.ir.layer import Conv, Window
 from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
 from tensorgraft.quantize.scaling.weights import round_weights
-from tensorgraft.quantize.scheme import CPU, GPU, TENSORRT
+from tensorgraft.quantize.scheme import GPU, ONNXRUNTIME, TENSORRT
 from tensorgraft.quantize.statistics import Statistics
 from tests import models
 from tests.quantize.programs import quantize
@@ -85,11 +85,11 @@ def test_fixed_scales_are_kept_and_what_has_none_stays_in_float():
     hidden = b.op("Relu", b.conv(b.input("x", ("batch", 4, 6, 6)), 4, 4))
     proto = b.model(b.conv(hidden, 4, 4, 3, name="padded"))
     scales = FixedScales({hidden: Scale(0.03125, -128)})
-    cpu, gpu = (quantize(proto, scheme, scales=scales) for scheme in (CPU, GPU))
-    assert cpu.weight_types() == ["float32", "int8"]
-    for quantized in (cpu, gpu):
+    onnxruntime, gpu = (quantize(proto, scheme, scales=scales) for scheme in (ONNXRUNTIME, GPU))
+    assert onnxruntime.weight_types() == ["float32", "int8"]
+    for quantized in (onnxruntime, gpu):
         assert set(quantized.input_of("padded").encoding.scale) == {0.03125}
         assert set(quantized.input_of("padded").encoding.zero) == {-128}
     symmetric = quantize(proto, TENSORRT, scales=scales).input_of("padded").encoding
     np.testing.assert_allclose(symmetric.scale * 127, 0.03125 * 255, rtol=1e-6)
-    assert max(cpu.error(), gpu.error()) < 0.03
+    assert max(onnxruntime.error(), gpu.error()) < 0.03

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.runtime.engine.engine import Engine
 from tests import models
 
 WIDTH = 512
@@ -65,9 +66,9 @@ def test_a_lean_file_answers_alike_and_rebuilds_nearly_as_exactly(int8, tmp_path
     loaded.save(again := tmp_path / "again.tge", lean=True)
     assert again.read_bytes() == lean.read_bytes()
 
-    variant, summary = tg.load(lean, "cpu").recipe.build("cpu", None, {"x": X.shape})
-    assert "lean file" in summary.notes[-1]
-    assert error(models.run(variant.steps[0].onnx, {"x": X})["y"]) < 1.2 * error(int8(X))
+    rebuilt = Engine(tg.load(lean, "cpu").recipe, int8.device, int8.inputs, int8.outputs)
+    assert error(rebuilt(X)) < 1.2 * error(int8(X))
+    assert rebuilt.summary().precision == "int8" and "lean file" in rebuilt.summary().notes[-1]
 
 
 @pytest.mark.parametrize(("precision", "most"), [("int8", 0.42), ("fp16", 0.75)])
@@ -82,7 +83,7 @@ def test_a_lean_file_for_a_gpu_stores_only_what_its_plan_lacks_of_the_weights(pr
     assert again.read_bytes() == path.read_bytes()
 
 
-def test_a_float_rebuild_from_rounded_weights_does_not_claim_to_be_exact(tmp_path):
+def test_a_float_rebuild_from_rounded_weights_does_not_claim_to_be_exact(tmp_path, without_kernels):
     engine = tg.compile(MODEL, calibration=X, precision="int8", device="cpu", tolerance=0.2)
     engine.save(path := tmp_path / "model.tge", lean=True)
     rebuilt = tg.load(path, "interpreter")
@@ -95,15 +96,18 @@ def test_a_lean_file_does_not_round_what_runs_in_float32(tmp_path):
     np.testing.assert_array_equal(float_answer(path), Y)
 
 
-def test_loading_maps_the_weights(tmp_path):
-    tg.compile(MODEL, precision="fp32", device="cpu").save(path := tmp_path / "model.tge")
+@pytest.mark.parametrize(("excluded", "copies"), [(["Gemm", "MatMul"], 0), ([], 1)])
+def test_loading_maps_the_file_and_copies_only_what_kernels_read(excluded, copies, tmp_path):
+    tg.compile(MODEL, precision="fp32", device="cpu", exclude_ops=excluded).save(
+        path := tmp_path / "model.tge"
+    )
     tracemalloc.start()
     try:
         engine = tg.load(path, "cpu")
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < SIZE / 10 and error(engine(X)) < 1e-5
+    assert held < (copies + 0.1) * SIZE and error(engine(X)) < 1e-5
 
 
 def test_a_mapped_file_may_be_replaced_and_overwriting_it_stops_only_rebuilds(int8, tmp_path):

@@ -64,13 +64,17 @@ class Recipe:
         return Variant(signature(self.model)[0], (serialise.whole(self.model),))
 
     def quantize(self, cut: Outline) -> Segments:
-        if self.host_only:
+        if self._is_host_only(cut.backend):
             return []
         precisions = cut.backend.supported(self.decided_for(cut.backend)[0])
         return [
             (part, quantize(program, precisions, self.scales, cut.backend.scheme, self.options.method))
             for part, program in cut.segments
         ]
+
+    def _is_host_only(self, backend: Backend) -> bool:
+        """A race against the CPU's kernels says nothing about a GPU's."""
+        return self.host_only and (backend.runs_on_host or not self.checker.runs_on_host)
 
     def assemble(self, cut: Outline, segments: Segments, gpu: "Gpu | None") -> Variant:
         served = self._served(cut, segments)
@@ -118,7 +122,7 @@ class Recipe:
         ]
         copies = segments and not cut.backend.runs_on_host
         fallbacks = describe.with_copies(cut.partition) if copies else cut.partition.fallbacks
-        if self.host_only:
+        if self._is_host_only(cut.backend):
             own = {fallback.node: fallback for fallback in fallbacks}
             faster = partial(Fallback, reason="the host alone is faster")
             fallbacks = tuple(own.get(str(n.name)) or faster(str(n.name), n.op_type) for n in host_nodes)
@@ -127,7 +131,7 @@ class Recipe:
 
         used = [*shares, *(layer.precision for segment in described for layer in segment.layers)]
         precisions, check = self.decided_for(cut.backend)
-        precision, notes = precisions.default, self.notes if target == self.target else ()
+        precision, notes = precisions.default, self.notes if cut.backend == self.checker else ()
         if precision is not None and precision not in used:
             why = cut.backend.why_not(precision)
             notes += (f"No layer runs in {precision}: {why}." if why else f"No layer runs in {precision}.",)
@@ -188,7 +192,7 @@ class Recipe:
     def with_tf32(self, program: Program, backend: Backend) -> Program:
         precisions, _ = self.decided_for(backend)
         own_types = precisions.default is None and "fp32" not in precisions.overrides.values()
-        return replace(program, tf32=own_types and backend.tf32)
+        return replace(program, tf32=own_types and backend.tf32 and not precisions.wide)
 
     @property
     def checker(self) -> Backend:

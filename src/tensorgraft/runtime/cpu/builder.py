@@ -33,7 +33,10 @@ def _arithmetic(signed: str, real: str, *, mirrored: bool = False) -> Callable[[
         neutral = {"add": 0, "mul": 1, "sub": None if mirrored else 0, "udiv": None if mirrored else 1}
         if not own.is_float and not isinstance(other, Value) and other == neutral.get(signed):
             return own
-        return own.f.binary(real if own.is_float else signed, *((other, own) if mirrored else (own, other)))
+        left, right = (other, own) if mirrored else (own, other)
+        if signed in ("udiv", "urem") and not own.is_float and isinstance(right, Value):
+            right = own.f.intrinsic("umax", right, 1)  # a free size may be 0, and x86 would trap
+        return own.f.binary(real if own.is_float else signed, left, right)
 
     return method
 

@@ -159,7 +159,8 @@ def _call(step: Pointer, bases: Pointer, bounds: Sequence[Int], scratch: Value) 
     f = step.f
     kernel = f.pointer(_field(step, Step.KERNEL), I64)
     values = _field(step, Step.ARGUMENTS), bases.address(), *map(f.value, bounds), scratch
-    f.line(f"call void {kernel.text}({', '.join(map(str, values))})")
+    with f.if_((f.value(bounds[0]) < bounds[1]) & (f.value(bounds[2]) < bounds[3])):
+        f.line(f"call void {kernel.text}({', '.join(map(str, values))})")
 
 
 def _pause(f: Function, isa: Isa, spins: Variable) -> None:

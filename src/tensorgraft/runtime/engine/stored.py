@@ -23,7 +23,7 @@ class StoredRecipe:
 
     def __init__(self, contents: Contents, path: object) -> None:
         self._files, self._mapped, self._path = contents.recipe_files, contents.mapped, path
-        self._plans = plans(contents.built)  # an engine never drops these builds
+        self._plans = plans(contents.built)  # an engine never drops those that the weights refer to
 
     @cached_property
     def parsed(self) -> Recipe:

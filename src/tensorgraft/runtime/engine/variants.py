@@ -13,6 +13,7 @@ from functools import partial
 from tensorgraft.errors import InputError, ModelError, OutOfMemoryError, TensorgraftError
 from tensorgraft.runtime import fork
 from tensorgraft.runtime.cpu import isa
+from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.engine.contents import Built, Policy, Recipe
 from tensorgraft.runtime.engine.resources import Resources
 from tensorgraft.runtime.engine.runner import Runner
@@ -76,7 +77,7 @@ class Variants:
         policy = self._policy
         if self._is_declared(shapes) or (policy.build_at_runtime and not policy.fallback):
             return self.prepare(shapes)
-        if not policy.fallback:
+        if not policy.fallback and not self._is_like_the_host():
             needs = (item.variant.misfit(shapes) for item in self.built if item.target == self._target)
             raise InputError(
                 f"The engine is not built for {_describe(shapes)} on {self.resources.device}, and may "
@@ -149,6 +150,11 @@ class Variants:
             with self._loading, fork.postponed():
                 self._fallback = self._fallback or self._load(self._recipe.host())
         return self._fallback
+
+    def _is_like_the_host(self) -> bool:
+        """Whether it runs in float32 on the CPU, so that the float model is as good and no fallback."""
+        own = [item.summary for item in self.built if item.target == self._target == CPU.target]
+        return any({each.precision, *(layer.precision for layer in each.layers)} == {"fp32"} for each in own)
 
     def _is_declared(self, shapes: Shapes) -> bool:
         """Whether the user asked for these shapes, so that the float model must not answer in their place."""

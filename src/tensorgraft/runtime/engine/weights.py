@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.engine import vectors
 from tensorgraft.runtime.engine.contents import Built, Contents, plans
 from tensorgraft.runtime.engine.rounding import Rounder
+from tensorgraft.runtime.plan import Plan
 from tensorgraft.runtime.variant import Blob, HostModel
 
 MODEL = "model.onnx"  # among a recipe's files
@@ -36,7 +38,7 @@ def stored(contents: Contents, *, lean: bool) -> Contents:
     files |= {MODEL: proto.SerializeToString(deterministic=True), **apart}
     steps = (step for item in built for step in item.variant.steps if isinstance(step, HostModel))
     hosted = {_digest(blob) for step in steps for blob in step.weights.values()}
-    fineness, rounder = _fineness(proto, built) if lean else {}, Rounder(plans(built) if lean else ())
+    fineness, rounder = _fineness(proto, built) if lean else {}, Rounder(_lasting(built) if lean else ())
     for tensor in proto.graph.initializer:
         name = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
         if tensor.data_type == tensor.FLOAT and name in files and _digest(files[name]) not in hosted:
@@ -46,6 +48,11 @@ def stored(contents: Contents, *, lean: bool) -> Contents:
             else:
                 files[name + _EXACT] = vectors.pack(values.ravel())
     return replace(contents, built=built, recipe_files=dict(sorted(files.items())))
+
+
+def _lasting(built: Sequence[Built]) -> list[Plan]:
+    """The plans that rounded weights may refer to. A CPU's are replaced on another processor."""
+    return plans(item for item in built if item.target != CPU.target)
 
 
 def unpacked(files: Mapping[str, Blob], rounder: Rounder | None) -> Iterator[tuple[str, Blob]]:
