@@ -43,10 +43,11 @@ def test_it_builds_saves_loads_and_rebuilds(proto, tmp_path, device):
     assert (tmp_path / "again.tge").read_bytes() == path.read_bytes()
 
 
-def test_the_file_holds_float_weights_once(proto, tmp_path):
-    tg.compile(proto, device="cpu").save(tmp_path / "large.tge")
+@pytest.mark.parametrize(("excluded", "packed"), [(["Gemm"], 0), ([], 3)])
+def test_the_file_holds_float_weights_once_beside_what_kernels_read(excluded, packed, proto, tmp_path):
+    tg.compile(proto, device="cpu", exclude_ops=excluded).save(tmp_path / "large.tge")
     with zipfile.ZipFile(tmp_path / "large.tge") as file:
-        assert sum(member.file_size for member in file.infolist()) < 3.5 * WEIGHT_BYTES
+        assert sum(member.file_size for member in file.infolist()) < (3.5 + packed) * WEIGHT_BYTES
 
 
 def test_it_is_calibrated_compared_and_exported_with_a_data_file(proto, tmp_path):

@@ -179,7 +179,7 @@ def test_arrays(tmp_path, size, message):
     refused(message, tg.calibrate, relu(("batch", "width")), path)
 
 
-def test_an_engines_members_are_never_paths(tmp_path):
+def test_an_engines_members_are_never_paths(tmp_path, without_kernels):
     tg.compile(relu(), device="cpu").save(path := tmp_path / "a.tge")
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("../escaped", b"")

@@ -48,8 +48,10 @@ def test_one_build_is_right_from_the_shortest_length_on(name, device, guarded_ar
     few = {"interpreter": [shortest, min(longest or 35, 35)], "cpu": [shortest, shortest + 1, 8, 17, 35, 100]}
     for length in few.get(device, range(shortest, 150)):
         if length <= (longest or length):
+            guarded_arena.clear()
             assert_agrees(engine, model, vectors(2, length))
-    if (longest or 1000) < 1000:
+            assert bool(guarded_arena) == (device == "cpu")
+    if device != "cpu" and (longest or 1000) < 1000:  # there, the float model takes the other lengths
         with pytest.raises(tg.InputError, match=f"needs length from {shortest} to {longest}"):
             engine(vectors(1, longest + 1)["x"])
 

@@ -1,5 +1,7 @@
 """A CPU engine's file on another processor than the one that it was built on."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tensorgraft as tg
-from tensorgraft.runtime.cpu import isa
+from tensorgraft.runtime.cpu import isa, jit
 from tensorgraft.runtime.engine.contents import plans
 from tensorgraft.runtime.engine.engine import Engine
 from tests import models, networks
@@ -87,3 +89,13 @@ def test_a_lean_file_that_is_saved_again_on_another_processor_can_still_be_rebui
     loaded = tg.load(path, "cpu")
     rebuilt = Engine(loaded.recipe, loaded.device, loaded.inputs, loaded.outputs)
     assert np.linalg.norm(rebuilt(ids) - engine(ids)) < 0.03 * np.linalg.norm(engine(ids))
+
+
+def test_code_is_freed_safely_from_a_reference_cycle():
+    for _ in range(20):
+        library = jit.Library((), isa.chosen())
+        library.cycle, engine = library, weakref.ref(library._engine)
+        del library
+        gc.collect(1)
+    gc.collect()
+    assert engine() is None

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
@@ -53,8 +54,10 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes], isa: Isa) -> None:
         with fork.postponed():
-            empty = llvm.parse_assembly("", llvm.create_context())
-            self._engine = llvm.create_mcjit_compiler(empty, target_machine(isa))
+            context = llvm.create_context()
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), target_machine(isa))
+            # The engine must go before its context, and the collector finalizes a cycle in any order.
+            weakref.finalize(self, _close, self._engine, context).atexit = False
             for code in objects:
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
@@ -62,3 +65,8 @@ class Library:
     def address(self, function: str) -> int:
         with fork.postponed():
             return int(self._engine.get_function_address(function))
+
+
+def _close(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
+    engine.close()
+    context.close()
