@@ -10,9 +10,10 @@ import numpy as np
 from tensorgraft.errors import DeviceError
 from tensorgraft.profile import Profile
 from tensorgraft.runtime.device import Device
-from tensorgraft.runtime.engine import profiling
+from tensorgraft.runtime.engine import direct, profiling
 from tensorgraft.runtime.engine.call import Call
 from tensorgraft.runtime.engine.contents import Built, Policy, Recipe
+from tensorgraft.runtime.engine.direct import DirectCall
 from tensorgraft.runtime.engine.libraries import Library, library_of, signature
 from tensorgraft.runtime.engine.queued import QueuedCall, Replay
 from tensorgraft.runtime.engine.resources import Resources
@@ -47,7 +48,8 @@ class Dispatcher:
         self._resources = Resources(device)
         self._copy_streams = self._resources.transfers.copier.streams
         self._call_streams = StreamPool(device.platform)  # apart, as each comes to have an arena
-        self._replays: dict[object, Replay] = {}
+        self._replays: dict[object, Replay | DirectCall] = {}
+        self._on_cpu = device.kind == "cpu"
         self.variants = Variants(recipe, self._resources, inputs, outputs, built, policy, self._replays.clear)
         on_collection(self, partial(self.variants.stop, wait=False))
         self._workers = Threads(_WORKERS, "submit")
@@ -55,16 +57,24 @@ class Dispatcher:
         self._submissions = self._resources.transfers.stream()
 
     def answer(self, inputs: tuple[Any, ...], out: tuple[Any, ...]) -> Sequence[Any]:
+        key = direct.key(inputs) if self._on_cpu and not out else None
+        if key and isinstance(known := self._replays.get(key), DirectCall):
+            with self._call_streams.borrow() as stream:
+                return known(inputs, self._resources.workspace(stream))
         if self._replays:
             replay = self._replays.get(signature(inputs, out))
-            if replay and (results := replay(inputs, out)):
+            if isinstance(replay, Replay) and (results := replay(inputs, out)):
                 return results
         arrays = named(inputs, self._inputs)
         library = library_of(inputs + out, self._resources.device)
         if not library:
             with self._call_streams.borrow() as stream:
                 call = Call(self._resources, stream)
-                return self._finish(call, self._begin(call, arrays), out)
+                runner = self._begin(call, arrays)
+                answers = self._finish(call, runner, out)
+            if key and runner and (known := DirectCall.of(runner, arrays, self._names)):
+                self._remember(key, known)
+            return answers
         call = QueuedCall(self._resources, library)
         if self._resources.device.platform.is_capturing(call.stream):
             return self._capture(library, arrays, out)
@@ -72,10 +82,13 @@ class Dispatcher:
         results = self._finish(call, runner, out)
         outputs = dict(zip(self._names, results, strict=True))
         if runner and (replay := Replay.of(library, self._resources, runner, arrays, outputs)):
-            if len(self._replays) >= _REPLAYS:
-                self._replays.clear()
-            self._replays[signature(inputs, out)] = replay
+            self._remember(signature(inputs, out), replay)
         return results
+
+    def _remember(self, key: object, replay: Replay | DirectCall) -> None:
+        if len(self._replays) >= _REPLAYS:
+            self._replays.clear()
+        self._replays[key] = replay
 
     def submit(self, arrays: Mapping[str, Any], pack: Callable[[Sequence[Any]], Any]) -> Future[Any]:
         with self._copy_streams.borrow() as stream:
