@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.kernel import KernelWriter
-from tensorgraft.backends.cpu.vectors import Index, Lanes
+from tensorgraft.backends.cpu.vectors import Index, Lanes, is_uniform
 from tensorgraft.ir.requantization import encoding_of
-from tensorgraft.runtime.cpu.builder import F32, Value
-from tensorgraft.shapes.dim import Dim, Dims, at_most
+from tensorgraft.runtime.cpu.builder import F32, I32, I64, Value
+from tensorgraft.shapes.dim import Dim, Dims, at_most, product
 
 
 class Site:
@@ -45,11 +45,14 @@ class Site:
         """The coordinates of an element of a dense array."""
         places: list[Index] = [0] * len(shape)
         varying = [axis for axis, size in enumerate(shape) if size != 1]
+        narrow = len(varying) > 1 and not is_uniform(index) and at_most(product(shape), 2**31 - 1)
+        index = self.lanes.expanded(index).to(I32) if narrow else index  # no vector unit divides 64 bits
         for axis in reversed(varying[1:]):
-            index, places[axis] = self.lanes.divided(index, self.k.size(shape[axis]))
+            size = self.k.size(shape[axis])
+            index, places[axis] = self.lanes.divided(index, self.k.value(size).to(I32) if narrow else size)
         for axis in varying[:1]:
             places[axis] = index
-        return places
+        return [place.to(I64) if isinstance(place, Value) else place for place in places]
 
     def ravelled(self, places: Sequence[Index], shape: Sequence[Dim]) -> Index:
         """The reverse. Along an axis of size 1, any place counts as 0."""

@@ -42,19 +42,17 @@ def for_call(plan: Plan, kernels: Mapping[str, int], slices: int, point: Point, 
 
     The threads then share each step for the samples that are left.
     """
-    if not plan.separate_samples:
+    position = plan.symbols.index(BATCH) if plan.separate_samples else None
+    if position is None or (batch := point[position]) < max(threads, 2):
         return layered(plan, kernels, plan.sizes(point), threads)
-    position = plan.symbols.index(BATCH)
 
     def sizes(samples: int) -> Sizes:
         return plan.sizes((*point[:position], samples, *point[position + 1 :]))
 
-    batch = point[position]
-    samples = min(_samples_in_a_slice(plan, sizes(1)), max(batch // threads, 1))
+    wanted = _samples_in_a_slice(plan, sizes(1))
+    samples = min(wanted, batch // threads)
     count = batch // (samples * threads) * threads
-    if count < 2 or (
-        samples < _samples_in_a_slice(plan, sizes(1)) and _is_weight_bound(plan, sizes(samples))
-    ):
+    if count < 2 or (samples < wanted and _is_weight_bound(plan, sizes(samples))):
         return layered(plan, kernels, sizes(batch), threads)
     inner = layered(plan, kernels, sizes(samples), 1)
     strides = [

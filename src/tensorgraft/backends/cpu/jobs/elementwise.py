@@ -38,9 +38,30 @@ class Elementwise(Job):
     def value(self, epilogue: Epilogue, site: Site) -> Value:
         """What to store at a site of `shape`."""
 
+    @property
+    def inner_axis(self) -> int | None:
+        """An axis along which it reads consecutive elements, if its lanes do not."""
+        return None
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements of `shape` are the whole of the output's buffer, in order."""
+        whole = product(self.shape) == product(self.output.shape)
+        return whole and self.storage.pitch(self.layers[0].output) == self.output.channels
+
+    def start_row(self, site: Site) -> None:  # most have nothing to share
+        """Compute what all the channels of a row share."""
+
     def placed(self, site: Site) -> Site:
         """The site in the output."""
         return site
+
+    def write(self, epilogue: Epilogue, site: Site, value: Value) -> None:
+        if self.is_dense:
+            index = site.lanes.scaled(site.row, site.k.size(self.shape[-1]), site.channel)
+            site.lanes.store(value, site.k.tensor(epilogue.name), index)
+        else:
+            epilogue.write(self.placed(site), value)
 
     @cached_property
     def along_rows(self) -> bool:
@@ -74,34 +95,49 @@ class Elementwise(Job):
         )
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
-        epilogue, shape = Epilogue(k, self.layers[0]), self.shape
-        length, channels = k.sizes((1, *shape)[-2:])
-        span = (
-            None if self.tiling.columns == 1 else (columns[0] * _COLUMN_VECTORS, columns[1] * _COLUMN_VECTORS)
-        )
-        for line, (first, end) in segments(k, rows, length):
-            outer = unravelled(line, k.sizes(shape[:-2])) if len(shape) > 2 else []
+        epilogue, shape, order = Epilogue(k, self.layers[0]), self.shape, self._loop_order()
+        sizes, channels = k.sizes([shape[axis] for axis in order]), k.size(shape[-1])
+        span = (columns[0] * _COLUMN_VECTORS, columns[1] * _COLUMN_VECTORS)
+
+        def located(places: Sequence[Int]) -> tuple[Int, list[Index]]:
+            """A row's number and its coordinates, from those in the order of the loops."""
+            leading, row = [places[order.index(axis)] for axis in range(len(order))], k.value(0)
+            for place, size in zip(leading, k.sizes(shape[:-1]), strict=True):
+                row = row * size + place
+            return row, [*leading]
+
+        for line, (first, end) in segments(k, rows, sizes[-1] if sizes else 1):
+            outer = unravelled(line, sizes[:-1]) if len(sizes) > 1 else []
             if self.along_rows:
                 for start, lanes in blocks(k, end - first, self.width):
-                    self._interleaved(
-                        epilogue, lanes, line * length + first + start, [*outer, Ramp(first + start)]
-                    )
+                    row, leading = located([*outer, first + start])
+                    self._interleaved(epilogue, lanes, row, [*leading[:-1], Ramp(first + start)])
                 continue
             for x in k.range(first, end):
-                for channel, lanes in blocks(k, channels, self.width, span):
-                    leading = [*outer, x][: len(shape) - 1]
-                    site = Site(k, shape, lanes, line * length + x, Ramp(channel), leading)
-                    epilogue.write(self.placed(site), self.value(epilogue, site))
+                row, leading = located([*outer, x])
+                self.start_row(Site(k, shape, Lanes.of(k, 1), row, 0, leading))
+                for channel, lanes in blocks(
+                    k, channels, self.width, None if self.tiling.columns == 1 else span
+                ):
+                    site = Site(k, shape, lanes, row, Ramp(channel), leading)
+                    self.write(epilogue, site, self.value(epilogue, site))
+
+    def _loop_order(self) -> list[int]:
+        """The axes but the last, with the `inner_axis` as far inside as the lanes allow."""
+        axes = list(range(len(self.shape) - 1))
+        lanes = axes[-1:] if self.along_rows else []
+        return sorted(axes, key=lambda axis: (axis in lanes, axis == self.inner_axis))
 
     def _interleaved(self, epilogue: Epilogue, lanes: Lanes, row: Int, leading: Sequence[Index]) -> None:
-        k, channels, name = epilogue.k, usual(self.shape[-1]), epilogue.name
+        k, channels = epilogue.k, usual(self.shape[-1])
         sites = [Site(k, self.shape, lanes, Ramp(row), channel, leading) for channel in range(channels)]
+        self.start_row(sites[0])
         values = [self.value(epilogue, site).splat(lanes.width) for site in sites]
-        if not lanes.is_full or self.shape != self.output.shape or self.storage.pitch(name) != channels:
+        if not (lanes.is_full and self.is_dense):
             for site, value in zip(sites, values, strict=True):
-                epilogue.write(self.placed(site), value)
+                self.write(epilogue, site, value)
             return
         first, second, third, fourth = values + values[:1] * (_FEW_CHANNELS - channels)
         low, high = (a.shuffled(range(2 * lanes.width), b) for a, b in ((first, second), (third, fourth)))
         order = [channel * lanes.width + lane for lane in range(lanes.width) for channel in range(channels)]
-        (k.tensor(name) + row * channels).store(low.shuffled(order, high))
+        (k.tensor(epilogue.name) + row * channels).store(low.shuffled(order, high))

@@ -14,7 +14,8 @@ from tensorgraft.ir.layer import Window
 from tensorgraft.runtime.cpu.builder import BOOL, Int, Pointer, Value
 from tensorgraft.shapes.dim import Dims
 
-_FEW_CHANNELS = 32
+_MOST_UNROLLED = 3  # taps
+_ALONG_A_LINE = "size", "stride", "dilation", "before"
 
 
 @dataclass(frozen=True)
@@ -56,40 +57,28 @@ class Im2col:
     ) -> None:
         """One line of each window of one line of pixels."""
         k, inputs, pitch, width = self.k, self.inputs, self.k.pitch(self.name), self.k.size(self.image[-1])
-        window = self.window
-        size, stride, dilation, before = (
-            window.size[-1],
-            window.stride[-1],
-            window.dilation[-1],
-            window.before[-1],
-        )
-        borders = [span]
-        if dilation == 1 and k.storage.pitch(self.name) == inputs and inputs < _FEW_CHANNELS:
-            # Away from the borders, taps side by side are one run of memory.
-            first = k.least(k.most(span[0], -(-before // stride)), span[1])
-            fitting = k.most(width + before - size + stride, 0) // stride
-            end = k.most(k.where(inside, k.least(span[1], fitting), 0), first)
-            for x in k.range(first, end):
-                self._copy(
-                    source + (x * stride - before) * pitch, target + x * self.row_size, mask, size * inputs
-                )
-            borders = [(span[0], first), (end, span[1])]
-        padding = k.constant(stored_zero(k.tensors[self.name])) + group * inputs
-        for side in k.range(0, len(borders)):
-            own = (
-                k.where(k.value(side) > 0, last, first)
-                for first, last in zip(borders[0], borders[-1], strict=True)
+        size, stride, dilation, before = (getattr(self.window, name)[-1] for name in _ALONG_A_LINE)
+        # Away from the borders no tap needs a test, and taps side by side may be one run of memory.
+        run = size if dilation == 1 and k.storage.pitch(self.name) == inputs else 1
+        first = k.least(k.most(span[0], -(-before // stride)), span[1])
+        fitting = k.most(width + (before + stride - (size - 1) * dilation - 1), 0) // stride
+        end = k.most(k.where(inside, k.least(span[1], fitting), 0), first)
+
+        def copy(x: Int, tap: Int, pixel: Pointer, taps: int) -> None:
+            self._copy(
+                pixel, target + x * self.row_size + tap * inputs, mask and mask + tap * inputs, taps * inputs
             )
-            for x in k.range(*own):
+
+        for x in k.range(first, end):
+            for tap in range(0, size, run) if size <= _MOST_UNROLLED else k.range(0, size, run):
+                copy(x, tap, source + (x * stride - before) * pitch + tap * dilation * pitch, run)
+        padding = k.constant(stored_zero(k.tensors[self.name])) + group * inputs
+        for side in k.range(0, 2):
+            is_left = k.value(side).equals(0)
+            for x in k.range(k.where(is_left, span[0], end), k.where(is_left, first, span[1])):
                 for tap in k.range(0, size):
                     place = x * stride - before + tap * dilation
-                    pixel = either(inside & within(k, place, width), source + place * pitch, padding)
-                    self._copy(
-                        pixel,
-                        target + (x * self.row_size + tap * inputs),
-                        mask and mask + tap * inputs,
-                        inputs,
-                    )
+                    copy(x, tap, either(inside & within(k, place, width), source + place * pitch, padding), 1)
 
     def _mask(self, group: Int, start: Int) -> Pointer | None:
         return (

@@ -1,6 +1,7 @@
 """Pointwise layers, and those that move elements: copies, slices, resizes, concatenations and look-ups."""
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
@@ -20,7 +21,7 @@ from tensorgraft.ir.axes import AxisMap, Computed, Strided, Taps
 from tensorgraft.ir.expression import Result
 from tensorgraft.ir.layer import Concat, Copy, Layer, Lookup, Resample, Take
 from tensorgraft.runtime.cpu.builder import F32, I64, Int, Value
-from tensorgraft.shapes.dim import Dim, Dims, content, is_free, product, quotient
+from tensorgraft.shapes.dim import Dim, Dims, content, is_free, quotient
 
 Read = Callable[[Sequence[Index]], Value]
 Tap = tuple[Index, Value | None]  # a place, and its weight or whether it is inside the input
@@ -101,13 +102,32 @@ class CopyJob(_Move):
         self.permuted = tuple(self.source.shape[axis] for axis in layer.order)
 
     @cached_property
+    def shape(self) -> Dims:
+        """The input's permuted one takes no division, but only a plain move can do without the output's."""
+        name = self.layers[0].output
+        plain = self.is_verbatim and not any(name in (*x.tested, *x.poisoned) for x in self.storage.flags)
+        divides = (
+            self.order != tuple(sorted(self.order))
+            and quotient(self.permuted[-1], self.output.channels) is None
+        )
+        return (
+            self.permuted
+            if plain and divides and self.storage.pitch(name) == self.output.channels
+            else self.output.shape
+        )
+
+    @property
+    def inner_axis(self) -> int | None:
+        return self.order.index(len(self.order) - 1) if self.shape == self.permuted else None
+
+    @cached_property
     def gathers(self) -> bool:
         moved = [axis for axis in self.order if self.source.shape[axis] != 1][-1:] != [len(self.order) - 1]
         return moved or not self._lanes_stay_in_a_row(4 * self.isa.lanes)
 
     def _lanes_stay_in_a_row(self, width: int) -> bool:
         """Whether a vector of the output's channels lies along the last axis of the permuted input."""
-        old, new = self.permuted[-1], self.output.channels
+        old, new = self.permuted[-1], self.shape[-1]
         return quotient(old, new) is not None or not (content(old) % width or content(new) % width)
 
     def channel_map(self) -> tuple[slice, slice] | None:
@@ -148,7 +168,12 @@ class ResampleJob(_Move):
     def __init__(self, storage: Storage, layer: Resample) -> None:
         super().__init__(storage, layer, layer.input)
         self.layer = layer
-        self.reads = product(_tap_count(axis) for axis in layer.axes if axis)  # type: ignore[assignment]
+        self.reads = math.prod(_tap_count(axis) for axis in layer.axes if axis)
+        self._row_taps: list[list[Tap]] = []
+
+    def start_row(self, site: Site) -> None:
+        axes = zip(self.layer.axes[:-1], site.coordinates, self.source.shape, strict=False)
+        self._row_taps = [self._taps(site, *axis) for axis in axes]
 
     @cached_property
     def gathers(self) -> bool:
@@ -160,17 +185,11 @@ class ResampleJob(_Move):
 
     def channel_map(self) -> tuple[slice, NDArray[np.integer] | slice] | None:
         last = self.layer.axes[-1]
-        return (
-            (slice(None), last.index[:, 0])
-            if isinstance(last, Taps)
-            else None
-            if last
-            else (slice(None),) * 2
-        )
+        if isinstance(last, Taps):
+            return slice(None), last.index[:, 0]
+        return None if last else (slice(None), slice(None))
 
     def result(self, site: Site, read: Read, fill: Callable[[float], Value]) -> Value:
-        axes = list(zip(self.layer.axes, site.coordinates, self.source.shape, strict=True))
-
         def resampled(chosen: list[Index], taps: Sequence[list[Tap]]) -> Value:
             """As in the reference, the first axis is resampled first."""
             if not taps:
@@ -187,7 +206,9 @@ class ResampleJob(_Move):
                 total = fma(resampled([place, *chosen], taps[:-1]), weight, total)
             return total
 
-        return resampled([], [self._taps(site, *axis) for axis in axes])
+        return resampled(
+            [], [*self._row_taps, self._taps(site, self.layer.axes[-1], site.channel, self.source.channels)]
+        )
 
     def _taps(self, site: Site, mapping: AxisMap | None, place: Index, size: Dim) -> list[Tap]:
         k, lanes = site.k, site.lanes
