@@ -179,10 +179,11 @@ def test_arrays(tmp_path, size, message):
     refused(message, tg.calibrate, relu(("batch", "width")), path)
 
 
-def test_an_engines_members_are_never_paths(tmp_path, without_kernels):
+def test_an_engines_members_are_never_paths(tmp_path):
     tg.compile(relu(), device="cpu").save(path := tmp_path / "a.tge")
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("../escaped", b"")
     assert tg.load(path, "cpu")(np.float32([-1])) == 0
     assert not (tmp_path.parent / "escaped").exists()
-    refused("larger than the file", tg.load, claim_size(path, 3 * GIB))
+    for size, message in ((GIB // 8, "larger than the file"), (3 * GIB, "would expand")):
+        refused(message, tg.load, claim_size(path, size))

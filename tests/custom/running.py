@@ -4,14 +4,17 @@ import pytest
 import tensorgraft as tg
 
 DEVICES = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+ON_THE_CPU = "a custom operator runs as its reference on the CPU"
 
 
 def compiled(model, device, feeds=None, **options):
-    """An engine in the model's own types that leaves no node to the host."""
+    """An engine in the model's own types that leaves the host no node but, on the CPU, a custom one."""
     pytest.importorskip("triton")
     options = {"precision": "fp32", "check": False, "min_segment_size": 1} | options
     engine = tg.compile(model, feeds, device=device, **options)
-    assert engine.summary().fallbacks == ()
+    assert {each.reason for each in engine.summary().fallbacks} <= (
+        {ON_THE_CPU} if device == "cpu" else set()
+    )
     return engine
 
 

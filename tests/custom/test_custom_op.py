@@ -7,8 +7,9 @@ import pytest
 
 import tensorgraft as tg
 from tensorgraft.custom import registry
+from tensorgraft.runtime.cpu import isa
 from tests import models
-from tests.custom.running import DEVICES, assert_same, compiled
+from tests.custom.running import DEVICES, ON_THE_CPU, assert_same, compiled
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -62,7 +63,7 @@ def samples(count):
 
 
 @pytest.mark.parametrize("device", ["cpu", *DEVICES])
-def test_the_operator_is_part_of_the_segment_at_any_batch(device):
+def test_one_build_runs_the_operator_at_any_batch(device):
     tg.custom_op("example::Gate", **GATE)
     engine = compiled(network(), device, fallback=False, build_at_runtime=False)
     for count in (1, 3):
@@ -77,7 +78,10 @@ def test_it_takes_part_in_calibration_and_the_check(device, kernel):
     engine = tg.compile(network(signs=False), device=device, **options)
     summary = engine.summary()
     assert (summary.check.status, summary.mac_fraction) == ("passed", {"int8": 1.0})
-    assert [f.reason for f in summary.fallbacks] == ["this custom operator has no kernel"] * (not kernel)
+    reasons = ["this custom operator has no kernel"] * (not kernel)
+    assert [f.reason for f in summary.fallbacks] == (
+        [ON_THE_CPU] if device == "cpu" and isa.chosen() else reasons
+    )
     assert_same(engine.run(samples(2)), models.run(network(custom=False, signs=False), samples(2)), 0.1)
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import tensorgraft as tg
 from tensorgraft.graph import long_top_k
+from tensorgraft.runtime.cpu import isa
 from tests import models
 from tests.custom.running import DEVICES, assert_same, compiled
 
@@ -63,7 +64,10 @@ def test_it_sits_between_int8_layers(device):
     model = b.model(b.conv(values, 6, 4))
     data = b.random.normal(size=(32, 8, 1, 3)).astype(np.float32)
     pytest.importorskip("triton")
-    engine = tg.compile(model, device=device, precision="int8", calibration=data, check=False)
+    engine = tg.compile(
+        model, device=device, precision="int8", calibration=data, check=False, min_segment_size=1
+    )
     summary = engine.summary()
-    assert (summary.fallbacks, summary.mac_fraction) == ((), {"int8": 1.0})
+    assert [each.op for each in summary.fallbacks] == ["TopK"] * bool(device == "cpu" and isa.chosen())
+    assert summary.mac_fraction == {"int8": 1.0}
     assert_same(engine.run({"x": data[:2]}), models.run(model, {"x": data[:2]}), 0.15)

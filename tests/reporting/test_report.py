@@ -11,6 +11,7 @@ from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.reporting import lanes, steps
 from tensorgraft.reporting.ranges import range_of
 from tests import models, networks
+from tests.backends.cpu.running import needs_kernels
 
 HOSTILE = "\"'></a><script>alert(1)</script>{{ 7*7 }}&amp;"
 
@@ -125,7 +126,9 @@ def test_kernels_are_matched_to_the_layers_that_they_run():
     ]
 
 
-@pytest.mark.gpu
-def test_a_gpu_report_has_floors(tmp_path):
-    engine = tg.compile(networks.chain(depth=2), precision="fp16", device="cuda", shapes=(4, 16, 6, 6))
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=needs_kernels), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_report_has_floors(device, tmp_path):
+    engine = tg.compile(networks.chain(depth=2), precision="fp32", device=device, shapes=(4, 16, 6, 6))
     assert "floor" in Page(engine, tmp_path).row("layer0")

@@ -8,6 +8,7 @@ from tensorgraft.runtime.engine.profiling import against_floor
 from tensorgraft.runtime.peaks import Peaks
 from tensorgraft.runtime.plan import Launch, Work, resolve
 from tests import models, networks
+from tests.backends.cpu.running import needs_kernels
 
 H100 = Peaks("sm_90", cycles_a_microsecond=132 * 1830, bytes_a_microsecond=3.35e6)
 
@@ -20,7 +21,19 @@ def test_the_cpu_times_each_node_that_runs(name):
     assert [kernel.name[-3:] for kernel in profile.kernels if kernel.work == "Trilu"] == [name[-3:]]
     assert sum("Conv" in kernel.work for kernel in profile.kernels) == 4
     assert profile.shapes == {"x": (64, 4, 6, 6)}
-    assert profile.time > 0 and profile.floor == 0
+    assert profile.time > 0 and not any(kernel.floor for kernel in profile.kernels if kernel.work == "Trilu")
+
+
+@needs_kernels
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_a_cpu_profile_has_each_kernels_floor_and_leaves_the_engine_right(precision):
+    model = networks.chain(depth=3)
+    x = networks.data(model)
+    engine = tg.compile(model, calibration=x, precision=precision, device="cpu")
+    profile = engine.profile(x[:8], seconds=0)
+    assert sum(kernel.macs for kernel in profile.kernels) == 8 * sum(x.macs for x in engine.summary().layers)
+    assert all(kernel.floor > 0 for kernel in profile.kernels)
+    assert networks.error(engine, model, x) < 0.05
 
 
 def test_an_empty_batch_and_the_interpreter_are_refused():

@@ -29,7 +29,7 @@ def load(
 ) -> Engine:
     """Load an engine. If it was built for another device, its first call builds it for this one.
 
-    Options left as None stay as they were saved. The file holds GPU code: trust it as you would a program.
+    Options left as None stay as they were saved. The file holds machine code: trust it as a program.
     """
     with ThreadPoolExecutor(1) as thread:
         thread.submit(_start_cuda, device)  # it takes longer than reading the file
