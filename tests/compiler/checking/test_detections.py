@@ -125,3 +125,16 @@ def test_what_comes_with_a_detection_is_compared_where_there_is_one():
 
 def test_a_detector_that_finds_nothing_is_judged_by_its_values():
     assert "part" in failed(lambda b, s, c: yolo_v8(b, s / 100, c), scores=0 * SCORES)
+
+
+@pytest.mark.parametrize("ending", ["Softmax", "Sigmoid"])
+def test_sparse_scores_for_each_frame_are_not_taken_for_boxes(ending):
+    """As a text or speech recogniser gives: mostly a blank, in the first column, and now and then a letter."""
+    random = np.random.default_rng(1)
+    letters = np.where(random.random((16, 40)) < 0.25, random.integers(1, 60, (16, 40)), 0)
+    logits = noise(16, 40, 60) + 14 * np.eye(60, dtype="f")[letters] - 8
+    powers = np.exp(logits)
+    output = powers / powers.sum(-1, keepdims=True) if ending == "Softmax" else powers / (1 + powers)
+    metrics = [score.metric for score in scores(output, output, [ending])]
+    assert metrics and not any("detections" in metric for metric in metrics)
+    assert ("top-1 loss" in metrics) == (ending == "Softmax")

@@ -122,7 +122,7 @@ def recognise(
     holders = (
         source
         for name in names
-        if is_real(expected[0].outputs[name])
+        if is_real(array := expected[0].outputs[name]) and not _is_a_distribution(array)
         for source in _holders(name, shapes[name], samples)
     )
     for holder in sorted(holders, key=lambda source: source.width):
@@ -139,6 +139,12 @@ def recognise(
                 counts = (n for n in spare if all(a.outputs[n].size == a.samples for a in expected))
                 return replace(layout, counts=tuple(n for n in counts if not is_real(expected[0].outputs[n])))
     return None
+
+
+def _is_a_distribution(array: NDArray[Any]) -> bool:
+    """Whether it is a softmax along some axis, and so holds no box, whichever way it is read."""
+    axes = (axis for axis in range(1, array.ndim) if array.size and array.shape[axis] > 4)
+    return any(sums_to_one(np.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])) for axis in axes)
 
 
 def _holders(name: str, shapes: Sequence[tuple[int, ...]], samples: Sequence[int]) -> Iterator[_Source]:
@@ -216,9 +222,20 @@ def _layouts(sources: Sequence[_Source], expected: Answers, is_list: bool) -> It
         best = layout.probabilities(table).max(1)
         box_format = _box_format(table[best >= _CONFIDENT * best.max()][:, boxes])
         if box_format != "offsets":
+            if sources[0].width > 4 and not is_list and _are_more_scores(layout, table, box_format):
+                continue
             yield replace(layout, box_format=box_format)
         elif not is_list and sources[0].width == 4:
             yield replace(layout, extras=np.concatenate([boxes, extras]))
+
+
+def _are_more_scores(layout: DetectorOutputs, table: Reals, box_format: BoxFormat) -> bool:
+    """Whether the columns taken for boxes are classes like the rest, as in a recogniser's output by frame."""
+    scores = layout.probabilities(table)
+    best = scores.max(1)
+    first, second = np.split(table[best >= _CONFIDENT * best.max()][:, layout.boxes], 2, axis=1)
+    sides = second if box_format == "centre" else second - first
+    return bool(np.median(sides) <= 2 * np.median(scores))
 
 
 def _scoring(scores: Reals, is_list: bool) -> tuple[Scoring, int | None] | None:
