@@ -1,12 +1,14 @@
 """Running plans on this processor, whichever instruction set they were generated for.
 
-Code for one that it lacks is compiled for this one, with plain IR in the place of its dot product intrinsic.
+Code for one that it lacks is compiled for this one, with plain IR in the place of its product intrinsics.
 Every port, the weights, the arena and the scratch end at a page that may not be touched.
 """
 
 import ctypes
 import mmap
+import re
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -14,51 +16,59 @@ import pytest
 
 from tensorgraft.backends.cpu.build import build
 from tensorgraft.ir import reference
-from tensorgraft.runtime.cpu import executor, isa, jit
+from tensorgraft.runtime.cpu import executor, isa, jit, steps
 
 needs_kernels = pytest.mark.skipif(not isa.supported(), reason="no code is generated for this processor")
 INSTRUCTION_SETS = [pytest.param(each, id=each.name) for each in isa.ALL]
 
 
-def _emulated(source, wanted):
-    lanes, depth = wanted.lanes, wanted.depth
-    declared = next(
-        (line for line in source.splitlines() if line.startswith("declare") and wanted.dot in line), None
-    )
-    if declared is None:
+def _emulated(source, intrinsic, *, depth, bits, unsigned, saturates=False):
+    """The intrinsic sums `depth` products of `bits`-bit factors into each lane, as its maker's manual says."""
+    declared = re.search(rf"declare (<(\d+) x (i\d+)>) @{re.escape(intrinsic)}\((.*)\)", source)
+    if not declared:
         return source
-    types = declared[declared.index("(") + 1 : -1].split(", ")
-    words, narrow, wide = (
-        f"<{lanes} x i32>",
-        f"<{lanes * depth} x i{32 // depth}>",
-        f"<{lanes * depth} x i32>",
-    )
-    names = ["%s0", "%a", "%b"][-len(types) :]
-    lines = [
-        f"define internal {words} @dot({', '.join(map(' '.join, zip(types, names, strict=True)))}) noinline {{"
-    ]
+    result, lanes, types = declared[1], int(declared[2]), declared[4].split(", ")
+    words, narrow, wide = f"<{lanes} x i32>", f"<{lanes * depth} x i{bits}>", f"<{lanes * depth} x i32>"
+    parameters = ", ".join(map(" ".join, zip(types, ["%s0", "%a", "%b"][-len(types) :], strict=True)))
+    lines = [f"define internal {result} @emulated.{intrinsic}({parameters}) noinline {{"]
     if len(types) == 2:
         lines.append(f"%s0 = bitcast {words} zeroinitializer to {words}")
-    for name, extend in (("a", "zext" if wanted.unsigned else "sext"), ("b", "sext")):
-        lines += (
-            f"%{name}1 = bitcast {types[-1]} %{name} to {narrow}",
-            f"%{name}2 = {extend} {narrow} %{name}1 to {wide}",
-        )
+    for name, extend in (("a", "zext" if unsigned else "sext"), ("b", "sext")):
+        lines.append(f"%{name}1 = bitcast {types[-1]} %{name} to {narrow}")
+        lines.append(f"%{name}2 = {extend} {narrow} %{name}1 to {wide}")
     lines.append(f"%products = mul {wide} %a2, %b2")
     for step in range(depth):
         picks = ", ".join(f"i32 {lane * depth + step}" for lane in range(lanes))
         lines.append(f"%t{step} = shufflevector {wide} %products, {wide} poison, {words} <{picks}>")
         lines.append(f"%s{step + 1} = add {words} %s{step}, %t{step}")
-    body = "\n".join([*lines, f"ret {words} %s{depth}", "}"])
-    return source.replace(declared, body).replace(f"@{wanted.dot}(", "@dot(")
+    total = f"%s{depth}"
+    if saturates:
+        lines.append(f"%low = call {words} @llvm.smin({words} {total}, {words} splat (i32 32767))")
+        lines.append(f"%both = call {words} @llvm.smax({words} %low, {words} splat (i32 -32768))")
+        lines.append(f"{(total := '%short')} = trunc {words} %both to {result}")
+    body = "\n".join([*lines, f"ret {result} {total}", "}"])
+    return source.replace(declared[0], body).replace(f"@{intrinsic}(", f"@emulated.{intrinsic}(")
 
 
 def plan_for(program, wanted, at):
     if wanted in isa.supported():
         return build(program, wanted, at)
     host, compiled = isa.supported()[0], jit.compiled
-    with mock.patch.object(jit, "compiled", lambda source, _: compiled(_emulated(source, wanted), host)):
+    if wanted.is_x86 and not host.is_x86:
+        pytest.skip("only the products of x86 are emulated")
+
+    def for_host(source, _):
+        source = _emulated(source, wanted.dot, depth=wanted.depth, bits=32 // wanted.depth, unsigned=wanted.unsigned)
+        if wanted.pairs:
+            source = _emulated(source, wanted.pairs, depth=2, bits=8, unsigned=True, saturates=True)
+        return compiled(source, host)
+
+    with mock.patch.object(jit, "compiled", for_host):
         return replace(build(program, wanted, at), target=host.name)
+
+
+def tactics(plan):
+    return [launch.work.tactic for launch in plan.schedules[0].launches]
 
 
 def guarded(nbytes, *, at_start=False):
@@ -81,12 +91,14 @@ class GuardedWorkspace:
 
 
 def run(plan, inputs, sizes, *, threads=1, at_start=False):
+    """However small a step is, it is shared between all the threads."""
+
     def placed(shape, dtype):
         nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
         return guarded(nbytes, at_start=at_start).view(dtype).reshape(shape)
 
     with (
-        mock.patch.object(executor, "aligned_bytes", guarded),
+        mock.patch.object(executor, "aligned_bytes", partial(guarded, at_start=at_start)),
         mock.patch.object(executor.cpus, "thread_count", lambda **_: threads),
     ):
         ready = executor.CpuExecutor(plan)
@@ -94,10 +106,17 @@ def run(plan, inputs, sizes, *, threads=1, at_start=False):
     ports = [placed(port.shape_at(plan.sizes(point)), port.dtype) for port in plan.inputs + plan.outputs]
     for port, array in zip(ports, inputs, strict=False):
         port[...] = array
-    ready.run([port.ctypes.data for port in ports], point, GuardedWorkspace(at_start))
+    with mock.patch.object(steps, "_PART_CYCLES", 1):
+        ready.run([port.ctypes.data for port in ports], point, GuardedWorkspace(at_start))
     return [port.copy() for port in ports[len(inputs) :]]
 
 
-def answers(program, wanted, inputs, **options):
-    sizes = reference.measured(program, inputs)
-    return run(plan_for(program, wanted, sizes), inputs, sizes, **options)
+def assert_exact(program, plan, inputs, sizes=None):
+    """Bit for bit as the layer reference, on several counts of threads and against either guard page."""
+    sizes = sizes or reference.measured(program, inputs)
+    expected = reference.run(program, inputs, sizes)
+    for threads, at_start in ((1, False), (2, True), (3, False), (7, True)):
+        actual = run(plan, inputs, sizes, threads=threads, at_start=at_start)
+        for got, want in zip(actual, expected, strict=True):
+            np.testing.assert_array_equal(got, want, f"on {threads} threads", strict=True)
+    return expected
