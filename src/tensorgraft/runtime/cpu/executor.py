@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.errors import InputError
-from tensorgraft.runtime import cpus
+from tensorgraft.runtime import cpus, fork
 from tensorgraft.runtime.cpu import isa, jit, steps
 from tensorgraft.runtime.cpu.pool import pool
 from tensorgraft.runtime.cpu.scheduler import Base, Job
@@ -26,17 +26,22 @@ class CpuExecutor(Executor):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.isa = next(each for each in isa.supported() if each.name == plan.target)
-        self.threads = cpus.thread_count(physical=True)
+        self._threads: int | None = cpus.thread_count(physical=True)
+        fork.reset_in_child(self, lambda executor: setattr(executor, "_threads", None))
         self._pool = pool()
-        self._library = jit.Library((kernel.code for kernel in plan.kernels.values()), self.isa)
+        self._library = jit.Library({kernel.entry: kernel.code for kernel in plan.kernels.values()}, self.isa)
         self.kernels = {key: self._library.address(kernel.entry) for key, kernel in plan.kernels.items()}
         self._weights = _aligned(np.frombuffer(plan.weights, np.uint8))
         self._expanded = _expanded(plan, self._weights)
         self._constants = 0, self._weights.ctypes.data, self._expanded.ctypes.data
-        self._steps = lru_cache(_REMEMBERED)(
-            partial(steps.for_call, plan, self.kernels, self._pool.slices, threads=self.threads)
-        )
+        self._steps = lru_cache(_REMEMBERED)(partial(steps.for_call, plan, self.kernels, self._pool.slices))
         self._record = ctypes.c_int64 * (len(Job) + Base.PORTS + len(self._ports))
+
+    @property
+    def threads(self) -> int:
+        """A forked child counts again at its first call, having perhaps narrowed its affinity by then."""
+        self._threads = self._threads or cpus.thread_count(physical=True)
+        return self._threads
 
     def run(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> None:
         with workspace.lock:
@@ -44,7 +49,7 @@ class CpuExecutor(Executor):
                 self._launch(addresses, point, workspace)
 
     def _launch(self, addresses: Sequence[int], point: Point, workspace: Workspace) -> None:
-        self.run_steps(self._steps(point), addresses, workspace)
+        self.run_steps(self._steps(point, self.threads), addresses, workspace)
 
     def run_steps(self, todo: steps.Steps, addresses: Sequence[int], workspace: Workspace) -> None:
         """The workspace holds the arena, each thread's scratch, and the scheduler's counters."""

@@ -2,8 +2,7 @@
 
 import functools
 import threading
-import weakref
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import llvmlite.binding as llvm
 
@@ -50,23 +49,18 @@ def compiled(source: str, isa: Isa) -> bytes:
 
 
 class Library:
-    """Object files in executable memory, which is freed with this."""
+    """Object files, each by its function's name, in executable memory that is freed with this.
 
-    def __init__(self, objects: Iterable[bytes], isa: Isa) -> None:
+    JITLink maps each object in one piece. MCJIT may put code over 2 GiB from its constants, and then aborts.
+    """
+
+    def __init__(self, objects: Mapping[str, bytes], isa: Isa) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for function, code in objects.items():
+            builder.add_object_img(code).export_symbol(function)
         with fork.postponed():
-            context = llvm.create_context()
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), target_machine(isa))
-            # The engine must go before its context, and the collector finalizes a cycle in any order.
-            weakref.finalize(self, _close, self._engine, context).atexit = False
-            for code in objects:
-                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
+            self._linker = llvm.create_lljit_compiler(_compiler(isa)[0], use_jit_link=True)
+            self._linked = builder.link(self._linker, "kernels")
 
     def address(self, function: str) -> int:
-        with fork.postponed():
-            return int(self._engine.get_function_address(function))
-
-
-def _close(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
-    engine.close()
-    context.close()
+        return int(self._linked[function])

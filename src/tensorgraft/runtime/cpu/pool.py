@@ -16,10 +16,12 @@ class Pool:
     def __init__(self) -> None:
         baseline = isa.supported()[-1]
         sources = scheduler.functions(baseline)
-        library = jit.Library((jit.compiled(source, baseline) for _, source in sources.values()), baseline)
+        library = jit.Library(
+            {name: jit.compiled(text, baseline) for name, text in sources.values()}, baseline
+        )
         addresses = {role: library.address(name) for role, (name, _) in sources.items()}
         self.slices, self._worker = addresses["slices"], addresses["worker"]
-        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(addresses["run"])
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(addresses["run"])
         self._shared = aligned_bytes(8 * Shared.SIZE).view(np.int64)
         self._address = self._shared.ctypes.data
         # Leaked, even at exit: the workers are never joined.
@@ -29,18 +31,11 @@ class Pool:
 
     def run(self, job: int, threads: int) -> None:
         """Run the job at this address, once fewer than `threads` callers are running theirs."""
-        with self._changed:
-            while self._callers >= threads:
-                self._changed.wait()
-            while self._workers < threads - 1 and self._start_worker():
-                self._workers += 1
-            self._callers += 1
-        try:
-            self._run(self._address, job)
-        finally:
-            with self._changed:
-                self._callers -= 1
-                self._changed.notify_all()
+        if self._workers < threads - 1:
+            with self._starting:
+                while self._workers < threads - 1 and self._start_worker():
+                    self._workers += 1
+        self._run(self._address, job, threads)
 
     def _start_worker(self) -> bool:
         """If the system refuses another thread, the others steal its share."""
@@ -49,8 +44,7 @@ class Pool:
 
     def _reset(self) -> None:
         self._shared[:] = 0
-        self._changed = threading.Condition(threading.Lock())
-        self._callers = self._workers = 0
+        self._starting, self._workers = threading.Lock(), 0
 
 
 _creating = fork.safe(threading.Lock())

@@ -60,7 +60,7 @@ def peaks(isa: Isa, threads: int) -> CpuPeaks:
     for chain, total in enumerate(totals):
         (vector + chain).store(total.value)
     name, source = f.source("peak")
-    library = jit.Library([jit.compiled(source, isa)], isa)
+    library = jit.Library({name: jit.compiled(source, isa)}, isa)
     multiply = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address(name))
     zeros, copy = np.full(_COPIED, 0, np.uint8), np.ones(_COPIED, np.uint8)
     multiplying, copying = _medians(

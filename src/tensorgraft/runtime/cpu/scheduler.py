@@ -33,25 +33,33 @@ class Shared(IntEnum):
     INSIDE = 10  # workers that may be reading the job
     SLEEPERS = 11
     WORKERS = 12
-    CALLERS = 16
+    ARRIVED = 16  # calls, ever
+    FINISHED = 17  # its low half is the futex of callers that wait
     SIZE = 24
 
 
 _IDLE_SPINS = 8000  # a few hundred microseconds, which bridges the Python between two calls
 _SPINS_TO_YIELD = 1024
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # private to the process
+_EVERYONE = 2**31 - 1
 
 
 def functions(isa: Isa) -> dict[str, tuple[str, str]]:
-    """The symbol and the source of `run(pool, job)`, `worker(pool)` and the kernel `slices`."""
+    """The symbol and the source of `run(pool, job, limit)`, `worker(pool)` and the kernel `slices`."""
     return {write.__name__[1:]: write(isa).source("pool") for write in (_run, _worker, _slices)}
 
 
 def _run(isa: Isa) -> Function:
-    """One caller at a time has the workers. The others run alone, and as many workers stand back."""
-    f = Function(2)
-    pool, job = (f.pointer(address, I64) for address in f.parameters)
-    _add(pool + Shared.CALLERS, 1)
+    """One caller at a time has the workers. The others run alone, and as many workers stand back.
+
+    Callers beyond the limit wait their turn here, where no KeyboardInterrupt can leave the count wrong.
+    """
+    f = Function(3)
+    pool, job = (f.pointer(address, I64) for address in f.parameters[:2])
+    ticket, finished = _add(pool + Shared.ARRIVED, 1), Variable(_read(pool + Shared.FINISHED))
+    for _ in f.while_(lambda: ticket - finished.value >= f.parameters[2]):
+        _futex(isa, pool + Shared.FINISHED, _FUTEX_WAIT, finished.value)
+        finished.value = _read(pool + Shared.FINISHED)
     owns = Variable(f.value(0))
     with f.if_(_field(job, Job.THREADS) > 1):
         owns.value = 1 - _atomic("xchg", pool + Shared.OWNED, 1)
@@ -66,14 +74,16 @@ def _run(isa: Isa) -> Function:
         _atomic("xchg", pool + Shared.JOB, job.address())
         _add(pool + Shared.GENERATION, 1)
         with f.if_(_read(pool + Shared.SLEEPERS) > 0):
-            _futex(isa, pool, _FUTEX_WAKE, f.value(2**31 - 1))
+            _futex(isa, pool + Shared.GENERATION, _FUTEX_WAKE, _EVERYONE)
         _take_part(isa, pool, job, 0)
         _atomic("xchg", pool + Shared.JOB, 0)
         spins = Variable(f.value(0))
         for _ in f.while_(lambda: _read(pool + Shared.INSIDE) > 0):
             _pause(f, isa, spins)
         _atomic("xchg", pool + Shared.OWNED, 0)
-    _add(pool + Shared.CALLERS, -1)
+    finished.value = _add(pool + Shared.FINISHED, 1) + 1
+    with f.if_(_read(pool + Shared.ARRIVED) > finished.value):
+        _futex(isa, pool + Shared.FINISHED, _FUTEX_WAKE, _EVERYONE)
     return f
 
 
@@ -86,7 +96,7 @@ def _worker(isa: Isa) -> Function:
             _pause(f, isa, spins)
             with f.if_(spins.value > _IDLE_SPINS):
                 _add(pool + Shared.SLEEPERS, 1)
-                _futex(isa, pool, _FUTEX_WAIT, seen.value)
+                _futex(isa, pool + Shared.GENERATION, _FUTEX_WAIT, seen.value)
                 _add(pool + Shared.SLEEPERS, -1)
         seen.value = _read(pool + Shared.GENERATION)
         _add(pool + Shared.INSIDE, 1)
@@ -125,7 +135,9 @@ def _take_part(isa: Isa, pool: Pointer, job: Pointer, thread: Int) -> None:
     counters, index, spins = f.pointer(address, I64), Variable(f.value(0)), Variable(f.value(0))
 
     def has_a_core() -> Value | bool:
-        return isinstance(thread, int) or thread + _read(pool + Shared.CALLERS) <= threads
+        if isinstance(thread, int):
+            return True
+        return thread + _read(pool + Shared.ARRIVED) - _read(pool + Shared.FINISHED) <= threads
 
     for _ in f.while_(lambda: has_a_core() & (index.value < count)):
         step = f.pointer(steps, I64) + index.value * len(Step)
@@ -171,9 +183,9 @@ def _pause(f: Function, isa: Isa, spins: Variable) -> None:
         f.call("sched_yield", [], I32)
 
 
-def _futex(isa: Isa, pool: Pointer, operation: int, value: Value) -> None:
-    f, generation = pool.f, (pool + Shared.GENERATION).address()
-    f.call("syscall", [*map(f.value, (202 if isa.is_x86 else 98, generation, operation, value, 0))], I64)
+def _futex(isa: Isa, place: Pointer, operation: int, value: Int) -> None:
+    f = place.f
+    f.call("syscall", [*map(f.value, (202 if isa.is_x86 else 98, place.address(), operation, value, 0))], I64)
 
 
 def _field(record: Pointer, field: Int) -> Value:

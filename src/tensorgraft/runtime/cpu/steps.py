@@ -116,7 +116,7 @@ def _cycles(grid: Grid, row_parts: int = 1, column_parts: int = 1) -> int:
 def _parts(grid: Grid, threads: int) -> tuple[int, int]:
     """Along the rows and along the columns."""
     whole = _cycles(grid)
-    if threads == 1 or whole < 4 * _PART_CYCLES:
+    if threads == 1 or whole < 4 * _PART_CYCLES or not grid.rows * grid.columns:
         return 1, 1
     used = min(threads, whole // (2 * _PART_CYCLES))
     ways = {(min(used // across, grid.rows), across) for across in range(1, min(used, grid.columns) + 1)}
