@@ -58,7 +58,9 @@ def plan_for(program, wanted, at):
         pytest.skip("only the products of x86 are emulated")
 
     def for_host(source, _):
-        source = _emulated(source, wanted.dot, depth=wanted.depth, bits=32 // wanted.depth, unsigned=wanted.unsigned)
+        source = _emulated(
+            source, wanted.dot, depth=wanted.depth, bits=32 // wanted.depth, unsigned=wanted.unsigned
+        )
         if wanted.pairs:
             source = _emulated(source, wanted.pairs, depth=2, bits=8, unsigned=True, saturates=True)
         return compiled(source, host)

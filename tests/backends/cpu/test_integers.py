@@ -115,7 +115,14 @@ def extreme_sums(wanted, weight, shape, groups=1):
     )
     program = b.program(b.sums(x, weight.astype(np.int8), shape, groups))
     down, across, channel = np.indices((6, 6, channels))
-    high = [down < 0, down >= 0, channel % 2, 1 - channel % 2, (down + across) % 2, (down // 2 + across // 2) % 2]
+    high = [
+        down < 0,
+        down >= 0,
+        channel % 2,
+        1 - channel % 2,
+        (down + across) % 2,
+        (down // 2 + across // 2) % 2,
+    ]
     plan = plan_for(program, wanted, {BATCH: 1})
     assert_exact(program, plan, [np.where(high, 127, -128).astype(np.int8)])
     return tactics(plan)[0]

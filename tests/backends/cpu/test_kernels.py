@@ -1,21 +1,36 @@
-"""Every kernel against the layer reference."""
+"""Kernels that compute in float, against the layer reference."""
 
 import pytest
 
 from tensorgraft.ir import reference
 from tensorgraft.runtime.cpu import isa
-from tests.backends.cpu.running import answers, needs_kernels
+from tests.backends.cpu.running import needs_kernels, plan_for, run
 from tests.backends.cuda import programs
 
 pytestmark = needs_kernels
 BATCH = 3
+WIDTHS = {each.lanes: each for each in reversed(isa.ALL)}  # in float, sets of one width differ no further
+NARROW = programs.stem, programs.depthwise_padding_with_zero_points, programs.slices_pads_and_resizes
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("case", programs.CASES)
-def test_kernel_matches_the_reference(case, dtype):
+def check(case, dtype, wanted):
     program = programs.make(case, dtype)
     inputs = programs.inputs(program, BATCH)
-    programs.assert_matches(
-        program, answers(program, isa.supported()[0], inputs, threads=2), reference.run(program, inputs)
-    )
+    sizes = reference.measured(program, inputs)
+    plan, expected = plan_for(program, wanted, sizes), reference.run(program, inputs)
+    for threads, at_start in ((1, False), (2, True)):
+        programs.assert_matches(
+            program, run(plan, inputs, sizes, threads=threads, at_start=at_start), expected
+        )
+
+
+@pytest.mark.parametrize("wanted", WIDTHS.values(), ids=lambda each: each.name)
+@pytest.mark.parametrize("case", programs.CASES)
+def test_float32_kernel_matches_the_reference(case, wanted):
+    check(case, "float32", wanted)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "bfloat16"])
+@pytest.mark.parametrize("case", [*NARROW, programs.channels_shared_in_place, *programs.encoders.CASES])
+def test_narrow_types_match_the_reference(case, dtype):
+    check(case, dtype, isa.supported()[0])
