@@ -15,7 +15,7 @@ from tests.sizes import batched
 
 
 class Builder(programs.Builder):
-    """With `bell`, weights are mostly small, as trained ones are. x86 without VNNI multiplies those as bytes."""
+    """With `bell`, most weights are small, as trained ones are, and x86 multiplies bytes without VNNI."""
 
     def __init__(self, *, bell=True, seed=0):
         super().__init__(INT8)

@@ -23,7 +23,7 @@ INSTRUCTION_SETS = [pytest.param(each, id=each.name) for each in isa.ALL]
 
 
 def _emulated(source, intrinsic, *, depth, bits, unsigned, saturates=False):
-    """The intrinsic sums `depth` products of `bits`-bit factors into each lane, as its maker's manual says."""
+    """The intrinsic sums `depth` products of `bits`-bit factors into each lane, as the manuals say."""
     declared = re.search(rf"declare (<(\d+) x (i\d+)>) @{re.escape(intrinsic)}\((.*)\)", source)
     if not declared:
         return source

@@ -79,7 +79,7 @@ def test_function_is_right_over_all_of_float32(name, exact, relative, absolute):
 
 @pytest.mark.parametrize(("name", "exact"), [("Gelu", gelu), ("GeluTanh", gelu_tanh)])
 def test_gelu_is_right_wherever_it_is_defined(name, exact):
-    assert_close(functions.OPERATORS[name], exact, np.where(X == -np.inf, 0, X), 4e-7, 1e-7)
+    assert_close(functions.OPERATORS[name], exact, np.where(-np.inf == X, 0, X), 4e-7, 1e-7)
 
 
 @pytest.mark.parametrize(("name", "exact"), [("Sigmoid", sigmoid), ("Gelu", gelu), ("GeluTanh", gelu_tanh)])

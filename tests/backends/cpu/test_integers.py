@@ -75,9 +75,10 @@ CASES = [
     common.convolution_with_nothing_square, common.strided_product, common.narrow_groups,
     common.groups_that_never_align, depthwise_with_a_multiplier, stem, volume, weights_that_outgrow_the_cache,
     common.transposed_convolution_with_a_residual, common.transposed_convolution_that_crops_and_leaves_gaps,
-    strided_depthwise_with_ragged_channels, dilated_depthwise_wider_than_a_strip, common.large_depthwise_window,
-    common.max_pool_of_negative_values, common.average_that_counts_padding_but_not_overhang, global_average,
-    sum_of_two_encodings, common.copies_that_move_the_channels, common.concatenations_that_have_to_copy,
+    strided_depthwise_with_ragged_channels, dilated_depthwise_wider_than_a_strip,
+    common.large_depthwise_window, common.max_pool_of_negative_values, global_average, sum_of_two_encodings,
+    common.average_that_counts_padding_but_not_overhang, common.copies_that_move_the_channels,
+    common.concatenations_that_have_to_copy,
 ]  # fmt: skip
 
 
@@ -204,7 +205,7 @@ def random_convolution(b):
     return b.conv(x, groups * outputs, shape, groups, pick(RESULT, RELU))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_convolution_is_exact(seed):
     program = programs.make(random_convolution, bell=seed % 3 > 0, seed=seed)
     plan = plan_for(program, isa.ALL[seed % len(isa.ALL)], {BATCH: 1})

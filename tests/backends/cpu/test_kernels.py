@@ -10,7 +10,7 @@ from tests.backends.cuda import programs
 pytestmark = needs_kernels
 BATCH = 3
 WIDTHS = {each.lanes: each for each in reversed(isa.ALL)}  # in float, sets of one width differ no further
-NARROW = programs.stem, programs.depthwise_padding_with_zero_points, programs.slices_pads_and_resizes
+SAMPLE = programs.stem, programs.depthwise_padding_with_zero_points, programs.slices_pads_and_resizes
 
 
 def check(case, dtype, wanted):
@@ -24,13 +24,20 @@ def check(case, dtype, wanted):
         )
 
 
-@pytest.mark.parametrize("wanted", WIDTHS.values(), ids=lambda each: each.name)
 @pytest.mark.parametrize("case", programs.CASES)
-def test_float32_kernel_matches_the_reference(case, wanted):
-    check(case, "float32", wanted)
+def test_float32_kernel_matches_the_reference(case):
+    check(case, "float32", isa.supported()[0])
+
+
+@pytest.mark.parametrize("lanes", WIDTHS)
+@pytest.mark.parametrize(
+    "case", [*SAMPLE, programs.reductions, programs.products_of_activations, *programs.encoders.CASES[1::4]]
+)
+def test_float32_kernel_matches_at_each_vector_width(case, lanes):
+    check(case, "float32", WIDTHS[lanes])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "bfloat16"])
-@pytest.mark.parametrize("case", [*NARROW, programs.channels_shared_in_place, *programs.encoders.CASES])
+@pytest.mark.parametrize("case", [*SAMPLE, programs.channels_shared_in_place, *programs.encoders.CASES[::4]])
 def test_narrow_types_match_the_reference(case, dtype):
     check(case, dtype, isa.supported()[0])

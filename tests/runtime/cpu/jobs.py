@@ -1,4 +1,4 @@
-"""Jobs for the thread pool whose kernels are Python functions, so that a test can watch and hold each part."""
+"""Jobs for the thread pool whose kernels are Python functions, so that tests can watch and hold them."""
 
 import ctypes
 import subprocess

@@ -120,7 +120,7 @@ def a_child_forked_during_a_call_has_its_own_workers_within_its_affinity():
 def interrupts_at_any_moment_leave_the_pool_usable():
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for delay in np.random.default_rng(0).uniform(1e-5, 3e-4, 400):
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, delay)
             while True:
                 run([LIBC.getpid], 2, (2, 1), (2, 1))

@@ -93,8 +93,8 @@ def test_a_lean_file_that_is_saved_again_on_another_processor_can_still_be_rebui
 
 def test_code_is_freed_safely_from_a_reference_cycle():
     for _ in range(20):
-        library = jit.Library((), isa.chosen())
-        library.cycle, engine = library, weakref.ref(library._engine)
+        library = jit.Library({}, isa.chosen())
+        library.cycle, engine = library, weakref.ref(library._linker)
         del library
         gc.collect(1)
     gc.collect()

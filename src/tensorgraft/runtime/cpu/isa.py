@@ -39,8 +39,8 @@ class Isa:
 # The fastest first.
 ALL = (
     Isa(
-        name="avx512_vnni", triple=_X86, cpu="x86-64-v4", features=_V4 | {"avx512vnni"}, lanes=16, registers=32,
-        dot="llvm.x86.avx512.vpdpbusd.512", depth=4, unsigned=True,
+        name="avx512_vnni", triple=_X86, cpu="x86-64-v4", features=_V4 | {"avx512vnni"}, lanes=16,
+        registers=32, dot="llvm.x86.avx512.vpdpbusd.512", depth=4, unsigned=True,
     ),
     Isa(
         name="avx_vnni", triple=_X86, cpu="x86-64-v3", features=_V3 | {"avxvnni"}, lanes=8, registers=16,
