@@ -210,9 +210,7 @@ class Gemm:
         assert extra
         lanes, left = self.isa.lanes, left.pinned()
         for step in left.f.range(*((extra.starts + (vector + past)).load().to(I64) for past in (0, 1))):
-            words, column = (
-                left + (extra.words + step).load().to(I64),
-                (extra.weights + step * 4 * lanes).load(4 * lanes),
-            )
+            words = left + (extra.words + step).load().to(I64)
+            column = (extra.weights + step * 4 * lanes).load(4 * lanes)
             for line, total in enumerate(totals):
                 total.value = self.dot(total.value, (words + line * pitch).load().splat(lanes), column)

@@ -53,10 +53,8 @@ class Convolution(Job):
 
     @property
     def tiling(self) -> Tiling:
-        granule, columns = (
-            self.gemm.tile_rows(self.gemm.vectors(self.outputs)),
-            self.conv.groups * self.blocks,
-        )
+        granule = self.gemm.tile_rows(self.gemm.vectors(self.outputs))
+        columns = self.conv.groups * self.blocks
         vectors = granule * len(self.weight) * self.gemm.vectors(self.outputs) / self.blocks
         staging = granule * (self.window.taps + self.steps // 4)
         cell = int(vectors * (self.steps * self.gemm.dot_cycles + instructions(self.conv.epilogue) / 3))

@@ -20,7 +20,7 @@ from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, either, power_
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
 from tensorgraft.runtime.cpu.builder import F32, I32, Int, Pointer, Variable
-from tensorgraft.shapes.dim import ceil_divide, is_free
+from tensorgraft.shapes.dim import ceil_divide, is_free, usual
 
 _RING_BYTES = 20 << 10  # within L1
 _MOST_UNROLLED = 8  # dot products along a line of the window
@@ -41,7 +41,10 @@ class Depthwise(Job):
         self.ring = power_of_two(self.reach)
         self.tile = 8 if is_free(width) else min(range(8, 5, -1), key=lambda count: -width % count)  # pixels
         fitting = _RING_BYTES // (4 * self.gemm.block * self.ring) * self.gap // window.stride[1]
-        self.strip = max(fitting // self.tile, 2) * self.tile
+        halo = (window.size[1] - 1) * window.dilation[1]  # which each strip stages again
+        self.strip = (
+            max(fitting // self.tile, ceil_divide(min(4 * halo, usual(width)), self.tile), 2) * self.tile
+        )
         self.tactic = f"{self.packed} taps a word"
 
     @property
@@ -152,20 +155,14 @@ class Depthwise(Job):
         assert isinstance(lanes.count, int)
         window, block, width = self.window, self.gemm.block, self.isa.lanes
         weights, initial = map(k.constant, self._packed)
-        per_pixel, per_dot = (
-            window.stride[1] // self.gap * block,
-            self.packed * window.dilation[1] // self.gap * block,
-        )
+        per_pixel = window.stride[1] // self.gap * block
+        per_dot = self.packed * window.dilation[1] // self.gap * block
         for offset in k.range(0, self.gemm.vectors(lanes.count) * width, width):
-            start, column = (
-                (initial + (channel + offset)).load(width),
-                weights + (channel + offset) * (window.size[0] * self.dots),
-            )
+            start = (initial + (channel + offset)).load(width)
+            column = weights + (channel + offset) * (window.size[0] * self.dots)
             for x in k.range(0, count, self.tile):
-                totals, corner = (
-                    [Variable(start) for _ in range(self.tile)],
-                    (ring + (x * per_pixel + offset)).pinned(),
-                )
+                totals = [Variable(start) for _ in range(self.tile)]
+                corner = (ring + (x * per_pixel + offset)).pinned()
                 for tap in k.range(0, window.size[0]):
                     line = (corner + (top + tap * window.dilation[0]) % self.ring * line_size).pinned()
                     own = column + tap * (width * self.dots)

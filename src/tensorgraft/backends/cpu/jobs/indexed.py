@@ -161,10 +161,8 @@ class IndexCheck(Job):
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         for element in k.range(*rows):
             row, channel = unravelled(element, k.sizes((self.indices.rows, self.indices.channels)))
-            index, size = (
-                (k.tensor(self.name) + (row * k.pitch(self.name) + channel)).load().to(I64),
-                k.value(k.size(self.sizes[0])),
-            )
+            index = (k.tensor(self.name) + (row * k.pitch(self.name) + channel)).load().to(I64)
+            size = k.value(k.size(self.sizes[0]))
             for column, other in enumerate(self.sizes[1:], 1):
                 size = k.where(k.value(channel).equals(column), k.size(other), size)
             with k.if_((index < -size) | (index >= size)):

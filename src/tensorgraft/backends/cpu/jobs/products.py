@@ -104,12 +104,10 @@ class BatchedGemm(Job):
         )
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
-        layer, gemm, epilogue, right = (
-            self.layer,
-            self.gemm,
-            Epilogue(k, self.layer),
-            k.tensors[self.layer.right],
-        )
+        layer = self.layer
+        gemm = self.gemm
+        epilogue = Epilogue(k, self.layer)
+        right = k.tensors[self.layer.right]
         depth, (height, width) = k.size(self.depth), k.sizes(self.output.shape[-2:])
         packed = k.scratch(self.depth * round_up(self.output.channels, gemm.block), F32)
         staged, results = k.scratch(_BLOCK_ROWS * self.depth, F32), k.scratch(_BLOCK_ROWS * gemm.block, F32)

@@ -103,10 +103,8 @@ class Reduction(Job):
                 epilogue.store(Site(k, self.output.shape, Lanes.of(k, 1), row, Ramp(0)), state.all_lanes())
                 continue
             for channel, lanes in blocks(k, k.size(self.output.channels), SUM_LANES, columns):
-                state, first = (
-                    _Accumulator(k, layer.kind, lanes.width),
-                    row // inner * length * inner + row % inner,
-                )
+                state = _Accumulator(k, layer.kind, lanes.width)
+                first = row // inner * length * inner + row % inner
                 for step in k.range(0, length):
                     site = Site(k, layer.shape, lanes, first + step * inner, Ramp(channel), in_row_loop=True)
                     state.take(evaluate(self.operand, site), k.value(step))

@@ -120,10 +120,8 @@ class Winograd(Job):
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         gemm, points, (packed, transform, _) = self.gemm, self.side**2, self._packed
         # Points are an odd number of cache lines apart, as the transforms touch all of them at once.
-        staged_pitch, results_pitch = (
-            staging_pitch(self.block_rows * self.pitch),
-            staging_pitch(self.block_rows * gemm.block),
-        )
+        staged_pitch = staging_pitch(self.block_rows * self.pitch)
+        results_pitch = staging_pitch(self.block_rows * gemm.block)
         staged, results = k.scratch(points * staged_pitch, I32), k.scratch(points * results_pitch, I32)
         between, pixels = (k.scratch(points * gemm.block, I32) for _ in range(2))
         size, epilogue = even_blocks(k, rows, self.block_rows, self.tiling.granule), Epilogue(k, self.conv)
@@ -154,11 +152,9 @@ class Winograd(Job):
         image, down, across = unravelled(tile, k.sizes(self.tiles))
         _, height, width, _ = k.sizes(self.source.image)
         source, padding = k.tensor(self.conv.input), k.constant(stored_zero(self.source))
-        top, left, vector = (
-            down * size - window.before[0],
-            across * size - window.before[1],
-            2 * self.isa.lanes,
-        )
+        top = down * size - window.before[0]
+        left = across * size - window.before[1]
+        vector = 2 * self.isa.lanes
         for channel, lanes in blocks(k, self.source.features, vector):
             for line in k.range(0, side):
                 limit = k.where(within(k, top + line, height), width, 0)
