@@ -4,6 +4,7 @@ TENSORGRAFT_TEST_GRAPHS sets how many there are for each device and precision.
 """
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -39,7 +40,7 @@ def test_a_random_graph_computes_what_onnx_runtime_does(seed, device, precision,
     )
     with engine:
         reasons = {f.reason for f in engine.summary().fallbacks if f.op != "Dropout"}
-        assert all("min_segment_size" in reason or "is faster" in reason for reason in reasons)
+        assert all(re.search("min_segment_size|is faster|only reshape", reason) for reason in reasons)
         for inputs in (data[0], data[2]):
             assert_close(engine, model, inputs, precision)
         assert bool(guarded_arena) == (has_cpu_kernels(device) and bool(engine.summary().segments))

@@ -133,7 +133,7 @@ class AccuracyCheck:
         if any(t.dtype in (FLOAT16, BFLOAT16) for program in programs for t in program.tensors.values()):
             return 8
         # Where the model quantizes, a difference in the last bit can become a whole step.
-        if any(node.op_type.endswith("QuantizeLinear") for node in recipe.model.graph.all_nodes()):
+        if any(node.op_type.endswith("QuantizeLinear") for node in recipe.model.graph):
             return 8
         return max(8, bits // 2) if self.check_data.kind == "noise" else bits
 
