@@ -165,6 +165,20 @@ def test_an_index_that_is_out_of_range_spoils_its_sample_and_no_other(device):
     np.testing.assert_array_equal(found, [2, -(2**31), -(2**31), 21])
 
 
+@pytest.mark.parametrize("computed", [False, True])
+def test_on_the_cpu_it_is_an_error_even_where_layers_are_merged(computed):
+    b = models.Builder()
+    x, rows = b.input("x", (4, 3)), b.input("i", (3, 1), np.int64)
+    found = b.op("GatherND", x, b.op("BitwiseXor", rows, np.int64(1)) if computed else rows)
+    model = b.model(b.op("Trilu", found))
+    feeds = {"x": np.arange(12, dtype=np.float32).reshape(4, 3), "i": np.array([[3], [0], [-2]])}
+    with tg.compile(model, feeds, precision="fp32", device="cpu", min_segment_size=1) as engine:
+        assert not engine.summary().fallbacks
+        np.testing.assert_equal(engine.run(feeds), models.run(model, feeds))
+        with pytest.raises(tg.InputError):
+            engine.run(feeds | {"i": np.array([[3], [4], [0]])})
+
+
 @pytest.mark.parametrize("device", ["cpu", *DEVICES])
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_it_stands_between_layers_of_reduced_precision(device, precision):

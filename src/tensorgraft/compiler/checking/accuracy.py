@@ -42,7 +42,8 @@ class AccuracyCheck:
         """The recipe with its verdict. One that fails is repaired if `repair`, or is an `AccuracyError`."""
         cut = self.builds.outline(recipe)
         segments = self.builds.segments(recipe, cut)
-        if not segments:
+        # Even the host alone runs an export, which the framework's own answers must bear out.
+        if not segments and not (recipe.host_only and self.check_data.reference):
             return replace(recipe, check=replace(NOT_NEEDED, detail="the host runs the whole model"))
         if not self.check_data.samples:
             return recipe

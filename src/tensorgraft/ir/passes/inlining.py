@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tensorgraft.ir import terms
 from tensorgraft.ir.layer import Indexed, Layer
+from tensorgraft.ir.passes.index_checks import unchecked
 from tensorgraft.ir.passes.rewriting import standing_for
 from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
@@ -24,9 +25,10 @@ def with_indexed_inlined(program: Program) -> Program:
     bare = (replace(x, result=None, operands=()) if isinstance(x, Indexed) else x for x in program.layers)
     program = replace(program, layers=tuple(bare))
     writer: dict[str, Layer] = {}
+    kept = {*program.outputs, *(name for layer in program.layers for name, _ in unchecked(layer))}
     for layer in program.layers:
         for name in layer.reads:
-            private = len(program.readers[name]) == 1 and name not in program.outputs
+            private = len(program.readers[name]) == 1 and name not in kept
             if private and isinstance(layer, Indexed) and isinstance(first := writer.get(name), Indexed):
                 layer = _merged(program, first, layer) or layer
         writer[layer.output] = layer
@@ -50,7 +52,8 @@ def _merged(program: Program, first: Indexed, second: Indexed) -> Indexed | None
 
     body = terms.rewritten(second.body, element)
     small = sum(1 for _ in terms.walk(body)) <= _MOST_TERMS
-    return replace(standing_for(second, first), body=body) if small else None
+    checks = tuple(dict.fromkeys(first.unchecked + second.unchecked))
+    return replace(standing_for(second, first), body=body, unchecked=checks) if small else None
 
 
 def _within(place: Term, axis: Position) -> Term:
