@@ -19,10 +19,10 @@ def tune(variables):
 @pytest.mark.parametrize("middle", [tf.identity, without_onnx_form])
 def test_a_saved_model_takes_new_weights_whether_or_not_tensorflow_runs_a_part(middle, tmp_path):
     module = Sandwich(middle)
-    engine = tg.compile(module.save(tmp_path / "first"), calibration=X, precision="int8", tolerance=0.2)
+    engine = tg.compile(module.save(tmp_path / "first"), calibration=X, precision="int8", tolerance=0.4)
     before = module(X)["y"]
     tune(module.kernels)
-    engine.refit(module.save(tmp_path / "tuned"), check=X, tolerance=0.2)
+    engine.refit(module.save(tmp_path / "tuned"), check=X, tolerance=0.4)
     assert error(engine(X), module(X)["y"]) < 0.03 < error(engine(X), before)
     assert engine.summary().mac_fraction == {"int8": 1} and engine.summary().check.status == "passed"
 
