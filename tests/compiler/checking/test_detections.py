@@ -129,7 +129,7 @@ def test_a_detector_that_finds_nothing_is_judged_by_its_values():
 
 @pytest.mark.parametrize("ending", ["Softmax", "Sigmoid"])
 def test_sparse_scores_for_each_frame_are_not_taken_for_boxes(ending):
-    """As a text or speech recogniser gives: mostly a blank, in the first column, and now and then a letter."""
+    """As a text or speech recogniser gives: mostly a blank, in the first column, and at times a letter."""
     random = np.random.default_rng(1)
     letters = np.where(random.random((16, 40)) < 0.25, random.integers(1, 60, (16, 40)), 0)
     logits = noise(16, 40, 60) + 14 * np.eye(60, dtype="f")[letters] - 8
