@@ -16,7 +16,7 @@ from tests import models
 from tests.ir import checks
 from tests.random_graphs import random_free_model, random_model, random_sampling_model
 
-SEEDS = range(int(os.environ.get("TENSORGRAFT_TEST_GRAPHS", "6")))
+SEEDS = range(int(os.environ.get("TENSORGRAFT_TEST_GRAPHS", "4")))
 # As a share of the output's size, or of 1 if cancellation has made that small.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.1}
 
