@@ -67,6 +67,10 @@ class Window:
     def transposed(self) -> bool:
         return max(self.spread) > 1
 
+    def extent(self, axis: int) -> int:
+        """The pixels from its first tap to its last along one of its axes, both included."""
+        return (self.size[axis] - 1) * self.dilation[axis] + 1
+
     def over(self, tensor: Tensor) -> Dims:
         """The shape as this window sees it: images, a size for each of its axes, and channels."""
         return tensor.image if self.rank == 2 else tensor.shape

@@ -93,6 +93,7 @@ def _expanded(plan: Plan, weights: NDArray[np.uint8]) -> NDArray[np.uint8]:
         results = np.ndarray(
             (len(sources), len(each.matrix), each.shape[2]), np.int16, memory, each.destination
         )
+        matrix = np.array(each.matrix, np.float32)
         for source, result in zip(sources, results, strict=True):
-            result[:] = np.array(each.matrix, np.float32) @ source  # exact: the sums are small integers
+            result[:] = matrix @ source  # exact: the sums are small integers
     return memory

@@ -76,7 +76,7 @@ class Band(Job):
         """How many of each layer it takes, for so many of the last."""
         lines = [step]
         for window in reversed(self.windows[1:]):
-            lines.insert(0, (lines[0] - 1) * window.stride[0] + _reach(window))
+            lines.insert(0, (lines[0] - 1) * window.stride[0] + window.extent(0))
         return lines
 
     @property
@@ -105,7 +105,7 @@ class Band(Job):
                 spans: list[Span] = [(top, k.least(top + self.step, end))]
                 for window, height in zip(self.windows[:0:-1], heights[-2::-1], strict=True):
                     low = spans[0][0] * window.stride[0] - window.before[0]
-                    high = (spans[0][1] - 1) * window.stride[0] - window.before[0] + _reach(window)
+                    high = (spans[0][1] - 1) * window.stride[0] - window.before[0] + window.extent(0)
                     spans.insert(0, (k.most(low, 0), k.least(high, height)))
                 for number, (job, (low, high), height) in enumerate(
                     zip(self.jobs, spans, heights, strict=True)
@@ -126,10 +126,6 @@ class Band(Job):
                     with k.if_(k.value(start) < high):
                         own = (image * height + start) * each, (image * height + high) * each
                         job.emit(k, own, (0, k.size(job.tiling.columns)))
-
-
-def _reach(window: Window) -> int:
-    return (window.size[0] - 1) * window.dilation[0] + 1
 
 
 def _line(job: Job) -> Dim:

@@ -37,11 +37,11 @@ class Depthwise(Job):
         self.packed = self.gemm.depth if window.dilation[1] == 1 else 1  # pixels in a word
         self.dots = ceil_divide(window.size[1], self.packed)
         self.gap = math.gcd(window.stride[1], self.packed)  # pixels from one staged word to the next
-        self.reach = (window.size[0] - 1) * window.dilation[0] + 1
+        self.reach = window.extent(0)
         self.ring = power_of_two(self.reach)
         self.tile = 8 if is_free(width) else min(range(8, 5, -1), key=lambda count: -width % count)  # pixels
         fitting = _RING_BYTES // (4 * self.gemm.block * self.ring) * self.gap // window.stride[1]
-        halo = (window.size[1] - 1) * window.dilation[1]  # which each strip stages again
+        halo = window.extent(1) - 1  # which each strip stages again
         self.strip = (
             max(fitting // self.tile, ceil_divide(min(4 * halo, usual(width)), self.tile), 2) * self.tile
         )

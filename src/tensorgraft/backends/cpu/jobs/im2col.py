@@ -61,7 +61,7 @@ class Im2col:
         # Away from the borders no tap needs a test, and taps side by side may be one run of memory.
         run = size if dilation == 1 and k.storage.pitch(self.name) == inputs else 1
         first = k.least(k.most(span[0], -(-before // stride)), span[1])
-        fitting = k.most(width + (before + stride - (size - 1) * dilation - 1), 0) // stride
+        fitting = k.most(width + (before + stride - self.window.extent(-1)), 0) // stride
         end = k.most(k.where(inside, k.least(span[1], fitting), 0), first)
 
         def copy(x: Int, tap: Int, pixel: Pointer, taps: int) -> None:
