@@ -26,6 +26,7 @@ from tensorgraft.runtime.memory import Memory
 from results import OURS, Case, Row
 from subjects import Batch, Subject, tensors
 from turns import GpuLock
+from workload_subjects import subject_for
 
 _CALIBRATED = ("int8", "fp8")
 
@@ -58,7 +59,7 @@ def options(subject: Subject, precision: str, inputs: Batch, settings: Settings)
 class Worker:
     def __init__(self, case: Case, settings: Settings, turns: GpuLock) -> None:
         self._case, self._settings, self._turns = case, settings, turns
-        self._subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
+        self._subject = subject_for(case, Path(settings.folder), settings.pretrained)
         self._inputs = self._subject.inputs(case.batch)
 
     def enter(self, row: Row) -> Timer:
@@ -84,7 +85,8 @@ class Worker:
 
         device, inputs = self._settings.device, tensors(self._inputs, self._settings.device)
         precision, _, route = row.engine.removeprefix(f"{OURS}-").partition("-")
-        build = {"": self._by_api, "cli": self._by_command_line, "dynamo": self._by_dynamo}[route](precision)
+        routes = {"cli": self._by_command_line, "module": self._by_module, "dynamo": self._by_dynamo}
+        build = routes.get(route, self._by_api)(precision)
         before = _allocated(device)
         with tempfile.TemporaryDirectory() as cache:
             if self._settings.cold:
@@ -123,6 +125,23 @@ class Worker:
 
         def build() -> Any:
             subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+            engine = tg.load(file, settings.device, fallback=False)
+            file.unlink()
+            return engine, engine.summary()
+
+        return build
+
+    def _by_module(self, precision: str) -> Callable[[], Any]:
+        """The engine of a compiled module, as it is loaded from its file."""
+        subject, settings = self._subject, self._settings
+        chosen = options(subject, precision, self._inputs, settings) | {"layer_precisions": None}
+        chosen["shapes"] = tuple(chosen["shapes"].values())
+        if precision in _CALIBRATED:
+            chosen["calibration"] = list(map(tensors, subject.calibration_data()))
+        module, file = subject.module(), Path(settings.folder, f"{os.getpid()}.tge")
+
+        def build() -> Any:
+            tg.compile(module, tensors(self._inputs), **chosen).save(file)
             engine = tg.load(file, settings.device, fallback=False)
             file.unlink()
             return engine, engine.summary()

@@ -46,9 +46,11 @@ def load_libraries(device: str) -> None:
 
 
 def half(model: nn.Module, inputs: Sequence[Tensor]) -> tuple[nn.Module, list[Tensor]]:
-    last = torch.channels_last
-    halved = [x.to(torch.half, memory_format=last) if x.is_floating_point() else x for x in inputs]
-    return model.to(inputs[0].device, torch.half, memory_format=last), halved
+    def converted(x: Tensor) -> Tensor:
+        layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim, torch.preserve_format)
+        return x.to(torch.half, memory_format=layout) if x.is_floating_point() else x
+
+    return model.to(inputs[0].device)._apply(converted), list(map(converted, inputs))
 
 
 class Fp8Linear(nn.Module):

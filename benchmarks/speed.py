@@ -30,8 +30,9 @@ import parallel
 import results
 from contenders import Settings, options
 from results import OURS, Case, Row
-from subjects import Subject, usual_size
+from subjects import usual_size
 from suites import SUITES, Entry
+from workload_subjects import WORKLOADS, subject_for
 
 CPU_PEERS = {
     "ort-fp32": cpu_peers.ort_fp32,
@@ -40,6 +41,7 @@ CPU_PEERS = {
     "openvino-int8": cpu_peers.openvino_int8,
 }
 GPU_PEERS = ("torch-compile-fp16", "torch-compile-fp8", "torch-eager-fp16", "xla-fp16")
+ROUTES = ("api", "cli", "module", "dynamo")
 LIBRARIES = {"torch", "triton", "jax", "timm", "transformers", "onnxruntime", "openvino", "nvidia-cudnn-cu13"}
 CPU_ROUNDS = 15
 CPU_ROUND_SECONDS = 0.1
@@ -53,7 +55,7 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
 def on_cpu(entries: Sequence[Entry], settings: Settings) -> Iterator[Row]:
     wanted = list(chain.from_iterable(entries))
     for case in dict.fromkeys(case for case, _ in wanted):
-        subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
+        subject = subject_for(case, Path(settings.folder), settings.pretrained)
         inputs, contenders = subject.inputs(case.batch), []
         for name in (name for other, name in wanted if other == case):
             row = Row(case, name)
@@ -82,7 +84,7 @@ def on_cpu(entries: Sequence[Entry], settings: Settings) -> Iterator[Row]:
 def compile_only(entries: Sequence[Entry], settings: Settings) -> None:
     for case, name in chain.from_iterable(entries):
         if (precision := name.removeprefix(f"{OURS}-")) in results.LIMITS:
-            subject = Subject(case.model, Path(settings.folder), case.size, settings.pretrained)
+            subject = subject_for(case, Path(settings.folder), settings.pretrained)
             chosen = options(subject, precision, subject.inputs(case.batch), settings)
             print(case, name, f"{timed(partial(tg.compile, subject.onnx, **chosen))[1]:.0f} s", flush=True)
 
@@ -97,9 +99,10 @@ def selected(args: argparse.Namespace) -> Iterator[Entry]:
         tuple(f"{OURS}-{p}-{route}".removesuffix("-api") for route in args.routes) for p in args.precision
     ]
     named = (
-        tuple((Case(model, args.size or usual_size(model), batch), engine) for engine in engines)
+        tuple((Case(model, args.size or size, batch), engine) for engine in engines)
         for model in args.models
-        for batch in args.batch
+        for size, usual_batch in [WORKLOADS.get(model, (usual_size(model), 1))]
+        for batch in args.batch or [usual_batch]
         for engines in (*ours, *zip(args.peers))
     )
     for entry in SUITES[args.suite]() if args.suite else named:
@@ -111,10 +114,10 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("models", nargs="*", default=["resnet50"], help="timm names, ours, or ONNX files with a free batch")
-    add("--batch", nargs="+", type=int, default=[1], help="batch sizes")
+    add("--batch", nargs="+", type=int, help="batch sizes (1, or a workload's own)")
     add("--size", type=int, help="the side of an image (224), tokens (128), or any other free dimension")
     add("--precision", nargs="+", choices=results.LIMITS, default=["int8"], help="tensorgraft's precisions")
-    add("--routes", nargs="+", choices=["api", "cli", "dynamo"], default=["api"], help="into it, on a GPU")
+    add("--routes", nargs="+", choices=ROUTES, default=["api"], help="into it, on a GPU")
     add("--peers", nargs="*", choices=[*GPU_PEERS, *CPU_PEERS], help="no name for none")
     add("--suite", choices=SUITES, help="in place of all the above, the cases and engines in suites.py")
     add("--only", nargs="+", default=["*"], metavar="PATTERN", help="of MODEL:SIZE:BATCH:ENGINE")

@@ -36,6 +36,11 @@ class Subject:
         return self.name.endswith(".onnx")
 
     @property
+    def stem(self) -> str:
+        """Of its files' names."""
+        return f"{Path(self.name).name}-{self.size}{'-pretrained' * self.pretrained}"
+
+    @property
     def onnx(self) -> Path:
         return Path(self.name) if self.is_file else self.made("onnx", self._export)
 
@@ -67,11 +72,14 @@ class Subject:
         return {name: array[rows] for name, array in self.noise(DISTINCT_SAMPLES, seed=0).items()}
 
     def error(self, outputs: list[Any]) -> float:
-        """The largest relative error of any output for `inputs`, against the model in float32 on the CPU."""
+        """The largest relative error of any output for `inputs`, against the model in float32."""
         with np.load(self.made("npz", self._answer)) as answers:
-            wanted = [answer[np.arange(len(outputs[0])) % DISTINCT_SAMPLES] for answer in answers.values()]
-        pairs = [(np.float64(a), np.float64(e)) for a, e in zip(outputs, wanted, strict=True)]
+            wanted = [answer[np.arange(len(outputs[0])) % len(answer)] for answer in answers.values()]
+        pairs = [map(self._compared, map(np.float64, pair)) for pair in zip(outputs, wanted, strict=True)]
         return float(np.max([np.linalg.norm(a - e) / (np.linalg.norm(e) or 1) for a, e in pairs]))
+
+    def _compared(self, output: Any) -> Any:
+        return output
 
     def noise(self, samples: int, seed: int) -> Batch:
         rng = np.random.default_rng(seed)
@@ -96,7 +104,7 @@ class Subject:
 
     def made(self, suffix: str, make: Callable[[Path], object]) -> Path:
         """A file of this model in the folder, which `make` writes unless it is there."""
-        path = self.folder / f"{Path(self.name).name}-{self.size}{'-pretrained' * self.pretrained}.{suffix}"
+        path = self.folder / f"{self.stem}.{suffix}"
         with Path(f"{path}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists():

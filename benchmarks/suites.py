@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from results import Case
 from subjects import usual_size
+from workload_subjects import DEPLOYED
 
 Entry = tuple[tuple[Case, str], ...]  # for one process, whose engines share its imports and its kernels
 
@@ -54,4 +55,12 @@ def wide() -> Iterator[Entry]:
     yield from (((many, _UNTUNED[many.model]),) for many, _, _ in cases)
 
 
-SUITES = {"table": table, "wide": wide}
+def deployed() -> Iterator[Entry]:
+    """Sixteen detectors, segmenters, diffusion, speech and text models."""
+    cases = [Case(model, *sizes) for model, sizes in DEPLOYED.items()]
+    for case in cases:
+        yield tuple((case, engine) for engine in (_FP16, f"{_FP16}-module", f"{_FP16}-dynamo"))
+    yield from (((case, engine),) for engine in (_INT8, _COMPILE) for case in cases)
+
+
+SUITES = {"table": table, "wide": wide, "deployed": deployed}
