@@ -154,6 +154,17 @@ class Reduction(NamedTuple):
     unroll: int
 
 
+class Chunks(NamedTuple):
+    """Each image's pixels in `parts` chunks of `length`. Partial results are (images, channels, parts)."""
+
+    means: Any
+    squares: Any  # the sums of the squared deviations from those means
+    pixels: Any
+    length: Any
+    parts: int
+    channels: int
+
+
 class MatMulOperands(NamedTuple):
     """The operands of a batched GEMM between two activations."""
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
+from tensorgraft.backends.cuda import moments
 from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Number, Rows, Stored
 from tensorgraft.backends.non_finite import Check, with_flags
 from tensorgraft.ir.expression import constant, loads
@@ -70,9 +71,12 @@ class Storage:
         }
         self.aliases = aliases.find(program, apart={*self.ports, *self.space_to_depth})
         self.aliases.free |= {layer.output for layer in whole if isinstance(layer, ExtraOutput)}
+        flagged = {name for check in checks for name in (*check.tested, *check.poisoned)}
+        found = moments.find(program)
+        self.moments = [x for x in found if flagged.isdisjoint(layer.output for layer in x.layers)]
 
     def scratch(self, elements: Dim, dtype: np.dtype[Any]) -> Stored:
-        """A new buffer in the arena, for one launch alone."""
+        """A new buffer in the arena, for what no tensor of the program holds."""
         tensors = cast(dict[str, Tensor], self.program.tensors)  # a copy, made by `with_flags`
         name = unused_name(f"scratch {len(tensors)}", tensors)
         tensors[name], self.aliases.buffers[name] = Tensor((elements,), dtype, None), {name: 0}

@@ -66,6 +66,7 @@ _APPROXIMATE |= {name: f"{code} * 0.5" for name, code in _DOUBLED.items()}
 _SIXTEEN_BITS = _EXACT | {
     "Gelu": "accurate_gelu({}, 0.79750788, 0.03700565, -0.00035151730)",  # right to 3e-5
     "GeluTanh": "accurate_gelu({}, 0.79788456, 0.03567741, 0)",
+    "Swish": "accurate_swish({})",
 }
 _BY_OUTPUT = {INT8: _APPROXIMATE, FLOAT8: _APPROXIMATE, FLOAT16: _SIXTEEN_BITS, BFLOAT16: _SIXTEEN_BITS}
 

@@ -11,6 +11,7 @@ from tensorgraft.backends.cuda.jobs import (
     gates,
     matmul,
     memory_bound,
+    moments,
     normalisation,
     prologues,
     recurrent,
@@ -74,8 +75,13 @@ _SPECIALISED = tma_gemm.tma_gemm, warp_specialised.warp_specialised
 
 def options(storage: Storage, target: Target) -> list[list[Job]]:
     """For each layer that needs a kernel, the jobs that start with it. A job covers consecutive layers."""
-    layers = [layer for layer in storage.program.layers if layer.output not in storage.aliases.free]
-    singles = [_single(storage, layer) for layer in layers]
+    steps = {job.layers[0]: job for each in storage.moments for job in moments.moments(storage, each)}
+    covered = {layer for each in storage.moments for layer in each.layers}
+    singles = [
+        steps.get(layer) or _single(storage, layer)
+        for layer in storage.program.layers
+        if layer in steps or not (layer in covered or layer.output in storage.aliases.free)
+    ]
     found = []
     for start, single in enumerate(singles):
         run = list(takewhile(_is_planar, singles[start : start + _MOST_FUSED]))

@@ -200,7 +200,18 @@ def accurate_gelu(
     else:  # the polynomial turns back beyond this, where tanh has long been 1
         square = tl.minimum(square, 36.0)
         slope = fma(square, real(quintic * base_2), real(cubic * base_2))
-    divisor = 1 + tl.exp2(x * fma(square, slope, real(linear * base_2)))
+    return logistic_part(x, x * fma(square, slope, real(linear * base_2)))
+
+
+@triton.jit
+def accurate_swish(x: tl.tensor) -> tl.tensor:
+    return logistic_part(x, x * -1.4426950408889634)
+
+
+@triton.jit
+def logistic_part(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """`x / (1 + 2**exponent)`, right to float32's last few bits."""
+    divisor = 1 + tl.exp2(exponent)
     if INTERPRETING:
         value = x / divisor
     else:
