@@ -57,6 +57,7 @@ def test_the_cases_reach_every_kernel():
     sources = "".join(path.read_text() for path in Path(build.__file__).with_name("kernels").glob("*.py"))
     launched = set(re.findall(r"\ndef (\w+)\([^)]*tactic: Tactic,\s+run: Run,?\s*\) -> None", sources))
     others = {*GLUON, "consume", "custom"}  # the last only calls a user's kernel
+    others |= {"find_spans", "index_tokens"}  # the tests of packing compile them
     assert one_job_for_each_kernel(targets.find("sm_100"), "int8").keys() == launched - others
 
 

@@ -192,6 +192,8 @@ class Heads(NamedTuple):
     last_keys: int  # the size of a smaller last step, or 0
     ragged: bool  # whether a step of the full size may reach past the last key
     tf32: bool
+    # If keys and values are packed, the index of `kernels.packing`. Queries are packed if the output is.
+    packing: Any = None
 
 
 class Scores(NamedTuple):
@@ -251,6 +253,8 @@ class Output(NamedTuple):
     epilogue: Formula
     zero_fill: bool  # whether to clear the channels between `channels` and `width`
     tf32: bool  # whether to round to TF32, because the tensor cores that read it would truncate
+    packing: Any = None  # if it holds packed tokens, the index of `kernels.packing`, which counts them
+    token_rows: int = 1  # its rows for each packed token
 
 
 class GemmOperands(NamedTuple):

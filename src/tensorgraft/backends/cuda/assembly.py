@@ -117,7 +117,8 @@ def _schedule(
     ports: Sequence[str],
     target: targets.Target,
 ) -> Schedule:
-    offsets, arena_bytes = _place(storage, [job for job, _ in route], at)
+    jobs = [job for job, _ in route]
+    offsets, arena_bytes = _place(jobs[0].storage if jobs else storage, jobs, at)
 
     def pointer(leaf: Stored | Packed) -> Pointer:
         match leaf:

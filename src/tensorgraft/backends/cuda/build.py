@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from tensorgraft.backends.concat_layout import with_concats_in_place
@@ -11,10 +12,12 @@ from tensorgraft.backends.cuda.assembly import Route, assemble, kernel_key
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.packing import pays
 from tensorgraft.backends.cuda.reuse import Earlier
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.non_finite import find_checks
 from tensorgraft.errors import DeviceError
+from tensorgraft.ir.packing.pack import with_tokens_packed
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.verify import verified
 from tensorgraft.runtime.plan import Plan
@@ -34,7 +37,8 @@ def build(
     earlier = Earlier(target)
     table, kernels = autotune.Table(card), dict(earlier.kernels)
     storages = list(map(storage_for, programs))
-    work = [(options(each, card), _distinct(each, points)) for each in storages]
+    shared_out = [layouts(*pair, points) for pair in zip(programs, storages, strict=True)]
+    work = [(options(storage, card), sizes) for each in shared_out for storage, sizes in each]
     jobs = (
         each for starts, sizes in work for each in autotune.candidates(starts, [*sizes.values()], card, table)
     )
@@ -59,7 +63,9 @@ def build(
         needed = [job.description(tactic) for each in routes for _, route in each for job, tactic in route]
         missing = [text for text in needed if kernel_key(text) not in kernels]
         if not missing:
-            return [assemble(*pair, kernels, target) for pair in zip(storages, routes, strict=True)]
+            parts = iter(routes)
+            joined = ([route for part in islice(parts, len(each)) for route in part] for each in shared_out)
+            return [assemble(*pair, kernels, target) for pair in zip(storages, joined, strict=True)]
         compiled = compile_all(missing, card)
         kernels |= {kernel_key(text): kernel for text, kernel in compiled.items()}
         unusable |= set(missing) - compiled.keys()
@@ -68,6 +74,20 @@ def build(
 def storage_for(program: Program) -> Storage:
     program = verified(with_concats_in_place(program), "laying out concatenations")
     return Storage(program, find_checks(program))
+
+
+def layouts(
+    program: Program, padded: Storage, points: Sequence[Values]
+) -> list[tuple[Storage, dict[int, Values]]]:
+    """The tuning points, shared out between the padded layout and the packed one, which larger ones take."""
+    sizes = _distinct(padded, points)
+    if not (found := with_tokens_packed(with_concats_in_place(program))):
+        return [(padded, sizes)]
+    program, packing = found
+    large = {amount: at for amount, at in sizes.items() if pays(program, packing, at)}
+    small = {amount: at for amount, at in sizes.items() if amount not in large}
+    first = [(padded, small)] if small else []
+    return [*first, (Storage(program, find_checks(program), packing), large)] if large else first
 
 
 def _distinct(storage: Storage, points: Sequence[Values]) -> dict[int, Values]:

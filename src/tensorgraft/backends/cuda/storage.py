@@ -16,9 +16,11 @@ from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda import moments
 from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Number, Rows, Stored
+from tensorgraft.backends.cuda.packing import with_index
 from tensorgraft.backends.non_finite import Check, with_flags
 from tensorgraft.ir.expression import constant, loads
 from tensorgraft.ir.layer import Conv, Copy, ExtraOutput, Layer, Opaque, Pointwise, Recurrent
+from tensorgraft.ir.packing.pack import Packing
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor, unused_name
 from tensorgraft.shapes.dim import Dim, maximum, product
@@ -53,7 +55,11 @@ def _with_barriers(program: Program, barriers: Mapping[str, str]) -> Program:
 
 
 class Storage:
-    def __init__(self, program: Program, checks: Sequence[Check] = ()) -> None:
+    def __init__(
+        self, program: Program, checks: Sequence[Check] = (), packing: Packing | None = None
+    ) -> None:
+        self.packing, self.token_index = packing, unused_name("packed tokens", program.tensors)
+        program = with_index(program, packing, self.token_index) if packing else program
         # For each check for NaN and infinity, the tensor of its flags.
         self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
         recurrences = (layer.output for layer in program.layers if isinstance(layer, Recurrent))
@@ -81,6 +87,13 @@ class Storage:
         name = unused_name(f"scratch {len(tensors)}", tensors)
         tensors[name], self.aliases.buffers[name] = Tensor((elements,), dtype, None), {name: 0}
         return self.pointer(name)
+
+    def is_packed(self, name: str) -> bool:
+        return self.packing is not None and name in self.packing.tensors
+
+    def index_for(self, name: str) -> Stored | None:
+        """The index of the packed tokens, if the tensor holds those."""
+        return self.pointer(self.token_index) if self.is_packed(name) else None
 
     @staticmethod
     def size(value: Dim) -> int | Number:

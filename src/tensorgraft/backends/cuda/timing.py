@@ -20,6 +20,7 @@ from tensorgraft.backends.cuda.arguments import (
     run_arguments,
 )
 from tensorgraft.backends.cuda.jobs.job import Job
+from tensorgraft.backends.cuda.packing import full_index
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
 from tensorgraft.errors import DeviceError, OutOfMemoryError
 from tensorgraft.runtime.plan import Kernel
@@ -133,6 +134,8 @@ def _fill(worker: Worker, job: Job, at: Values) -> list[list[Any]]:
     for leaf, nbytes in footprint(job, at).items():
         if isinstance(leaf, Packed) and leaf.array.dtype == np.int32:  # indices cannot be noise
             tables.append((end, base64.b64encode(leaf.array.tobytes()).decode()))
+        elif isinstance(leaf, Stored) and leaf.buffer == job.storage.token_index and job.storage.packing:
+            tables.append((end, base64.b64encode(full_index(job.storage.packing, at).tobytes()).decode()))
         offsets[leaf], end = end, end + int(nbytes)
     worker.call("fill", timeout=HUNG_SECONDS, nbytes=end, tables=tables)
 

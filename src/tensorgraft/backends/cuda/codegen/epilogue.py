@@ -41,7 +41,7 @@ from tensorgraft.ir.layer import (
     kind_of,
 )
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
-from tensorgraft.shapes.dim import Dims, product
+from tensorgraft.shapes.dim import Dims, fixed, product
 
 _LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
 _TEMPLATES = {
@@ -78,8 +78,15 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
     """
     name, tensors = layer.output, storage.program.tensors
     tensor = tensors[name]
-    f = FormulaWriter(storage, tensor.shape, len(tensor.shape) - axes, exact=tensor.encoding is None)
-    whole = [other for other in loads(layer.epilogue) if tensors[other].shape == tensor.shape]
+    packed = storage.is_packed(name)
+    f = FormulaWriter(
+        storage, tensor.shape, len(tensor.shape) - axes, exact=tensor.encoding is None, packed=packed
+    )
+    whole = [
+        other
+        for other in loads(layer.epilogue)
+        if tensors[other].shape == tensor.shape and storage.is_packed(other) == packed
+    ]
     side = whole[0] if whole and axes == 1 and name not in storage.space_to_depth else None
     translator = _Translator(
         f, lambda: _result(f, layer, result or Affine()), side, _BY_OUTPUT.get(tensor.dtype, _EXACT)
@@ -110,12 +117,21 @@ def stored_as(f: FormulaWriter, name: str, value: str, side: str | None = None) 
         epilogue=f.returning(value),
         zero_fill=inner and tensor.dtype != INT8 and (isinstance(channels, Number) or channels != width),
         tf32=inner and tensor.dtype == FLOAT32 and storage.program.tf32 and _is_multiplied(storage, name),
+        packing=storage.index_for(name),
+        token_rows=fixed(tensor.rows // storage.packing.batch.tokens) if storage.packing and f.packed else 1,
     )
 
 
-def formula(storage: Storage, expression: Expression, shape: Dims, lookup: Lookup | None = None) -> Formula:
+def formula(
+    storage: Storage,
+    expression: Expression,
+    shape: Dims,
+    lookup: Lookup | None = None,
+    *,
+    packed: bool = False,
+) -> Formula:
     """An expression of loads and constants, and of a look-up's result, evaluated over that shape."""
-    f = FormulaWriter(storage, shape, len(shape) - 1, exact=True)
+    f = FormulaWriter(storage, shape, len(shape) - 1, exact=True, packed=packed)
     result = partial(movement.looked_up, f, lookup) if lookup else lambda: ("result", Affine())
     return f.returning(_Translator(f, result, None, _EXACT).real(expression))
 
@@ -230,9 +246,5 @@ class _Translator:
         """Code for a leaf as it is stored, and the way from there to its real value."""
         if isinstance(leaf, Result):
             return self._result()
-        storage = self._f.storage
-        tensor = storage.program.tensors[leaf.tensor]
-        if leaf.tensor == self._side:
-            return "side", decoding(tensor)
-        address = self._f.broadcast(tensor.shape, storage.pitch(leaf.tensor))
-        return self._f.load(storage.pointer(leaf.tensor), address), decoding(tensor)
+        value = "side" if leaf.tensor == self._side else self._f.load_tensor(leaf.tensor)
+        return value, decoding(self._f.storage.program.tensors[leaf.tensor])

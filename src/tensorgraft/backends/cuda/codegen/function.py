@@ -50,8 +50,12 @@ class FormulaWriter:
     Each method appends lines to the function, and returns the source text of a value.
     """
 
-    def __init__(self, storage: Storage, shape: Dims, split: int, *, exact: bool) -> None:
+    def __init__(
+        self, storage: Storage, shape: Dims, split: int, *, exact: bool, packed: bool = False
+    ) -> None:
         self.storage, self.shape, self.split, self.exact = storage, shape, split, exact
+        self.packed = packed  # whether `row` counts packed tokens
+        self._rows: dict[bool, str] = {packed: "row"}
         self._lines: list[str] = []
         self._sizes: dict[Dim, str] = {}
         self._indent = ""
@@ -99,6 +103,30 @@ class FormulaWriter:
     def _divide(self, index: str, divisor: Dim) -> str:
         return f"divide({index}, {self.size(divisor)}, {self.size(value_of(reciprocal(divisor)))})"
 
+    def row(self, *, packed: bool = False) -> str:
+        """The row's number in the padded batch, or among the packed tokens, where padding's is negative."""
+        if packed not in self._rows:
+            assert self.storage.packing
+            batch = self.storage.packing.batch
+            each = fixed(product(self.shape[batch.axes(self.shape) : self.split]))
+            token = self.quotient("row", each)
+            if packed:
+                found = self.packed_token(
+                    self.quotient(token, batch.length), f"{token} % {self.size(batch.length)}"
+                )
+            else:
+                found = f"padded_token({self._index()}, {token}, {self.size(batch.tokens)})"
+            self._rows[packed] = self.assign(f"{found} * {each} + row % {each}")
+        return self._rows[packed]
+
+    def packed_token(self, sequence: str, position: str) -> str:
+        assert self.storage.packing
+        sequences = self.size(self.storage.packing.batch.sequences)
+        return f"packed_token({self._index()}, {sequence}, {position}, {sequences})"
+
+    def _index(self) -> str:
+        return self.operand(self.storage.pointer(self.storage.token_index))
+
     def load(self, pointer: Stored | Packed, address: str, mask: str = "mask") -> str:
         if (key := (pointer, address, mask)) not in self._loaded:
             self._loaded[key] = self.assign(f"gather({self.operand(pointer)}, {address}, {mask})")
@@ -142,10 +170,17 @@ class FormulaWriter:
     def mapped(self, value: str, by: Affine) -> str:
         return self.linear([(value, by.scale)], by.offset)
 
-    def broadcast(self, shape: Dims, pitch: Dim) -> str:
+    def load_tensor(self, name: str) -> str:
+        """The stored value of a tensor that broadcasts to this function's shape, in either layout."""
+        storage, packed = self.storage, self.storage.is_packed(name)
+        address = self.broadcast(storage.program.tensors[name].shape, storage.pitch(name), packed=packed)
+        mask = f"mask & ({self.row(packed=True)} >= 0)" if packed and not self.packed else "mask"
+        return self.load(storage.pointer(name), address, mask)
+
+    def broadcast(self, shape: Dims, pitch: Dim, *, packed: bool = False) -> str:
         """The offset in a tensor that broadcasts to this function's shape."""
         pairs = zip(strides_of(shape, pitch), shape, strict=True)
-        return self.address([0 if size == 1 else stride for stride, size in pairs])
+        return self.address([0 if size == 1 else stride for stride, size in pairs], self.row(packed=packed))
 
     def _in_table(self, shape: tuple[int, ...]) -> str:
         """The offset in a constant, which along a free axis may be longer, or repeat."""
@@ -161,19 +196,19 @@ class FormulaWriter:
                 split += axis < self.split
             else:
                 axes.append((size, 0))
-                wrapped.append(f"{self.coordinate(axis)} % {length} * {stride}")
-        return " + ".join([self.split_address(axes, split), *wrapped])
+                wrapped.append(f"{self.coordinate(axis, self.row())} % {length} * {stride}")
+        return " + ".join([self.split_address(axes, split, self.row()), *wrapped])
 
-    def coordinate(self, axis: int) -> str:
-        return self.assign(self.address([int(other == axis) for other in range(len(self.shape))]))
+    def coordinate(self, axis: int, row: str = "row") -> str:
+        return self.assign(self.address([int(other == axis) for other in range(len(self.shape))], row))
 
-    def address(self, strides: Sequence[Dim]) -> str:
+    def address(self, strides: Sequence[Dim], row: str = "row") -> str:
         """The sum of each coordinate times its stride."""
-        return self.split_address(list(zip(self.shape, strides, strict=True)), self.split)
+        return self.split_address(list(zip(self.shape, strides, strict=True)), self.split, row)
 
-    def split_address(self, axes: Sequence[tuple[Dim, Dim]], split: int) -> str:
+    def split_address(self, axes: Sequence[tuple[Dim, Dim]], split: int, row: str = "row") -> str:
         """As `address`, for other axes with the same number of rows before `split`."""
-        return " + ".join(self.terms("row", axes[:split]) + self.terms("channel", axes[split:])) or "row * 0"
+        return " + ".join(self.terms(row, axes[:split]) + self.terms("channel", axes[split:])) or "row * 0"
 
     def terms(self, index: str, axes: Sequence[tuple[Dim, Dim]]) -> list[str]:
         """An index split into coordinates along axes of these sizes, each times its stride."""

@@ -60,7 +60,11 @@ def resampled(f: FormulaWriter, layer: Resample, translate: Translate) -> tuple[
     walks = [_walk(taps) for taps in layer.axes]
     shift = sum(walk[0] * stride for walk, stride in zip(walks, strides, strict=True) if walk)
     walked = [walk[1] * stride if walk else 0 for walk, stride in zip(walks, strides, strict=True)]
-    base = f.assign(f"{f.address(walked)} + {f.size(shift)}")
+    if f.storage.is_packed(layer.input) and not f.packed:  # it takes the first token, which is always kept
+        first, walked[0] = f.packed_token(f.coordinate(0), "0"), 0
+        base = f.assign(f"{first} * {f.size(strides[1])} + {f.address(walked)} + {f.size(shift)}")
+    else:
+        base = f.assign(f"{f.address(walked)} + {f.size(shift)}")
     looked_up = [
         (axis, x) for axis, x in enumerate(layer.axes) if isinstance(x, Taps | Computed) and not walks[axis]
     ]
@@ -130,9 +134,8 @@ def looked_up(f: FormulaWriter, layer: Lookup) -> tuple[str, Affine]:
     rows, exists = [], f.assign("tl.max(mask.to(tl.int32), 1, keep_dims=True) != 0")
     for name, table in zip(layer.indices, layer.tables, strict=True):
         strides = strides_of(f.storage.program.tensors[name].shape, f.storage.pitch(name))
-        index = f.assign(
-            f"tl.load({f.operand(f.storage.pointer(name))} + {f.address([*strides, 0])}, {exists}, 0)"
-        )
+        address = f.address([*strides, 0], f.row())
+        index = f.assign(f"tl.load({f.operand(f.storage.pointer(name))} + {address}, {exists}, 0)")
         count = f.operand(Number(len(table)))
         valid = f.assign(f"({index} >= -{count}) & ({index} < {count})")
         row = f.assign(f"tl.where({index} < 0, {index} + {count}, {index}).to(tl.int32)")

@@ -27,7 +27,7 @@ def test(f: FormulaWriter, layer: Layer, real: Callable[[Expression], str]) -> N
         if check.source is None:
             value, index, size = (
                 f"tl.where(mask, {real(layer.epilogue)}, 0.0)",
-                "row",
+                f.row(),
                 f.size(_rows(f, check)),
             )
         else:  # masked loads give 0
@@ -44,7 +44,7 @@ def test(f: FormulaWriter, layer: Layer, real: Callable[[Expression], str]) -> N
 
 def failed(f: FormulaWriter, check: Check) -> str:
     """Code for whether each row's sample failed the check."""
-    flags, sample = f.operand(f.storage.pointer(f.storage.flags[check])), f.quotient("row", _rows(f, check))
+    flags, sample = f.operand(f.storage.pointer(f.storage.flags[check])), f.quotient(f.row(), _rows(f, check))
     if check.source is None:
         return f.assign(f"read_flag({flags}, {sample}, exists) != 0")
     source, size = f.operand(f.storage.pointer(check.source)), _elements(f, check.source, check)

@@ -94,7 +94,8 @@ def attention(storage: Storage, layer: Attention) -> FlashAttention:
     )
     step = max(min(64, _STEP_BYTES // (max(lanes, columns) * query.dtype.itemsize)), _NARROWEST)
     key_count = storage.size(keys)
-    left = key_count % step if isinstance(key_count, int) else step
+    packing = storage.index_for(layer.key)
+    left = key_count % step if isinstance(key_count, int) and not packing else step
     last_keys = max(next_power_of_2(left), _NARROWEST) if 0 < left <= step // 2 else 0
     x = Heads(
         query=storage.rows(layer.query),
@@ -109,6 +110,7 @@ def attention(storage: Storage, layer: Attention) -> FlashAttention:
         last_keys=last_keys,
         ragged=not last_keys and left != 0,
         tf32=storage.program.tf32 and query.dtype.itemsize == 4,
+        packing=packing,
     )
     scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))
     kind = "causal " * layer.causal + "masked " * (scores.mask is not None) + "attention" + " tf32" * x.tf32

@@ -44,6 +44,7 @@ class Job(ABC):
     # The work for one image at given sizes, in words: profiles show it, and it keys the shipped tactics.
     workload: Callable[[Values], str]
     slow_to_compile: ClassVar[bool] = False
+    takes_packed: ClassVar[bool] = False  # whether its kernel skips the rows past the packed tokens
     timed: ClassVar[bool] = True  # whether autotuning runs it
     optional: ClassVar[bool] = (
         False  # whether it is written in Gluon, and a portable job covers the same layers

@@ -1,7 +1,7 @@
 """Jobs that are bound by memory bandwidth: pointwise layers, data movement, reductions and normalisation."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class MemoryBound(Job):
     choices: tuple[Tactic, ...]
     width: Dim
     work: Dim = 1  # values read for each one written
+    takes_packed: ClassVar[bool] = True
 
     def tactics(self, target: Target) -> list[Tactic]:
         return list(self.choices)

@@ -41,7 +41,8 @@ class Normalisation(MemoryBound):
             return []
         shape = storage.program.tensors[layer.output].shape
         whole = (name for name in layer.reads if storage.program.tensors[name].shape == shape)
-        return [(storage.pointer(layer.output), storage.pointer(name)) for name in whole]
+        alike = (name for name in whole if storage.is_packed(name) == storage.is_packed(layer.output))
+        return [(storage.pointer(layer.output), storage.pointer(name)) for name in alike]
 
 
 class GatherNormalisation(Normalisation):
@@ -66,7 +67,7 @@ def normalise(
     columns = _columns(tensor.features)
     parts, fewest_rows = -(-width // columns), max(_BLOCK_ELEMENTS // columns, 1)
     rows = with_load_replaced(layer.operand, lookup.output, lookup.epilogue) if lookup else layer.operand
-    operand = epilogue.formula(storage, rows, tensor.shape, lookup)
+    operand = epilogue.formula(storage, rows, tensor.shape, lookup, packed=storage.is_packed(layer.output))
     x = NormOperand(operand, tensor.features, parts, layer.centred, Number(float(layer.epsilon)))
     out, again = epilogue.output(storage, layer), None
     if following:

@@ -13,6 +13,7 @@ from tensorgraft.backends.cuda.jobs import (
     memory_bound,
     moments,
     normalisation,
+    packing,
     prologues,
     recurrent,
     reductions,
@@ -25,6 +26,7 @@ from tensorgraft.backends.cuda.jobs import (
 )
 from tensorgraft.backends.cuda.jobs.fusibility import races_on_flags, sets_flags
 from tensorgraft.backends.cuda.jobs.job import Job
+from tensorgraft.backends.cuda.packing import FindSpans, IndexTokens
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.graph.custom_nodes import operator_of
@@ -87,18 +89,14 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
         run = list(takewhile(_is_planar, singles[start : start + _MOST_FUSED]))
         fused = (job for fuse in _FUSIONS if run for job in fuse(run, target))
         jobs = [single, *(job for job in fused if not races_on_flags(job))]
-        found.append(
-            [
-                *jobs,
-                *(
-                    other
-                    for job in jobs
-                    if run and not sets_flags(job)
-                    for offer in _SPECIALISED
-                    for other in offer(job, target)
-                ),
-            ]
-        )
+        jobs += [
+            other
+            for job in jobs
+            if run and not sets_flags(job)
+            for offer in _SPECIALISED
+            for other in offer(job, target)
+        ]
+        found.append([single, *filter(packing.suits_layout, jobs[1:])])
     return found
 
 
@@ -115,6 +113,8 @@ def _opaque(storage: Storage, layer: Opaque) -> Job:
 
 
 def _single(storage: Storage, layer: Layer) -> Job:
+    if isinstance(layer, FindSpans | IndexTokens):
+        return packing.indexing(storage, layer)
     match known := kind_of(layer):
         case Conv(depthwise=True):
             return windows.depthwise(storage, known)

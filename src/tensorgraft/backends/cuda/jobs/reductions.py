@@ -41,9 +41,8 @@ def global_pool(storage: Storage, pool: Pool) -> MemoryBound:
 
 def reduce(storage: Storage, layer: Reduce) -> MemoryBound:
     negated = layer.kind in ("min", "argmin")
-    operand = epilogue.formula(
-        storage, apply("Neg", layer.operand) if negated else layer.operand, layer.shape
-    )
+    values = apply("Neg", layer.operand) if negated else layer.operand
+    operand = epilogue.formula(storage, values, layer.shape, packed=storage.is_packed(layer.output))
     kind, result = layer.kind.replace("min", "max"), Affine(-1.0 if layer.kind == "min" else 1.0)
     length = product(layer.shape[axis] for axis in layer.axes)
     if layer.axes.stop < len(layer.shape):

@@ -40,6 +40,7 @@ class PersistentGemm(Job):
     tactic: Tactic
     sm_count: int
     optional: ClassVar[bool] = True
+    takes_packed: ClassVar[bool] = True
 
     def tactics(self, target: Target) -> list[Tactic]:
         return [self.tactic]

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Heads, Output, Rows, Run, Scores, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import INTERPRETING, fma, multiply_add
+from tensorgraft.backends.cuda.kernels.packing import span_of
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, load_vectors, write
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -28,13 +29,18 @@ def load_head(
 
 
 @triton.jit
+def key_count(x: Heads, span: tl.tuple) -> tl.tensor:
+    return x.keys if x.packing is None else span[2]
+
+
+@triton.jit
 def load_keys(
     x: Heads, place: tl.tuple, first: tl.tensor, count: tl.constexpr, ragged: tl.constexpr, tactic: Tactic
 ) -> tuple[tl.tensor, ...]:
     """Load `count` keys and their values."""
-    sequence, head, _ = place
+    _, head, _, span = place
     key = first + tl.arange(0, count)[:, None]
-    row, exists = sequence * x.keys + key, (key < x.keys) if ragged else True
+    row, exists = span[0] + key, (key < key_count(x, span)) if ragged else True
     keys = load_head(x.key, row, exists, head, x.depth, x.lanes)
     return keys, load_head(x.value, row, exists, head, x.value_depth, tactic.columns)
 
@@ -46,21 +52,24 @@ def attend(
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """One online-softmax step: update each query's running maximum, denominator and weighted sum."""
     highest, weight, total = state
-    sequence, head, query = place
+    sequence, head, query, span = place
     keys, values = loaded
     count: tl.constexpr = keys.shape[0]
     score = multiply_add(queries, tl.trans(keys), tl.zeros((tactic.rows, count), tl.float32), x.tf32)
 
     key = first + tl.arange(0, count)[None, :]
+    exists = key < key_count(x, span) if ragged else key >= 0
+    if x.packing is not None:
+        key += span[1]  # masks go by a token's position in the padded sequence
     if scores.mask is not None:
         line = tl.zeros((1, 1), tl.int32) + (sequence * x.heads + head if scores.by_head else sequence)
         if scores.by_query:
             line = line * x.queries + tl.minimum(query, x.queries - 1)
         vectors = [tl.load(vector + key) for vector in scores.mask.vectors]
-        mask = evaluate(scores.mask, 0.0, 0.0, vectors, line, key, key < x.keys if ragged else key >= 0)
-        score = fma(score, scores.scale, tl.where(key < x.keys, mask, NEVER) if ragged else mask)
+        mask = evaluate(scores.mask, 0.0, 0.0, vectors, line, key, exists)
+        score = fma(score, scores.scale, tl.where(exists, mask, NEVER) if ragged else mask)
     elif ragged:
-        score = tl.where(key < x.keys, score, NEVER)
+        score = tl.where(exists, score, NEVER)
     if scores.causal:
         score = tl.where(key <= query, score, NEVER)
 
@@ -78,7 +87,10 @@ def attend(
 
 @triton.jit
 def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tactic: Tactic, run: Run) -> None:
-    """A block takes `tactic.rows` queries of one head, `tactic.depth` keys at a time."""
+    """A block takes `tactic.rows` queries of one head, `tactic.depth` keys at a time.
+
+    Packed sequences have lengths of their own, as in FlashAttention's varlen form.
+    """
     down = (x.queries + tactic.rows - 1) // tactic.rows
     block = block_number(run)
     sequence, head, first_query = (
@@ -91,16 +103,24 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
     lane = tl.arange(0, tactic.columns)
     channel = head * x.value_depth + lane
     vectors = load_vectors(out, channel, tactic)
-    place = sequence, head, query
+    span = sequence * x.keys, 0, x.keys
     await_inputs(run)
+    if x.packing is not None:
+        span = span_of(x.packing, sequence)
+    if out.packing is not None:
+        if first_query >= span[2]:
+            return
+        row, exists = span[0] + query, query < span[2]
+        query += span[1]
+    place = sequence, head, query, span
 
     # Blocks are short-lived, so keys and values are prefetched into L2 before the first load stalls.
     if not INTERPRETING:
-        early = sequence * x.keys + tl.minimum(tl.arange(0, 32 * tactic.warps), x.keys - 1)
+        early = span[0] + tl.minimum(tl.arange(0, 32 * tactic.warps), key_count(x, span) - 1)
         prefetch(x.key.pointer + (early * x.key.pitch + head * x.depth))
         prefetch(x.value.pointer + (early * x.value.pitch + head * x.value_depth))
     queries = load_head(x.query, row, exists, head, x.depth, x.lanes)
-    end = x.keys
+    end = key_count(x, span)
     if x.last_keys > 0:
         end = x.keys // tactic.depth * tactic.depth
         last = load_keys(x, place, end, x.last_keys, True, tactic)

@@ -6,21 +6,31 @@ import triton.language as tl
 from tensorgraft.backends.cuda.arguments import Axis, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.division import pixel_of
 from tensorgraft.backends.cuda.kernels.numbers import narrow
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_places, evaluate, load_vectors, write
+from tensorgraft.backends.cuda.kernels.tiles import (
+    await_inputs,
+    await_rows,
+    block_places,
+    evaluate,
+    first_row,
+    load_vectors,
+    write,
+)
 
 
 @triton.jit
 def pointwise(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
-    row, channel, exists = block_places(out, rows, tactic, run)
+    row, channel, _ = block_places(out, rows, tactic, run)
     vectors = load_vectors(out, channel, tactic)
-    await_inputs(run)
+    rows = await_rows(out, rows * run.batch, run)
+    if out.packing is not None and first_row(out, tactic, run) >= rows:
+        return
     write(
         out,
         tl.zeros((tactic.rows, tactic.columns), tl.float32),
         vectors,
         row,
         channel[None, :],
-        exists,
+        row < rows,
         tactic,
     )
 

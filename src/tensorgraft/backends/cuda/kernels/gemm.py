@@ -16,6 +16,7 @@ from tensorgraft.backends.cuda.kernels.division import divide, pixel_of
 from tensorgraft.backends.cuda.kernels.numbers import multiply_add
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
+    await_rows,
     block_number,
     finish,
     load_side,
@@ -145,7 +146,11 @@ def convolution(
     early: tl.constexpr = tactic.preload and not out.epilogue.supplied
     if early:
         vectors = load_vectors(out, consecutive, tactic)
-    await_inputs(run)
+    rows = await_rows(out, rows, run)
+    if out.packing is not None:
+        if first_row >= rows:
+            return
+        inside &= at_row < rows
     side = load_side(out, at_row, at_channel, inside, ragged or weights.channels < width)
     real = (
         True if weights.channels % tactic.columns == 0 else channel[None, :] < (group + 1) * weights.channels

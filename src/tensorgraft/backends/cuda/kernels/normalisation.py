@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Formula, NormOperand, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import fma, widen
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, write
+from tensorgraft.backends.cuda.kernels.tiles import await_rows, block_number, evaluate, write
 
 
 @triton.jit
@@ -54,12 +54,15 @@ def normalise(
     x: NormOperand, out: Output, again: Output, twice: tl.constexpr, rows: tl.tensor, tactic: Tactic, run: Run
 ) -> None:
     """With `twice`, `again` is a second output computed from what `out` stored, usually its 8-bit form."""
-    row = block_number(run) * tactic.rows + tl.arange(0, tactic.rows)[:, None]
-    exists = row < rows * run.batch
+    first_row = block_number(run) * tactic.rows
+    row = first_row + tl.arange(0, tactic.rows)[:, None]
     early = ()  # type: tuple[tl.tuple, ...]
     for part in tl.static_range(x.parts if tactic.preload else 0):
         early += (both_vectors(x, out, again, twice, channels_of(part, tactic)),)
-    await_inputs(run)
+    rows = await_rows(out, rows * run.batch, run)
+    if out.packing is not None and first_row >= rows:
+        return
+    exists = row < rows
     parts = ()  # type: tuple[tl.tensor, ...]
     for part in tl.static_range(x.parts):
         parts += (load_part(x, part, row, exists, tactic),)

@@ -7,6 +7,7 @@ from tensorgraft.backends.cuda.arguments import Output, Reduction, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import INTERPRETING, maximum
 from tensorgraft.backends.cuda.kernels.tiles import (
     await_inputs,
+    await_rows,
     block_places,
     evaluate,
     first_row,
@@ -66,9 +67,12 @@ def conclude(kind: tl.constexpr, total: tl.tensor, places: tl.tensor) -> tl.tens
 def across_channels(
     x: Reduction, kind: tl.constexpr, out: Output, rows: tl.tensor, tactic: Tactic, run: Run
 ) -> None:
-    row, out_channel, exists = block_places(out, rows, tactic, run)
+    row, out_channel, _ = block_places(out, rows, tactic, run)
     total, places = begin(kind, tactic.rows, tactic.depth)
-    await_inputs(run)
+    rows = await_rows(out, rows * run.batch, run)
+    if out.packing is not None and first_row(out, tactic, run) >= rows:
+        return
+    exists = row < rows
     for first in range(0, x.length, tactic.depth):
         channel = first + tl.arange(0, tactic.depth)[None, :]
         vectors = [tl.load(vector + channel) for vector in x.operand.vectors]

@@ -24,7 +24,7 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 
 from tensorgraft.backends.cuda.arguments import Number, Packed, Run, describe
-from tensorgraft.backends.cuda.kernels import async_wgmma, division, flags, numbers, triton_internals
+from tensorgraft.backends.cuda.kernels import async_wgmma, division, flags, numbers, packing, triton_internals
 from tensorgraft.backends.cuda.worker import serve, unwritable
 
 Path = tuple[int, ...]
@@ -165,6 +165,7 @@ def _function(text: str) -> Any:
         vars(numbers)
         | vars(flags)
         | vars(division)
+        | vars(packing)
         | {"libdevice": _NumpyDevice() if numbers.INTERPRETING else libdevice}
     )
     exec(compile(text, name, "exec"), scope)

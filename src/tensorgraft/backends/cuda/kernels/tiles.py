@@ -42,6 +42,15 @@ def await_inputs(run: Run) -> None:
 
 
 @triton.jit
+def await_rows(out: Output, rows: tl.tensor, run: Run) -> tl.tensor:
+    """`await_inputs`, and then the rows to compute. Of packed tokens, only the device knows how many."""
+    await_inputs(run)
+    if out.packing is not None:
+        rows = tl.load(out.packing) * out.token_rows
+    return rows
+
+
+@triton.jit
 def block_number(run: Run) -> tl.tensor:
     block = tl.where(run.backwards != 0, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(0))
     tl.assume(block >= 0)

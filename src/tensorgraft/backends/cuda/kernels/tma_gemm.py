@@ -19,7 +19,7 @@ from tensorgraft.backends.cuda.kernels.staging import (
     stage,
     write_tile,
 )
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs
+from tensorgraft.backends.cuda.kernels.tiles import await_rows
 from tensorgraft.backends.cuda.kernels.triton_internals import tma_load
 
 
@@ -145,7 +145,9 @@ def tma_gemm(operands: GemmOperands, out: Output, rows: gl.tensor, tactic: Tacti
     ring = buffers(operands.x, stages), buffers(operands.weights, stages), barriers(stages), barriers(stages)
     turns, staged = barriers(2), stage(out, 2 * operands.sides)
     hopper.fence_async_shared()
-    await_inputs(run)
+    rows = await_rows(out, rows, run)
+    if out.packing is not None:
+        tiles = schedule_tiles(operands, out, rows, tactic, run)
     gl.warp_specialize(
         [
             (consume, (0, operands, out, ring, turns, staged, rows, tiles, tactic)),
