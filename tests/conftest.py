@@ -60,6 +60,12 @@ def without_kernels(monkeypatch):
     monkeypatch.setenv("TENSORGRAFT_ISA", "none")
 
 
+@pytest.fixture
+def always_packed(monkeypatch):
+    """A GPU build packs tokens wherever it may, even for a model too small to gain from that."""
+    monkeypatch.setattr("tensorgraft.backends.cuda.packing.FEWEST_MACS", 0)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of third-party models and data beside the checkout."""

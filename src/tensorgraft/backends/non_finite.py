@@ -30,7 +30,7 @@ from tensorgraft.ir.layer import (
     Resample,
 )
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.tensor import Tensor
+from tensorgraft.ir.tensor import Tensor, is_real
 from tensorgraft.shapes.dim import Dim, Dims, all_fixed, is_free, product, quotient
 
 _COMPARISONS = "Less", "LessOrEqual", "Equal"
@@ -70,11 +70,6 @@ def with_flags(program: Program, flags: Mapping[Check, str], cleared: Iterable[C
     tensors = {name: Tensor((check.samples, 1), np.dtype(np.int32), None) for check, name in flags.items()}
     clearing = (Pointwise(nodes=(), output=flags[check], epilogue=constant(0)) for check in cleared)
     return replace(program, tensors={**program.tensors, **tensors}, layers=(*clearing, *program.layers))
-
-
-def is_real(tensor: Tensor) -> bool:
-    """Whether it holds real numbers, in float or in 8 bits, and not indices, truth values or pixels."""
-    return tensor.encoding is not None or tensor.dtype.kind not in "iub"
 
 
 def _tested(program: Program) -> list[str]:

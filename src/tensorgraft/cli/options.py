@@ -50,6 +50,9 @@ Std = Annotated[
 Uint8 = Annotated[
     bool, Option("--uint8-images", help="Take uint8 images, channels last, and normalise inside.")
 ]
+SkipPadding = Annotated[
+    bool, Option("--skip-padding", help="Give zeros at padded tokens, so that a GPU need not compute them.")
+]
 
 
 def model(path: Path, tags: Texts, signature: str | None) -> Any:

@@ -35,17 +35,18 @@ def calibrate(
     outputs: Names | None = None,
     preprocessing: Preprocessing | None = None,
     uint8_images: bool | Names = False,
+    skip_padding: bool = False,
     check: Any = True,
 ) -> Calibration:
     """Statistics of the model on the data, for any number of builds with any method, precision or device.
 
-    The arguments are as in `compile`, which must get the same `inputs`, `outputs` and `uint8_images`.
-    Only a `torch.nn.Module` needs `example_inputs`. Unless `check` is False, the default int8 builds for the
-    CPU and for GPUs are checked and repaired here, so that they need no data later.
+    The arguments are as in `compile`, which must get the same `inputs`, `outputs`, `uint8_images` and
+    `skip_padding`. Only a `torch.nn.Module` needs `example_inputs`. Unless `check` is False, the default int8
+    builds for the CPU and for GPUs are checked and repaired here, so that they need no data later.
     """
     request = Request(
         example_inputs=example_inputs, calibration=calibration, inputs=inputs, outputs=outputs,
-        preprocessing=preprocessing, uint8_images=uint8_images, check=check,
+        preprocessing=preprocessing, uint8_images=uint8_images, skip_padding=skip_padding, check=check,
     )  # fmt: skip
     if is_pytorch(model) and (host := hosting(model)):
         found: Calibration = host.calibrate(model, request)

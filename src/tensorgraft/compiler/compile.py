@@ -39,6 +39,7 @@ def compile(
     tolerance: float | None = None,
     preprocessing: Preprocessing | None = None,
     uint8_images: bool | Names = False,
+    skip_padding: bool = False,
     cache_size: int = 8,
     build_at_runtime: bool = True,
     fallback: bool = True,
@@ -71,6 +72,7 @@ def compile(
         preprocessing: How image files become inputs. The engine keeps it.
         uint8_images: Make the image inputs, or the named ones, uint8 with channels last. The engine then
             applies the mean and deviation of `preprocessing`.
+        skip_padding: Make per-token outputs zero at padded tokens, so that a GPU need not compute those.
         cache_size: How many builds for undeclared shapes the engine keeps.
         build_at_runtime: Whether the engine may build for a shape that it has not seen.
         fallback: Whether the float model may answer on the host while there is no build for a shape.
@@ -80,7 +82,7 @@ def compile(
         inputs=inputs, outputs=outputs, min_segment_size=min_segment_size, check=check,
         exclude_ops=exclude_ops, exclude_nodes=exclude_nodes, method=method,
         layer_precisions=layer_precisions or {}, metric=metric, tolerance=tolerance,
-        preprocessing=preprocessing, uint8_images=uint8_images,
+        preprocessing=preprocessing, uint8_images=uint8_images, skip_padding=skip_padding,
     )  # fmt: skip
     placement = Placement(
         device=device,

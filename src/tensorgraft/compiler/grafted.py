@@ -8,15 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
 
+import onnx_ir as ir
+
 from tensorgraft import sources
 from tensorgraft.compiler.build import Placement, build
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.check_data import calibrated, stand_in
 from tensorgraft.compiler.checked_calibration import calibrate_model, with_verdicts
-from tensorgraft.compiler.hosted import Hosted, HostedBuilds, collect, in_region, skeleton
+from tensorgraft.compiler.hosted import Hosted, HostedBuilds, Region, collect, in_region, skeleton
 from tensorgraft.compiler.prepared_model import PreparedModel, plan
 from tensorgraft.compiler.refit import recipe_of, refit_hosted
 from tensorgraft.compiler.request import Request
+from tensorgraft.compiler.skip_padding import warn_of_no_effect, zero_padded_outputs
 from tensorgraft.errors import DeviceError, InputError, ModelError
 from tensorgraft.graph.clean import clean
 from tensorgraft.graph.signature import signature
@@ -87,7 +90,8 @@ def graft(hosted: Hosted, request: Request, placement: Placement) -> Grafted:
     _require_no_rewrites(hosted, request)
     request = replace(request, min_segment_size=1, exclude_ops=(), exclude_nodes=())  # already applied
     if _is_whole(hosted):
-        prepared = plan(hosted.cut.models[0], request, placement.wanted).checked_against(hosted.reference)
+        model, reference = _whole(hosted, request)
+        prepared = plan(model, request, placement.wanted).checked_against(reference)
         engine = in_region(0, build, prepared, placement)
         return Grafted(hosted, [engine], engine.summary(), None, recipe_of(engine))
 
@@ -107,7 +111,8 @@ def calibrate(hosted: Hosted, request: Request) -> Calibration:
     """The statistics that `graft` would collect, with the fingerprint that it will expect."""
     _require_no_rewrites(hosted, request)
     if _is_whole(hosted):
-        return calibrate_model(hosted.cut.models[0], replace(request, min_segment_size=1), hosted.reference)
+        model, reference = _whole(hosted, request)
+        return calibrate_model(model, replace(request, min_segment_size=1), reference)
 
     def trial(request: Request, target: str) -> tuple[PreparedModel, HostedBuilds]:
         prepared = plan(skeleton(hosted), replace(request, min_segment_size=1), target)
@@ -122,6 +127,16 @@ def _require_no_rewrites(hosted: Hosted, request: Request) -> None:
         raise InputError(
             f"`inputs`, `outputs` and `uint8_images` rewrite an ONNX graph. Do that in {hosted.framework}."
         )
+    if request.skip_padding and not _is_whole(hosted):
+        warn_of_no_effect(f"part of the model runs in {hosted.framework}")
+
+
+def _whole(hosted: Hosted, request: Request) -> tuple[ir.Model, Region | None]:
+    """The only region, and the framework's own answers if an engine of it should give those."""
+    if not request.skip_padding:
+        return hosted.cut.models[0], hosted.reference
+    zero_padded_outputs(model := hosted.cut.models[0].clone(), request)
+    return model, None
 
 
 def _example(hosted: Hosted, request: Request, prepared: PreparedModel) -> Batch:

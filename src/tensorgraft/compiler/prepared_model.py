@@ -30,6 +30,7 @@ from tensorgraft.compiler.shapes import (
     usual_shapes,
 )
 from tensorgraft.compiler.shortfall import shortfall
+from tensorgraft.compiler.skip_padding import zero_padded_outputs
 from tensorgraft.errors import CalibrationError, DeviceError, ModelError
 from tensorgraft.frontends.read import read
 from tensorgraft.frontends.tensorflow.source import SavedModel
@@ -91,6 +92,8 @@ def open_model(model: Model, request: Request) -> tuple[ir.Model, Scales | None]
     if request.uint8_images:
         names = None if request.uint8_images is True else as_names(request.uint8_images)
         take_pixels(graph, names, request.preprocessing or Preprocessing())
+    if request.skip_padding:
+        zero_padded_outputs(graph, request)
     return graph, scales
 
 
@@ -155,6 +158,7 @@ def plan(
             batches,
             ranges,
             fixes_batch(inputs, declared, shapes),
+            skip_padding=request.skip_padding,
         ),
         check_data.scales,
         Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),

@@ -39,6 +39,7 @@ def refit_engine(engine: Engine, model: Any, options: Mapping[str, Any]) -> tupl
     request = Refit(
         **options, precision=precision, preprocessing=engine.preprocessing, previous=recipe, built=shapes
     )
+    request = replace(request, skip_padding=recipe.options.skip_padding)
     device = engine.device
     placement = Placement(
         device=str(device), target=None if recipe.target == device.target else recipe.target

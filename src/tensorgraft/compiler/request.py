@@ -44,6 +44,7 @@ class Request:
     tolerance: float | None = None
     preprocessing: Preprocessing | None = None
     uint8_images: bool | Names = False
+    skip_padding: bool = False
 
     def __post_init__(self) -> None:
         settle = partial(object.__setattr__, self)
@@ -53,6 +54,9 @@ class Request:
             settle("check", self.check is None or bool(self.check))
         if isinstance(self.uint8_images, int | np.bool_):
             settle("uint8_images", bool(self.uint8_images))
+        if not isinstance(self.skip_padding, int | np.bool_):
+            raise InputError(f"skip_padding is {self.skip_padding!r}; give True or False.")
+        settle("skip_padding", bool(self.skip_padding))
         require_count("min_segment_size", self.min_segment_size)
         settle("min_segment_size", int(self.min_segment_size))
         if not isinstance(self.layer_precisions, Mapping):

@@ -70,6 +70,11 @@ class Tensor:
         return images, product(space[:-1]), product(space[-1:]), self.channels
 
 
+def is_real(tensor: Tensor) -> bool:
+    """Whether it holds real numbers, in float or in 8 bits, and not indices, truth values or pixels."""
+    return tensor.encoding is not None or tensor.dtype.kind not in "iub"
+
+
 def unused_name(name: str, taken: Container[str | None]) -> str:
     while name in taken:
         name += "'"

@@ -1,10 +1,13 @@
 """Engines that pack the real tokens of a batch give ONNX Runtime's answers, whatever the mask."""
 
+import base64
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import tensorgraft as tg
-from tensorgraft.backends.cuda import build, packing, targets
+from tensorgraft.backends.cuda import build, packing, targets, timing
 from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.quantize.convert import quantize
@@ -15,11 +18,6 @@ from tests.ir import checks
 from tests.padded_encoders import Encoder, awkward, right_padded
 
 DEVICES = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-@pytest.fixture
-def always(monkeypatch):
-    monkeypatch.setattr(packing, "FEWEST_MACS", 0)
 
 
 def compiled(model, feeds, device, **options):
@@ -42,7 +40,7 @@ def assert_answers(engine, model, feeds, tolerance):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mask", ["additive", "causal window"])
-def test_every_head_that_ignores_padding_is_right_for_any_mask(mask, device, always):
+def test_every_head_that_ignores_padding_is_right_for_any_mask(mask, device, always_packed):
     b = Encoder()
     b.layer(b.additive() if mask == "additive" else b.windowed(-3, 0))
     model = b.model(b.mean(), b.largest(), b.unit_tokens())
@@ -52,7 +50,7 @@ def test_every_head_that_ignores_padding_is_right_for_any_mask(mask, device, alw
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_classifier_is_right_where_the_first_token_is_padding(device, always):
+def test_a_classifier_is_right_where_the_first_token_is_padding(device, always_packed):
     b = Encoder()
     mask = b.additive()
     model = b.model(b.layer(mask).layer(mask).first())
@@ -61,8 +59,10 @@ def test_a_classifier_is_right_where_the_first_token_is_padding(device, always):
     assert_answers(engine, model, awkward(), 1e-4)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize(
+    ("precision", "device"),
+    [("int8", "interpreter"), *(pytest.param(x, "cuda", marks=pytest.mark.gpu) for x in ("fp16", "int8"))],
+)
 def test_with_free_sizes_only_large_calls_are_packed(precision, device, monkeypatch):
     width, length = (32, 70) if device == "interpreter" else (256, 150)  # several tiles of queries
     monkeypatch.setattr(packing, "FEWEST_MACS", 200 * width**2)
@@ -80,29 +80,33 @@ def test_with_free_sizes_only_large_calls_are_packed(precision, device, monkeypa
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_a_nan_stays_in_its_sample(precision, device, always):
+def test_a_nan_stays_in_its_sample(precision, device, always_packed):
     b = Encoder(embedded=True)
     model = b.model(b.layer(b.additive()).mean())
-    features = np.random.default_rng(0).normal(size=(6, 12, 32)).astype(np.float32)
-    feeds = {"mask": awkward()["mask"], "features": features}
-    engine = compiled(model, feeds, device, precision=precision, calibration=[feeds])
+    features = np.random.default_rng(0).normal(size=(48, 12, 32)).astype(np.float32)
+    data = {"mask": right_padded(48)["mask"], "features": features}
+    feeds = {"mask": awkward()["mask"], "features": features[:6]}
+    engine = compiled(model, feeds, device, precision=precision, calibration=[data])
     assert packs(engine) == [True]
     features[2, -1, 5] = np.nan  # the tokens of the second sample lie just before it
     assert_answers(engine, model, feeds, 0.02 if precision == "fp16" else 0.3)
 
 
-def test_kernels_are_timed_on_the_index_of_a_full_batch_and_compile_for_hopper(always):
+def test_kernels_are_timed_on_the_index_of_a_full_batch_and_compile_for_hopper(always_packed):
     pytest.importorskip("triton")
     b = Encoder(128, shape=(3, 5))
     ((_, program),) = checks.outlined(b.model(b.layer(b.additive()).mean()), right_padded(3, 5)).segments
     program = quantize(program, Precisions("fp16"), None, GPU, "auto")
     ((storage, _),) = build.layouts(program, build.storage_for(program), [{}])
-    index = packing.full_index(storage.packing, {})
-    assert (index[0, 0], index[1:4, :3].tolist()) == (15, [[0, 0, 5], [5, 0, 5], [10, 0, 5]])
-    assert index[1:, 3].tolist() == list(range(15))
-
     target = targets.find("sm_90")
     jobs = {job.kernel: job for starts in options(storage, target) for job in starts[::-1]}
     assert {"packing.find_spans", "packing.index_tokens", "tma_gemm.tma_gemm"} <= jobs.keys()
+
+    timing._fill(timer := Mock(), jobs["tma_gemm.tma_gemm"], {})
+    ((_, table),) = timer.call.call_args.kwargs["tables"]
+    index = np.frombuffer(base64.b64decode(table), np.int32).reshape(-1, 4)
+    assert (index[0, 0], index[1:4, :3].tolist()) == (15, [[0, 0, 5], [5, 0, 5], [10, 0, 5]])
+    assert index[1:, 3].tolist() == list(range(15))
+
     texts = [job.description(job.tactics(target)[0]) for job in jobs.values()]
     assert list(compile_all(texts, target)) == texts

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensorgraft as tg
+from tests.backends.cuda.test_packing import packs
 from tests.integrations.pytorch.modules import assert_close, torch
 from tests.manual import pages
 
@@ -62,6 +63,18 @@ def test_sentence_transformers_encodes_with_a_compiled_module_and_a_file_gives_t
     embedder[0].model.close()
     with pytest.raises(tg.DeviceError, match="closed"):  # so it was the engine that answered
         embedder.encode(texts)
+
+
+def test_a_hugging_face_encoder_skips_its_padding(always_packed):
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=31, **TINY)).eval()
+    tokens = letters()(["a b c d", "e", "f g"], padding=True, return_tensors="pt")
+    shapes = [tuple(array.shape) for array in tokens.values()]
+    engine = tg.compile(model, tokens, device="interpreter", shapes=shapes, skip_padding=True, check=False)
+    assert packs(engine.grafted.whole()) == [True]
+    found, wanted = engine(**tokens), model(**tokens)
+    real = tokens["attention_mask"][..., None]
+    torch.testing.assert_close(found.last_hidden_state, wanted.last_hidden_state * real, atol=1e-4, rtol=0)
+    torch.testing.assert_close(found.pooler_output, wanted.pooler_output, atol=1e-4, rtol=0)
 
 
 def test_a_diffusers_pipeline_draws_the_same_image_with_a_compiled_unet():

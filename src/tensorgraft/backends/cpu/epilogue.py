@@ -9,11 +9,11 @@ from tensorgraft.backends.cpu import functions
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.site import Site
 from tensorgraft.backends.cpu.vectors import Index, Lanes, Ramp, blocks
-from tensorgraft.backends.non_finite import Check, is_real
+from tensorgraft.backends.non_finite import Check
 from tensorgraft.ir import requantization
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Result, fold, walk
 from tensorgraft.ir.layer import Conv, Layer
-from tensorgraft.ir.tensor import INT8, Tensor
+from tensorgraft.ir.tensor import INT8, Tensor, is_real
 from tensorgraft.runtime.cpu.builder import F32, I32, Int, Pointer, Value
 from tensorgraft.shapes.dim import product
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from tensorgraft.backends.non_finite import Check, is_real
+from tensorgraft.backends.non_finite import Check
 from tensorgraft.backends.onnxruntime.layout import Placed
 from tensorgraft.backends.onnxruntime.nodes import Nodes
 from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import is_real
 from tensorgraft.shapes.dim import product
 
 

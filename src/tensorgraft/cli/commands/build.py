@@ -39,6 +39,7 @@ def build(
     mean: o.Mean = None,
     std: o.Std = None,
     uint8_images: o.Uint8 = False,
+    skip_padding: o.SkipPadding = False,
     lean: Annotated[bool, Option("--lean", help="Leave the float weights out of the file.")] = False,
     as_json: o.Json = False,
 ) -> None:
@@ -68,6 +69,7 @@ def build(
                 tolerance=tolerance,
                 preprocessing=o.preprocessing(resize, crop, mean, std),
                 uint8_images=uint8_images,
+                skip_padding=skip_padding,
                 **unchecked,
             )
         )

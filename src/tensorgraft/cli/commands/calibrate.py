@@ -24,6 +24,7 @@ def calibrate(
     mean: o.Mean = None,
     std: o.Std = None,
     uint8_images: o.Uint8 = False,
+    skip_padding: o.SkipPadding = False,
     check: o.Check = True,
     check_data: o.CheckData = None,
     as_json: o.Json = False,
@@ -37,6 +38,7 @@ def calibrate(
             outputs=output_tensor,
             preprocessing=o.preprocessing(resize, crop, mean, std),
             uint8_images=uint8_images,
+            skip_padding=skip_padding,
             check=check and (check_data or True),
         )
         found.save(output)

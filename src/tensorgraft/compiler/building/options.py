@@ -18,6 +18,7 @@ class Options:
     ranges: Ranges = field(default_factory=dict)
     fixed_batch: bool = False  # whether the ranges give the batch equal bounds
     tune_range: bool = True  # if not, tactics are chosen for the usual sizes alone
+    skip_padding: bool = False  # whether the model was rewritten for that, as new weights' must be
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:

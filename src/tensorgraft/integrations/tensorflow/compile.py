@@ -50,7 +50,8 @@ def _engine(frozen: Frozen, request: Request, placement: Placement) -> Engine:
     except NoOnnxForm as error:
         return _grafted(frozen, probe, request, placement, str(error))
     prepared = prepare(model, request, placement.wanted)
-    return build(prepared.checked_against(None if request.uint8_images else reference(frozen)), placement)
+    rewritten = request.uint8_images or request.skip_padding
+    return build(prepared.checked_against(None if rewritten else reference(frozen)), placement)
 
 
 def _example(frozen: Frozen, request: Request) -> Arrays | None:

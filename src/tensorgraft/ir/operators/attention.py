@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tensorgraft.graph.shapes import known_shape
 from tensorgraft.ir.expression import Expression, apply, constant
 from tensorgraft.ir.layer import Attention
-from tensorgraft.ir.operators.masks import HUGE, Masks
+from tensorgraft.ir.operators.masks import HIDING, HUGE, Masks
 from tensorgraft.ir.operators.matcher import Matcher, either_way, recognises, scalar
 from tensorgraft.ir.operators.movement import reshaped, write_reshaped
 from tensorgraft.ir.operators.program_builder import Order, ProgramBuilder, natural
@@ -27,7 +27,6 @@ from tensorgraft.shapes.dim import Dims, fixed, is_free, product
 
 MAX_DEPTH = 256  # of a head
 _BY_TOKEN: Order = (0, 2, 1, 3)
-_HIDING = -1e4  # a score this low has no weight beside a real one
 
 
 @lowers("Attention")
@@ -203,7 +202,7 @@ def _mask(masks: Masks, maskings: Sequence[_Masking]) -> Expression | None:
         other = operand(node, int(node.inputs[-2] is masking.scores) + len(node.inputs) - 2)
         if node.op_type == "Where":
             fill = (scalar(other) or 0) * masking.factor
-            if fill > (_HIDING if masking is maskings[-1] else -HUGE):
+            if fill > (HIDING if masking is maskings[-1] else -HUGE):
                 raise Unsupported("scores that are replaced by a number which still counts")
             # Added to a score, the fill has to swallow it, so that a row of nothing else is uniform.
             choices = constant(min(fill, -HUGE)), total or constant(0)

@@ -34,6 +34,7 @@ from tensorgraft.shapes.dim import Dims, all_fixed, at_most, is_free, product, u
 Shape = Dims
 
 HUGE = 1e30  # a float32 that swallows any score
+HIDING = -1e4  # a score this low has no weight beside a real one
 _MOST_PIECES = 16
 
 

@@ -19,7 +19,7 @@ from tensorgraft.ir.layer import (
 from tensorgraft.ir.packing.masks import Padding
 from tensorgraft.ir.passes.rewriting import as_pointwise
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.tensor import FLOAT32, Tensor, unused_name
+from tensorgraft.ir.tensor import FLOAT32, Tensor, is_real, unused_name
 from tensorgraft.shapes.dim import Dims
 
 _FOLLOWED = Attention, Concat, Conv, Copy, Normalise, Pointwise, Reduce, Resample
@@ -61,7 +61,7 @@ class _Analysis:
     def visit(self, layer: Layer) -> list[Layer]:
         """Mark what the layer needs at padded tokens. Returns it, or its two parts with the later first."""
         output, packable = self.tensors[layer.output], self._is_packable(layer)
-        if packable and layer.output not in self._live and _is_real(output):
+        if packable and layer.output not in self._live and is_real(output):
             self.dead.add(layer.output)
             self._live.update(self._mixed(layer))
         elif packable and self._masks_its_result(layer):
@@ -86,7 +86,7 @@ class _Analysis:
     def _masks_its_result(self, layer: Layer) -> bool:
         needs = self._padding.padded.over(layer.epilogue, self.tensors[layer.output].shape).needs
         results = {node for node in walk(layer.epilogue) if isinstance(node, Result)}
-        return bool(results) and needs.isdisjoint(results) and layer.output not in self._padding.padded.known
+        return bool(results) and needs.isdisjoint(results)
 
     def _formulas(self, layer: Layer) -> list[tuple[Expression, Dims]]:
         """The expressions that it evaluates for tokens, each with the shape that it covers."""
@@ -111,6 +111,8 @@ class _Analysis:
         if self._reads_first_token(layer):
             self.first_readers.add(layer.output)
             return needed | ({layer.query} if isinstance(layer, Attention) else set())
+        if isinstance(layer, Copy) and self._masks_its_result(layer):  # to a scalar for each token
+            return needed | (set() if self._batch.keeps_tokens_apart(layer, self.tensors) else {layer.input})
         return needed | {*operands(layer)}
 
     def _reads_first_token(self, layer: Layer) -> bool:
@@ -123,7 +125,3 @@ class _Analysis:
                 others = self.tensors[layer.query].shape[1] != self._batch.length
                 return others and self._padding.is_hidden_from(layer)
         return False
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.encoding is not None or tensor.dtype.kind not in "iub"

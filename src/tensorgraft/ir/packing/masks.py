@@ -98,6 +98,22 @@ def find_padding(program: Program) -> Padding | None:
     return None
 
 
+def per_token_outputs(program: Program, padding: Padding) -> set[str]:
+    """The outputs that have a value for each token. Their shape cannot tell, as other sizes may be equal."""
+    batch, tensors = padding.batch, program.tensors
+    keys = [x.key for x in program.layers if isinstance(x, Attention) and padding.is_hidden_from(x)]
+    earlier = (layer.output for layer in schedule(program.writer, keys))
+    found = {name for name in earlier if batch.token_rows(tensors[name].shape)}
+    for layer in program.layers:
+        if isinstance(layer, Attention):
+            follows = layer.query in found
+        else:
+            follows = batch.keeps_tokens_apart(layer, tensors) and not found.isdisjoint(layer.reads)
+        if follows:
+            found.add(layer.output)
+    return {x for x in found & {*program.outputs} if tensors[x].shape[:2] == (batch.sequences, batch.length)}
+
+
 def _candidates(program: Program, layer: Attention, mask: Expression) -> Iterator[PaddedBatch]:
     """The earliest tensors first, as more of the program can be computed from them."""
     sequences, length, _ = program.tensors[layer.key].shape

@@ -55,20 +55,25 @@ class _Packer:
         moves_padding = isinstance(layer, Copy | Resample | Concat) and self.packed.isdisjoint(inputs)
         if layer.output in self._live.dead and not moves_padding:
             self.packed.add(layer.output)
-            layer = self._reading_packed(layer, inputs)
+            layer = self._reading(layer, inputs, packed=True)
         else:
             if isinstance(layer, Attention) and layer.output in self._live.first_readers:
-                layer = self._reading_packed(layer, (layer.key, layer.value))
+                layer = self._reading(layer, (layer.key, layer.value), packed=True)
+            elif isinstance(layer, Copy):
+                layer = self._reading(layer, inputs, packed=False)
             layer = self._with_operand_merged(self._guarded(layer))
         self.layers[layer.output] = layer
 
-    def _reading_packed(self, layer: Layer, inputs: tuple[str, ...]) -> Layer:
-        for name in (name for name in inputs if name not in self.packed):
+    def _reading(self, layer: Layer, inputs: tuple[str, ...], *, packed: bool) -> Layer:
+        """The layer, reading a copy of each of these inputs that has the other layout."""
+        for name in (name for name in inputs if (name in self.packed) != packed):
             if name not in self._copies:
-                copy = self._copies[name] = unused_name(f"{name}@packed", self.tensors)
+                copy = self._copies[name] = unused_name(
+                    f"{name}@{'packed' if packed else 'padded'}", self.tensors
+                )
                 self.tensors[copy] = self.tensors[name]
                 self.layers[copy] = Pointwise(nodes=(), output=copy, epilogue=Load(name))
-                self.packed.add(copy)
+                self.packed.update([copy] * packed)
             layer = redirected(layer, name, self._copies[name])
         return layer
 

@@ -9,11 +9,11 @@ import numpy as np
 from tensorgraft.ir import reference
 from tensorgraft.ir.expression import Apply, Constant, Expression, Load, Result, fold
 from tensorgraft.ir.layer import Copy, Pointwise, Resample
+from tensorgraft.ir.operators.masks import HIDING
 from tensorgraft.ir.packing.batch import PaddedBatch
 from tensorgraft.ir.program import Program
+from tensorgraft.ir.tensor import is_real
 from tensorgraft.shapes.dim import Dims
-
-HIDING = -1e4  # a score this low has no weight beside a real one
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,9 @@ class Values:
                 isinstance(layer, Resample) and layer.selects and not layer.fills
             )
             output = program.tensors[layer.output]
-            if self.known.keys().isdisjoint(layer.reads) or output.encoding:
+            others = [program.tensors[name] for name in layer.reads if name not in self.known]
+            # Activations are left out, as a known tensor is never packed.
+            if len(others) == len(layer.reads) or any(map(is_real, others)) or output.encoding:
                 continue
             if (moves or isinstance(layer, Pointwise)) and batch.keeps_tokens_apart(layer, program.tensors):
                 result = self.known.get(layer.reads[0]) if moves else None

@@ -15,7 +15,6 @@ from tensorgraft.backends.cuda.arguments import Formula, Number, Output
 from tensorgraft.backends.cuda.codegen import movement, non_finite
 from tensorgraft.backends.cuda.codegen.function import FormulaWriter
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.backends.non_finite import is_real
 from tensorgraft.backends.scales import Affine, decoding
 from tensorgraft.ir.expression import Apply, Constant, Count, Expression, Load, Parameter, Result, loads
 from tensorgraft.ir.layer import (
@@ -40,7 +39,7 @@ from tensorgraft.ir.layer import (
     Take,
     kind_of,
 )
-from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8
+from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, is_real
 from tensorgraft.shapes.dim import Dims, fixed, product
 
 _LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
