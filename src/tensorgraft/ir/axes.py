@@ -1,6 +1,7 @@
 """How a `Resample` layer maps each place along an axis of its output to places of its input."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,22 @@ class Taps:
     @property
     def fills(self) -> bool:
         return bool(self.index.min() < 0)
+
+    @cached_property
+    def runs(self) -> tuple[NDArray[np.int32], tuple[tuple[int, int], ...]]:
+        """The first tap as a shorter table of starts, from each of which it counts in nested loops.
+
+        Each loop is a length and a step, the innermost last. Swapping two halves of 32 is a table of
+        one start, 32, and the loops (2, -32) and (32, 1).
+        """
+        starts, loops = self.index[:, 0], list[tuple[int, int]]()
+        while len(starts) > 1 and self.weight is None and not self.fills:
+            steps = np.diff(starts)
+            length = int(np.gcd.reduce(np.flatnonzero(steps != steps[0]) + 1, initial=len(starts)))
+            if length == 1:
+                break
+            starts, loops = starts[::length], [(length, int(steps[0])), *loops]
+        return starts, tuple(loops)
 
 
 @dataclass(frozen=True, eq=False)

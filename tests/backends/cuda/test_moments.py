@@ -26,7 +26,7 @@ def reads(found):
     [
         (("batch", 80, 13, 23), 8, "fp16"),  # ten channels to a group, which straddle the tiles; three chunks
         (("batch", 6, 1201), 6, "fp16"),  # an instance normalisation, of padded rows
-        (("batch", 16, 5, 4), 2, "int8"),
+        (("batch", 16, 5, 4), 1, "int8"),
     ],
 )
 def test_the_image_is_read_once(shape, groups, precision, device):

@@ -171,7 +171,7 @@ def _place(storage: Storage, jobs: Sequence[Job], at: Values) -> tuple[dict[str,
     for step, job in enumerate(jobs):
         for written, read in job.in_place:
             new, old = written.buffer, read.buffer
-            alone = all(name in uses and len(storage.aliases.buffers[name]) == 1 for name in (new, old))
+            alone = all(name in uses and storage.is_alone(name) for name in (new, old))
             alone &= new not in storage.ports and old not in storage.ports  # their pitches may differ
             if alone and written.dtype == read.dtype and [use for use in uses[old] if use >= step] == [step]:
                 home[new] = home[old]

@@ -61,10 +61,9 @@ def _ending_in(program: Program, squares: Reduce) -> Moments | None:
             same_groups = isinstance(size, int) and spreads[1].shape == means[1].shape
             if not (same_groups and _is_mean(means[1], size) and _divides(squares.epilogue, pixels)):
                 continue
-            spread = replace(spreads[1], output=spreads[2].output)
-            found = Moments(
-                (first, *means, squares, *spreads), first, int(size), means[2].output, spread, pixels
-            )
+            layers = first, *means[0], squares, *spreads[0]
+            spread = replace(spreads[1], output=layers[-1].output)
+            found = Moments(layers, first, int(size), means[0][-1].output, spread, pixels)
         else:
             continue
         if found.mean == mean and _is_plain(program, found, squares):
@@ -72,22 +71,21 @@ def _ending_in(program: Program, squares: Reduce) -> Moments | None:
     return None
 
 
-def _over_groups(program: Program, sums: Reduce) -> tuple[Copy, Reduce, Copy] | None:
-    """The layers that give each channel a sum over its group, if nothing else needs their steps."""
-    chain: list[Layer] = [sums]
-    while len(chain) < 4 and chain[-1].output not in program.outputs:
-        if len(readers := program.readers[chain[-1].output]) != 1:
-            return None
-        chain += readers
-    match chain[1:]:
-        case [
-            Copy() as split,
-            Reduce(operand=Load(), kind="sum", shape=(_, groups, n, size)) as each,
-            Copy() as join,
-        ]:
-            fits = program.tensors[split.output].shape[1:] == (groups, 1, size) and each.axes == range(3, 4)
-            fits &= n == size and groups * size == sums.shape[-1] and not loads(each.epilogue)
-            return (split, each, join) if fits and only_reshapes(split) and only_reshapes(join) else None
+def _over_groups(program: Program, sums: Reduce) -> tuple[list[Layer], Reduce] | None:
+    """The layers that give each channel a sum over its group, and the one among them that adds."""
+
+    def after(layer: Layer) -> Layer | None:
+        readers = program.readers[layer.output]
+        return readers[0] if len(readers) == 1 and layer.output not in program.outputs else None
+
+    split = after(sums)
+    before = [split] if isinstance(split, Copy) and only_reshapes(split) else []  # one group needs none
+    adding = after(before[0]) if before else split
+    match adding, adding and after(adding):
+        case Reduce(operand=Load(source), kind="sum", shape=(_, groups, n, size)) as each, Copy() as join:
+            fits = program.tensors[source].shape[1:] == (groups, 1, size) and each.axes == range(3, 4)
+            fits &= n == size and groups * size == sums.shape[-1] and each.reads == (source,)
+            return ([*before, each, join], each) if fits and only_reshapes(join) else None
     return None
 
 

@@ -5,7 +5,7 @@ so that loads are aligned. Padding meets weights of zero, so in a float tensor i
 clears it.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, cast
@@ -16,13 +16,15 @@ from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda import moments
 from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Number, Rows, Stored
+from tensorgraft.backends.cuda.inlining import Inlining
 from tensorgraft.backends.cuda.packing import with_index
 from tensorgraft.backends.non_finite import Check, with_flags
 from tensorgraft.ir.expression import constant, loads
 from tensorgraft.ir.layer import Conv, Copy, ExtraOutput, Layer, Opaque, Pointwise, Recurrent
 from tensorgraft.ir.packing.pack import Packing
+from tensorgraft.ir.passes.reshaping import only_reshapes
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.tensor import Tensor, unused_name
+from tensorgraft.ir.tensor import FLOAT32, Tensor, unused_name
 from tensorgraft.shapes.dim import Dim, maximum, product
 
 
@@ -75,11 +77,51 @@ class Storage:
         self.space_to_depth = {
             name: cells for name in program.writer if (cells := self._space_to_depth(name))
         }
-        self.aliases = aliases.find(program, apart={*self.ports, *self.space_to_depth})
-        self.aliases.free |= {layer.output for layer in whole if isinstance(layer, ExtraOutput)}
         flagged = {name for check in checks for name in (*check.tested, *check.poisoned)}
         found = moments.find(program)
         self.moments = [x for x in found if flagged.isdisjoint(layer.output for layer in x.layers)]
+        apart = {*self.ports, *self.space_to_depth}
+        self._share(apart, flagged)
+        steps = (name for x in self.moments for layer in x.layers for name in (layer.output, *layer.reads))
+        self.inlining = Inlining(
+            program, self.aliases, {*apart, *flagged, *steps}, packing.tensors if packing else ()
+        )
+        self.inlined = self.inlining.inlined
+        if self.inlined:
+            self._share({*apart, *self.inlined}, flagged)
+        self.aliases.free |= {*self.inlined, *(x.output for x in whole if isinstance(x, ExtraOutput))}
+
+    def _share(self, apart: Collection[str], flagged: Collection[str]) -> None:
+        """Find the aliases. Where no row has padding, a reshape that changes the rows' length is one too."""
+        program = self.program
+        self.aliases = aliases.find(program, apart)
+        self._homes: dict[str, str] = {}  # for the buffer of such a reshape, the one that it is
+        steps = {layer for each in self.moments for layer in each.layers}
+        for layer in program.layers:
+            if not isinstance(layer, Copy) or not only_reshapes(layer) or layer.output in self.aliases.free:
+                continue
+            names = layer.input, layer.output
+            old, new = (program.tensors[name] for name in names)
+            # A TF32 operand is rounded by the kernel that writes it.
+            alike = old.dtype == new.dtype and not (old.encoding or (old.dtype == FLOAT32 and program.tf32))
+            inner = layer not in steps and not any(name in apart or name in flagged for name in names)
+            if alike and inner and all(self.pitch(name) == program.tensors[name].channels for name in names):
+                self._homes[self._buffer(layer.output)] = self._buffer(layer.input)
+                self.aliases.free.add(layer.output)
+
+    def _buffer(self, name: str) -> str:
+        first = next(iter(self.aliases.buffers[name]))
+        return self._homes.get(first, first)
+
+    def is_alone(self, name: str) -> bool:
+        """Whether no other tensor shares its buffer."""
+        reshaped = name in self._homes or name in self._homes.values()
+        return len(self.aliases.buffers[name]) == 1 and not reshaped
+
+    def sources(self, names: Iterable[str]) -> set[str]:
+        """The stored tensors that are read for these."""
+        writer = self.program.writer
+        return {x for n in names for x in (self.sources(writer[n].reads) if n in self.inlined else (n,))}
 
     def scratch(self, elements: Dim, dtype: np.dtype[Any]) -> Stored:
         """A new buffer in the arena, for what no tensor of the program holds."""
@@ -130,11 +172,13 @@ class Storage:
 
     def traffic(self, names: Iterable[str]) -> Dim:
         """The bytes moved by reading or writing these tensors once."""
-        return sum(self.row_count(n) * self.width(n) * self.program.tensors[n].dtype.itemsize for n in names)
+        stored = (x for name in names for x in sorted(self.sources([name])))
+        return sum(self.row_count(n) * self.width(n) * self.program.tensors[n].dtype.itemsize for n in stored)
 
     def pointer(self, name: str) -> Stored:
         buffer, dtype = self.aliases.buffers[name], self.program.tensors[name].dtype
-        return Stored(next(iter(buffer)), dtype, buffer[name] * dtype.itemsize)
+        assert name not in self.inlined, "only generated code can read what is never stored"
+        return Stored(self._buffer(name), dtype, buffer[name] * dtype.itemsize)
 
     def rows(self, name: str) -> Rows:
         pitch, width = map(self.size, (self.pitch(name), self.width(name)))

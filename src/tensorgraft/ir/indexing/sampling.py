@@ -75,7 +75,7 @@ def grid_sample(g: Indexer, node: ir.Node) -> None:
         axes = [taps(grid[(at[0], *at[2:], axis)], term(size, grid.dtype)) for axis, size in sizes]
         return functools.reduce(operator.add, _weighted(x, at[:2], axes[::-1]))
 
-    g.output(element)
+    g.output(element, order=channels_last(len(x.shape)))
 
 
 def _near(d: Term) -> Term:

@@ -40,6 +40,7 @@ from tensorgraft.ir.layer import (
     kind_of,
 )
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, is_real
+from tensorgraft.quantize.links import passes_values
 from tensorgraft.shapes.dim import Dims, fixed, product
 
 _LIBRARY = "Tanh", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"
@@ -84,7 +85,9 @@ def output(storage: Storage, layer: Layer, result: Affine | None = None, *, axes
     whole = [
         other
         for other in loads(layer.epilogue)
-        if tensors[other].shape == tensor.shape and storage.is_packed(other) == packed
+        if tensors[other].shape == tensor.shape
+        and storage.is_packed(other) == packed
+        and other not in storage.inlined
     ]
     side = whole[0] if whole and axes == 1 and name not in storage.space_to_depth else None
     translator = _Translator(
@@ -135,21 +138,59 @@ def formula(
     return f.returning(_Translator(f, result, None, _EXACT).real(expression))
 
 
+def element(f: FormulaWriter, name: str) -> tuple[str, Affine]:
+    """Code for a tensor's element at the writer's present place, and the way from there to its real value."""
+    storage, tensors = f.storage, f.storage.program.tensors
+    tensor = tensors[name]
+    if name not in storage.inlined:
+        return f.load(storage.pointer(name), f.broadcast(tensor.shape, storage.pitch(name))), decoding(tensor)
+    layer = storage.program.writer[name]
+    result = (
+        partial(_normalised, f, layer)
+        if isinstance(layer, Normalise)
+        else partial(_result, f, layer, Affine())
+    )
+    value = _Translator(f, result, None, _BY_OUTPUT.get(tensor.dtype, _EXACT)).real(layer.epilogue)
+    moved = passes_values(layer) and all(tensors[source].dtype == tensor.dtype for source in layer.reads)
+    if tensor.dtype != FLOAT32 and not moved:  # as storing it would
+        value = f.assign(f"widen(narrow({value}, tl.{tensor.dtype.name}, False))")
+    return value, Affine()
+
+
+def _normalised(f: FormulaWriter, layer: Normalise) -> tuple[str, Affine]:
+    """The result at any channel of a row that the tile spans."""
+
+    def operand() -> str:
+        return _Translator(f, lambda: ("result", Affine()), None, _EXACT).real(layer.operand)
+
+    def mean(value: str) -> str:
+        return f.assign(f"tl.sum(tl.where(mask, {value}, 0.0), 1, keep_dims=True) * (1 / {f.shape[-1]})")
+
+    value = operand()
+    with f.at(f.shape, f.own_place):
+        row = operand()
+    if layer.centred:
+        centre = mean(row)
+        value, row = (f.assign(f"{each} - {centre}") for each in (value, row))
+    epsilon = f.operand(Number(float(layer.epsilon)))
+    return f.assign(f"{value} * tl.rsqrt({mean(f'{row} * {row}')} + {epsilon})"), Affine()
+
+
 def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affine]:
     def translate(result: str) -> Callable[[Expression], str]:
         return _Translator(f, lambda: (result, Affine()), None, _EXACT).real
 
     match known := kind_of(layer):
         case Copy():
-            return movement.copied(f, known)
+            return movement.copied(f, known, partial(element, f))
         case Resample():
-            return movement.resampled(f, known, translate)
+            return movement.resampled(f, known, translate, partial(element, f))
         case Lookup():
             return movement.looked_up(f, known)
         case Take():
             return movement.taken(f, known, translate)
         case Concat():
-            return movement.joined(f, known)
+            return movement.joined(f, known, partial(element, f))
         case Iota():
             return f.assign("channel.to(tl.float32)"), Affine()
         case Attention() | Conv() | MatMul() | Normalise() | Pointwise() | Recurrent() | Pool() | Reduce():
@@ -245,5 +286,8 @@ class _Translator:
         """Code for a leaf as it is stored, and the way from there to its real value."""
         if isinstance(leaf, Result):
             return self._result()
-        value = "side" if leaf.tensor == self._side else self._f.load_tensor(leaf.tensor)
-        return value, decoding(self._f.storage.program.tensors[leaf.tensor])
+        f, tensor = self._f, self._f.storage.program.tensors[leaf.tensor]
+        if leaf.tensor == self._side:
+            return "side", decoding(tensor)
+        with f.laid_out(packed=f.storage.is_packed(leaf.tensor)), f.broadcast_from(tensor.shape):
+            return element(f, leaf.tensor)

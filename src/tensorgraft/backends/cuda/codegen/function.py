@@ -1,7 +1,8 @@
 """Writing one elementwise Triton function of `row` and `channel`, and collecting the operands it reads."""
 
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from tensorgraft.backends.cuda.arguments import (
     reciprocal,
     value_of,
 )
+from tensorgraft.backends.cuda.codegen import places
+from tensorgraft.backends.cuda.codegen.places import Coordinate, Digit, Place
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.scales import Affine, Factor
 from tensorgraft.ir.expression import Parameter
@@ -47,6 +50,7 @@ def strides_of(shape: Sequence[Dim], pitch: Dim) -> list[Dim]:
 class FormulaWriter:
     """A function evaluated over `shape`: `row` indexes the axes before `split`, and `channel` the rest.
 
+    Within `at`, it is evaluated over another tensor's shape, at a place that follows from those two.
     Each method appends lines to the function, and returns the source text of a value.
     """
 
@@ -56,6 +60,13 @@ class FormulaWriter:
         self.storage, self.shape, self.split, self.exact = storage, shape, split, exact
         self.packed = packed  # whether `row` counts packed tokens
         self._rows: dict[bool, str] = {packed: "row"}
+        rows, channels = shape[:split], shape[split:]
+        self.place = self.own_place = (
+            *places.split(places.whole("row", product(rows)), rows),
+            *places.split(places.whole("channel", product(channels)), channels),
+        )
+        self.mask, self._own_shape = "mask", shape
+        self._repeats = product(channels[:-1])  # of a vector along `channel`
         self._lines: list[str] = []
         self._sizes: dict[Dim, str] = {}
         self._indent = ""
@@ -85,6 +96,17 @@ class FormulaWriter:
         yield step
         self._indent = outer
 
+    @contextmanager
+    def at(self, shape: Dims, place: Sequence[Coordinate], mask: str = "") -> Iterator[None]:
+        outer = self.shape, self.place, self.mask
+        self.shape, self.place, self.mask = shape, tuple(place), mask or self.mask
+        yield
+        self.shape, self.place, self.mask = outer
+
+    def broadcast_from(self, shape: Dims) -> AbstractContextManager[None]:
+        """As `at`, in a tensor that broadcasts to the present shape."""
+        return self.at(shape, [() if size == 1 else x for size, x in zip(shape, self.place, strict=True)])
+
     def operand(self, operand: Stored | Packed | Number | int) -> str:
         if isinstance(operand, int):
             return str(operand)
@@ -108,7 +130,7 @@ class FormulaWriter:
         if packed not in self._rows:
             assert self.storage.packing
             batch = self.storage.packing.batch
-            each = fixed(product(self.shape[batch.axes(self.shape) : self.split]))
+            each = fixed(product(self._own_shape[batch.axes(self._own_shape) : self.split]))
             token = self.quotient("row", each)
             if packed:
                 found = self.packed_token(
@@ -119,6 +141,18 @@ class FormulaWriter:
             self._rows[packed] = self.assign(f"{found} * {each} + row % {each}")
         return self._rows[packed]
 
+    @contextmanager
+    def laid_out(self, *, packed: bool) -> Iterator[None]:
+        """As `at`, for the same token in the padded batch or among the packed tokens."""
+        outer, old, new = self.packed, self.row(packed=self.packed), self.row(packed=packed)
+        place = [
+            tuple(x._replace(code=re.sub(rf"\b{old}\b", new, x.code)) for x in each) for each in self.place
+        ]
+        with self.at(self.shape, place, f"{self.mask} & ({new} >= 0)" if packed and not outer else ""):
+            self.packed = packed
+            yield
+            self.packed = outer
+
     def packed_token(self, sequence: str, position: str) -> str:
         assert self.storage.packing
         sequences = self.size(self.storage.packing.batch.sequences)
@@ -127,22 +161,28 @@ class FormulaWriter:
     def _index(self) -> str:
         return self.operand(self.storage.pointer(self.storage.token_index))
 
-    def load(self, pointer: Stored | Packed, address: str, mask: str = "mask") -> str:
+    def load(self, pointer: Stored | Packed, address: str, mask: str = "") -> str:
+        mask = mask or self.mask
         if (key := (pointer, address, mask)) not in self._loaded:
             self._loaded[key] = self.assign(f"gather({self.operand(pointer)}, {address}, {mask})")
         return self._loaded[key]
 
     def constant(self, factor: Factor) -> str:
         value = np.asarray(factor, np.float32)
-        if value.ndim > 1 or (value.size > 1 and not at_most(self.shape[-1], value.size)):
+        # Ratios of scales that are equal by design differ in their last bits.
+        uniform = value.ndim == 0 or (
+            value.ndim == 1 and np.allclose(value, value[0], rtol=0 if self.exact else 5e-7, atol=0)
+        )
+        is_vector = at_most(self.shape[-1], value.size) and (uniform or self.place[-1] == self.own_place[-1])
+        if value.ndim > 1 or (value.size > 1 and not is_vector):
             table = np.ascontiguousarray(value).reshape((1,) * (len(self.shape) - value.ndim) + value.shape)
-            return self.load(Packed(table), self._in_table(table.shape))
+            with self.laid_out(packed=self.packed and value.ndim == 1):
+                return self.load(Packed(table), self._in_table(table.shape))
         if not value.any():
             return self.assign("real(0.0)")
-        # Ratios of scales that are equal by design differ in their last bits.
-        if value.ndim == 0 or np.allclose(value, value[0], rtol=0 if self.exact else 5e-7, atol=0):
+        if uniform:
             return self.operand(Number(float(value.flat[0])))
-        self._vectors.append(per_channel(np.tile(value, fixed(product(self.shape[self.split : -1])))))
+        self._vectors.append(per_channel(np.tile(value, fixed(self._repeats))))
         return f"vectors[{len(self._vectors) - 1}]"
 
     def parameter(self, parameter: Parameter) -> str:
@@ -170,61 +210,61 @@ class FormulaWriter:
     def mapped(self, value: str, by: Affine) -> str:
         return self.linear([(value, by.scale)], by.offset)
 
-    def load_tensor(self, name: str) -> str:
-        """The stored value of a tensor that broadcasts to this function's shape, in either layout."""
-        storage, packed = self.storage, self.storage.is_packed(name)
-        address = self.broadcast(storage.program.tensors[name].shape, storage.pitch(name), packed=packed)
-        mask = f"mask & ({self.row(packed=True)} >= 0)" if packed and not self.packed else "mask"
-        return self.load(storage.pointer(name), address, mask)
-
-    def broadcast(self, shape: Dims, pitch: Dim, *, packed: bool = False) -> str:
+    def broadcast(self, shape: Dims, pitch: Dim) -> str:
         """The offset in a tensor that broadcasts to this function's shape."""
         pairs = zip(strides_of(shape, pitch), shape, strict=True)
-        return self.address([0 if size == 1 else stride for stride, size in pairs], self.row(packed=packed))
+        return self.address([0 if size == 1 else stride for stride, size in pairs])
 
     def _in_table(self, shape: tuple[int, ...]) -> str:
         """The offset in a constant, which along a free axis may be longer, or repeat."""
-        axes: list[tuple[Dim, Dim]] = []
-        split, wrapped = self.split, []
-        for axis, (size, length, stride) in enumerate(
-            zip(self.shape, shape, strides_of(shape, shape[-1]), strict=True)
-        ):
-            if length == 1 or at_most(size, length):
-                axes.append((size, 0 if length == 1 else stride))
+        place, strides = list(self.place), strides_of(shape, shape[-1])
+        for axis, (size, length) in enumerate(zip(self.shape, shape, strict=True)):
+            if length == 1:
+                place[axis] = ()
+            elif at_most(size, length):
+                pass
             elif (repeats := quotient(size, length)) is not None:
-                axes += (repeats, 0), (length, stride)
-                split += axis < self.split
+                place[axis] = self.regrouped(place[axis], (repeats, length))[1]
             else:
-                axes.append((size, 0))
-                wrapped.append(f"{self.coordinate(axis, self.row())} % {length} * {stride}")
-        return " + ".join([self.split_address(axes, split, self.row()), *wrapped])
+                place[axis] = (Digit(self.coordinate(axis), 1, length, False),)
+        return self.sum_of(place, strides)
 
-    def coordinate(self, axis: int, row: str = "row") -> str:
-        return self.assign(self.address([int(other == axis) for other in range(len(self.shape))], row))
+    def coordinate(self, axis: int) -> str:
+        return self.assign(self.sum_of([self.place[axis]], [1]))
 
-    def address(self, strides: Sequence[Dim], row: str = "row") -> str:
+    def address(self, strides: Sequence[Dim]) -> str:
         """The sum of each coordinate times its stride."""
-        return self.split_address(list(zip(self.shape, strides, strict=True)), self.split, row)
+        return self.sum_of(self.place, strides)
 
-    def split_address(self, axes: Sequence[tuple[Dim, Dim]], split: int, row: str = "row") -> str:
-        """As `address`, for other axes with the same number of rows before `split`."""
-        return " + ".join(self.terms(row, axes[:split]) + self.terms("channel", axes[split:])) or "row * 0"
-
-    def terms(self, index: str, axes: Sequence[tuple[Dim, Dim]]) -> list[str]:
-        """An index split into coordinates along axes of these sizes, each times its stride."""
-        merged: list[tuple[Dim, Dim]] = []
-        for position, (size, stride) in enumerate(axes):
-            if merged and merged[-1][1] == size * stride:
-                merged[-1] = merged[-1][0] * size, stride
-            elif size != 1 or position == 0:
-                merged.append((size, stride))
-        terms = []
-        for position, (size, stride) in enumerate(merged):
+    def sum_of(self, place: Sequence[Coordinate], strides: Sequence[Dim]) -> str:
+        """As `address`, for any place."""
+        by_index: dict[str, list[str]] = {}  # summed apart, a tile's rows and columns each do theirs once
+        for digit, stride in places.strided(place, strides):
             if stride:
-                term, inner = index, product(size for size, _ in merged[position + 1 :])
-                if inner != 1:
-                    term = self.quotient(term, inner)
-                if position:
+                term = digit.code if digit.inner == 1 else self.quotient(digit.code, digit.inner)
+                if not digit.leads:
+                    size = digit.size
                     term = f"{self._divide(term, size)}[1]" if is_free(size) else f"{term} % {size}"
+                terms = by_index.setdefault(digit.code, [])
                 terms.append(term if stride == 1 else f"{term} * {self.size(stride)}")
-        return terms
+        sums = (f"({' + '.join(terms)})" if terms[1:] else terms[0] for terms in by_index.values())
+        return " + ".join(sums) or "row * 0"
+
+    def regrouped(self, digits: Coordinate, sizes: Sequence[Dim]) -> Place:
+        """The place in a tensor of these sizes, of the element whose number the digits give."""
+        pending = [digit for digit, _ in places.strided([digits], [1])]
+        found: list[Coordinate] = []
+        for axis in reversed(range(len(sizes))):
+            size, taken = sizes[axis], list[Digit]()
+            while size != 1 and pending:
+                if (left := quotient(size, pending[-1].size)) is not None:
+                    size, taken = left, [pending.pop(), *taken]
+                elif (left := quotient(pending[-1].size, size)) is not None:
+                    outer, inner = places.split(pending.pop(), (left, size))
+                    pending, size, taken = [*pending, *outer], 1, [*inner, *taken]
+                else:  # the axis would end within a digit
+                    rest, number = (*pending, *taken), product(sizes[: axis + 1])
+                    digit = places.whole(f"({self.sum_of([rest], [1])})", number) if rest[1:] else rest[0]
+                    return (*places.split(digit, sizes[: axis + 1]), *found)
+            found.insert(0, tuple(taken))
+        return tuple(found)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Output, Packed, Stored
-from tensorgraft.backends.cuda.codegen.epilogue import stored_as
+from tensorgraft.backends.cuda.codegen import places
+from tensorgraft.backends.cuda.codegen.epilogue import element, stored_as
 from tensorgraft.backends.cuda.codegen.function import FormulaWriter, strides_of
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.ir import terms
@@ -76,6 +77,14 @@ class _Translator:
     def _read(self, read: Read) -> str:
         f, source = self._f, read.source
         pointer: Stored | Packed
+        if isinstance(source, str) and source in f.storage.inlined:
+            shape = f.storage.program.tensors[source].shape
+            place = [
+                (places.whole(f.assign(self._clamped(index, size)), size),) if size != 1 else ()
+                for index, size in zip(read.index, shape, strict=True)
+            ]
+            with f.at(shape, place):
+                return _cast(element(f, source)[0], FLOAT32, read.dtype)
         if isinstance(source, str):
             tensor = f.storage.program.tensors[source]
             assert tensor.encoding is None, "quantization leaves what an Indexed layer reads in float"

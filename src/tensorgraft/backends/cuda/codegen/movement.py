@@ -2,131 +2,140 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cuda.arguments import Number, Packed
+from tensorgraft.backends.cuda.codegen import places
 from tensorgraft.backends.cuda.codegen.function import FormulaWriter, per_channel, strides_of
-from tensorgraft.backends.scales import Affine, decoding
+from tensorgraft.backends.cuda.codegen.places import Coordinate
+from tensorgraft.backends.scales import Affine
 from tensorgraft.ir.axes import AxisMap, Computed, Strided, Taps
 from tensorgraft.ir.expression import Expression
 from tensorgraft.ir.layer import Concat, Copy, Lookup, Resample, Take
 from tensorgraft.shapes.dim import Dim, all_fixed, product
 
+_ALIGNED = 16  # elements: the most that a vector load takes
+
 # Given the code for `Result`, a function from an expression to the code for its value, with exact division.
 Translate = Callable[[str], Callable[[Expression], str]]
+# From a tensor's name, the code for its element at the writer's present place.
+Read = Callable[[str], tuple[str, Affine]]
+
+
+def _in_source(f: FormulaWriter, copy: Copy) -> AbstractContextManager[None]:
+    shape = f.storage.program.tensors[copy.input].shape
+    moved = f.regrouped(sum(f.place, ()), [shape[axis] for axis in copy.order])
+    return f.at(shape, [moved[copy.order.index(axis)] for axis in range(len(shape))])
 
 
 def copy_address(f: FormulaWriter, copy: Copy) -> str:
     """The offset in the input of the element that is copied."""
-    shape = f.storage.program.tensors[copy.input].shape
-    return _reordered(f, shape, copy.order, strides_of(shape, f.storage.pitch(copy.input)))
+    with _in_source(f, copy):
+        return f.address(strides_of(f.shape, f.storage.pitch(copy.input)))
 
 
-def copied(f: FormulaWriter, copy: Copy) -> tuple[str, Affine]:
+def copied(f: FormulaWriter, copy: Copy, read: Read) -> tuple[str, Affine]:
     source = f.storage.program.tensors[copy.input]
-    value = f.load(f.storage.pointer(copy.input), copy_address(f, copy))
-    decode = decoding(source)
     same_channels = copy.order[-1] == len(copy.order) - 1 and source.channels == f.shape[-1]
-    if source.encoding is None or same_channels:
-        return value, decode
-    channel = _reordered(f, source.shape, copy.order, [0] * (len(source.shape) - 1) + [1])
-    scale, offset = (
-        f.load(Packed(np.asarray(v, np.float32)), channel) for v in (decode.scale, decode.offset)
-    )
-    return f.assign(f"fma({value}, {scale}, {offset})"), Affine()
+    with _in_source(f, copy):
+        value, decode = read(copy.input)
+        if source.encoding is None or same_channels:
+            return value, decode
+        return f.mapped(value, decode), Affine()
 
 
-def _reordered(
-    f: FormulaWriter,
-    shape: Sequence[Dim],
-    order: Sequence[int],
-    strides: Sequence[Dim],
-) -> str:
-    axes, columns = [(shape[axis], strides[axis]) for axis in order], product(f.shape[f.split :])
-    for split in reversed(range(len(axes))):
-        if product(size for size, _ in axes[split:]) == columns:
-            return f.split_address(axes, split)
-    return " + ".join(f.terms(f.assign(f"row * {f.size(columns)} + channel"), axes)) or "row * 0"
-
-
-def resampled(f: FormulaWriter, layer: Resample, translate: Translate) -> tuple[str, Affine]:
+def resampled(f: FormulaWriter, layer: Resample, translate: Translate, read: Read) -> tuple[str, Affine]:
     source = f.storage.program.tensors[layer.input]
-    strides = strides_of(source.shape, f.storage.pitch(layer.input))
-    walks = [_walk(taps) for taps in layer.axes]
-    shift = sum(walk[0] * stride for walk, stride in zip(walks, strides, strict=True) if walk)
-    walked = [walk[1] * stride if walk else 0 for walk, stride in zip(walks, strides, strict=True)]
+    axes = [_taps(f, axis, taps, source.shape[axis], translate) for axis, taps in enumerate(layer.axes)]
     if f.storage.is_packed(layer.input) and not f.packed:  # it takes the first token, which is always kept
-        first, walked[0] = f.packed_token(f.coordinate(0), "0"), 0
-        base = f.assign(f"{first} * {f.size(strides[1])} + {f.address(walked)} + {f.size(shift)}")
-    else:
-        base = f.assign(f"{f.address(walked)} + {f.size(shift)}")
-    looked_up = [
-        (axis, x) for axis, x in enumerate(layer.axes) if isinstance(x, Taps | Computed) and not walks[axis]
-    ]
-    places = [(axis, _look_up(f, axis, taps, strides[axis], translate)) for axis, taps in looked_up]
-    gaps = [
-        f"({offsets[0][0]} >= 0)" for (_, offsets), (_, t) in zip(places, looked_up, strict=True) if t.fills
-    ]
-    mask = f.assign(" & ".join(["mask", *gaps]))
+        first = places.whole(f.assign(f.packed_token(f.coordinate(0), "0")), product(source.shape[:2]))
+        axes[:2] = [_Tap(())], [_Tap((first,))]
+    gaps = [f"({taps[0].code} >= 0)" for taps, x in zip(axes, layer.axes, strict=True) if x and x.fills]
+    mask = f.assign(" & ".join([f.mask, *gaps])) if gaps else f.mask
     last = layer.axes[-1]
 
-    def decode(tap: int) -> Affine:
+    def element(chosen: Sequence[_Tap]) -> tuple[str, Affine]:
+        with f.at(source.shape, [tap.coordinate for tap in chosen], mask):
+            value, decode = read(layer.input)
         if last is None or source.encoding is None:
-            return decoding(source)
+            return value, decode
         assert isinstance(last, Taps), "8-bit channels are picked by a table"
-        return _rearranged(decoding(source), lambda values: values[last.index[:, tap]])
+        return value, _rearranged(decode, lambda values: values[last.index[:, chosen[-1].number]])
 
-    def sample(remaining: Sequence[tuple[int, list[tuple[str, str]]]], address: str, channel_tap: int) -> str:
-        if not remaining:
-            return f.mapped(f.load(f.storage.pointer(layer.input), address, mask), decode(channel_tap))
-        (axis, offsets), total = remaining[0], ""
-        for tap, (offset, weight) in enumerate(offsets):
-            value = sample(remaining[1:], f"{address} + {offset}", tap if axis == len(walks) - 1 else 0)
-            if weight:
-                value = f.assign(f"fma({value}, {weight}, {total})" if total else f"{value} * {weight}")
+    def sample(*chosen: _Tap) -> str:
+        if len(chosen) == len(axes):
+            return f.mapped(*element(chosen))
+        total = ""
+        for tap in axes[len(chosen)]:
+            value = sample(*chosen, tap)
+            if tap.weight:
+                value = f.assign(
+                    f"fma({value}, {tap.weight}, {total})" if total else f"{value} * {tap.weight}"
+                )
             total = value
         return total
 
-    if not gaps and all(taps.weight is None for _, taps in looked_up):
-        address = " + ".join([base, *(offsets[0][0] for _, offsets in places)])
-        return f.load(f.storage.pointer(layer.input), address), decode(0)
-    value = sample(places, base, 0)
+    if not gaps and layer.selects:
+        return element([taps[0] for taps in axes])
+    value = sample()
     return f.assign(f"tl.where({mask}, {value}, {f.constant(layer.fill)})") if gaps else value, Affine()
 
 
-def _walk(taps: AxisMap | None) -> tuple[Dim, int] | None:
-    """The first index and the step, if the places are evenly spaced."""
+class _Tap(NamedTuple):
+    coordinate: Coordinate  # in the input
+    code: str = ""  # for it, unless it is the output's
+    weight: str = ""
+    number: int = 0
+
+
+def _taps(f: FormulaWriter, axis: int, taps: AxisMap | None, size: Dim, translate: Translate) -> list[_Tap]:
+    """Where each tap lies along an axis of the input that has this size."""
+    own = f.place[axis]
+    if taps is None:
+        return [_Tap(own)]
+    weights: Sequence[str] = ()
     if isinstance(taps, Strided):
-        return taps.first, taps.step
-    return (0, 1) if taps is None else None if taps.start is None else (taps.start, 1)
-
-
-def _look_up(
-    f: FormulaWriter, axis: int, taps: Taps | Computed, stride: Dim, translate: Translate
-) -> list[tuple[str, str]]:
-    """Each tap's offset in the input, and its weight if it has one."""
-    coordinate = f.coordinate(axis)
-    if isinstance(taps, Computed):
-        real = translate(f.assign(f"{coordinate}.to(tl.float32)"))
-        weights = [""] * len(taps.index) if taps.weight is None else list(map(real, taps.weight))
-        offsets = [f.assign(f"{real(index)}.to(tl.int32) * {f.size(stride)}") for index in taps.index]
-        return list(zip(offsets, weights, strict=True))
-
-    def column(table: NDArray[Any], tap: int) -> str:
-        return f.assign(f"tl.load({f.operand(per_channel(table[:, tap]))} + {coordinate})")
-
+        indices = [f"{f.sum_of([own], [taps.step])} + {f.size(taps.first)}"]
+    elif isinstance(taps, Computed):
+        real = translate(f.assign(f"{f.coordinate(axis)}.to(tl.float32)"))
+        indices = [f"{real(index)}.to(tl.int32)" for index in taps.index]
+        weights = [real(weight) for weight in taps.weight or ()]
+    elif taps.weight is None:
+        indices = [_selected(f, own, taps)]
+    else:
+        indices = [_entry(f, column.astype(np.int32), own) for column in taps.index.T]
+        weights = [_entry(f, column.astype(np.float32), own) for column in taps.weight.T]
     return [
-        (
-            f.assign(f"{column(taps.index.astype(np.int32), tap)} * {f.size(stride)}"),
-            "" if taps.weight is None else column(taps.weight.astype(np.float32), tap),
-        )
-        for tap in range(taps.index.shape[1])
+        _Tap((places.whole(index, size),) if size != 1 else (), index, weights[n] if weights else "", n)
+        for n, index in enumerate(map(f.assign, indices))
     ]
+
+
+def _selected(f: FormulaWriter, coordinate: Coordinate, taps: Taps) -> str:
+    """What is regular in a table is computed, so that the compiler sees the runs that it can load whole."""
+    starts, loops = taps.runs
+    outer, *inner = f.regrouped(coordinate, (len(starts), *(length for length, _ in loops)))
+    within = f.sum_of(inner, [step for _, step in loops])
+    if len(starts) == 1:
+        return f"{within} + {starts[0]}"
+    if not loops:
+        return _entry(f, starts.astype(np.int32), outer)
+    unit = int(np.gcd.reduce(starts, initial=_ALIGNED))
+    return f"{_entry(f, starts.astype(np.int32) // unit, outer)} * {unit} + {within}"
+
+
+def _entry(f: FormulaWriter, table: NDArray[Any], coordinate: Coordinate) -> str:
+    """A mask would make it a load for each element of the tile. It is clamped instead."""
+    at = f"tl.minimum(tl.maximum({f.sum_of([coordinate], [1])}, 0), {len(table) - 1})"
+    if coordinate == f.own_place[-1] and f.split == len(f.own_place) - 1:
+        at = "channel"  # which stays within the padding
+    return f.assign(f"tl.load({f.operand(per_channel(table))} + {at})")
 
 
 def looked_up(f: FormulaWriter, layer: Lookup) -> tuple[str, Affine]:
@@ -134,7 +143,8 @@ def looked_up(f: FormulaWriter, layer: Lookup) -> tuple[str, Affine]:
     rows, exists = [], f.assign("tl.max(mask.to(tl.int32), 1, keep_dims=True) != 0")
     for name, table in zip(layer.indices, layer.tables, strict=True):
         strides = strides_of(f.storage.program.tensors[name].shape, f.storage.pitch(name))
-        address = f.address([*strides, 0], f.row())
+        with f.laid_out(packed=False):
+            address = f.address([*strides, 0])
         index = f.assign(f"tl.load({f.operand(f.storage.pointer(name))} + {address}, {exists}, 0)")
         count = f.operand(Number(len(table)))
         valid = f.assign(f"({index} >= -{count}) & ({index} < {count})")
@@ -156,20 +166,22 @@ def taken(f: FormulaWriter, layer: Take, translate: Translate) -> tuple[str, Aff
     ), Affine()
 
 
-def joined(f: FormulaWriter, layer: Concat) -> tuple[str, Affine]:
+def joined(f: FormulaWriter, layer: Concat, read: Read) -> tuple[str, Affine]:
     tensors, coordinate, total = f.storage.program.tensors, f.coordinate(layer.axis), ""
     ends = accumulate(tensors[name].shape[layer.axis] for name in layer.inputs)
     for name, end in zip(layer.inputs, ends, strict=True):
-        source = tensors[name]
-        strides, start = strides_of(source.shape, f.storage.pitch(name)), end - source.shape[layer.axis]
+        source, place = tensors[name], list(f.place)
+        start = end - (size := source.shape[layer.axis])
         inside = f.assign(f"({coordinate} >= {f.size(start)}) & ({coordinate} < {f.size(end)})")
-        address = f"{f.address(strides)} - {f.size(start * strides[layer.axis])}"
-        decode = decoding(source)
-        if layer.axis == len(strides) - 1 and source.encoding:
+        within = places.whole(f.assign(f"{coordinate} - {f.size(start)}"), size)
+        place[layer.axis] = (within,) if size != 1 else ()
+        with f.at(source.shape, place, f.assign(f"{f.mask} & {inside}")):
+            value, decode = read(name)
+        if layer.axis == len(place) - 1 and source.encoding:
             decode = _rearranged(
                 decode, partial(np.pad, pad_width=all_fixed((start, f.shape[-1] - end)), mode="edge")
             )
-        value = f.mapped(f.load(f.storage.pointer(name), address, f"mask & {inside}"), decode)
+        value = f.mapped(value, decode)
         total = f.assign(f"tl.where({inside}, {value}, {total})") if total else value
     return total, Affine()
 

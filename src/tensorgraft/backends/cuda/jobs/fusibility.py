@@ -24,9 +24,8 @@ def independent(jobs: Sequence[Job]) -> bool:
     """Whether no epilogue loads from a buffer that one of the jobs writes."""
     storage, layers = jobs[0].storage, [layer for job in jobs for layer in job.layers]
     written = {storage.pointer(layer.output).buffer for layer in layers}
-    return not any(
-        storage.pointer(name).buffer in written for each in layers for name in loads(each.epilogue)
-    )
+    loaded = storage.sources(name for each in layers for name in loads(each.epilogue))
+    return not any(storage.pointer(name).buffer in written for name in loaded)
 
 
 def sets_flags(job: Job) -> bool:

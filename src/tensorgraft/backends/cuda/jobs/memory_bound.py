@@ -19,6 +19,8 @@ from tensorgraft.ir.expression import Constant, walk
 from tensorgraft.ir.layer import Copy, Indexed, Layer, Window
 from tensorgraft.shapes.dim import Dim, Values, ceil_divide, evaluate, is_free, product, shape_at
 
+_FEW_LOADS = 5  # for each element; with more, a large tile would not fit in registers
+
 
 class PointwiseArguments(NamedTuple):
     out: Output
@@ -90,16 +92,20 @@ def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
         kernel, kind = "elements.pointwise", type(layer).__name__.lower()
         arguments = PointwiseArguments(out)
         # As wide as a row, or as a divisor of it. A transposition reads along the rows, and needs many.
+        access = storage.inlining.access(layer)
         if not isinstance(width, int):
             widths = {32}
-        elif isinstance(layer, Copy) and layer.order[-1] < len(layer.order) - 1:
+        elif access.whole_rows:
+            widths = {next_power_of_2(width)}
+        elif access.fast != len(tensor.shape) - 1:
             widths = {min(next_power_of_2(width), 32)}
         else:
             widths = {
                 min(next_power_of_2(width), 128),
                 min(max(width & -width, 32), next_power_of_2(width), 128),
             }
-        choices = [Tactic(count // n, n) for n in sorted(widths) for count in (1024, 2048, 4096)]
+        counts = (1024, 2048, 4096) if access.loads <= _FEW_LOADS else (1024, 2048)
+        choices = [Tactic(count // n, n) for n in sorted(widths) for count in counts]
     return MemoryBound(
         kernel=kernel,
         arguments=arguments,

@@ -41,6 +41,7 @@ class Normalisation(MemoryBound):
             return []
         shape = storage.program.tensors[layer.output].shape
         whole = (name for name in layer.reads if storage.program.tensors[name].shape == shape)
+        whole = (name for name in whole if name not in storage.inlined)
         alike = (name for name in whole if storage.is_packed(name) == storage.is_packed(layer.output))
         return [(storage.pointer(layer.output), storage.pointer(name)) for name in alike]
 
