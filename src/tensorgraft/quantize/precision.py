@@ -251,8 +251,14 @@ def _leading_to_products(program: Program) -> set[str]:
 
 
 def _added_to_products(program: Program, normalised: set[str]) -> set[str]:
-    """The parts of a residual stream: what products load, if a normalisation reads or writes it."""
+    """The parts of a residual stream: what products load, if a normalisation reads or writes it.
+
+    The upsampled partial sums of a product are alike.
+    """
     among = normalised | {name for x in program.layers if isinstance(x, Normalise) for name in x.reads}
+    among |= {
+        x.output for x in program.layers if isinstance(x, Resample) and not program.tensors[x.output].origin
+    }
     convs = (layer for layer in program.layers if isinstance(layer, Conv))
     return _passed_on_to(program, {name for conv in convs for name in loads(conv.epilogue)} & among)
 

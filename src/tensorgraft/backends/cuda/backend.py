@@ -9,6 +9,7 @@ from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.cuda import build, targets
 from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tensorgraft.ir.passes.inlining import with_indexed_inlined
+from tensorgraft.ir.passes.upsampling import with_transpositions_first
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition, host_model
 from tensorgraft.quantize.scheme import GPU, OLDER_GPU, Scheme
@@ -35,7 +36,10 @@ class CudaBackend(Backend):
         targets.require(self.target)
 
     def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
-        programs = (with_indexed_inlined(with_indices_checked(program)) for _, program in segments)
+        programs = (
+            with_indexed_inlined(with_indices_checked(with_transpositions_first(program)))
+            for _, program in segments
+        )
         return [next(programs) if part.compiled else host_model(model, part) for part in partition.parts]
 
     def compile(

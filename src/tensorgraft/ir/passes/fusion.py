@@ -35,9 +35,15 @@ from tensorgraft.ir.layer import (
 from tensorgraft.ir.passes.activations import with_gelu
 from tensorgraft.ir.passes.branches import with_branches_summed
 from tensorgraft.ir.passes.folding import fold_affine
+from tensorgraft.ir.passes.gated import with_gates_split
 from tensorgraft.ir.passes.means import with_means_taken_early
 from tensorgraft.ir.passes.projections import with_projections_merged, with_scales_gathered
-from tensorgraft.ir.passes.reshaping import Reshaping, keeps_order, only_reshapes
+from tensorgraft.ir.passes.reshaping import (
+    Reshaping,
+    keeps_order,
+    only_reshapes,
+    with_epilogues_before_reshapes,
+)
 from tensorgraft.ir.passes.rewriting import (
     as_pointwise,
     composed,
@@ -50,6 +56,7 @@ from tensorgraft.ir.passes.rewriting import (
 from tensorgraft.ir.passes.row_orders import moving, with_rows_left_in_place
 from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.passes.tokens import with_unread_tokens_dropped
+from tensorgraft.ir.passes.upsampling import with_upsampling_last
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16
 from tensorgraft.ir.verify import verified
@@ -57,6 +64,13 @@ from tensorgraft.ir.verify import verified
 # Beyond these a kernel runs short of registers and is slow to compile.
 MAX_EPILOGUE_NODES = 96
 MAX_LOADS = 4
+
+_WITH_SIDE_INPUTS = {
+    with_epilogues_before_reshapes: "moving epilogues before reshapes",
+    with_means_taken_early: "taking means early",
+    with_gates_split: "splitting gated products",
+    with_upsampling_last: "upsampling last",
+}
 
 
 def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False) -> Program:
@@ -68,8 +82,9 @@ def fuse(program: Program, *, side_inputs: bool = True, composites: bool = False
     """
     program = verified(program if composites else inlined(program), "lowering")
     program = _fused(with_branches_summed(program, regroup=side_inputs), side_inputs, "summing branches")
-    if side_inputs and (early := with_means_taken_early(program)) is not program:
-        program = _fused(early, side_inputs, "taking means early")
+    for rewrite, doing in _WITH_SIDE_INPUTS.items() if side_inputs else ():
+        if (rewritten := rewrite(program)) is not program:
+            program = _fused(rewritten, side_inputs, doing)
     if side_inputs and (reordered := with_rows_left_in_place(program)) is not program:
         reordered = _fused(reordered, side_inputs, "leaving rows in place")
         if all(map(operator.lt, moving(reordered), moving(program))):

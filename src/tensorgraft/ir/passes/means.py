@@ -6,10 +6,9 @@ scaling it can be that convolution's epilogue.
 
 from dataclasses import replace
 
-import numpy as np
-
 from tensorgraft.ir.expression import Result, loads
-from tensorgraft.ir.layer import Conv, Layer, Pool
+from tensorgraft.ir.layer import Conv, Pool
+from tensorgraft.ir.passes.rewriting import multiplied
 from tensorgraft.ir.program import Program
 
 
@@ -27,7 +26,12 @@ def with_means_taken_early(program: Program) -> Program:
                     wide.dtype == narrow.dtype == tensors[pool.output].dtype
                     and wide.image[:3] == narrow.image[:3]
                 )
-                if linear and alike and narrow.features < wide.features and (both := _product(first, second)):
+                if (
+                    linear
+                    and alike
+                    and narrow.features < wide.features
+                    and (both := multiplied(first, second))
+                ):
                     writer[pool.output], writer[second.output] = replace(pool, input=first.input), both
                     mean = tensors[pool.output]
                     tensors[pool.output] = replace(
@@ -44,12 +48,3 @@ def _is_mean(program: Program, pool: Pool) -> bool:
     )
     inner = pool.output not in program.outputs
     return whole and inner and pool.kind == "average" and isinstance(pool.epilogue, Result)
-
-
-@np.errstate(all="ignore")
-def _product(first: Conv, second: Conv) -> Layer | None:
-    """None if the weights' type cannot hold it."""
-    inner, outer = (conv.weight[:, 0, 0].astype(np.float64) for conv in (first, second))
-    weight = (outer @ inner).astype(second.weight.dtype)[:, None, None]
-    bias = (outer @ first.bias + second.bias).astype(np.float32)
-    return replace(second, weight=weight, bias=bias) if np.isfinite(weight).all() else None

@@ -13,11 +13,13 @@ from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Constant, Expression, Result, compact, loads, substitute, walk
 from tensorgraft.ir.layer import Conv, Copy, Layer, Pointwise, Pool, Reduce, Resample
 from tensorgraft.ir.passes.rewriting import (
+    has_table,
     redirected,
     standing_for,
     with_load_replaced,
     with_result_replaced,
 )
+from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor
 from tensorgraft.shapes.dim import all_fixed, is_free, product, quotient
 
@@ -81,17 +83,18 @@ class Reshaping:
     def _flattened(self, first: Resample, copy: Copy) -> Layer | None:
         """A selection between splitting the channels into heads and joining them, without either step."""
         old, new = self.tensors[first.output].shape, self.tensors[copy.output].shape
-        if not (only_reshapes(copy) and first.selects and len(old) > 2 and old[:-2] == new[:-1]):
+        rows = len(new) - 1  # the axes before those of the heads
+        if not (only_reshapes(copy) and first.selects and 0 < rows < len(old) - 1 and old[:rows] == new[:-1]):
             return None
         if (
             first.fills
-            or any(first.axes[:-2])
+            or any(first.axes[:rows])
             or any(self.tensors[n].shape != old for n in loads(first.epilogue))
         ):
             return None
-        sizes, epilogue = self.tensors[first.input].shape[-2:], self._carried(first.epilogue, copy)
-        maps = [taps for taps in first.axes[-2:] if isinstance(taps, Taps | None)]
-        if epilogue is None or len(maps) < 2 or is_free(*sizes):
+        sizes, epilogue = self.tensors[first.input].shape[rows:], self._carried(first.epilogue, copy)
+        maps = [taps for taps in first.axes[rows:] if isinstance(taps, Taps | None)]
+        if epilogue is None or len(maps) < len(sizes) or is_free(*sizes):
             return None
         layer: Layer = replace(standing_for(first, copy), epilogue=epilogue)
         for name in first.reads:
@@ -102,12 +105,14 @@ class Reshaping:
             if (source.shape[:-1], source.dtype) != (new[:-1], self.tensors[name].dtype):
                 return None
             layer = redirected(layer, name, split.input)
-        heads, depths = (
+        picked = (
             np.arange(n) if t is None else t.index[:, 0] for t, n in zip(maps, all_fixed(sizes), strict=True)
         )
-        channels = Taps((heads[:, None] * int(sizes[1]) + depths).astype(np.int32).reshape(-1, 1))
+        channels = Taps(
+            np.ravel_multi_index(np.ix_(*picked), all_fixed(sizes)).astype(np.int32).reshape(-1, 1)
+        )
         assert isinstance(layer, Resample)
-        return replace(layer, axes=(*first.axes[:-2], channels))
+        return replace(layer, axes=(*first.axes[:rows], channels))
 
     def _moved_after(self, first: Layer, copy: Copy) -> Layer | None:
         """The copy, with the pointwise work before it done in its epilogue."""
@@ -133,6 +138,28 @@ class Reshaping:
                     return None
                 carried[leaf] = compact(table)
         return substitute(epilogue, lambda leaf: carried.get(leaf, leaf))
+
+
+def with_epilogues_before_reshapes(program: Program) -> Program:
+    """An activation after a convolution and a reshape goes into the convolution, and the reshape is free.
+
+    The program itself if there are none. Otherwise its layers are yet to be fused again.
+    """
+    tensors, writer = dict(program.tensors), dict(program.writer)
+    for copy in program.layers:
+        if not isinstance(copy, Copy) or not keeps_order(copy) or isinstance(copy.epilogue, Result):
+            continue
+        first, old, new = writer.get(copy.input), tensors[copy.input], tensors[copy.output]
+        private = program.readers[copy.input] == [copy] and copy.input not in program.outputs
+        by_channel = old.channels == new.channels and not (loads(copy.epilogue) or has_table(copy))
+        if isinstance(first, Conv) and private and by_channel and old.dtype == new.dtype:
+            epilogue = with_result_replaced(copy.epilogue, first.epilogue)
+            writer[copy.input] = replace(standing_for(first, copy), epilogue=epilogue)
+            writer[copy.output] = replace(copy, nodes=(), epilogue=RESULT)
+            tensors[copy.input] = replace(new, shape=old.shape)
+    if writer == program.writer:
+        return program
+    return replace(program, tensors=tensors, layers=tuple(writer.values()))
 
 
 def only_reshapes(copy: Copy) -> bool:

@@ -24,6 +24,7 @@ from tensorgraft.ir.layer import (
     Attention,
     Composite,
     Concat,
+    Conv,
     Indexed,
     InputLayer,
     Layer,
@@ -163,6 +164,15 @@ def rejoined(concat: Concat, parts: Sequence[Layer]) -> Resample | None:
         axes=tuple(Taps(np.concatenate(indices)) if axis == concat.axis else None for axis in range(rank)),
         epilogue=RESULT if (sign == 1).all() else apply("Mul", RESULT, compact(sign)),
     )
+
+
+@np.errstate(all="ignore")
+def multiplied(first: Conv, second: Conv) -> Conv | None:
+    """The second matrix product with the weights of both. None if the weights' type cannot hold it."""
+    inner, outer = (conv.weight[:, 0, 0].astype(np.float64) for conv in (first, second))
+    weight = (outer @ inner).astype(second.weight.dtype)[:, None, None]
+    bias = (outer @ first.bias + second.bias).astype(np.float32)
+    return replace(second, weight=weight, bias=bias) if np.isfinite(weight).all() else None
 
 
 def standing_for(layer: L, other: Layer) -> L:
