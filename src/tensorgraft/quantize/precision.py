@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tensorgraft.ir.axes import Computed, Strided
-from tensorgraft.ir.expression import Load, loads
+from tensorgraft.ir.expression import Load, Result, loads
 from tensorgraft.ir.layer import (
     Attention,
     Composite,
@@ -103,6 +103,7 @@ def assign_types(
     computing = _layer_types(program, precisions, scheme, scales, spared, in_float8)
     multiplied, normalised = _leading_to_products(program), _normalised(program)
     beside_product = multiplied | _convolved(program) | _added_to_products(program, normalised)
+    beside_product |= _relative_biases(program)
     spare = DTYPES[scheme.float_precision]
     groups = sharing_memory(program)
     alone = {group[0] for group in groups if len(group) == 1}
@@ -261,6 +262,19 @@ def _added_to_products(program: Program, normalised: set[str]) -> set[str]:
     }
     convs = (layer for layer in program.layers if isinstance(layer, Conv))
     return _passed_on_to(program, {name for conv in convs for name in loads(conv.epilogue)} & among)
+
+
+def _relative_biases(program: Program) -> set[str]:
+    """The results of products that are only moved on their way to an attention's mask, and those moves."""
+    masks = (layer.mask for layer in program.layers if isinstance(layer, Attention) and layer.mask)
+    leading, names = _passed_on_to(program, {name for mask in masks for name in loads(mask)}), set[str]()
+    for layer in program.layers:
+        multiplies = isinstance(layer, MatMul) and isinstance(layer.epilogue, Result)
+        if layer.output in leading and (
+            multiplies or (passes_values(layer) and names.issuperset(layer.reads))
+        ):
+            names.add(layer.output)
+    return names
 
 
 def _passed_on_to(program: Program, names: set[str]) -> set[str]:

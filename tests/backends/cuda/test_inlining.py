@@ -71,3 +71,22 @@ def test_padding_and_joining_hold_at_any_size(device):
     model = b.model(b.op("LayerNormalization", joined, b.weight(8)))
     feeds = [models.feeds(model, free=tokens) for tokens in (6, 3, 11)]
     assert kinds(launches(model, device, all_feeds=feeds)) == ["pointwise", "conv", "layer"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "classes"), [("Softmax", 21), ("LogSoftmax", 1000)])
+def test_a_softmax_is_one_kernel(kind, classes, device):
+    b, x = checks.started(("batch", 5, 8))
+    model = b.model(b.op(kind, b.op("Mul", linear(b, x, 8, classes), 3.0)))
+    assert kinds(launches(model, device)) == ["pointwise", "conv", "pointwise"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_small_products_of_one_tensor_are_one_launch(precision, device):
+    b, x = checks.started(("batch", 8, 16))
+    y = b.input("y", ("batch", 6, 8))
+    for filters in 16, 8, 24, 8:
+        y = b.op("Tanh", b.op("MatMul", y, linear(b, x, 16, filters)))
+        y = b.op("Mul", b.op("Slice", y, [0], [8], [2]), 0.25)
+    assert sum("1x8x16 >" in text for text in launches(b.model(y), device, precision)) == 1

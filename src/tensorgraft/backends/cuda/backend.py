@@ -1,6 +1,7 @@
 """The backend for NVIDIA GPUs, and for Triton's interpreter."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -9,6 +10,7 @@ from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.cuda import build, targets
 from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tensorgraft.ir.passes.inlining import with_indexed_inlined
+from tensorgraft.ir.passes.siblings import with_siblings_merged
 from tensorgraft.ir.passes.upsampling import with_transpositions_first
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition, host_model
@@ -18,6 +20,8 @@ from tensorgraft.shapes.dim import Values
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
+
+_PASSES = with_siblings_merged, with_transpositions_first, with_indices_checked, with_indexed_inlined
 
 
 class CudaBackend(Backend):
@@ -36,10 +40,7 @@ class CudaBackend(Backend):
         targets.require(self.target)
 
     def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
-        programs = (
-            with_indexed_inlined(with_indices_checked(with_transpositions_first(program)))
-            for _, program in segments
-        )
+        programs = (reduce(lambda x, rewrite: rewrite(x), _PASSES, program) for _, program in segments)
         return [next(programs) if part.compiled else host_model(model, part) for part in partition.parts]
 
     def compile(

@@ -1,7 +1,8 @@
 """Chooses the tensors that are never stored, because their readers compute each element as they need it.
 
 A chain of reshapes, slices, transpositions and pointwise steps then takes one kernel, or none if it ends in a
-normalisation, a reduction or an attention's mask. `codegen/epilogue.py` writes the code.
+normalisation, a reduction or an attention's mask. So does a softmax.
+`codegen/epilogue.py` writes the code.
 """
 
 from collections.abc import Collection, Iterator
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 from tensorgraft.backends.aliases import Aliases
 from tensorgraft.ir import terms
 from tensorgraft.ir.axes import AxisMap, Strided, Taps
-from tensorgraft.ir.expression import Apply, loads, walk
+from tensorgraft.ir.expression import Apply, Load, loads, walk
 from tensorgraft.ir.layer import (
     Attention,
     Concat,
@@ -25,13 +26,14 @@ from tensorgraft.ir.layer import (
 )
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, FLOAT32
-from tensorgraft.shapes.dim import at_most, is_free, product
+from tensorgraft.shapes.dim import Dim, at_most, is_free, product
 
 _MOST_LOADS = 12  # for one element
 _MOST_STEPS = 96
 _FEW_STEPS = 2  # which may be repeated
 _SHORTEST_RUN = 4  # of adjacent elements, for a vector load
-_LONGEST_ROW = 256  # of a normalisation that a tile's columns span
+_LONGEST_ROW = 4096  # that a tile's columns span
+_NARROW = 8  # channels, up to which an image may be stored in space-to-depth form
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Inlining:
 
     def _family(self, layer: Layer) -> dict[str, Access]:
         """The layer's output and its aliases, if all their readers can do without them."""
+        if isinstance(layer, Reduce):
+            return {layer.output: Access(None, whole_rows=True)} if self._scaling(layer) else {}
         if not isinstance(layer, Copy | Resample | Pointwise | Concat | Normalise) or not layer.reads:
             return {}
         family: dict[str, Access] = {}
@@ -125,6 +129,8 @@ class Inlining:
         own, floats = family[layer.output], (FLOAT16, BFLOAT16, FLOAT32)
         if any(name in self._kept or self._program.tensors[name].dtype not in floats for name in family):
             return {}
+        if _only_converts(layer) or any(_only_converts(reader) for _, reader in uses):
+            return {}
         # Only a kernel's own rows can be looked up among the packed tokens.
         steps = [*((name, layer) for name in layer.reads), *uses]
         if any(name in self._packed and reader.output not in self._packed for name, reader in steps):
@@ -134,13 +140,34 @@ class Inlining:
         small = own.loads <= _MOST_LOADS and own.steps <= _MOST_STEPS and (len(uses) == 1 or own.is_cheap)
         return family if small and all(self._suits(name, family[name], x) for name, x in uses) else {}
 
+    def _scaling(self, layer: Reduce) -> Layer | None:
+        """The one pointwise layer that applies a row's sum or maximum to that row, as in a softmax."""
+        tensor, length = self._program.tensors[layer.output], layer.shape[-1]
+        by_row = layer.axes.start == len(layer.shape) - 1 and tensor.shape == (*layer.shape[:-1], 1)
+        if (
+            not by_row
+            or layer.kind not in ("sum", "max")
+            or tensor.dtype != FLOAT32
+            or not _fits_a_tile(length)
+        ):
+            return None
+        readers = self._program.readers[layer.output]
+        ends = {self._scaling(x) if isinstance(x, Reduce) and x.shape == layer.shape else x for x in readers}
+        match [*ends]:
+            case [Pointwise(output=name) as end] if self._program.tensors[name].shape == layer.shape:
+                layouts = {each in self._packed for each in (name, layer.output)}
+                return (
+                    end if layer.output not in self._kept and len(layouts) == 1 and length > _NARROW else None
+                )
+        return None
+
     def _is_rotated(self, layer: Normalise, uses: list[tuple[str, Layer]]) -> bool:
         """Whether short rows are only read by a selection of their channels, as in a rotary embedding."""
         tensor = self._program.tensors[layer.output]
         match uses:
             case [(name, Resample(axes=(*others, Taps()), selects=True, fills=False) as reader)]:
                 same = name == layer.output and self._program.tensors[reader.output].shape == tensor.shape
-                return same and not any(others) and tensor.features <= _LONGEST_ROW
+                return same and not any(others) and _fits_a_tile(tensor.channels)
         return False
 
     def _suits(self, name: str, access: Access, reader: Layer) -> bool:
@@ -173,6 +200,20 @@ class Inlining:
             case Pointwise() | Copy() | Resample():
                 return not broadcast or (access.is_cheap and in_order)
         return False
+
+
+def _only_converts(layer: Layer) -> bool:
+    """Such a layer is there to be stored, and the fused jobs look for it."""
+    return isinstance(layer, Pointwise) and isinstance(layer.epilogue, Load)
+
+
+def _fits_a_tile(length: Dim) -> bool:
+    """Its columns are a power of two, and may not reach past the padding of a vector."""
+    return (
+        isinstance(length, int)
+        and length <= _LONGEST_ROW
+        and -length % (1 << (length - 1).bit_length()) <= 256
+    )
 
 
 def _steps(node: object) -> int:

@@ -1,6 +1,7 @@
 """Merges the products that make queries, keys and values from one tensor into one wider product."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from tensorgraft.ir.expression import RESULT, Apply, Constant, Result
 from tensorgraft.ir.layer import Attention, Conv, Layer, Resample
 from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.tensor import unused_name
+from tensorgraft.ir.tensor import Tensor, unused_name
 
 
 def with_projections_merged(program: Program) -> Program:
@@ -21,20 +22,24 @@ def with_projections_merged(program: Program) -> Program:
             siblings[layer.input, reader].append(layer)
     tensors, writer = dict(program.tensors), dict(program.writer)
     for convs in (convs for convs in siblings.values() if len(convs) > 1):
-        name, first = unused_name(f"{convs[0].output}@merged", tensors), tensors[convs[0].output]
-        weight, bias = (
-            np.concatenate(parts) for parts in zip(*((c.weight, c.bias) for c in convs), strict=True)
-        )
-        nodes = tuple(dict.fromkeys(node for conv in convs for node in conv.nodes))
-        writer[name] = replace(convs[0], nodes=nodes, output=name, weight=weight, bias=bias)
-        tensors[name] = replace(first, shape=(*first.shape[:-1], len(weight)), origin=None)
-        start = 0
-        for conv in convs:
-            channels = Taps(np.arange(start, start := start + len(conv.weight), dtype=np.int32)[:, None])
-            writer[conv.output] = Resample(
-                nodes=(), input=name, output=conv.output, axes=(None, None, channels)
-            )
+        merge_products(convs, tensors, writer)
     return replace(program, tensors=tensors, layers=schedule(writer, program.outputs))
+
+
+def merge_products(convs: Sequence[Conv], tensors: dict[str, Tensor], writer: dict[str, Layer]) -> None:
+    """Put one product and its slices in the place of these, which read one tensor."""
+    name, first = unused_name(f"{convs[0].output}@merged", tensors), tensors[convs[0].output]
+    weight, bias = (np.concatenate(parts) for parts in zip(*((c.weight, c.bias) for c in convs), strict=True))
+    scales = [conv.scale for conv in convs if conv.scale is not None]
+    nodes = tuple(dict.fromkeys(node for conv in convs for node in conv.nodes))
+    scale = np.concatenate(scales) if scales else None
+    writer[name] = replace(convs[0], nodes=nodes, output=name, weight=weight, bias=bias, scale=scale)
+    tensors[name] = replace(first, shape=(*first.shape[:-1], len(weight)), origin=None)
+    start = 0
+    for conv in convs:
+        channels = Taps(np.arange(start, start := start + len(conv.weight), dtype=np.int32)[:, None])
+        axes = *[None] * (len(first.shape) - 1), channels
+        writer[conv.output] = Resample(nodes=(), input=name, output=conv.output, axes=axes)
 
 
 def with_scales_gathered(program: Program) -> Program:

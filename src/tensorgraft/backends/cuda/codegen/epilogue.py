@@ -145,11 +145,12 @@ def element(f: FormulaWriter, name: str) -> tuple[str, Affine]:
     if name not in storage.inlined:
         return f.load(storage.pointer(name), f.broadcast(tensor.shape, storage.pitch(name))), decoding(tensor)
     layer = storage.program.writer[name]
-    result = (
-        partial(_normalised, f, layer)
-        if isinstance(layer, Normalise)
-        else partial(_result, f, layer, Affine())
-    )
+
+    def result() -> tuple[str, Affine]:
+        if isinstance(layer, Normalise | Reduce):
+            return _normalised(f, layer) if isinstance(layer, Normalise) else _reduced(f, layer)
+        return _result(f, layer, Affine())
+
     value = _Translator(f, result, None, _BY_OUTPUT.get(tensor.dtype, _EXACT)).real(layer.epilogue)
     moved = passes_values(layer) and all(tensors[source].dtype == tensor.dtype for source in layer.reads)
     if tensor.dtype != FLOAT32 and not moved:  # as storing it would
@@ -157,23 +158,31 @@ def element(f: FormulaWriter, name: str) -> tuple[str, Affine]:
     return value, Affine()
 
 
+def _operand(f: FormulaWriter, layer: Normalise | Reduce) -> str:
+    return _Translator(f, lambda: ("result", Affine()), None, _EXACT).real(layer.operand)
+
+
+def _along_row(f: FormulaWriter, kind: str, value: str) -> str:
+    """The sum or the maximum of a row that the tile spans."""
+    neutral = "0.0" if kind == "sum" else "float('-inf')"
+    return f.assign(f"conclude('{kind}', tl.where(mask, {value}, {neutral}), 0)[:, None]")
+
+
+def _reduced(f: FormulaWriter, layer: Reduce) -> tuple[str, Affine]:
+    with f.at(layer.shape, f.own_place):
+        return _along_row(f, layer.kind, _operand(f, layer)), Affine()
+
+
 def _normalised(f: FormulaWriter, layer: Normalise) -> tuple[str, Affine]:
-    """The result at any channel of a row that the tile spans."""
-
-    def operand() -> str:
-        return _Translator(f, lambda: ("result", Affine()), None, _EXACT).real(layer.operand)
-
-    def mean(value: str) -> str:
-        return f.assign(f"tl.sum(tl.where(mask, {value}, 0.0), 1, keep_dims=True) * (1 / {f.shape[-1]})")
-
-    value = operand()
+    """The result at any channel of the tile's row."""
+    value, share = _operand(f, layer), f"(1 / {f.shape[-1]})"
     with f.at(f.shape, f.own_place):
-        row = operand()
+        row = _operand(f, layer)
     if layer.centred:
-        centre = mean(row)
-        value, row = (f.assign(f"{each} - {centre}") for each in (value, row))
-    epsilon = f.operand(Number(float(layer.epsilon)))
-    return f.assign(f"{value} * tl.rsqrt({mean(f'{row} * {row}')} + {epsilon})"), Affine()
+        total = _along_row(f, "sum", row)
+        value, row = (f.assign(f"{each} - {total} * {share}") for each in (value, row))
+    squares, epsilon = _along_row(f, "sum", f"{row} * {row}"), f.operand(Number(float(layer.epsilon)))
+    return f.assign(f"{value} * tl.rsqrt({squares} * {share} + {epsilon})"), Affine()
 
 
 def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affine]:

@@ -86,12 +86,12 @@ class FormulaWriter:
         return name
 
     @contextmanager
-    def loop(self, steps: Dim | str) -> Iterator[str]:
+    def loop(self, steps: Dim | str, unroll: int = 1) -> Iterator[str]:
         """Lines that are added within run once for each step, whose number it gives."""
         step, outer = f"v{len(self._lines)}", self._indent
-        self._lines.append(
-            f"{outer}for {step} in range({steps if isinstance(steps, str) else self.size(steps)}):"
-        )
+        count = steps if isinstance(steps, str) else self.size(steps)
+        each = f"range({count})" if unroll == 1 else f"tl.range({count}, loop_unroll_factor={unroll})"
+        self._lines.append(f"{outer}for {step} in {each}:")
         self._indent += "    "
         yield step
         self._indent = outer

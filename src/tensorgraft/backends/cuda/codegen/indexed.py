@@ -13,6 +13,8 @@ from tensorgraft.ir.tensor import BFLOAT16, FLOAT32
 from tensorgraft.ir.terms import BOOL, Call, DType, Fold, Number, Position, Read, Size, Term
 from tensorgraft.shapes.dim import Dim, at_most
 
+_SHORT_BODY, _UNROLL = 16, 16
+
 # Any other function is libdevice's of the same name.
 _TEMPLATES = {
     "Add": "{} + {}", "Sub": "{} - {}", "Mul": "{} * {}", "Div": "{} / {}", "Neg": "{} * -1.0",
@@ -116,7 +118,9 @@ class _Translator:
             steps = (
                 f"tl.minimum(tl.max(tl.where(mask, {self._values[fold.count]}, 0)), {f.size(fold.step.size)})"
             )
-        with f.loop(steps) as step:
+        # A short body would wait for one load at a time.
+        short = sum(1 for _ in terms.walk(fold.body)) <= _SHORT_BODY and terms.loop_steps(fold.body) == 1
+        with f.loop(steps, _UNROLL if short and isinstance(steps, int) and steps > _UNROLL else 1) as step:
             self._steps.add(fold.step)
             self._values[fold.step] = f.assign(f"tl.zeros((1, 1), tl.int32) + {step}")
             f.assign(_call(fold.combiner, fold.dtype, total, self.value(fold.body)), total)

@@ -105,4 +105,4 @@ def _scales(second: Convolution, last: MemoryBound) -> bool:
     gate, output = (storage.program.tensors[each] for each in (name, last.layers[0].output))
     spread = gate.shape == (output.shape[0], *[1] * (len(output.shape) - 2), output.channels) != output.shape
     alone = private(second, last) and storage.is_alone(name)
-    return spread and alone and last.kernel == "elements.pointwise"
+    return spread and alone and last.is_elementwise

@@ -56,6 +56,14 @@ class MemoryBound(Job):
     work: Dim = 1  # values read for each one written
     takes_packed: ClassVar[bool] = True
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether its epilogue is all that it does, and could be applied to any tile."""
+        return (
+            self.kernel == "elements.pointwise"
+            and not self.storage.inlining.access(self.layers[0]).whole_rows
+        )
+
     def tactics(self, target: Target) -> list[Tactic]:
         return list(self.choices)
 
@@ -88,6 +96,8 @@ def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
         kernel, kind = "elements.space_to_depth", "space to depth"
         arguments = SpaceToDepthArguments(down, across, padding, out)
         choices = [Tactic(rows, 16) for rows in (128, 256)]
+        if cells.channels > 32:
+            choices.append(Tactic(32, 64))
     else:
         kernel, kind = "elements.pointwise", type(layer).__name__.lower()
         arguments = PointwiseArguments(out)
@@ -104,7 +114,9 @@ def pointwise(storage: Storage, layer: Layer) -> MemoryBound:
                 min(next_power_of_2(width), 128),
                 min(max(width & -width, 32), next_power_of_2(width), 128),
             }
-        counts = (1024, 2048, 4096) if access.loads <= _FEW_LOADS else (1024, 2048)
+        counts: tuple[int, ...] = (1024, 2048, 4096) if access.loads <= _FEW_LOADS else (1024, 2048)
+        if access.whole_rows:  # one tactic, and so one order of the sums
+            counts = (max(2048, *widths),)
         choices = [Tactic(count // n, n) for n in sorted(widths) for count in counts]
     return MemoryBound(
         kernel=kernel,

@@ -54,7 +54,7 @@ class Prologue(Job):
 def prologues(jobs: Sequence[Job], target: Target) -> Iterator[Prologue]:
     match jobs:
         case [
-            MemoryBound(layers=[Pointwise()], kernel="elements.pointwise") as first,
+            MemoryBound(layers=[Pointwise()], is_elementwise=True) as first,
             Convolution() as second,
             *_,
         ]:

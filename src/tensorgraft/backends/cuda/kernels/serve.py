@@ -24,7 +24,15 @@ from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
 
 from tensorgraft.backends.cuda.arguments import Number, Packed, Run, describe
-from tensorgraft.backends.cuda.kernels import async_wgmma, division, flags, numbers, packing, triton_internals
+from tensorgraft.backends.cuda.kernels import (
+    async_wgmma,
+    division,
+    flags,
+    numbers,
+    packing,
+    reductions,
+    triton_internals,
+)
 from tensorgraft.backends.cuda.worker import serve, unwritable
 
 Path = tuple[int, ...]
@@ -166,6 +174,7 @@ def _function(text: str) -> Any:
         | vars(flags)
         | vars(division)
         | vars(packing)
+        | {"conclude": reductions.conclude}
         | {"libdevice": _NumpyDevice() if numbers.INTERPRETING else libdevice}
     )
     exec(compile(text, name, "exec"), scope)
