@@ -11,6 +11,7 @@ from PIL import Image
 import tensorgraft as tg
 from tests import models, networks
 from tests.frontends.mxnet.files import classifier
+from tests.padded_encoders import Encoder
 
 SMALL = models.resnet(size=16)
 LARGE = models.resnet(size=224, width=4)
@@ -41,6 +42,11 @@ def text_model():
     present = b.op("Unsqueeze", b.op("Cast", mask, to=onnx.TensorProto.FLOAT), [2])
     hidden = b.op("Mul", b.op("Gather", b.weight(32, 16), ids), present)
     return b.model(b.op("Relu", b.op("MatMul", hidden, b.weight(16, 16)), outputs=["hidden"]))
+
+
+def tagger():
+    b = Encoder()
+    return b.model(b.layer(b.additive()).tokens)
 
 
 def detector():
@@ -97,6 +103,7 @@ FILES = {
     "tuned.onnx": model(tuned(SMALL)),
     "upscale.onnx": model(networks.chain(depth=2)),
     "bert.onnx": model(text_model()),
+    "tagger.onnx": model(tagger()),
     "bert.tge": lambda path: tg.compile(text_model(), shapes=[(2, 8), (2, 8)]).save(path),
     "ids.npy": array(np.arange(16).reshape(2, 8)),
     "mask.npy": array(np.ones((2, 8), np.int64)),
