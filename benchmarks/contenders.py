@@ -137,11 +137,11 @@ class Worker:
         chosen = options(subject, precision, self._inputs, settings) | {"layer_precisions": None}
         chosen["shapes"] = tuple(chosen["shapes"].values())
         if precision in _CALIBRATED:
-            chosen["calibration"] = list(map(tensors, subject.calibration_data()))
-        module, file = subject.module(), Path(settings.folder, f"{os.getpid()}.tge")
+            chosen["calibration"] = [tensors(batch, settings.device) for batch in subject.calibration_data()]
+        module, file = subject.module().to(settings.device), Path(settings.folder, f"{os.getpid()}.tge")
 
         def build() -> Any:
-            tg.compile(module, tensors(self._inputs), **chosen).save(file)
+            tg.compile(module, tensors(self._inputs, settings.device), **chosen).save(file)
             engine = tg.load(file, settings.device, fallback=False)
             file.unlink()
             return engine, engine.summary()

@@ -192,6 +192,8 @@ def fit_batch_norms(module: nn.Module, *inputs: Tensor) -> None:
     if norms:
         with torch.no_grad():
             module(*inputs)
+    for norm in norms:  # after a global pool, noise varies so little that FP16 could not resolve it
+        norm.running_var.clamp_(min=0.1 * norm.running_mean**2)
     module.eval()
 
 

@@ -130,6 +130,22 @@ def test_the_node_shares_keys_between_heads_and_takes_other_lengths(causal, mask
     assert found(b.model(b.op("Attention", *given, q_num_heads=4, kv_num_heads=2, is_causal=causal)))
 
 
+@pytest.mark.parametrize("as_node", [False, True])
+@pytest.mark.parametrize(("axis", "group"), [(2, 2), (1, 1)])
+def test_adjacent_heads_that_repeat_keys_and_values_share_them(as_node, axis, group):
+    b = models.Builder(opset=23)
+    q, *shared = (b.input(name, ("batch", heads, 5, 4)) for name, heads in zip("qkv", (4, 2, 2), strict=True))
+    wide = (b.op("Expand", b.op("Unsqueeze", x, [axis]), [1, 2, 2, 1, 1]) for x in shared)
+    k, v = (b.op("Reshape", x, [0, 4, 5, 4]) for x in wide)
+    if as_node:
+        result = b.op("Attention", q, k, v)
+    else:
+        result = b.op(
+            "MatMul", b.op("Softmax", b.op("MatMul", q, b.op("Transpose", k, perm=[0, 1, 3, 2]))), v
+        )
+    assert found(b.model(result)).group == group
+
+
 def normalised(b, x, axis=1, squared=None):
     x = b.op("Sub", x, b.op("ReduceMean", x, [axis]))
     variance = b.op("ReduceMean", b.op("Mul", squared or x, squared or x), [axis])

@@ -137,3 +137,16 @@ def substitute(root: Expression, replace: Callable[[Leaf], Expression]) -> Expre
 def loads(root: Expression) -> tuple[str, ...]:
     """The tensors read, each once."""
     return tuple(dict.fromkeys(node.tensor for node in walk(root) if isinstance(node, Load)))
+
+
+def spelling(root: Expression) -> object:
+    """A hashable value that is equal for expressions which are written alike."""
+
+    def visit(node: Expression, operands: list[object]) -> object:
+        if isinstance(node, Apply):
+            return node.operator, *operands
+        if isinstance(node, Count):
+            return node.size
+        return (node.value.shape, node.value.tobytes()) if isinstance(node, Constant) else loads(node)
+
+    return fold(root, visit)

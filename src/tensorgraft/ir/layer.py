@@ -260,6 +260,7 @@ class Attention(Layer):
     value: str
     heads: int
     scale: float
+    group: int = 1  # so many adjacent heads of queries share one of keys and values
     # With no `Result` in it. Its loads and constants broadcast to (sequences, heads, queries, keys).
     mask: Expression | None = None
     causal: bool = False  # whether query i sees only keys 0 to i

@@ -52,7 +52,7 @@ class Program:
             return product(output.shape) * self.tensors[layer.left].channels
         if isinstance(layer, Attention):
             key = self.tensors[layer.key]
-            return output.rows * key.shape[1] * (key.channels + output.channels)
+            return output.rows * key.shape[1] * (key.channels * layer.group + output.channels)
         if isinstance(layer, Recurrent):
             return self.tensors[layer.input].rows * layer.weight.size
         if isinstance(layer, Conv):

@@ -352,10 +352,11 @@ def normalise(layer: Normalise, operand: Array) -> NDArray[np.float32]:
 
 
 def attention(layer: Attention, real: Mapping[str, Array], mask: Array | None) -> NDArray[np.float32]:
-    query, key, value = (
-        real[name].astype(np.float64).reshape(*real[name].shape[:2], layer.heads, -1).swapaxes(1, 2)
-        for name in (layer.query, layer.key, layer.value)
-    )
+    def by_head(name: str, group: int) -> Array:
+        heads = real[name].astype(np.float64).reshape(*real[name].shape[:2], layer.heads // group, -1)
+        return heads.swapaxes(1, 2).repeat(group, 1)
+
+    query, key, value = by_head(layer.query, 1), *(by_head(x, layer.group) for x in (layer.key, layer.value))
     scores = (query @ key.mT * layer.scale).astype(np.float32)
     scores = scores if mask is None else scores + mask  # in float32, where a huge mask swallows the score
     if layer.causal:

@@ -120,7 +120,8 @@ def _follows(program: Program, layer: Layer, shape: Dims) -> bool:
             return stacks and _same(left, (*shape[:-1], depth))
         case Attention():
             query, key, value = (tensors[name].shape for name in (known.query, known.key, known.value))
-            return _same(key, (query[0], value[1], query[2])) and _same(shape, (*query[:2], value[2]))
+            matched = _same((*key[:2], key[2] * known.group), (query[0], value[1], query[2]))
+            return matched and _same(shape, (*query[:2], value[2] * known.group))
         case Recurrent():
             directions, gates, units, _ = known.weight.shape
             given = shape[0], shape[1] - known.states, directions * gates * units

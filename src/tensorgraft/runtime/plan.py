@@ -61,22 +61,22 @@ class Pointer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel argument: a matrix in the weights or the arena, as a TMA descriptor (CUtensorMap)."""
+    """A kernel argument: a tensor in the weights or the arena, as a TMA descriptor (CUtensorMap)."""
 
     pointer: Pointer
     itemsize: int
-    rows: int
-    width: int
-    pitch: int
-    tile: tuple[int, int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements, of all axes but the last
+    box: tuple[int, ...]  # what one TMA instruction copies
 
 
 class Mapped(NamedTuple):
-    """A `TensorMap` with the address and the number of rows of one call."""
+    """A `TensorMap` with the address and the sizes of one call."""
 
     map: TensorMap
     address: int
-    rows: int
+    shape: Sequence[int]
+    strides: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -141,10 +141,11 @@ class Launch:
                 return arena + resolve(argument.offset, sizes)
             return weights + argument.offset if argument.space == "weights" else ports[argument.offset]
 
-        return [
-            Mapped(a, value(a.pointer), resolve(a.rows, sizes)) if isinstance(a, TensorMap) else value(a)
-            for a in self.arguments
-        ]
+        def mapped(tensor: TensorMap) -> Mapped:
+            shape, strides = ([resolve(x, sizes) for x in each] for each in (tensor.shape, tensor.strides))
+            return Mapped(tensor, value(tensor.pointer), shape, strides)
+
+        return [mapped(each) if isinstance(each, TensorMap) else value(each) for each in self.arguments]
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ def float_input(b, *shape):
     return b.add(Pointwise, (1, *shape), floats(b), epilogue=Load(b.port(*shape)))
 
 
-def attend(b, queries, keys, heads, depth, value_depth=None, **fields):
-    sizes = (queries, depth), (keys, depth), (keys, value_depth or depth)
-    query, key, value = (float_input(b, tokens, heads * size) for tokens, size in sizes)
-    shape = 1, queries, b.tensors[value].channels
+def attend(b, queries, keys, heads, depth, value_depth=None, group=1, **fields):
+    sizes = (queries, depth * group), (keys, depth), (keys, value_depth or depth)
+    query, key, value = (float_input(b, tokens, heads // group * size) for tokens, size in sizes)
+    shape = 1, queries, b.tensors[value].channels * group
     fields.setdefault("scale", depth**-0.5)
-    return b.add(Attention, shape, query=query, key=key, value=value, heads=heads, **fields)
+    return b.add(Attention, shape, query=query, key=key, value=value, heads=heads, group=group, **fields)
 
 
 def thirds(b, x):
@@ -47,7 +47,7 @@ def attention_with_nothing_aligned(b):
 
 
 def causal_attention(b):
-    return attend(b, 70, 70, heads=1, depth=16, causal=True)
+    return attend(b, 70, 70, heads=2, depth=16, group=2, causal=True)
 
 
 def attention_with_a_huge_padding_mask(b):
@@ -59,6 +59,12 @@ def attention_with_a_bias_and_rows_wholly_masked(b):
     bias = b.random.normal(size=(1, 2, 6, 66))
     bias[0, 0, 1], bias[0, 1, 2], bias[0, 1, 3, :64] = -np.inf, np.finfo(np.float32).min, -np.inf
     return attend(b, 6, 66, heads=2, depth=16, mask=constant(bias), guarded=True)
+
+
+def attention_in_a_sliding_window(b):
+    place = np.arange(256)
+    window = np.where(abs(place - place[:, None]) < 9, 0, -np.inf)
+    return attend(b, 256, 256, heads=1, depth=16, mask=constant(window[None, None]))
 
 
 def normalised_sum_far_from_zero(b):

@@ -16,9 +16,14 @@ from tests.ir import checks
 
 pytest.importorskip("triton")
 
-GLUON = {"tma_gemm", "warp_specialised_conv"}  # for sm_90 alone, and compiled by their own tests
+GLUON = {
+    "tma_attention",
+    "tma_gemm",
+    "warp_specialised_conv",
+}  # for sm_90 alone, and compiled by their own tests
 CASES = [
     *blocks.KERNELS, programs.reductions, programs.products_of_activations, encoders.causal_attention,
+    encoders.attention_in_a_sliding_window,
 ]  # fmt: skip
 
 

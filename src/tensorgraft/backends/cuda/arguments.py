@@ -1,6 +1,6 @@
 """The arguments of kernels.
 
-Arguments are nested named tuples. A `Stored`, `Packed`, `TmaMatrix` or `Number` leaf is passed at run time,
+Arguments are nested named tuples. A `Stored`, `Packed`, `TmaTensor` or `Number` leaf is passed at run time,
 as a pointer, a TMA descriptor or a scalar. Every other leaf is a compile-time constant.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.shapes.dim import Dim, Expr, maximum
+from tensorgraft.shapes.dim import Dim, Dims, Expr, maximum
 
 _TRITON_TYPES = {
     "bool": "u8", "uint8": "u8", "uint16": "u16", "uint32": "u32", "uint64": "u64",
@@ -22,6 +22,8 @@ _TRITON_TYPES = {
 BORDER_COPIES = 128  # spreads the loads of padding over many addresses, which L2 serves in parallel
 BARRIER_FLAGS = 32  # int32 flags of a barrier between blocks: a cache line, and one for each lane of a warp
 WARPGROUP_REGISTERS = 232, 232, 160, 112  # per thread, for blocks of one to four consumer warpgroups
+MASK_BLOCK = 64, 128  # the queries that share a bit mask's header, and the keys that its rows are padded to
+MASK_HEADER = 4  # int32
 STAGING_BUFFERS = 3  # per consumer warpgroup, in a fused chain
 
 
@@ -50,14 +52,18 @@ class Supplied(Packed):
 
 
 @dataclass(frozen=True)
-class TmaMatrix:
-    """A row-major matrix that TMA copies a tile at a time. Out-of-bounds elements read as zero."""
+class TmaTensor:
+    """A tensor that TMA copies a tile at a time. Out-of-bounds elements read as zero."""
 
     pointer: Stored | Packed
-    rows: Dim
-    width: int
-    pitch: int
-    tile: tuple[int, int]
+    shape: Dims
+    strides: Dims  # in elements, of all axes but the last
+    tile: tuple[int, ...]
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        """Triton copies a tile in columns of at most 128 bytes, which is the widest swizzle."""
+        return *self.tile[:-1], min(self.tile[-1], 128 // self.dtype.itemsize)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -184,6 +190,7 @@ class Heads(NamedTuple):
     key: Rows
     value: Rows
     heads: int
+    group: int  # adjacent heads of queries that share one of keys and values
     queries: Any  # in one sequence
     keys: Any
     depth: int  # of one head's queries and keys
@@ -196,11 +203,22 @@ class Heads(NamedTuple):
     packing: Any = None
 
 
+class Bits(NamedTuple):
+    """A bit mask, as `kernels.bit_masks` describes it."""
+
+    pointer: Any
+    pitch: Any
+    queries: Any  # 1 if all share a row
+    fill: Any  # what is added to a hidden score before it is scaled
+    by_sequence: bool
+
+
 class Scores(NamedTuple):
     """The scale and the masks that are applied to attention scores before the softmax."""
 
     scale: Any
     mask: Formula | None  # its rows count sequences, then the heads and the queries if it varies with them
+    bits: Bits | None  # in place of `mask`
     by_head: bool
     by_query: bool
     causal: bool
@@ -357,8 +375,8 @@ def reciprocal(divisor: Dim) -> Number | int:
     return value if isinstance(value, int) else Number(value)
 
 
-def tma_matrix(tensor: Rows | Image | Output, rows: Dim, tile: tuple[int, int]) -> TmaMatrix:
-    return TmaMatrix(tensor.pointer, rows, tensor.width, tensor.pitch, tile)
+def tma_matrix(tensor: Rows | Image | Output, rows: Dim, tile: tuple[int, int]) -> TmaTensor:
+    return TmaTensor(tensor.pointer, (rows, tensor.width), (tensor.pitch,), tile)
 
 
 def describe(argument: Any) -> Any:
@@ -372,9 +390,9 @@ def describe(argument: Any) -> Any:
             return {"type": "fp32"}
         case Stored(dtype=dtype) | Packed(array=np.ndarray(dtype=dtype)):
             return {"type": f"*{_TRITON_TYPES[dtype.name]}"}
-        case TmaMatrix(dtype=dtype, tile=(rows, columns)):
-            layout = f"NVMMASharedLayout({columns * dtype.itemsize}, {8 * dtype.itemsize}, 2)"
-            return {"type": f"tensordesc<{_TRITON_TYPES[dtype.name]}[{rows}, {columns}],{layout}>"}
+        case TmaTensor(dtype=dtype, tile=tile, box=box):
+            layout = f"NVMMASharedLayout({box[-1] * dtype.itemsize}, {8 * dtype.itemsize}, {len(tile)})"
+            return {"type": f"tensordesc<{_TRITON_TYPES[dtype.name]}{list(tile)},{layout}>"}
         case Number(value=value):
             return {"type": "fp32" if isinstance(value, float) else "i32"}
         case Source(text=text):
@@ -382,7 +400,7 @@ def describe(argument: Any) -> Any:
     return argument
 
 
-def passed(argument: Any) -> Iterator[Stored | Packed | TmaMatrix | Dim]:
+def passed(argument: Any) -> Iterator[Stored | Packed | TmaTensor | Dim]:
     """The leaves that are passed at run time, in order, with numbers as their 32 bits."""
     match argument:
         case tuple():
@@ -390,8 +408,8 @@ def passed(argument: Any) -> Iterator[Stored | Packed | TmaMatrix | Dim]:
                 yield from passed(item)
         case Stored() | Packed():
             yield argument
-        case TmaMatrix():
-            yield from (argument, 0, 0, 0, 0)  # Triton adds the shape and strides, which no kernel reads
+        case TmaTensor(tile=tile):  # Triton adds the shape and strides, which no kernel reads
+            yield from (argument, *[0] * 2 * len(tile))
         case Number(value=Expr() as size):
             yield size
         case Number(value=int() | float() as value):
@@ -402,4 +420,4 @@ def pointers(argument: Any) -> Iterator[Stored | Packed]:
     """Every buffer that the arguments point to."""
     for leaf in passed(argument):
         if not isinstance(leaf, int | Expr):
-            yield leaf.pointer if isinstance(leaf, TmaMatrix) else leaf
+            yield leaf.pointer if isinstance(leaf, TmaTensor) else leaf

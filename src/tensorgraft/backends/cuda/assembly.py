@@ -11,7 +11,7 @@ from tensorgraft.backends.cuda.arguments import (
     Stored,
     Supplied,
     Tactic,
-    TmaMatrix,
+    TmaTensor,
     passed,
     pointers,
 )
@@ -130,16 +130,10 @@ def _schedule(
                 return Pointer("arena", sizes(offsets[name] + within))
         return Pointer("port", ports.index(leaf.buffer))
 
-    def argument(leaf: Stored | Packed | TmaMatrix | Dim) -> Pointer | TensorMap | int:
-        if isinstance(leaf, TmaMatrix):
-            return TensorMap(
-                pointer(leaf.pointer),
-                leaf.dtype.itemsize,
-                sizes(leaf.rows),
-                leaf.width,
-                leaf.pitch,
-                leaf.tile,
-            )
+    def argument(leaf: Stored | Packed | TmaTensor | Dim) -> Pointer | TensorMap | int:
+        if isinstance(leaf, TmaTensor):
+            shape, strides = (tuple(map(sizes, each)) for each in (leaf.shape, leaf.strides))
+            return TensorMap(pointer(leaf.pointer), leaf.dtype.itemsize, shape, strides, leaf.box)
         return sizes(leaf) if isinstance(leaf, int | Expr) else pointer(leaf)
 
     runs = dependent_launch_arguments(route, at, target, weights.offset)

@@ -16,6 +16,7 @@ from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda import moments
 from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Number, Rows, Stored
+from tensorgraft.backends.cuda.bit_masks import with_bit_masks
 from tensorgraft.backends.cuda.inlining import Inlining
 from tensorgraft.backends.cuda.packing import with_index
 from tensorgraft.backends.non_finite import Check, with_flags
@@ -62,6 +63,7 @@ class Storage:
     ) -> None:
         self.packing, self.token_index = packing, unused_name("packed tokens", program.tensors)
         program = with_index(program, packing, self.token_index) if packing else program
+        program = with_bit_masks(program, packing.tensors if packing else frozenset())
         # For each check for NaN and infinity, the tensor of its flags.
         self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
         recurrences = (layer.output for layer in program.layers if isinstance(layer, Recurrent))

@@ -67,10 +67,9 @@ class Timer:
 
     def _value(self, argument: Any) -> int | Mapped:
         match argument:
-            case {"offset": offset, "matrix": matrix}:
-                return Mapped(
-                    TensorMap(Pointer("weights", 0), **matrix), self._operands + offset, matrix["rows"]
-                )
+            case {"offset": offset, "map": fields}:
+                tensor = TensorMap(Pointer("weights", 0), **fields)
+                return Mapped(tensor, self._operands + offset, tensor.shape, tensor.strides)
             case {"offset": offset}:
                 return self._operands + int(offset)
         return int(argument)

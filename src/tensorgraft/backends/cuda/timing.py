@@ -14,7 +14,7 @@ from tensorgraft.backends.cuda.arguments import (
     Packed,
     Stored,
     Tactic,
-    TmaMatrix,
+    TmaTensor,
     passed,
     pointers,
     run_arguments,
@@ -24,7 +24,7 @@ from tensorgraft.backends.cuda.packing import full_index
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
 from tensorgraft.errors import DeviceError, OutOfMemoryError
 from tensorgraft.runtime.plan import Kernel
-from tensorgraft.shapes.dim import Dim, Values, evaluate
+from tensorgraft.shapes.dim import Dim, Values, evaluate, shape_at
 
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
@@ -139,11 +139,14 @@ def _fill(worker: Worker, job: Job, at: Values) -> list[list[Any]]:
         offsets[leaf], end = end, end + int(nbytes)
     worker.call("fill", timeout=HUNG_SECONDS, nbytes=end, tables=tables)
 
-    def value(leaf: Stored | Packed | TmaMatrix | Dim) -> Any:
-        if isinstance(leaf, TmaMatrix):
-            rows = evaluate(leaf.rows, at)
-            sizes = {"itemsize": leaf.dtype.itemsize, "width": int(leaf.width), "pitch": int(leaf.pitch)}
-            return {"offset": offsets[leaf.pointer], "matrix": {"rows": rows, "tile": leaf.tile, **sizes}}
+    def value(leaf: Stored | Packed | TmaTensor | Dim) -> Any:
+        if isinstance(leaf, TmaTensor):
+            sizes = {
+                "shape": shape_at(leaf.shape, at),
+                "strides": shape_at(leaf.strides, at),
+                "box": leaf.box,
+            }
+            return {"offset": offsets[leaf.pointer], "map": {"itemsize": leaf.dtype.itemsize, **sizes}}
         return {"offset": offsets[leaf]} if isinstance(leaf, Stored | Packed) else evaluate(leaf, at) % 2**32
 
     arguments = list(map(value, passed(job.arguments)))

@@ -13,6 +13,7 @@ from tensorgraft.graph.opset import HAS_LAYER_NORMALIZATION
 from tensorgraft.ir.expression import RESULT, Apply, Constant, Expression, Result
 from tensorgraft.ir.layer import Attention, Lookup, Normalise
 from tensorgraft.ir.tensor import FLOAT32
+from tensorgraft.shapes.dim import fixed
 
 Affine = tuple[NDArray[np.float32], NDArray[np.float32]]  # a gain and a bias for each channel
 
@@ -37,6 +38,16 @@ def normalise(emit: Nodes, x: ir.Value, layer: Normalise, affine: Affine) -> ir.
     variance = emit.reduce("ReduceMean", emit("Pow", x, np.float32(2)), -1)
     x = emit("Mul", emit("Div", x, emit("Sqrt", emit("Add", variance, np.float32(layer.epsilon)))), affine[0])
     return emit("Add", x, affine[1]) if layer.centred or affine[1].any() else x
+
+
+def for_each_head(emit: Nodes, shared: Placed, layer: Attention) -> Placed:
+    """Keys or values, repeated for each head of a group."""
+    if layer.group == 1:
+        return shared
+    heads = np.arange(fixed(shared.shape[2])).reshape(layer.heads // layer.group, -1)
+    channels = heads.repeat(layer.group, axis=0).ravel()
+    repeated = emit("Gather", shared.to(Layout.NHWC, emit), channels, axis=2)
+    return Placed(repeated, (*shared.shape[:2], len(channels)))
 
 
 def attention(emit: Nodes, factors: Sequence[Placed], mask: ir.Value | None, layer: Attention) -> Placed:

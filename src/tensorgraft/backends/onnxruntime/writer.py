@@ -321,7 +321,10 @@ class Writer:
                 else self.emit.table(node.value, scores)
             )
 
-        factors = [self.real(name) for name in (layer.query, layer.key, layer.value)]
+        shared = (
+            transformers.for_each_head(self.emit, self.real(x), layer) for x in (layer.key, layer.value)
+        )
+        factors = [self.real(layer.query), *shared]
         scores = factors[0].shape[0], layer.heads, factors[0].shape[1], factors[1].shape[1]
         mask = None if layer.mask is None else epilogue.write(self.emit, layer.mask, leaf)
         return self.attend(factors, mask, layer)

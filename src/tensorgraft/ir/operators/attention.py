@@ -13,7 +13,6 @@ from tensorgraft.ir.operators.masks import HIDING, HUGE, Masks
 from tensorgraft.ir.operators.matcher import Matcher, either_way, recognises, scalar
 from tensorgraft.ir.operators.movement import reshaped, write_reshaped
 from tensorgraft.ir.operators.program_builder import Order, ProgramBuilder, natural
-from tensorgraft.ir.operators.selection import select
 from tensorgraft.ir.operators.table import (
     Unsupported,
     axis_of,
@@ -43,14 +42,14 @@ def attention(builder: ProgramBuilder, node: ir.Node) -> None:
     if split := len(dims(given[0])) == 4:
         counts = [fixed(dims(value)[1]) for value in given]
     heads = counts[0]
-    if not all(counts) or any(heads % count for count in counts) or len({x.dtype for x in given}) > 1:
+    if not all(counts) or heads % counts[1] or counts[1] != counts[2] or len({x.dtype for x in given}) > 1:
         raise Unsupported("queries, keys and values that do not match")
-    query, key, value = (
-        _for_each_head(builder, node, _side_by_side(builder, x, _BY_TOKEN) if split else x, count, heads)
-        for x, count in zip(given, counts, strict=True)
-    )
+    if split and (shared := _shared_heads(Matcher(builder, node), *given[1:])):
+        given[1:] = shared
+    query, key, value = (_side_by_side(builder, x, _BY_TOKEN) if split else x for x in given)
+    channels = fixed(dims(value)[2]) * fixed(dims(query)[2]) // fixed(dims(key)[2])
     scale = node.attributes.get_float("scale", (fixed(dims(query)[2]) // heads) ** -0.5)
-    if scale <= 0 or max(fixed(dims(query)[2]), fixed(dims(value)[2])) > MAX_DEPTH * heads:
+    if scale <= 0 or max(fixed(dims(query)[2]), channels) > MAX_DEPTH * heads:
         raise Unsupported(f"heads of more than {MAX_DEPTH} channels, or a scale that is not positive")
     masks = Masks(Matcher(builder, node), (dims(query)[0], heads, dims(query)[1], dims(key)[1]))
     mask = None
@@ -59,7 +58,7 @@ def attention(builder: ProgramBuilder, node: ir.Node) -> None:
             raise Unsupported("a mask that is shorter than the keys")
         mask = masks.read(hidden, masks.shape)
         mask = apply("Where", mask, 0, -np.inf) if hidden.dtype == ir.DataType.BOOL else mask
-    result = builder.step(output, (*dims(query)[:2], dims(value)[2])) if split else output
+    result = builder.step(output, (*dims(query)[:2], channels)) if split else output
     causal = bool(node.attributes.get_int("is_causal", 0))
     _add(masks, (query, key, value), result, scale, mask, causal=causal, guarded=True)
     if split:
@@ -116,12 +115,19 @@ def in_pieces(builder: ProgramBuilder, node: ir.Node) -> bool:
         mask = _mask(masks, found.maskings)
     except Unsupported:
         return False
-    joined = [
-        _side_by_side(builder, reshaped(builder, node, x, (*masks.shape[:2], *dims(x)[-2:])), order)
-        for x, order in zip(factors, (_BY_TOKEN, (0, 3, 1, 2), _BY_TOKEN), strict=True)
-    ]
+
+    def join(x: ir.Value, order: Order) -> ir.Value:
+        return _side_by_side(builder, reshaped(builder, node, x, (*masks.shape[:2], *dims(x)[-2:])), order)
+
+    joined = [join(query, _BY_TOKEN)]
+    if shape[:-2] == masks.shape[:2] and (
+        shared := _shared_heads(matcher, _untransposed(matcher, key), value)
+    ):
+        joined += [_side_by_side(builder, x, _BY_TOKEN) for x in shared]
+    else:
+        joined += join(key, (0, 3, 1, 2)), join(value, _BY_TOKEN)
     output, by_head = node.outputs[0], (*masks.shape[:3], dims(value)[-1])
-    result = builder.step(output, (*dims(joined[0])[:2], dims(joined[2])[2]))
+    result = builder.step(output, (*dims(joined[0])[:2], heads * dims(value)[-1]))
     _add(masks, joined, result, found.scale * first * second, mask, causal=False, guarded=guarded)
     split = output if dims(output) == by_head else builder.step(output, by_head)
     _write_by_head(builder, result, split)
@@ -235,6 +241,7 @@ def _add(
         value=value,
         output=builder.write(output, natural(3)),
         heads=fixed(masks.shape[1]),
+        group=fixed(dims(factors[0])[2]) // fixed(dims(factors[1])[2]),
         scale=scale,
         mask=mask,
         causal=causal,
@@ -255,13 +262,36 @@ def _write_by_head(builder: ProgramBuilder, joined: ir.Value, output: ir.Value) 
     builder.copy((), builder.read(joined, natural(3)), natural(3), builder.write(output, _BY_TOKEN))
 
 
-def _for_each_head(
-    builder: ProgramBuilder, node: ir.Node, value: ir.Value, count: int, heads: int
-) -> ir.Value:
-    """Keys or values that several heads share, repeated for each of them."""
-    if count == heads:
-        return value
-    channels = np.arange(fixed(dims(value)[2])).reshape(count, -1).repeat(heads // count, axis=0).ravel()
-    repeated = builder.step(value, (*dims(value)[:2], len(channels)))
-    select(builder, node, value, repeated, {2: channels})
-    return repeated
+def _before_regrouping(matcher: Matcher, value: ir.Value) -> ir.Value:
+    """The value before reshapes that leave its last two axes alone."""
+    while node := matcher.peek(value, "Reshape", "Unsqueeze"):
+        if dims(operand(node, 0))[-2:] != dims(value)[-2:]:
+            break
+        value = operand(node, 0)
+    return value
+
+
+def _untransposed(matcher: Matcher, value: ir.Value) -> ir.Value | None:
+    node = matcher.peek(_before_regrouping(matcher, value), "Transpose")
+    order = list(node.attributes.get_ints("perm", ())) if node else []
+    swaps = order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
+    return operand(node, 0) if node and swaps else None
+
+
+def _shared_heads(matcher: Matcher, key: ir.Value | None, value: ir.Value) -> list[ir.Value] | None:
+    """Keys and values before each of their heads was repeated for a group of queries.
+
+    Exporters unsqueeze (sequences, heads, tokens, depth) after the heads, expand there, and merge the two.
+    """
+    found, shapes = [], set()
+    for repeated in key, value:
+        expand = repeated and matcher.peek(_before_regrouping(matcher, repeated), "Expand")
+        if not expand or len(wide := dims(expand.outputs[0])) != 5:
+            return None
+        source = _before_regrouping(matcher, operand(expand, 0))
+        if dims(operand(expand, 0)) != (*wide[:2], 1, *wide[3:]) or dims(source) != (*wide[:2], *wide[3:]):
+            return None
+        found.append(source)
+        shapes.add(wide[:3])
+    (sequences, *heads), *others = shapes
+    return None if others or sequences != dims(value)[0] or is_free(*heads) else found

@@ -14,13 +14,13 @@ from tensorgraft.ir import reference, tables
 from tensorgraft.ir.expression import (
     Apply,
     Constant,
-    Count,
     Expression,
     Load,
     compact,
     constant,
     fold,
     loads,
+    spelling,
     walk,
 )
 from tensorgraft.ir.layer import Pointwise
@@ -89,7 +89,7 @@ class Masks:
         )
         if isinstance(mask, Load) or shape[1:3] != (1, 1):
             return mask, causal
-        key = fold(mask, _spelling)  # every layer of a model has the same one
+        key = spelling(mask)  # every layer of a model has the same one
         if key not in builder.masks:
             builder.masks[key] = builder.scratch(node, shape)
             builder.add(Pointwise(nodes=(), output=builder.masks[key], epilogue=mask))
@@ -180,11 +180,3 @@ def _folded(node: Expression, operands: list[Expression]) -> Expression:
         case "Where", [Apply("Min", (Constant(flag), x) | (x, Constant(flag))), yes, no] if not flag.ndim:
             return Apply("Where", (x, yes, no)) if flag else no  # the Min of truth values is their And
     return Apply(node.operator, tuple(operands))
-
-
-def _spelling(node: Expression, operands: list[object]) -> object:
-    if isinstance(node, Apply):
-        return node.operator, *operands
-    if isinstance(node, Count):
-        return node.size
-    return (node.value.shape, node.value.tobytes()) if isinstance(node, Constant) else loads(node)

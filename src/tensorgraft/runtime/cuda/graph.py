@@ -65,18 +65,17 @@ class Arguments:
 
 
 def _encode(mapped: Mapped) -> Any:
-    matrix, kinds, swizzles = mapped.map, cu.CUtensorMapDataType, cu.CUtensorMapSwizzle
-    rows, columns = matrix.tile
+    itemsize, box = mapped.map.itemsize, mapped.map.box
     encoded = cu.cuTensorMapEncodeTiled(
-        getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * matrix.itemsize}"),
-        2,
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+        len(box),
         mapped.address,
-        [cu.cuuint64_t(matrix.width), cu.cuuint64_t(mapped.rows)],
-        [cu.cuuint64_t(matrix.pitch * matrix.itemsize)],
-        [cu.cuuint32_t(columns), cu.cuuint32_t(rows)],
-        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        [cu.cuuint64_t(size) for size in reversed(mapped.shape)],
+        [cu.cuuint64_t(stride * itemsize) for stride in reversed(mapped.strides)],
+        [cu.cuuint32_t(size) for size in reversed(box)],
+        [cu.cuuint32_t(1)] * len(box),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{columns * matrix.itemsize}B"),
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * itemsize}B"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

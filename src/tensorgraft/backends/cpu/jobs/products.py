@@ -133,7 +133,7 @@ class AttentionJob(Job):
         self.layer, self.gemm = layer, Gemm(self.isa, integer=False)
         self.sequences, self.queries, channels = self.output.shape
         _, self.keys, depth = storage.tensors[layer.key].shape
-        self.depth: Dim = depth // layer.heads
+        self.depth: Dim = depth * layer.group // layer.heads
         self.width: Dim = channels // layer.heads
         self.mask = layer.mask and requantization.real(layer.mask, storage.tensors)
 
@@ -158,10 +158,10 @@ class AttentionJob(Job):
                 return _Matrix(k.tensor(name) + (row * k.pitch(name) + channel), k.pitch(name))
 
             spans = [(0, k.size(ceil_divide(size, gemm.block))) for size in (self.keys, self.width)]
-            matrix(layer.key, sequence * keys, head * depth).pack(
+            matrix(layer.key, sequence * keys, head // layer.group * depth).pack(
                 k, packed_keys, depth, keys, spans[0], transposed=True
             )
-            matrix(layer.value, sequence * keys, head * width).pack(
+            matrix(layer.value, sequence * keys, head // layer.group * width).pack(
                 k, packed_values, keys, width, spans[1], transposed=False
             )
             for start in k.range(first, end, _BLOCK_ROWS):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorgraft.backends.cuda.arguments import (
+    Bits,
     Heads,
     Number,
     Output,
@@ -11,12 +12,13 @@ from tensorgraft.backends.cuda.arguments import (
     Tactic,
     value_of,
 )
+from tensorgraft.backends.cuda.bit_masks import BitMaskedAttention, varies
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.ir.expression import Constant, Expression, Load, constant, walk
+from tensorgraft.ir.expression import constant
 from tensorgraft.ir.layer import Attention
 from tensorgraft.shapes.dim import (
     Dims,
@@ -24,10 +26,12 @@ from tensorgraft.shapes.dim import (
     ceil_divide,
     evaluate,
     fixed,
+    usual,
 )
 
 _NARROWEST = 16  # a tensor core's tile
 _STEP_BYTES = 16384  # of keys, and of values
+LONG_STEP = 128  # keys; the Hopper kernel's, and so that of any attention which it might take
 
 
 class AttentionArguments(NamedTuple):
@@ -53,7 +57,7 @@ class FlashAttention(Job):
     def tactics(self, target: Target) -> list[Tactic]:
         if self.itemsize == 4:
             return [Tactic(32, self.columns, self.step, 4, stages) for stages in (2, 1)]
-        tiles = [(64, 4), (128, 8)] + [(128, 4)] * (self.columns <= 64)
+        tiles = [(64, 4), (128, 8)] + [(128, 4)] * (self.columns <= 64 and self.step < LONG_STEP)
         return [
             Tactic(n, self.columns, self.step, warps, stages) for n, warps in tiles for stages in (2, 3, 1)
         ]
@@ -83,11 +87,10 @@ class FlashAttention(Job):
         return self.microseconds(block, tactic, at, target)
 
 
-def attention(storage: Storage, layer: Attention) -> FlashAttention:
-    query, key, value = (storage.program.tensors[name] for name in (layer.query, layer.key, layer.value))
-    output = storage.program.tensors[layer.output]
+def attention(storage: Storage, layer: Attention, target: Target) -> FlashAttention:
+    query, key, output = (storage.program.tensors[name] for name in (layer.query, layer.key, layer.output))
     (sequences, queries, _), keys = query.shape, key.shape[1]
-    depth, value_depth = query.features // layer.heads, value.features // layer.heads
+    depth, value_depth = query.features // layer.heads, output.features // layer.heads
     lanes = max(next_power_of_2(depth), _NARROWEST)
     columns = max(
         next_power_of_2(value_depth + fixed(storage.width(layer.output)) - output.features), _NARROWEST
@@ -95,6 +98,9 @@ def attention(storage: Storage, layer: Attention) -> FlashAttention:
     step = max(min(64, _STEP_BYTES // (max(lanes, columns) * query.dtype.itemsize)), _NARROWEST)
     key_count = storage.size(keys)
     packing = storage.index_for(layer.key)
+    suits_wgmma = query.dtype.itemsize == 2 and {lanes, columns} <= {64, 128}
+    if target.name == "sm_90" and suits_wgmma and usual(keys) >= 2 * LONG_STEP and not packing:
+        step = LONG_STEP
     left = key_count % step if isinstance(key_count, int) and not packing else step
     last_keys = max(next_power_of_2(left), _NARROWEST) if 0 < left <= step // 2 else 0
     x = Heads(
@@ -102,6 +108,7 @@ def attention(storage: Storage, layer: Attention) -> FlashAttention:
         key=storage.rows(layer.key),
         value=storage.rows(layer.value),
         heads=layer.heads,
+        group=layer.group,
         queries=storage.size(queries),
         keys=key_count,
         depth=depth,
@@ -113,7 +120,8 @@ def attention(storage: Storage, layer: Attention) -> FlashAttention:
         packing=packing,
     )
     scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))
-    kind = "causal " * layer.causal + "masked " * (scores.mask is not None) + "attention" + " tf32" * x.tf32
+    kind = "causal " * layer.causal + "masked " * (scores.mask is not None)
+    kind += "bit-masked " * (scores.bits is not None) + "attention" + " tf32" * x.tf32
     return FlashAttention(
         kernel="attention.attention",
         storage=storage,
@@ -134,17 +142,15 @@ def _scores(storage: Storage, layer: Attention, shape: Dims) -> Scores:
     mask = constant(0) if layer.mask is None and layer.scale <= 0 else layer.mask
     scale = Number(float(layer.scale))
     if mask is None:
-        return Scores(scale, None, False, False, layer.causal, layer.guarded)
-    by_head, by_query = (_varies(storage, mask, axis) for axis in (1, 2))
+        bits = _bits(storage, layer) if isinstance(layer, BitMaskedAttention) else None
+        return Scores(scale, None, bits, False, False, layer.causal, layer.guarded)
+    by_head, by_query = (varies(storage.program, mask, axis) for axis in (1, 2))
     evaluated = shape[0], shape[1] if by_head else 1, shape[2] if by_query else 1, shape[3]
     formula = epilogue.formula(storage, mask, evaluated)
-    return Scores(scale, formula, by_head, by_query, layer.causal, layer.guarded)
+    return Scores(scale, formula, None, by_head, by_query, layer.causal, layer.guarded)
 
 
-def _varies(storage: Storage, mask: Expression, axis: int) -> bool:
-    shapes = (
-        storage.program.tensors[leaf.tensor].shape if isinstance(leaf, Load) else leaf.value.shape
-        for leaf in walk(mask)
-        if isinstance(leaf, Load | Constant)
-    )
-    return any(len(shape) > 1 and shape[axis] != 1 for shape in shapes)
+def _bits(storage: Storage, layer: BitMaskedAttention) -> Bits:
+    sequences, queries, _ = storage.program.tensors[layer.bits].shape
+    pointer, pitch, _ = storage.rows(layer.bits)
+    return Bits(pointer, pitch, storage.size(queries), Number(layer.fill), by_sequence=sequences != 1)

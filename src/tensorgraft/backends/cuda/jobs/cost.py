@@ -33,6 +33,9 @@ THREE_BLOCKS, FOUR_BLOCKS = 168, 128  # registers per thread that let so many 4-
 TMA_GEMM_LAUNCH = 2500
 TMA_GEMM_BYTES_A_CYCLE = 3300
 WARP_SPECIALISED_LAUNCH = 4000
+TMA_ATTENTION_TILE = 1500
+TMA_ATTENTION_MACS_A_CYCLE = 1400
+SCORES_A_CYCLE = 8.5
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,18 @@ def tma_gemm(tactic: Tactic, steps: int, side: bool, tiles: int, traffic: int, t
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
     cycles = _slowest(-(-tiles // target.sm_count) * _slowest(multiply, finish), memory)
     return (TMA_GEMM_LAUNCH + finish + cycles) / CYCLES_A_MICROSECOND
+
+
+def tma_attention(
+    tactic: Tactic, steps: int, depth: int, masked: bool, tiles: int, traffic: int, target: Target
+) -> float:
+    """Microseconds for FlashAttention-3, whose steps are bound by their wgmma or by their softmax."""
+    scores = tactic.rows * tactic.depth
+    multiply = scores * (depth + tactic.columns) / TMA_ATTENTION_MACS_A_CYCLE
+    step = max(multiply, scores * (2 if masked else 1) / SCORES_A_CYCLE)
+    memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
+    cycles = _slowest(-(-tiles // target.sm_count) * (TMA_ATTENTION_TILE + steps * step), memory)
+    return (TMA_GEMM_LAUNCH + cycles) / CYCLES_A_MICROSECOND
 
 
 def warp_specialised_tile(*, groups: int, steps: int, products: int, loaded: int, finished: int) -> int:

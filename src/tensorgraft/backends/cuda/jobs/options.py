@@ -3,8 +3,10 @@
 from itertools import takewhile
 from typing import assert_never
 
+from tensorgraft.backends.cuda.bit_masks import BitMask
 from tensorgraft.backends.cuda.jobs import (
     attention,
+    bit_masks,
     chains,
     convolutions,
     custom,
@@ -20,6 +22,7 @@ from tensorgraft.backends.cuda.jobs import (
     selection,
     strips,
     sums,
+    tma_attention,
     tma_gemm,
     warp_specialised,
     windows,
@@ -72,7 +75,7 @@ _OPAQUE = {
     "EfficientNMS_TRT": selection.efficient_nms,
 }
 # Each takes a job, and yields alternatives for the same layers that use one architecture's features.
-_SPECIALISED = tma_gemm.tma_gemm, warp_specialised.warp_specialised
+_SPECIALISED = tma_attention.tma_attention, tma_gemm.tma_gemm, warp_specialised.warp_specialised
 
 
 def options(storage: Storage, target: Target) -> list[list[Job]]:
@@ -80,7 +83,7 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
     steps = {job.layers[0]: job for each in storage.moments for job in moments.moments(storage, each)}
     covered = {layer for each in storage.moments for layer in each.layers}
     singles = [
-        steps.get(layer) or _single(storage, layer)
+        steps.get(layer) or _single(storage, layer, target)
         for layer in storage.program.layers
         if layer in steps or not (layer in covered or layer.output in storage.aliases.free)
     ]
@@ -112,7 +115,9 @@ def _opaque(storage: Storage, layer: Opaque) -> Job:
     return _OPAQUE[layer.node.op_type](storage, layer)
 
 
-def _single(storage: Storage, layer: Layer) -> Job:
+def _single(storage: Storage, layer: Layer, target: Target) -> Job:
+    if isinstance(layer, BitMask):
+        return bit_masks.bit_mask(storage, layer)
     if isinstance(layer, FindSpans | IndexTokens):
         return packing.indexing(storage, layer)
     match known := kind_of(layer):
@@ -129,7 +134,7 @@ def _single(storage: Storage, layer: Layer) -> Job:
         case MatMul():
             return matmul.matmul(storage, known)
         case Attention():
-            return attention.attention(storage, known)
+            return attention.attention(storage, known, target)
         case Recurrent():
             return recurrent.recurrence(storage, known)
         case Normalise():

@@ -11,7 +11,7 @@ from tensorgraft.backends.cuda.arguments import (
     Rows,
     Supplied,
     Tactic,
-    TmaMatrix,
+    TmaTensor,
     tma_matrix,
 )
 from tensorgraft.backends.cuda.jobs import cost
@@ -79,7 +79,7 @@ def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
     fixed_bytes += (2 * len(out.epilogue.vectors) + 1) * columns * 4 + 256  # and the barriers
     stages = min((target.shared_bytes - fixed_bytes) // ((rows + columns) * _STEP_BYTES), _MOST_STAGES)
     whole_tiles = stages // steps * steps
-    matrix = TmaMatrix(weights.pointer, weights.channels, weights.pitch, weights.pitch, (columns, depth))
+    matrix = TmaTensor(weights.pointer, (weights.channels, weights.pitch), (weights.pitch,), (columns, depth))
     operands = GemmOperands(tma_matrix(x, height, (rows, depth)), matrix, steps, sides)
     side = out.side and out.side._replace(pointer=tma_matrix(out.side, height, half))
     yield PersistentGemm(

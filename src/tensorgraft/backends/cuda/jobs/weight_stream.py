@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tensorgraft import byte_planes
 from tensorgraft.backends.aliases import round_up
-from tensorgraft.backends.cuda.arguments import Filter, Output, Packed, TmaMatrix, WeightStream
+from tensorgraft.backends.cuda.arguments import Filter, Output, Packed, TmaTensor, WeightStream
 
 EDGE = 64  # of a fragment of activations, and of a block of weights
 BLOCK_BYTES = EDGE * EDGE
@@ -53,7 +53,7 @@ class StreamPacker:
         # That is the layout wanted in shared memory. TMA swizzles as it copies, so undo that beforehand.
         rows = _swizzled(np.concatenate([vectors.view(np.int8), weights], axis=None), _ROW_BYTES)
         tile = BLOCK_BYTES // _ROW_BYTES, _ROW_BYTES
-        matrix = TmaMatrix(Packed(rows, order=_block_order()), len(rows), _ROW_BYTES, _ROW_BYTES, tile)
+        matrix = TmaTensor(Packed(rows, order=_block_order()), (len(rows), _ROW_BYTES), (_ROW_BYTES,), tile)
         return WeightStream(matrix, count // _VECTORS_A_BLOCK, *steps.shape[:2])
 
 

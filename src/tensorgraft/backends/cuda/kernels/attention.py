@@ -6,10 +6,16 @@ import triton.language as tl
 from tensorgraft.backends.cuda.arguments import Heads, Output, Rows, Run, Scores, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import INTERPRETING, fma, multiply_add
 from tensorgraft.backends.cuda.kernels.packing import span_of
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, load_vectors, write
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-NEVER = tl.constexpr(float("-inf"))
+from tensorgraft.backends.cuda.kernels.softmax import (
+    NEVER,
+    averaged,
+    hide,
+    key_range,
+    load_mask,
+    softmax_step,
+    within_head,
+)
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, load_vectors, write
 
 
 @triton.jit
@@ -41,8 +47,8 @@ def load_keys(
     _, head, _, span = place
     key = first + tl.arange(0, count)[:, None]
     row, exists = span[0] + key, (key < key_count(x, span)) if ragged else True
-    keys = load_head(x.key, row, exists, head, x.depth, x.lanes)
-    return keys, load_head(x.value, row, exists, head, x.value_depth, tactic.columns)
+    keys = load_head(x.key, row, exists, head // x.group, x.depth, x.lanes)
+    return keys, load_head(x.value, row, exists, head // x.group, x.value_depth, tactic.columns)
 
 
 @triton.jit
@@ -57,32 +63,18 @@ def attend(
     count: tl.constexpr = keys.shape[0]
     score = multiply_add(queries, tl.trans(keys), tl.zeros((tactic.rows, count), tl.float32), x.tf32)
 
-    key = first + tl.arange(0, count)[None, :]
-    exists = key < key_count(x, span) if ragged else key >= 0
+    offset = tl.arange(0, count)[None, :]
+    exists = offset < key_count(x, span) - first if ragged else offset >= 0
     if x.packing is not None:
-        key += span[1]  # masks go by a token's position in the padded sequence
+        first += span[1]  # masks go by a token's position in the padded sequence
     if scores.mask is not None:
-        line = tl.zeros((1, 1), tl.int32) + (sequence * x.heads + head if scores.by_head else sequence)
-        if scores.by_query:
-            line = line * x.queries + tl.minimum(query, x.queries - 1)
-        vectors = [tl.load(vector + key) for vector in scores.mask.vectors]
-        mask = evaluate(scores.mask, 0.0, 0.0, vectors, line, key, exists)
-        score = fma(score, scores.scale, tl.where(exists, mask, NEVER) if ragged else mask)
-    elif ragged:
-        score = tl.where(exists, score, NEVER)
-    if scores.causal:
-        score = tl.where(key <= query, score, NEVER)
-
-    new_highest = tl.maximum(highest, tl.max(score, 1))
-    if scores.mask is None:
-        factor = scores.scale * LOG2_E
-        weights = tl.exp2(fma(score, factor, (new_highest * -factor)[:, None]))
-        fade = tl.exp2((highest - new_highest) * factor)
-    else:  # a huge mask would overflow if it were scaled before the subtraction
-        base = tl.where(new_highest == NEVER, 0.0, new_highest)
-        weights, fade = tl.exp2((score - base[:, None]) * LOG2_E), tl.exp2((highest - base) * LOG2_E)
-    total = multiply_add(weights.to(values.dtype), values, total * fade[:, None], x.tf32)
-    return new_highest, fma(weight, fade, tl.sum(weights, 1)), total
+        score = fma(
+            score, scores.scale, load_mask(x, scores, (sequence, head, query), first + offset, exists)
+        )
+    if ragged or scores.causal or scores.bits is not None:
+        score = hide(scores, score, (sequence, head, query), first, offset, exists)
+    highest, weight, weights, fade = softmax_step(scores, score, highest, weight)
+    return highest, weight, multiply_add(weights.to(values.dtype), values, total * fade[:, None], x.tf32)
 
 
 @triton.jit
@@ -117,8 +109,8 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
     # Blocks are short-lived, so keys and values are prefetched into L2 before the first load stalls.
     if not INTERPRETING:
         early = span[0] + tl.minimum(tl.arange(0, 32 * tactic.warps), key_count(x, span) - 1)
-        prefetch(x.key.pointer + (early * x.key.pitch + head * x.depth))
-        prefetch(x.value.pointer + (early * x.value.pitch + head * x.value_depth))
+        prefetch(x.key.pointer + (early * x.key.pitch + head // x.group * x.depth))
+        prefetch(x.value.pointer + (early * x.value.pitch + head // x.group * x.value_depth))
     queries = load_head(x.query, row, exists, head, x.depth, x.lanes)
     end = key_count(x, span)
     if x.last_keys > 0:
@@ -127,18 +119,16 @@ def attention(x: Heads, scores: Scores, out: Output, sequences: tl.tensor, tacti
 
     highest = tl.full((tactic.rows,), NEVER, tl.float32)
     state = highest, tl.zeros_like(highest), tl.zeros((tactic.rows, tactic.columns), tl.float32)
-    seen = tl.minimum(end, first_query + tactic.rows) if scores.causal else end
-    for first in range(0, x.keys if INTERPRETING else seen, tactic.depth):
-        if (first < seen) if INTERPRETING else True:  # Triton 3.6's interpreter takes no computed bound
+    start, _, seen = key_range(scores, sequence, first_query, key_count(x, span), tactic)
+    stop = tl.minimum(seen, end) if scores.causal or scores.bits is not None else end
+    for first in range(0 if INTERPRETING else start, x.keys if INTERPRETING else stop, tactic.depth):
+        # Triton 3.6's interpreter takes no computed bound.
+        if (first >= start and first < stop) if INTERPRETING else True:
             loaded = load_keys(x, place, first, tactic.depth, x.ragged, tactic)
             state = attend(x, scores, state, queries, place, first, loaded, x.ragged, tactic)
     if x.last_keys > 0:
         state = attend(x, scores, state, queries, place, end, last, True, tactic)
 
     _, weight, total = state
-    result = total * (1 / weight)[:, None]
-    if scores.guarded:
-        result = tl.where(weight[:, None] == 0, 0.0, result)  # NaN in the scores has to show
-    if x.value_depth != tactic.columns:  # the last head also clears the row's padding
-        exists = exists & (lane < tl.where(head == x.heads - 1, tactic.columns, x.value_depth))[None, :]
-    write(out, result, vectors, row, channel[None, :], exists, tactic)
+    exists = within_head(x, head, lane[None, :], exists, tactic)
+    write(out, averaged(scores, total, weight), vectors, row, channel[None, :], exists, tactic)

@@ -15,11 +15,14 @@ def barriers(count: gl.constexpr, arrivals: gl.constexpr = 1) -> gl.shared_memor
     return made
 
 
+@gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
 @gluon.jit
 def buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(
-        tiles.dtype, [count, tiles.block_shape[0], tiles.block_shape[1]], tiles.layout
-    )
+    return gl.allocate_shared_memory(tiles.dtype, _stacked(count, tiles.block_shape), tiles.layout)
 
 
 @gluon.jit
