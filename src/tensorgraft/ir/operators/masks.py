@@ -175,6 +175,8 @@ def _folded(node: Expression, operands: list[Expression]) -> Expression:
     match node.operator, operands:
         case "Where", [Constant(condition), yes, no] if not condition.ndim:
             return yes if condition else no
+        case "Div", [x, Constant(divisor)] if not divisor.ndim and 1 <= abs(divisor) < HUGE:
+            return Apply("Mul", (x, constant(1 / divisor)))  # an exact division is slow, once for each score
         case "Add", [Constant(zero), x] | [x, Constant(zero)] if not zero.any():
             return x
         case "Where", [Apply("Min", (Constant(flag), x) | (x, Constant(flag))), yes, no] if not flag.ndim:

@@ -84,7 +84,8 @@ class FlashAttention(Job):
         block = cost.in_turn(
             [step] * -(-evaluate(value_of(x.keys), at) // self.step), registers, shared_bytes
         )
-        return self.microseconds(block, tactic, at, target)
+        slowdown = cost.MASK_TILE_FACTOR if self.arguments.scores.by_query else 1
+        return slowdown * self.microseconds(block, tactic, at, target)
 
 
 def attention(storage: Storage, layer: Attention, target: Target) -> FlashAttention:
@@ -98,8 +99,11 @@ def attention(storage: Storage, layer: Attention, target: Target) -> FlashAttent
     step = max(min(64, _STEP_BYTES // (max(lanes, columns) * query.dtype.itemsize)), _NARROWEST)
     key_count = storage.size(keys)
     packing = storage.index_for(layer.key)
+    scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))
     suits_wgmma = query.dtype.itemsize == 2 and {lanes, columns} <= {64, 128}
-    if target.name == "sm_90" and suits_wgmma and usual(keys) >= 2 * LONG_STEP and not packing:
+    # The portable kernel wins on few keys, unless it has to pass tiles of a mask through shared memory.
+    many = usual(keys) > LONG_STEP if scores.by_query else usual(keys) >= 2 * LONG_STEP
+    if target.name == "sm_90" and suits_wgmma and many and not packing:
         step = LONG_STEP
     left = key_count % step if isinstance(key_count, int) and not packing else step
     last_keys = max(next_power_of_2(left), _NARROWEST) if 0 < left <= step // 2 else 0
@@ -119,7 +123,6 @@ def attention(storage: Storage, layer: Attention, target: Target) -> FlashAttent
         tf32=storage.program.tf32 and query.dtype.itemsize == 4,
         packing=packing,
     )
-    scores = _scores(storage, layer, (sequences, layer.heads, queries, keys))
     kind = "causal " * layer.causal + "masked " * (scores.mask is not None)
     kind += "bit-masked " * (scores.bits is not None) + "attention" + " tf32" * x.tf32
     return FlashAttention(

@@ -33,6 +33,7 @@ THREE_BLOCKS, FOUR_BLOCKS = 168, 128  # registers per thread that let so many 4-
 TMA_GEMM_LAUNCH = 2500
 TMA_GEMM_BYTES_A_CYCLE = 3300
 WARP_SPECIALISED_LAUNCH = 4000
+MASK_TILE_FACTOR = 2.5  # for portable attention whose mask has a value for each score
 TMA_ATTENTION_TILE = 1500
 TMA_ATTENTION_MACS_A_CYCLE = 1400
 SCORES_A_CYCLE = 8.5
