@@ -5,7 +5,8 @@ import pytest
 
 import tensorgraft as tg
 from tensorgraft.compiler.checking.tasks.classes import softmax
-from tensorgraft.compiler.checking.tasks.embeddings import neighbours_lost
+from tensorgraft.compiler.checking.tasks.embeddings import Embeddings, neighbours_lost
+from tensorgraft.compiler.checking.tasks.task import Answer
 from tests import models, networks
 from tests.compiler.checking.outputs import failures, noise, scores, sigmoid
 
@@ -51,6 +52,17 @@ def test_embeddings_that_keep_their_cosine_but_not_their_neighbours_fail():
     expected, actual = unit(common + own), unit(common + own + 0.4 * noise(64, 64, seed=2))
     assert (expected * actual).sum(1).min() > 0.998
     assert failures(expected, actual, ["LpNormalization"]) == "nearest neighbours lost"
+
+
+def test_repair_weighs_an_embeddings_error_by_what_it_does_to_neighbours():
+    used = np.arange(64) < 16
+    exact = unit(noise(200, 64) * used)
+    along, across = (unit(exact + 0.1 * unit(noise(200, 64, seed=1) * mask)) for mask in (used, ~used))
+    nearest = [(v @ v.T - 2 * np.eye(200)).argmax(1) for v in (exact, along, across)]
+    assert (nearest[1] != nearest[0]).sum() > 3 * (nearest[2] != nearest[0]).sum()
+    wanted, *found = ([Answer({"y": vectors}, 200)] for vectors in (exact, along, across))
+    harmful, harmless = (Embeddings("y", wanted).noise(wanted, each) for each in found)
+    assert harmful > 3 * harmless
 
 
 @pytest.mark.parametrize("error", [0.02, 0.08])

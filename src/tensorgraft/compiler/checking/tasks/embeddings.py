@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _NEAREST = 4  # of each vector, whose spacing stands for that of its nearest two
 class Embeddings(OfOneOutput):
     """A vector for each sample, or for each token. Tokens are pooled by their mean, as for retrieval."""
 
-    varied: bool = True  # whether the samples differ as real ones do, so that neighbours mean something
+    # The float model's answers on real data. Among those for an example or noise, neighbours mean nothing.
+    corpus: Answers = field(default=(), compare=False)
 
     def measures(self, expected: Answers, actual: Answers) -> Iterator[Measure]:
         yield Measure("relative error", self._error(expected, actual), _DIRECTION)
@@ -30,11 +32,24 @@ class Embeddings(OfOneOutput):
             yield Measure("nearest neighbours lost", lost, _NEIGHBOURS, _SMOOTHING * samples)
 
     def noise(self, expected: Answers, actual: Answers) -> float:
-        if self.varied:
-            wanted, found = self._pooled(expected), self._pooled(actual)
-            if len(wanted) > 1 and (spread := wanted.var(0).sum()):
-                return ratio((found - wanted).var(0).sum(), spread) + self._error(expected, actual) ** 2 / 4
-        return self._error(expected, actual) ** 2
+        """Only an error along the directions in which the vectors differ can change their neighbours.
+
+        An early layer's error lies along them, as a change of input would, and a late one's mostly does not.
+        """
+        wanted, found, spread = self._pooled(expected), self._pooled(actual), self._spread
+        if len(wanted) < 2 or spread.shape[1] != wanted.shape[1] or not (variance := np.square(spread).sum()):
+            return self._error(expected, actual) ** 2
+        along = (found - wanted) @ spread.T
+        # A vector has only one neighbour to lose, so a few large errors count for less than their squares.
+        typical = np.linalg.norm(along - along.mean(0), axis=1).mean()
+        return float(wanted.shape[1] * (typical / variance) ** 2) + self._error(expected, actual) ** 2 / 4
+
+    @cached_property
+    def _spread(self) -> Reals:
+        """A factor of the corpus's covariance."""
+        vectors = self._pooled(self.corpus) if self.corpus else np.zeros((1, 1))
+        vectors = vectors[np.isfinite(vectors).all(1)][:_MOST_VECTORS]
+        return (vectors - vectors.mean(0)) / math.sqrt(len(vectors)) if len(vectors) else vectors
 
     def _error(self, expected: Answers, actual: Answers) -> float:
         return Errors(self.arrays(expected), self.arrays(actual)).whole()
@@ -43,7 +58,7 @@ class Embeddings(OfOneOutput):
         wanted, found = self._pooled(expected), self._pooled(actual)
         _, distinct = np.unique(wanted.round(6), axis=0, return_index=True)
         distinct = distinct[np.isfinite(wanted[distinct]).all(1)][:_MOST_VECTORS]
-        if not self.varied or len(distinct) < _FEWEST_VECTORS:
+        if not self.corpus or len(distinct) < _FEWEST_VECTORS:
             return None
         return neighbours_lost(wanted[distinct], found[distinct])
 

@@ -119,7 +119,7 @@ class _Recognition:
         if self._metric == "top1":
             return classes.assume(name, arrays)
         if self._metric == "embedding" and arrays[0].ndim > 1:
-            return Embeddings(name, self._varied)
+            return Embeddings(name, self._expected if self._varied else ())
         if self._metric == "segmentation" and arrays[0].ndim > 2:
             unit, scores = _in_unit_range(arrays), classes.assume(name, arrays)
             single = arrays[0].ndim == 3 or 1 in (arrays[0].shape[1], arrays[0].shape[-1])
@@ -134,7 +134,7 @@ class _Recognition:
             if head == "Sigmoid" and _are_masks(arrays):
                 return Masks(name)
             if lineage.is_embedding(self._outputs[name]) and arrays[0].ndim > 1:
-                return Embeddings(name, self._varied)
+                return Embeddings(name, self._expected if self._varied else ())
             if head == "Tanh" and self._is_wide(name) and self._pools_embedding(name):
                 return HiddenState(name)
             if look_like_pictures(arrays):
