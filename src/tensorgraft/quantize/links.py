@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import Apply, Load, Result, walk
-from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Pool, Resample
+from tensorgraft.ir.layer import Concat, Conv, Copy, Layer, Normalise, Pool, Resample
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import INT8
 from tensorgraft.shapes.dim import is_free
@@ -42,6 +42,15 @@ def picked_channels(program: Program, layer: Layer) -> NDArray[np.int32] | None:
         case Resample(axes=(*_, Taps() as last), fills=False) if passes_values(layer):
             return last.index[:, 0]
     return None
+
+
+def normalised_tensors(program: Program) -> set[str]:
+    """The results of normalisations, and the tensors that their values are passed on to."""
+    names: set[str] = set()
+    for layer in program.layers:
+        if isinstance(layer, Normalise) or (passes_values(layer) and names.issuperset(layer.reads)):
+            names.add(layer.output)
+    return names
 
 
 def sharing_memory(program: Program) -> list[Group]:

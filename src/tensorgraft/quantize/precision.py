@@ -42,7 +42,7 @@ from tensorgraft.ir.tensor import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, INT8, Tens
 from tensorgraft.ir.terms import coordinates_read
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
-from tensorgraft.quantize.links import passes_values, sharing_memory
+from tensorgraft.quantize.links import normalised_tensors, passes_values, sharing_memory
 from tensorgraft.quantize.scheme import Scheme
 
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
@@ -101,7 +101,7 @@ def assign_types(
     Unless an override says otherwise, the `spared` layers are not in 8 bits, and those `in_float8` are fp8.
     """
     computing = _layer_types(program, precisions, scheme, scales, spared, in_float8)
-    multiplied, normalised = _leading_to_products(program), _normalised(program)
+    multiplied, normalised = _leading_to_products(program), normalised_tensors(program)
     beside_product = multiplied | _convolved(program) | _added_to_products(program, normalised)
     beside_product |= _relative_biases(program)
     spare = DTYPES[scheme.float_precision]
@@ -281,15 +281,6 @@ def _passed_on_to(program: Program, names: set[str]) -> set[str]:
     for layer in reversed(program.layers):
         if passes_values(layer) and layer.output in names:
             names.update(layer.reads)
-    return names
-
-
-def _normalised(program: Program) -> set[str]:
-    """The results of normalisations, and the tensors that their values are passed on to."""
-    names: set[str] = set()
-    for layer in program.layers:
-        if isinstance(layer, Normalise) or (passes_values(layer) and names.issuperset(layer.reads)):
-            names.add(layer.output)
     return names
 
 

@@ -68,3 +68,16 @@ def test_a_channel_that_no_weight_reads_does_not_coarsen_the_others():
     values[:, 3] = 0
     extent = expected(Statistics.measure(values, 1), np.array([1, 1, 1, 1e-30]))
     assert extent.high.max() < 1000 * values.max()
+
+
+def test_a_neuron_that_calibration_left_silent_has_room_to_fire_as_the_others_do():
+    seen, gain = sparse(0), np.ones(256)
+    seen[..., 0], gain[0] = -0.1, 10
+    found = expected(Statistics.measure(seen, 2), gain, alike=True)
+    assert found.high[0] > np.median(seen.max(axis=(0, 1)))
+
+
+def test_channels_that_prove_unalike_keep_their_own_reach():
+    sizes = np.geomspace(1, 100, 256)
+    statistics = Statistics.measure(sparse(0) * sizes, 2)
+    np.testing.assert_array_equal(*(expected(statistics, 1 / sizes, alike=x).high for x in (False, True)))

@@ -5,17 +5,18 @@ best; tensors that are added to each other take a common one, which lets a backe
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.ir.layer import Pointwise
+from tensorgraft.ir.layer import Conv, Pointwise
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Encoding
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.links import Bundle, Group, bundles, convolving, families
+from tensorgraft.quantize.links import Bundle, Group, bundles, convolving, families, normalised_tensors
+from tensorgraft.quantize.noise import on_tokens
 from tensorgraft.quantize.scaling import extents
 from tensorgraft.quantize.scaling.balance import Readers
 from tensorgraft.quantize.scaling.exposure import Exposure, exposures
@@ -35,7 +36,8 @@ def choose_encodings(
 ) -> dict[str, Encoding]:
     """An encoding for each int8 tensor."""
     exposure = exposures(program)
-    choices = [_Choice(program, bundle, calibration, scheme, method, exposure) for bundle in bundles(program)]
+    alike = {name for name in _with_alike_channels(program) if exposure[name] == "bounded"}
+    choices = [_Choice(program, b, calibration, scheme, method, exposure, alike) for b in bundles(program)]
     members = {group: _Member(group, choice) for choice in choices for group in choice.places}
     _match_activations(program, list(members.values()))
     for family in families(program):
@@ -43,6 +45,13 @@ def choose_encodings(
     for family in families(program):
         _share_profiles([members[group] for group in family])
     return {name: encoding for choice in choices for name, encoding in choice.encodings().items()}
+
+
+def _with_alike_channels(program: Program) -> set[str]:
+    """What products over tokens read, unless a normalisation gave each channel its own gain and offset."""
+    normalised = {program.tensors[name].origin for name in normalised_tensors(program)}
+    read = (x.input for x in program.layers if isinstance(x, Conv) and on_tokens(program, x))
+    return {name for name in read if program.tensors[name].origin not in normalised}
 
 
 class _Choice:
@@ -56,6 +65,7 @@ class _Choice:
         scheme: Scheme,
         method: Method,
         exposure: Mapping[str, Exposure],
+        alike: Set[str],
     ) -> None:
         self.places, self._scheme, self._method = bundle.places, scheme, method
         convs = [(conv, at) for group, at in self.places.items() for conv in convolving(program, *group)]
@@ -70,7 +80,9 @@ class _Choice:
             statistics, at = functools.reduce(Statistics.merge, recorded), self.places[group]
             kinds = {exposure[name] for name in group} if method == "auto" else {"bounded"}
             pixels = statistics.count / max(1, calibration.samples) if kinds == {"averaged"} else 0
-            extent = extents.expected(statistics, self.readers.gain[at], averaged_over=pixels)
+            extent = extents.expected(
+                statistics, self.readers.gain[at], averaged_over=pixels, alike=not alike.isdisjoint(group)
+            )
             if "exposed" in kinds:
                 extent = extents.with_tails(extent, statistics, calibration.samples)
             self.extent.low[at], self.extent.high[at] = extent.low, extent.high

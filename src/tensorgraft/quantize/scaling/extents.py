@@ -17,6 +17,8 @@ _FACTORS = (1, 1.1, 1.25, 1.5, 2)
 _MARGINS = (0, *np.geomspace(1 / 16, 4, 13))
 _CAUTIOUS = 1.25, 0.5  # for samples that cannot test each other
 _MOSTLY = 0.75
+_COMMON_FACTOR, _COMMON_QUANTILE = 1.25, 0.95
+_COMMON_COST = 2  # how many times the error on calibration's own samples may grow for a common reach
 _CLIPPING_WEIGHT = 1.5  # against rounding, whose errors cancel over pixels and tokens
 _MOST_UNIT = 64  # times the largest value of any channel
 _FEW_VALUES = 1024  # a channel
@@ -37,13 +39,16 @@ class Extent:
         return Extent(np.maximum(self.low, -limit), np.minimum(self.high, limit))
 
 
-def expected(statistics: Statistics, gain: Reals, *, averaged_over: float = 0) -> Extent:
+def expected(statistics: Statistics, gain: Reals, *, averaged_over: float = 0, alike: bool = False) -> Extent:
     """The extent to expect of new data, given how strongly the readers weigh each channel.
 
     Late in a network a channel answers to a few kinds of input, which calibration may have lacked. So all
     extremes are widened by one rule: that with the least error from rounding and clipping, when each sample
     in turn is taken for new data. Where each sample's values are `averaged_over` many pixels before
     any output, the rarest of them are given up first.
+
+    The channels of a transformer may be `alike`: a neuron that calibration left silent fires as strongly as
+    the others do once its word comes. Each then gets a common reach at least, unless the samples refute that.
     """
     limit = _worthwhile(statistics, averaged_over) if averaged_over else np.inf
     below, above = sides = [_Side(statistics, sign, gain, limit) for sign in (-1, 1)]
@@ -56,7 +61,10 @@ def expected(statistics: Statistics, gain: Reals, *, averaged_over: float = 0) -
 
     repeated = np.concatenate([side.repeated for side in sides])
     untested = not statistics.count or repeated.sum() > _MOSTLY * len(repeated)
-    rule = _CAUTIOUS if untested else _best_rule(functools.cache(error))
+    rule: tuple[float, ...] = _CAUTIOUS if untested else _best_rule(functools.cache(error))
+    common = _COMMON_FACTOR, 0, 1
+    if alike and not untested and error(*common) < _COMMON_COST * error(*rule):
+        rule = common
     return Extent(-below.widened(*rule), above.widened(*rule))
 
 
@@ -91,6 +99,7 @@ class _Side:
         self._least = silent * np.minimum(
             self._unit, np.median(self._kept[~silent]) if not silent.all() else 0
         )
+        self._common = np.quantile(self._kept, _COMMON_QUANTILE)
         capped = statistics.count >= _FEW_VALUES and (np.ndim(limit) or statistics.is_capped(sign))
         self._ceiling = self._kept.max() if capped else np.inf
         free = (self._largest > 0) & (self._largest < self._largest.max())
@@ -101,21 +110,21 @@ class _Side:
         values = np.minimum(self._centres, self._largest[:, None])
         self._moments = np.cumsum([counts, counts * values, counts * values * values], axis=2)
 
-    def widened(self, factor: float, margin: float) -> Reals:
-        return self._reach(self._kept, factor, margin)
+    def widened(self, *rule: float) -> Reals:
+        return self._reach(self._kept, *rule)
 
-    def clipped(self, factor: float, margin: float) -> Reals:
+    def clipped(self, *rule: float) -> Reals:
         """Each channel's squared error from clipping the sample that set its extreme, had that been new."""
-        reach = self._reach(self._next_kept, factor, margin)
+        reach = self._reach(self._next_kept, *rule)
         bins = np.searchsorted(-self._centres, -reach)
         count, total, squares = self._moments[:, np.arange(len(bins)), bins - 1]
         return np.where(
             (bins > 0) & (reach < self._largest), squares - 2 * reach * total + reach**2 * count, 0
         )
 
-    def _reach(self, extreme: Reals, factor: float, margin: float) -> Reals:
+    def _reach(self, extreme: Reals, factor: float, margin: float, common: float = 0) -> Reals:
         reach: Reals = np.maximum(factor * extreme + margin * self._unit, self._least)
-        return reach.clip(max=self._ceiling)
+        return np.minimum(np.maximum(reach, common * self._common), self._ceiling)
 
 
 def _worthwhile(statistics: Statistics, pixels: float) -> Reals:
