@@ -116,7 +116,8 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple
     expected = list(map(np.concatenate, zip(*(session.run(None, b) for b in task.evaluation), strict=True)))
     for device in args.devices:
         start = time.process_time()
-        label, actual, summary = answers(subject, task.evaluation, device, calibration=task.calibration)
+        options = {"calibration": task.calibration, "precision": args.precision}
+        label, actual, summary = answers(subject, task.evaluation, device, **options)
         shares = ", ".join(f"{kind} {share:.1%}" for kind, share in summary.mac_fraction.items())
         yield name, label, task.kept(expected, actual), shares, f"{time.process_time() - start:.0f} s"
 
@@ -126,6 +127,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("models", nargs="*", default=TASKS, help=", ".join(TASKS))
     parser.add_argument("--devices", nargs="+", default=["cpu", "cuda"])
+    parser.add_argument("--precision", default="auto", help="int8 for a processor on which it is no faster")
     parser.add_argument("--folder", type=Path, help="keeps the exported models")
     args = parser.parse_args()
 
