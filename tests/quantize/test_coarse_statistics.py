@@ -15,10 +15,11 @@ def columns(rows):
 def test_they_keep_the_extremes_the_tails_and_nearly_the_moments(rows):
     values = columns(rows)
     exact = Statistics.measure(values, 1, factor=True)
-    coarse = coarse_statistics.unpacked(coarse_statistics.packed(exact))
+    coarse = coarse_statistics.of(exact)
     assert coarse.is_sound() and coarse.count == rows
-    for name in ("low", "high", "next_low", "next_high", "mean"):
+    for name in ("low", "high", "next_low", "next_high"):
         np.testing.assert_array_equal(getattr(coarse, name), getattr(exact, name))
+    np.testing.assert_allclose(coarse.mean, values.mean(axis=0), rtol=2**-8, atol=1e-6)
     tails = np.cumsum(exact.histogram, axis=1) <= 16
     np.testing.assert_array_equal(coarse.signs[tails], exact.signs[tails])
     squares = coarse.histogram[:, :-1] @ coarse.centres[:-1] ** 2 / rows

@@ -60,6 +60,8 @@ def gather(
             f"{min(request.precisions.intersection(EIGHT_BITS))} needs calibration data, and none was given. "
             "Pass a hundred or so real samples as `calibration`, or use precision='fp16'."
         )
+    if isinstance(found.scales, Calibration):
+        found = replace(found, scales=found.scales.in_proportion_to(model))
     return replace(found, samples=(), source="the check was turned off") if request.check is False else found
 
 

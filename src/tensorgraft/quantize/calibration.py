@@ -11,7 +11,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ from tensorgraft.quantize.verdict import Verdict
 MAGIC = b"tensorgraft calibration"
 VERSION = 2
 _MOST_KEPT = 32  # batches
+_SMALL, _MOST_OF_WEIGHTS = 1 << 20, 1 / 8
+_CHANNEL_BYTES = 120  # about what a channel's exact statistics compress to
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +88,22 @@ class Calibration:
             self.model, self.samples + other.samples, statistics, made_from=made_from, kept=kept
         )
 
+    def coarse(self) -> "Calibration":
+        """With statistics that take a quarter of the space, and that `to_bytes` keeps exactly."""
+        statistics = {origin: coarse_statistics.of(each) for origin, each in self.statistics.items()}
+        return replace(self, statistics=statistics)
+
+    def in_proportion_to(self, model: ir.Model) -> "Calibration":
+        """Coarse if it is large beside the weights, as an engine's file holds both.
+
+        That is settled before any build, so that a rebuild has the scales that were checked.
+        """
+        weights = sum(
+            x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value is not None
+        )
+        size = sum(map(_packed_size, self.statistics.values()))
+        return self.coarse() if size > max(_SMALL, _MOST_OF_WEIGHTS * weights) else self
+
     def save(self, path: str | os.PathLike[str]) -> None:
         sources.require_apart(path, self.made_from)
         with files.replacing(path) as file:
@@ -95,12 +113,11 @@ class Calibration:
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
         return cls.from_bytes(files.read(path, limits.FILE), f"'{path}'")
 
-    def to_bytes(self, *, anonymous: bool = True, coarse: bool = False) -> bytes:
-        pack = coarse_statistics.packed if coarse else _packed
+    def to_bytes(self, *, anonymous: bool = True) -> bytes:
         arrays = {
             f"{field}/{origin.axis}/{origin.value}": array
             for origin, statistics in self.statistics.items()
-            for field, array in pack(statistics.anonymous() if anonymous else statistics).items()
+            for field, array in _packed(statistics.anonymous() if anonymous else statistics).items()
         }
         verdicts = {scheme: asdict(verdict) for scheme, verdict in self.verdicts.items()}
         header = json.dumps({"model": self.model, "samples": self.samples, "verdicts": verdicts}).encode()
@@ -151,12 +168,21 @@ class Calibration:
         )
 
 
+def _packed_size(statistics: Statistics) -> int:
+    products = 0 if statistics.products is None else statistics.products.nbytes
+    return _CHANNEL_BYTES * statistics.channels + products // (1 if statistics.is_sketched else 2)
+
+
 def _packed(statistics: Statistics) -> dict[str, NDArray[Any]]:
     """The large arrays in forms that compress well. Most tensors have no negative values."""
+    if isinstance(statistics, coarse_statistics.Coarse):
+        return statistics.packed
     arrays = dict(vars(statistics))
     histogram, signs, products = map(arrays.pop, ("histogram", "signs", "products"))
     arrays["counts"] = byte_planes.split(np.stack([histogram + signs, histogram - signs]) // 2)
-    if products is not None:
+    if statistics.is_sketched:
+        arrays["sketch"] = byte_planes.split(products)
+    elif products is not None:
         arrays["triangle"] = byte_planes.split(products[np.triu_indices(len(products))])
     return arrays
 
@@ -168,6 +194,8 @@ def _unpacked(arrays: dict[str, Any]) -> Statistics:
     if "counts" in arrays:
         positive, negative = byte_planes.join(arrays.pop("counts"), np.int64)
         arrays |= {"histogram": positive + negative, "signs": positive - negative}
+    if "sketch" in arrays:
+        arrays["products"] = byte_planes.join(arrays.pop("sketch"), np.float64)
     if "triangle" in arrays:
         values, size = byte_planes.join(arrays.pop("triangle"), np.float64), len(arrays["low"])
         if values.shape != (size * (size + 1) // 2,):

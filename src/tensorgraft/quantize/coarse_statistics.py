@@ -1,8 +1,9 @@
-"""Statistics in a quarter of the space, for the recipe of a lean engine file.
+"""Statistics in a quarter of the space, for engine files that are lean, or whose weights are few.
 
-Extremes and the tails of histograms stay exact. Their bulk keeps two bins an octave, and counts of four bits.
+Extremes and the tails of histograms stay exact. Their bulk keeps two bins an octave, with rough counts.
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,39 +15,60 @@ from tensorgraft.quantize.statistics import BINS, Reals, Statistics
 BULK = "bulk"  # the field that only this form has
 
 _EXTREMES = ("low", "high", "next_low", "next_high")
-_KNEE = 6  # counts up to about this are exact, and larger ones are within half its inverse
+_KNEE = 3  # counts up to about this are exact, and larger ones are within half its inverse
 _TAIL = 16  # the largest values of each channel and sign, which keep their own bins
 _MERGED = 4  # bins
 _STEPS = 256  # from no correlation to a perfect one
+_MEAN_BITS, _SKETCH_BITS = 7, 20  # of the fraction
 
 
-def packed(statistics: Statistics) -> dict[str, NDArray[Any]]:
+@dataclass(frozen=True, eq=False)
+class Coarse(Statistics):
+    """It keeps the arrays that it was unpacked from, as packing it again would round it again."""
+
+    packed: dict[str, NDArray[Any]] = field(kw_only=True)
+
+
+def of(statistics: Statistics) -> Coarse:
+    return statistics if isinstance(statistics, Coarse) else unpacked(_packed(statistics))
+
+
+def _packed(statistics: Statistics) -> dict[str, NDArray[Any]]:
     counts = np.stack([statistics.histogram + sign * statistics.signs for sign in (1, -1)]) // 2
     apart = np.where(_is_bulk(counts), 0, counts)
     bulk = _levels((counts - apart).reshape(2, statistics.channels, -1, _MERGED).sum(axis=-1))
     arrays = {
         "extremes": byte_planes.split(np.stack([getattr(statistics, name) for name in _EXTREMES])),
-        "mean": byte_planes.split(statistics.mean),
+        "mean": byte_planes.split(
+            statistics.mean if statistics.is_sketched else _rounded(statistics.mean, _MEAN_BITS)
+        ),
         "count": np.array([statistics.count]),
         "tails": byte_planes.split(apart.astype(np.int64)),
         BULK: _planes(np.diff(bulk, prepend=0)),
     }
-    if (covariance := statistics.covariance) is not None:
+    if statistics.products is not None and statistics.is_sketched:  # it is not centred, so its mean is exact
+        arrays["sketch"] = byte_planes.split(_rounded(statistics.products, _SKETCH_BITS))
+    elif (covariance := statistics.covariance) is not None:
         arrays |= _packed_covariance(covariance)
     return arrays
 
 
-def unpacked(arrays: dict[str, Any]) -> Statistics:
-    """Raises ValueError, LookupError or TypeError for arrays that `packed` did not make."""
+def unpacked(arrays: dict[str, Any]) -> Coarse:
+    """Raises ValueError, LookupError or TypeError for arrays that `of` did not make."""
     (count,), mean = arrays["count"].tolist(), byte_planes.join(arrays["mean"], np.float32).astype(np.float64)
     apart = byte_planes.join(arrays["tails"], np.int64)
     positive, negative = apart + _spread(np.cumsum(_numbers(arrays[BULK]), axis=-1), apart, count)
-    products = None
+    products = byte_planes.join(arrays["sketch"], np.float64) if "sketch" in arrays else None
     if "factor" in arrays:
         products = count * (_covariance(arrays["deviation"], arrays["factor"]) + np.outer(mean, mean))
     low, high, next_low, next_high = byte_planes.join(arrays["extremes"], np.float32)
     histogram, signs = positive + negative, positive - negative
-    return Statistics(low, high, next_low, next_high, count * mean, histogram, signs, products)
+    return Coarse(low, high, next_low, next_high, count * mean, histogram, signs, products, packed=arrays)
+
+
+def _rounded(values: NDArray[Any], bits: int) -> NDArray[Any]:
+    fraction, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(fraction * 2 ** (bits + 1)), exponent - bits - 1))
 
 
 def _is_bulk(counts: NDArray[np.int64]) -> NDArray[np.bool_]:

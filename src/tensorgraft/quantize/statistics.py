@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.quantize import sketches
+
 Reals = NDArray[np.float64]
 Floats = NDArray[np.float32]
 
@@ -21,6 +23,7 @@ _EXTREME_MASK = (1 << 18) - 1  # the bits of an extreme that are rounded away
 _FEW_VALUES = 16
 _PILE = 64  # values in the highest bin, which no thinning tail would put there
 _MOST_PAIRED = 256  # channels; wider tensors would cost much time and space for little
+_MOST_SKETCHED = 1024  # channels of a token; rounding the weights of more would take seconds a layer
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +38,8 @@ class Statistics:
     total: NDArray[np.float64]
     histogram: NDArray[np.int64]  # from the largest magnitude down; the last bin reaches 0
     signs: NDArray[np.int64]  # the histogram with each negative value counted as -1
-    products: Reals | None = None  # the sum of each channel times each other, if weights multiply them
+    # If weights multiply them, the sum of each channel times each other; or that times `sketches.probes`.
+    products: Reals | None = None
 
     @classmethod
     def measure(
@@ -53,6 +57,7 @@ class Statistics:
         `counted` has the shape of those axes, and is False where there is only padding.
         """
         rows, channels = math.prod(values.shape[:axis]), values.shape[axis]
+        tokens = values.ndim > 2 and axis == values.ndim - 1
         samples = math.gcd(samples or len(values), rows)
         values = np.ascontiguousarray(values, np.float32).reshape(samples, rows // samples, channels, -1)
         where = True if counted is None else counted.reshape(samples, -1, 1, 1)
@@ -71,7 +76,7 @@ class Statistics:
         if low.any():
             bins += (values < 0) * np.int32(channels * BINS)
         positive, negative = np.split(_counts(bins, 2 * channels), 2)
-        products = _products(values) if factor else None
+        products = _products(values, tokens=tokens) if factor else None
         return cls(*extremes, total, positive + negative, positive - negative, products)
 
     @property
@@ -111,9 +116,18 @@ class Statistics:
         return np.maximum(squares - self.mean.astype(np.float64) ** 2, squares / 16)
 
     @property
+    def is_sketched(self) -> bool:
+        return self.products is not None and self.products.shape != (self.channels, self.channels)
+
+    @property
     def covariance(self) -> Reals | None:
-        mean = self.total / max(self.count, 1)
-        return None if self.products is None else self.products / self.count - np.outer(mean, mean)
+        if self.products is None:
+            return None
+        mean = self.total / self.count
+        if not self.is_sketched:
+            return self.products / self.count - np.outer(mean, mean)
+        sketch = self.products / self.count - np.outer(mean, mean @ sketches.probes(self.channels))
+        return sketches.covariance(sketch, self.variance)
 
     def is_capped(self, sign: int) -> bool:
         """Whether values of this sign pile up at the tensor's extreme, as they do at a clamp."""
@@ -162,13 +176,14 @@ class Statistics:
             (self.total, np.float64, (rows,)),
             (self.histogram, np.int64, (rows, BINS)),
             (self.signs, np.int64, (rows, BINS)),
-            (self.products, np.float64, (rows, rows)),
+            (self.products, np.float64, (rows, sketches.WIDTH if _is_sketched(rows) else rows)),
         ]
         if not rows or any(a is not None and (a.dtype, a.shape) != (kind, shape) for a, kind, shape in forms):
             return False
         if not (0 <= self.histogram.min() <= self.histogram.max() < 2**55):
             return False
         most = 2 * self.count * self.largest  # of any sum, with room for rounding
+        most_product = most * self.largest * (rows if self.is_sketched else 1)
         return bool(
             math.isfinite(most)
             and (
@@ -177,19 +192,18 @@ class Statistics:
             and (self.histogram.sum(axis=1) == self.count).all()
             and (np.abs(self.total) <= most).all()
             and ((-self.histogram <= self.signs) & (self.signs <= self.histogram)).all()
-            and (
-                self.products is None or (self.count and (np.abs(self.products) <= most * self.largest).all())
-            )
+            and (self.products is None or (self.count and (np.abs(self.products) <= most_product).all()))
         )
 
     def anonymous(self) -> "Statistics":
         """These statistics, or only the whole tensor's extremes if each channel has seen few values.
 
         A few values say little about a channel, and its statistics would all but spell them out. So would
-        the products of channels, unless there are many more values than channels.
+        the products of channels, unless there are many more values than products for each.
         """
         if self.count >= _FEW_VALUES:
-            return self if self.count >= _FEW_VALUES * self.channels else replace(self, products=None)
+            enough = self.products is None or self.count >= _FEW_VALUES * self.products.shape[1]
+            return self if enough else replace(self, products=None)
         low, high = np.full_like(self.low, self.low.min()), np.full_like(self.high, self.high.max())
         nothing = np.zeros_like(self.histogram)
         return Statistics(low, high, low, high, np.zeros_like(self.total), nothing, nothing)
@@ -214,7 +228,14 @@ def _counts(bins: NDArray[np.int32], rows: int) -> NDArray[np.int64]:
     return np.bincount(bins.ravel(), minlength=rows * BINS).reshape(rows, BINS)
 
 
-def _products(values: NDArray[np.float32]) -> Reals | None:
+def _is_sketched(channels: int) -> bool:
+    return _MOST_PAIRED < channels <= _MOST_SKETCHED
+
+
+def _products(values: NDArray[np.float32], *, tokens: bool) -> Reals | None:
+    if tokens and _is_sketched(values.shape[1]):
+        rows = values[..., 0].astype(np.float64)
+        return rows.T @ (rows @ sketches.probes(values.shape[1]))
     if values.shape[1] > _MOST_PAIRED:
         return None
     rows = values.transpose(1, 0, 2).astype(np.float64, order="C").reshape(values.shape[1], -1)

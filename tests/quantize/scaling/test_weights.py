@@ -58,6 +58,19 @@ def test_errors_cancel_between_channels_that_vary_together(size):
     assert error(seen(rows)) < error(None) * 0.7
 
 
+def test_errors_cancel_between_the_many_channels_of_tokens():
+    random = np.random.default_rng(0)
+    weight, steps = np.float32(random.normal(size=(16, 1, 1, 300))), np.full(300, 0.1, np.float32)
+    tokens = random.normal(size=(40, 30, 8)) @ random.normal(size=(8, 300))
+
+    def error(statistics):
+        layer = round_weights(conv(weight), steps, statistics)
+        lost = layer.weight * layer.scale[:, None, None, None] / steps - weight
+        return np.linalg.norm(tokens @ lost[:, 0, 0].T)
+
+    assert error(Statistics.measure(tokens, 2, factor=True)) < error(None) * 0.6
+
+
 def test_errors_cancel_over_each_window():
     layer = round_weights(conv(), STEPS)
     errors = (real_weight(layer) - WEIGHT) * STEPS / layer.scale[:, None, None, None]

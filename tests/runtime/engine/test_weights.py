@@ -48,6 +48,20 @@ def test_a_default_file_holds_the_float_weights_exactly(int8, tmp_path):
     assert again.read_bytes() == path.read_bytes()
 
 
+def test_a_calibration_that_would_outweigh_the_model_is_small_and_rebuilds_the_same_engine(tmp_path):
+    b = models.Builder()
+    x = b.input("x", ("batch", 256, 8, 8))
+    for _ in range(4):
+        x = b.op("Relu", b.conv(x, 256, 256, 1))
+    proto = b.model(x)
+    x = models.feeds(proto, batch=64)["x"]
+    engine = tg.compile(proto, calibration=x, precision="int8", device="cpu", check=False)
+    engine.save(path := tmp_path / "model.tge")
+    recipe = tg.load(path, "cpu").recipe
+    assert len(recipe.to_files()["calibration"]) < 0.2 * proto.ByteSize()
+    np.testing.assert_array_equal(Engine(recipe, engine.device, engine.inputs, engine.outputs)(x), engine(x))
+
+
 def test_weights_that_the_host_and_the_recipe_share_are_stored_once(tmp_path):
     tg.compile(MODEL, device="cpu", exclude_ops=["Gemm", "MatMul"]).save(path := tmp_path / "model.tge")
     assert path.stat().st_size < 1.01 * SIZE

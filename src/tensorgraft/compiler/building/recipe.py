@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 
 Scales = Calibration | FixedScales
 
-_EXACT, _COARSE = "calibration", "calibration.coarse"
-_SCALE_FILES: dict[str, type[Scales]] = {_EXACT: Calibration, _COARSE: Calibration, "scales": FixedScales}
+_CALIBRATION = "calibration"
+_SCALE_FILES: dict[str, type[Scales]] = {_CALIBRATION: Calibration, "scales": FixedScales}
 _FORMAT_2_BACKENDS = {"cpu": "onnxruntime"}
 NO_DATA = Check("unchecked", "no data was given to compare it with the float model")
 
@@ -211,9 +211,9 @@ class Recipe:
 def with_coarse_calibration(files: Mapping[str, Blob]) -> dict[str, Blob]:
     """A recipe's files, with statistics that are only as exact as a rebuild needs."""
     kept = dict(files)
-    if _EXACT in kept:
-        kept[_COARSE] = Calibration.from_bytes(bytes(kept.pop(_EXACT))).to_bytes(coarse=True)
-    return dict(sorted(kept.items()))
+    if _CALIBRATION in kept:
+        kept[_CALIBRATION] = Calibration.from_bytes(bytes(kept[_CALIBRATION])).coarse().to_bytes()
+    return kept
 
 
 def reduced(cut: Outline, segments: Segments) -> bool:

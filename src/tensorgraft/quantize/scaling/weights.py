@@ -13,6 +13,7 @@ from tensorgraft.quantize.statistics import Floats, Reals, Statistics
 _LARGEST_BIAS = 2**29  # in products; the CPU holds it in int32, with room for the sum
 SMALLEST_SCALE = 1e-30
 _LIKENESS = 0.8  # the correlation that is assumed of neighbouring pixels
+_BLOCK = 32  # channels that take on the errors of all earlier blocks in one matrix product
 _DAMPING = 0.01  # of the mean variance; it keeps errors from piling up on channels that were seldom active
 
 
@@ -83,7 +84,12 @@ def _compensated(weight: Floats, covariance: Reals, size: tuple[int, ...]) -> Fl
         wanted = exact[tap] + np.tensordot(by_tap[tap, :tap], owed[:tap], 1)
         errors = np.empty_like(wanted)
         for channel, row in enumerate(wanted):
-            nearest = np.rint(row + by_channel[channel, :channel] @ errors[:channel])
+            start = channel - channel % _BLOCK
+            if channel == start:
+                earlier = by_channel[start : start + _BLOCK, :start] @ errors[:start]
+            nearest = np.rint(
+                row + earlier[channel - start] + by_channel[channel, start:channel] @ errors[start:channel]
+            )
             errors[channel] = row - np.clip(nearest, -127, 127, out=rounded[tap, channel])
         owed[tap] = exact[tap] - rounded[tap]
     return rounded[:, np.argsort(order)].transpose(2, 0, 1)
