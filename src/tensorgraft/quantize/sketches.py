@@ -23,6 +23,6 @@ def covariance(sketch: NDArray[np.float64], variance: NDArray[np.float64]) -> ND
     values, vectors = np.linalg.eigh(probes(len(sketch)).T @ sketch)
     kept = values > max(_NEGLIGIBLE * values[-1], -values[0])
     factor = sketch @ (vectors[:, kept] / np.sqrt(values[kept]))
-    found = factor @ factor.T
+    found: NDArray[np.float64] = factor @ factor.T
     np.fill_diagonal(found, np.maximum(found.diagonal(), variance))
     return found

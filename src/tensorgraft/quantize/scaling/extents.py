@@ -124,7 +124,7 @@ class _Side:
 
     def _reach(self, extreme: Reals, factor: float, margin: float, common: float = 0) -> Reals:
         reach: Reals = np.maximum(factor * extreme + margin * self._unit, self._least)
-        return np.minimum(np.maximum(reach, common * self._common), self._ceiling)
+        return reach.clip(common * self._common, self._ceiling)
 
 
 def _worthwhile(statistics: Statistics, pixels: float) -> Reals:
