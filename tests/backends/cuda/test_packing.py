@@ -15,7 +15,7 @@ from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.scheme import GPU
 from tests import models
 from tests.ir import checks
-from tests.padded_encoders import Encoder, awkward, right_padded
+from tests.padded_encoders import LOWEST, Encoder, awkward, right_padded
 
 DEVICES = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -57,6 +57,18 @@ def test_a_classifier_is_right_where_the_first_token_is_padding(device, always_p
     engine = compiled(model, awkward(), device, precision="fp32")
     assert packs(engine) == [True]
     assert_answers(engine, model, awkward(), 1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_mask_that_the_model_computes_is_there_before_the_first_packed_layer(device, always_packed):
+    b = Encoder(shape=(3, 6))
+    real = b.op("Less", b.op("Unsqueeze", b.positions, [0]), b.input("lengths", (3, 1), np.int64))
+    b.real = b.op("Unsqueeze", b.op("Cast", real, to=1), [2])
+    model = b.model(b.layer(b.op("Where", b.op("Unsqueeze", real, [1, 2]), 0.0, LOWEST)).mean())
+    feeds = {**right_padded(3, 6), "lengths": np.array([[6], [0], [2]])}
+    engine = compiled(model, feeds, device, precision="fp32")
+    assert packs(engine) == [True]
+    assert_answers(engine, model, feeds, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.ir.layer import InputLayer, Layer
+from tensorgraft.ir.layer import InputLayer
 from tensorgraft.ir.packing.pack import Packing
+from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import Tensor
 from tensorgraft.ir.terms import INT32
@@ -32,19 +33,20 @@ def pays(program: Program, packing: Packing, at: Values) -> bool:
 
 
 def with_index(program: Program, packing: Packing, index: str) -> Program:
-    """The program with the layers that write the index, as soon as the mask is there."""
+    """The program, starting with the layers that compute the mask and then the index."""
     batch, spans = packing.batch, f"{index} spans"
     tensors = {
         spans: Tensor((batch.sequences, 4), INT32, None),
         index: Tensor((batch.sequences, batch.length + 1, 4), INT32, None),
     }
-    layers: list[Layer] = list(program.layers)
-    place = layers.index(program.writer[batch.mask]) + 1 if batch.mask in program.writer else 0
-    layers[place:place] = (
+    first = schedule(program.writer, [batch.mask])
+    layers = (
+        *first,
         FindSpans(nodes=(), input=batch.mask, output=spans),
         IndexTokens(nodes=(), input=spans, output=index),
+        *(layer for layer in program.layers if layer not in first),
     )
-    return replace(program, tensors={**program.tensors, **tensors}, layers=tuple(layers))
+    return replace(program, tensors={**program.tensors, **tensors}, layers=layers)
 
 
 def full_index(packing: Packing, at: Values) -> NDArray[np.int32]:

@@ -18,6 +18,7 @@ from tensorgraft.ir.layer import (
 )
 from tensorgraft.ir.packing.masks import Padding
 from tensorgraft.ir.passes.rewriting import as_pointwise
+from tensorgraft.ir.passes.schedule import schedule
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT32, Tensor, is_real, unused_name
 from tensorgraft.shapes.dim import Dims
@@ -54,7 +55,8 @@ class _Analysis:
     def __init__(self, program: Program, padding: Padding) -> None:
         self._padding, self._batch = padding, padding.batch
         self.tensors = dict(program.tensors)
-        self._live = {*program.outputs, *padding.padded.known}
+        before_mask = (layer.output for layer in schedule(program.writer, [padding.batch.mask]))
+        self._live = {*program.outputs, *padding.padded.known, *before_mask}
         self.dead: set[str] = set()
         self.first_readers: set[str] = set()
 
