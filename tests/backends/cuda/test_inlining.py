@@ -90,3 +90,12 @@ def test_small_products_of_one_tensor_are_one_launch(precision, device):
         y = b.op("Tanh", b.op("MatMul", y, linear(b, x, 16, filters)))
         y = b.op("Mul", b.op("Slice", y, [0], [8], [2]), 0.25)
     assert sum("1x8x16 >" in text for text in launches(b.model(y), device, precision)) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_best_tokens_are_taken_with_no_transposition_of_all(device):
+    b, x = checks.started((2, 40, 8))
+    _, best = b.op("TopK", b.input("scores", (2, 40)), [3], outputs=2)
+    places = b.op("Expand", b.op("Unsqueeze", best, [2]), [2, 3, 16])
+    taken = b.op("GatherElements", linear(b, x, 8, 16), places, axis=1)
+    assert not any("(16, 40) by" in text for text in launches(b.model(linear(b, taken, 16, 8)), device))

@@ -10,6 +10,7 @@ from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.cuda import build, targets
 from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tensorgraft.ir.passes.inlining import with_indexed_inlined
+from tensorgraft.ir.passes.late_scaling import with_rows_scaled_late
 from tensorgraft.ir.passes.siblings import with_siblings_merged
 from tensorgraft.ir.passes.upsampling import with_transpositions_first
 from tensorgraft.ir.program import Program
@@ -21,7 +22,13 @@ from tensorgraft.shapes.dim import Values
 if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
-_PASSES = with_siblings_merged, with_transpositions_first, with_indices_checked, with_indexed_inlined
+_PASSES = (
+    with_siblings_merged,
+    with_rows_scaled_late,
+    with_transpositions_first,
+    with_indices_checked,
+    with_indexed_inlined,
+)
 
 
 class CudaBackend(Backend):

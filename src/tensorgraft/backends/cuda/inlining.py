@@ -23,6 +23,7 @@ from tensorgraft.ir.layer import (
     Pointwise,
     Reduce,
     Resample,
+    Take,
 )
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, FLOAT32
@@ -32,6 +33,7 @@ _MOST_LOADS = 12  # for one element
 _MOST_STEPS = 96
 _FEW_STEPS = 2  # which may be repeated
 _SHORTEST_RUN = 4  # of adjacent elements, for a vector load
+_FEW_TAKEN = 8  # if one element in so many is read, the order that they lie in hardly matters
 _LONGEST_ROW = 4096  # that a tile's columns span
 _NARROW = 8  # channels, up to which an image may be stored in space-to-depth form
 
@@ -141,25 +143,28 @@ class Inlining:
         return family if small and all(self._suits(name, family[name], x) for name, x in uses) else {}
 
     def _scaling(self, layer: Reduce) -> Layer | None:
-        """The one pointwise layer that applies a row's sum or maximum to that row, as in a softmax."""
+        """The one layer that applies a row's sum or maximum to that row, as in a softmax or a variance."""
         tensor, length = self._program.tensors[layer.output], layer.shape[-1]
         by_row = layer.axes.start == len(layer.shape) - 1 and tensor.shape == (*layer.shape[:-1], 1)
         if (
             not by_row
             or layer.kind not in ("sum", "max")
             or tensor.dtype != FLOAT32
-            or not _fits_a_tile(length)
+            or not fits_a_tile(length)
         ):
             return None
         readers = self._program.readers[layer.output]
-        ends = {self._scaling(x) if isinstance(x, Reduce) and x.shape == layer.shape else x for x in readers}
+        ends = {(isinstance(x, Reduce) and x.shape == layer.shape and self._scaling(x)) or x for x in readers}
         match [*ends]:
-            case [Pointwise(output=name) as end] if self._program.tensors[name].shape == layer.shape:
-                layouts = {each in self._packed for each in (name, layer.output)}
-                return (
-                    end if layer.output not in self._kept and len(layouts) == 1 and length > _NARROW else None
-                )
-        return None
+            case [Pointwise() as end] if self._program.tensors[end.output].shape == layer.shape:
+                pass
+            case [Reduce() as end] if (end.shape, end.axes) == (layer.shape, layer.axes):
+                if loads(end.epilogue):  # which is not evaluated over the row
+                    return None
+            case _:
+                return None
+        alike = (end.output in self._packed) == (layer.output in self._packed)
+        return end if alike and layer.output not in self._kept and length > _NARROW else None
 
     def _is_rotated(self, layer: Normalise, uses: list[tuple[str, Layer]]) -> bool:
         """Whether short rows are only read by a selection of their channels, as in a rotary embedding."""
@@ -167,7 +172,7 @@ class Inlining:
         match uses:
             case [(name, Resample(axes=(*others, Taps()), selects=True, fills=False) as reader)]:
                 same = name == layer.output and self._program.tensors[reader.output].shape == tensor.shape
-                return same and not any(others) and _fits_a_tile(tensor.channels)
+                return same and not any(others) and fits_a_tile(tensor.channels)
         return False
 
     def _suits(self, name: str, access: Access, reader: Layer) -> bool:
@@ -195,6 +200,8 @@ class Inlining:
                 return (once or access.is_cheap) and not (transposes and (access.gathers or access.loads > 3))
             case Concat():
                 return access.is_cheap and in_order
+            case Take():
+                return not loaded and access.is_cheap and at_most(_FEW_TAKEN * output[-1], shape[-1])
             case Reduce() | Normalise():
                 return in_order and (access.is_cheap or not broadcast) and not is_free(shape[-1])
             case Pointwise() | Copy() | Resample():
@@ -207,7 +214,7 @@ def _only_converts(layer: Layer) -> bool:
     return isinstance(layer, Pointwise) and isinstance(layer.epilogue, Load)
 
 
-def _fits_a_tile(length: Dim) -> bool:
+def fits_a_tile(length: Dim) -> bool:
     """Its columns are a power of two, and may not reach past the padding of a vector."""
     return (
         isinstance(length, int)

@@ -174,7 +174,7 @@ class Storage:
 
     def traffic(self, names: Iterable[str]) -> Dim:
         """The bytes moved by reading or writing these tensors once."""
-        stored = (x for name in names for x in sorted(self.sources([name])))
+        stored = sorted(self.sources(names))
         return sum(self.row_count(n) * self.width(n) * self.program.tensors[n].dtype.itemsize for n in stored)
 
     def pointer(self, name: str) -> Stored:

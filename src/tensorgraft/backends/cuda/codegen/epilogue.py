@@ -143,7 +143,9 @@ def element(f: FormulaWriter, name: str) -> tuple[str, Affine]:
     storage, tensors = f.storage, f.storage.program.tensors
     tensor = tensors[name]
     if name not in storage.inlined:
-        return f.load(storage.pointer(name), f.broadcast(tensor.shape, storage.pitch(name))), decoding(tensor)
+        address = f.broadcast(tensor.shape, storage.pitch(name))
+        once = f.mask == "mask" and f.is_same_along_row  # and not again for each channel
+        return f.load(storage.pointer(name), address, "exists" if once else ""), decoding(tensor)
     layer = storage.program.writer[name]
 
     def result() -> tuple[str, Affine]:
@@ -197,7 +199,7 @@ def _result(f: FormulaWriter, layer: Layer, computed: Affine) -> tuple[str, Affi
         case Lookup():
             return movement.looked_up(f, known)
         case Take():
-            return movement.taken(f, known, translate)
+            return movement.taken(f, known, translate, partial(element, f))
         case Concat():
             return movement.joined(f, known, partial(element, f))
         case Iota():

@@ -103,6 +103,11 @@ class FormulaWriter:
         yield
         self.shape, self.place, self.mask = outer
 
+    @property
+    def is_same_along_row(self) -> bool:
+        """Whether the place depends on nothing but `row`."""
+        return all(digit.code == "row" for coordinate in self.place for digit in coordinate)
+
     def broadcast_from(self, shape: Dims) -> AbstractContextManager[None]:
         """As `at`, in a tensor that broadcasts to the present shape."""
         return self.at(shape, [() if size == 1 else x for size, x in zip(shape, self.place, strict=True)])

@@ -1,5 +1,7 @@
 """Generating the Triton function of an `Indexed` layer. Every value in it is a tile, or broadcasts to one."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Output, Packed, Stored
@@ -53,10 +55,10 @@ class _Translator:
         """Code for the term. Of a loop's body, what does not change from step to step goes before it."""
         for node, positions in terms.free_positions(root).items():
             if node not in self._values and positions <= self._steps:
-                self._values[node] = self._f.assign(self._code(node))
+                self._values[node] = self._f.assign(self._code(node, positions))
         return self._values.get(root, "")
 
-    def _code(self, node: Term) -> str:
+    def _code(self, node: Term, positions: Collection[Position]) -> str:
         match node:
             case Number():
                 return _literal(node)
@@ -65,7 +67,7 @@ class _Translator:
             case Position():
                 return self._f.coordinate(self._axes.index(node))
             case Read():
-                return self._read(node)
+                return self._read(node, "mask" if self._axes[-1] in positions else "exists")
             case Fold():
                 return self._loop(node)
         assert isinstance(node, Call)
@@ -76,7 +78,8 @@ class _Translator:
             return _cast(operands[0], given, node.dtype)
         return _call(node.function, given, *operands)
 
-    def _read(self, read: Read) -> str:
+    def _read(self, read: Read, mask: str) -> str:
+        """What is the same along a row is read, and then computed on, once for that row."""
         f, source = self._f, read.source
         pointer: Stored | Packed
         if isinstance(source, str) and source in f.storage.inlined:
@@ -85,7 +88,7 @@ class _Translator:
                 (places.whole(f.assign(self._clamped(index, size)), size),) if size != 1 else ()
                 for index, size in zip(read.index, shape, strict=True)
             ]
-            with f.at(shape, place):
+            with f.at(shape, place, mask):
                 return _cast(element(f, source)[0], FLOAT32, read.dtype)
         if isinstance(source, str):
             tensor = f.storage.program.tensors[source]
@@ -100,7 +103,7 @@ class _Translator:
             for place, size, stride in zip(read.index, shape, strides_of(shape, pitch), strict=True)
             if size != 1
         ]
-        loaded = f"load_element({f.operand(pointer)}, {' + '.join(offsets) or 'row * 0'}, mask)"
+        loaded = f"load_element({f.operand(pointer)}, {' + '.join(offsets) or 'row * 0'}, {mask})"
         return _cast(loaded, np.dtype(np.uint8) if dtype == BOOL else dtype, read.dtype)
 
     def _clamped(self, place: Term, size: Dim) -> str:

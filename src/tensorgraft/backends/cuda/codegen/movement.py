@@ -154,16 +154,16 @@ def looked_up(f: FormulaWriter, layer: Lookup) -> tuple[str, Affine]:
     return f.assign(" + ".join(rows)), Affine()
 
 
-def taken(f: FormulaWriter, layer: Take, translate: Translate) -> tuple[str, Affine]:
+def taken(f: FormulaWriter, layer: Take, translate: Translate, read: Read) -> tuple[str, Affine]:
     length = f.size(f.storage.program.tensors[layer.input].channels)
     place = f.assign(f"({translate('')(layer.places)} + 0.0 * channel).to(tl.int32)")
     # It is in range, except in the noise that kernels are timed on.
     place = f.assign(
         f"tl.minimum(tl.maximum(tl.where({place} < 0, {place} + {length}, {place}), 0), {length} - 1)"
     )
-    return f.load(
-        f.storage.pointer(layer.input), f"row * {f.size(f.storage.pitch(layer.input))} + {place}"
-    ), Affine()
+    shape = f.storage.program.tensors[layer.input].shape
+    with f.at(shape, (*f.place[:-1], (places.whole(place, shape[-1]),))):
+        return read(layer.input)
 
 
 def joined(f: FormulaWriter, layer: Concat, read: Read) -> tuple[str, Affine]:

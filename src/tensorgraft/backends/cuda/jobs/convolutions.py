@@ -69,8 +69,9 @@ class Convolution(Job):
 
     @property
     def gathers(self) -> bool:
-        """Whether its epilogue loads tensors other than the side input."""
-        return len(loads(self.layers[0].epilogue)) > (self.arguments.out.side is not None)
+        """Whether its epilogue loads tiles other than the side input."""
+        loaded = (self.storage.program.tensors[name] for name in loads(self.layers[0].epilogue))
+        return sum(tensor.channels != 1 for tensor in loaded) > (self.arguments.out.side is not None)
 
     def grid(self, tactic: Tactic) -> Grid:
         across = -(-self.width // tactic.columns) * self.arguments.weights.groups * self.phases

@@ -141,7 +141,7 @@ def indexed(storage: Storage, layer: Indexed) -> MemoryBound:
         workload=lambda at: (
             f"indexed > {tensor.dtype} {shape_at(tensor.shape[1:], at)} in {evaluate(steps, at)} steps"
         ),
-        choices=(Tactic((512 if steps == 1 else 128) // columns, columns),),
+        choices=(Tactic((1024 if steps == 1 else 128) // columns, columns),),
         width=width,
         work=steps,
         storage=storage,

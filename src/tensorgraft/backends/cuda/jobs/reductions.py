@@ -3,6 +3,7 @@
 from tensorgraft.backends.cuda.arguments import Formula, Reduction, Tactic
 from tensorgraft.backends.cuda.codegen import epilogue
 from tensorgraft.backends.cuda.codegen.function import FormulaWriter
+from tensorgraft.backends.cuda.inlining import fits_a_tile
 from tensorgraft.backends.cuda.jobs.job import next_power_of_2
 from tensorgraft.backends.cuda.jobs.memory_bound import MemoryBound, ReductionArguments
 from tensorgraft.backends.cuda.storage import Storage
@@ -11,6 +12,7 @@ from tensorgraft.ir.expression import apply
 from tensorgraft.ir.layer import Layer, Pool, Reduce
 from tensorgraft.shapes.dim import Dim, evaluate, fixed, is_free, per_sample, product, shape_at
 
+_WARP_TILE = 2048  # elements of whole rows. One warp loads them at once, and needs no barrier to add them
 _SHORTEST_ASSUMED = 128  # a kernel for a free length has one tactic, and an example is often short
 
 
@@ -53,6 +55,11 @@ def reduce(storage: Storage, layer: Reduce) -> MemoryBound:
     tactic = Tactic(
         min(1024 // depth, 256), 16 // storage.program.tensors[layer.output].dtype.itemsize, depth
     )
+    if (fits_a_tile(length) and length > depth) or storage.inlining.access(layer).whole_rows:
+        depth = next_power_of_2(_assumed(length))
+        tactic = Tactic(
+            min(max(_WARP_TILE // depth, 1), 32), tactic.columns, depth, warps=-(-depth // _WARP_TILE)
+        )
     reduction = Reduction(operand, storage.size(length), 1, 1)
     return _job(storage, layer, "across_channels", reduction, kind, result, tactic, length)
 

@@ -42,7 +42,9 @@ def indexed(out: Output, rows: tl.tensor, tactic: Tactic, run: Run) -> None:
     channel = channel[None, :]
     mask = exists & (channel < out.channels)
     await_inputs(run)
-    value = evaluate(out.epilogue, 0.0, 0.0, out.epilogue.vectors, row, channel, mask)
+    value = out.epilogue.function(
+        0.0, 0.0, out.epilogue.vectors, out.epilogue.operands, row, channel, mask, exists
+    )
     value = tl.where(mask, value, tl.zeros_like(value))
     if value.dtype == tl.float32:
         value = narrow(value, out.pointer.dtype.element_ty, out.tf32)
