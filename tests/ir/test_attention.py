@@ -225,3 +225,13 @@ def test_a_float16_variance_in_float64_is_a_normalisation():
     )
     (layer,) = whole(model, models.feeds(model), tolerance=2e-3).layers
     assert layer.centred
+
+
+def test_values_times_transposed_weights_are_attention():
+    b = models.Builder()
+    query, key, value = (
+        b.input(name, ("batch", 2, depth, 9)) for name, depth in (("q", 4), ("k", 4), ("v", 6))
+    )
+    scores = b.op("MatMul", b.op("Transpose", query, perm=[0, 1, 3, 2]), key)
+    model = b.model(b.op("MatMul", value, b.op("Transpose", b.op("Softmax", scores), perm=[0, 1, 3, 2])))
+    assert "Attention" in kinds(whole(model, models.feeds(model)))

@@ -21,12 +21,13 @@ from tensorgraft.graph.specialising.picking import pick_by_summing
 from tensorgraft.graph.specialising.rebuilding import Rebuilder
 from tensorgraft.graph.specialising.shape_sources import measure_only_inputs
 from tensorgraft.graph.specialising.tabulating import tabulate_positions
+from tensorgraft.graph.specialising.transposed_weights import put_weights_first
 from tensorgraft.graph.specialising.triangles import spell_out_triangles
 from tensorgraft.shapes.dim import Dim, Expr, usual
 
 _PASSES = (
     contract_einsums, fold_large_constants, multiply_untiled, spell_out_triangles, pick_by_summing,
-    settle_indices, tabulate_positions, keep_batch_first, measure_only_inputs,
+    put_weights_first, settle_indices, tabulate_positions, keep_batch_first, measure_only_inputs,
 )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tensorgraft.ir.passes.inlining import with_indexed_inlined
 from tensorgraft.ir.passes.late_scaling import with_rows_scaled_late
 from tensorgraft.ir.passes.siblings import with_siblings_merged
+from tensorgraft.ir.passes.unread_columns import with_unread_columns_dropped
 from tensorgraft.ir.passes.upsampling import with_transpositions_first
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition, host_model
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
 _PASSES = (
+    with_unread_columns_dropped,
     with_siblings_merged,
     with_rows_scaled_late,
     with_transpositions_first,

@@ -26,11 +26,17 @@ from tensorgraft.shapes.dim import Dims
 
 Epilogue = Callable[[Order], Expression]  # for an output held in that order
 
+_BY_TOKEN: Order = (0, 2, 1, 3)
+_NARROWEST = 16  # channels of a group that a tensor core takes as it is
+
 
 @lowers("MatMul")
 def matmul(builder: ProgramBuilder, node: ir.Node) -> None:
     """In int8 only by a constant matrix."""
     left, right, output = operand(node, 0), operand(node, 1), node.outputs[0]
+    if _is_by_head(builder, left, right):
+        _multiply_heads(builder, node, left, _array(right), output)
+        return
     shape = dims(output)
     if len(_shape(right)) == 1:
         right, shape = _reshaped(builder, node, right, (-1, 1)), (*shape, 1)
@@ -118,6 +124,37 @@ def multiply(
         epilogue=epilogue(order),
     )
     builder.add(product)
+
+
+def _is_by_head(builder: ProgramBuilder, left: ir.Value, right: ir.Value) -> bool:
+    """Whether each head has a constant matrix, and the heads of a token lie side by side."""
+    if is_constant(left) or not is_constant(right) or builder.view(left).order != _BY_TOKEN:
+        return False
+    shape = _array(right).shape
+    return (
+        len(shape) == 3
+        and shape[:2] == dims(left)[1::2]
+        and all(size % _NARROWEST == 0 for size in shape[1:])
+    )
+
+
+def _multiply_heads(
+    builder: ProgramBuilder, node: ir.Node, left: ir.Value, stack: NDArray[Any], output: ir.Value
+) -> None:
+    """That is a grouped convolution, which needs no copy of the heads."""
+    (sequences, _, tokens, _), (heads, depth, width) = dims(left), stack.shape
+    rows, result = (builder.step(left, (sequences, tokens, heads * size)) for size in (depth, width))
+    builder.copy((), builder.view(left).tensor, natural(4), builder.write(rows, natural(3)))
+    conv = Conv(
+        nodes=(str(node.name),),
+        input=builder.view(rows).tensor,
+        output=builder.write(result, natural(3)),
+        weight=stack.mT.reshape(-1, 1, 1, depth),
+        bias=np.zeros(heads * width, np.float32),
+        groups=heads,
+    )
+    builder.add(conv)
+    builder.copy((), conv.output, natural(3), builder.write(output, _BY_TOKEN))
 
 
 def _stacked(builder: ProgramBuilder, node: ir.Node, value: ir.Value, leading: Dims) -> ir.Value:
