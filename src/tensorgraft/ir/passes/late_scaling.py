@@ -54,8 +54,8 @@ def with_rows_scaled_late(program: Program) -> Program:
             x = apply("Sub", x, Load(name))
         for conv in convs:
             scaled = apply("Fma", RESULT, Load(name), constant(conv.bias))
-            epilogue = with_result_replaced(conv.epilogue, scaled)
-            writer[conv.output] = replace(conv, bias=np.zeros_like(conv.bias), epilogue=epilogue)
+            finished = with_result_replaced(conv.epilogue, scaled)
+            writer[conv.output] = replace(conv, bias=np.zeros_like(conv.bias), epilogue=finished)
     if writer == program.writer:
         return program
     layers = schedule(writer, program.outputs)
