@@ -110,6 +110,7 @@ TASKS = {"detr": detr, "yolo": yolo, "e5": e5}
 
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple[str, ...]]:
+    folder.mkdir(parents=True, exist_ok=True)
     task = TASKS[name](args.data, folder)
     subject = Subject(str(task.path), folder, 0)
     session = subject.session()

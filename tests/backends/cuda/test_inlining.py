@@ -48,7 +48,8 @@ def test_a_bias_for_lines_and_one_for_columns_are_added_within_attention(device)
     by_line, by_column = (linear(b, x, 16, size) for size in (3, 4))
     bias = b.op("Add", b.op("Unsqueeze", by_line, [4]), b.op("Unsqueeze", by_column, [3]))
     model = b.model(b.op("Attention", x, x, x, b.op("Reshape", bias, [0, 2, 12, 12])))
-    assert not any("3, 4)" in text or "12, 12)" in text for text in launches(model, device))
+    found = launches(model, device)
+    assert not any("3, 4)" in text or "12, 12)" in text for text in found)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -70,7 +71,8 @@ def test_padding_and_joining_hold_at_any_size(device):
     joined = b.op("Concat", padded, b.op("Mul", y, 2.0), axis=1)
     model = b.model(b.op("LayerNormalization", joined, b.weight(8)))
     feeds = [models.feeds(model, free=tokens) for tokens in (6, 3, 11)]
-    assert kinds(launches(model, device, all_feeds=feeds)) == ["pointwise", "conv", "layer"]
+    found = launches(model, device, all_feeds=feeds)
+    assert kinds(found) == ["pointwise", "conv", "layer"]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -78,7 +80,8 @@ def test_padding_and_joining_hold_at_any_size(device):
 def test_a_softmax_is_one_kernel(kind, classes, device):
     b, x = checks.started(("batch", 5, 8))
     model = b.model(b.op(kind, b.op("Mul", linear(b, x, 8, classes), 3.0)))
-    assert kinds(launches(model, device)) == ["pointwise", "conv", "pointwise"]
+    found = launches(model, device)
+    assert kinds(found) == ["pointwise", "conv", "pointwise"]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -89,7 +92,8 @@ def test_small_products_of_one_tensor_are_one_launch(precision, device):
     for filters in 16, 8, 24, 8:
         y = b.op("Tanh", b.op("MatMul", y, linear(b, x, 16, filters)))
         y = b.op("Mul", b.op("Slice", y, [0], [8], [2]), 0.25)
-    assert sum("1x8x16 >" in text for text in launches(b.model(y), device, precision)) == 1
+    found = launches(b.model(y), device, precision)
+    assert sum("1x8x16 >" in text for text in found) == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -98,4 +102,5 @@ def test_the_best_tokens_are_taken_with_no_transposition_of_all(device):
     _, best = b.op("TopK", b.input("scores", (2, 40)), [3], outputs=2)
     places = b.op("Expand", b.op("Unsqueeze", best, [2]), [2, 3, 16])
     taken = b.op("GatherElements", linear(b, x, 8, 16), places, axis=1)
-    assert not any("(16, 40) by" in text for text in launches(b.model(linear(b, taken, 16, 8)), device))
+    found = launches(b.model(linear(b, taken, 16, 8)), device)
+    assert not any("(16, 40) by" in text for text in found)

@@ -16,8 +16,9 @@ def normalised(shape, groups, *, convolved=True, offset=0.0):
     return b.model(b.conv(y, channels, 4, kernel) if convolved else y)
 
 
-def reads(found):
-    return [text.split()[0] for text in found if "moments" in text or "down_rows" in text]
+def assert_one_read(found):
+    reads = [text.split()[0] for text in found if "moments" in text or "down_rows" in text]
+    assert reads == ["moments", "merged"]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -30,18 +31,18 @@ def reads(found):
     ],
 )
 def test_the_image_is_read_once(shape, groups, precision, device):
-    assert reads(launches(normalised(shape, groups), device, precision)) == ["moments", "merged"]
+    assert_one_read(launches(normalised(shape, groups), device, precision))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_large_mean_cancels_nothing(device):
     """Sums of raw squares would leave no bit of the variance."""
     model, centred = (normalised((1, 8, 40, 30), 2, convolved=False, offset=n) for n in (3000.0, 0.0))
-    assert reads(launches(model, device, "fp32", tolerance=1e-3, same_as=centred)) == ["moments", "merged"]
+    assert_one_read(launches(model, device, "fp32", tolerance=1e-3, same_as=centred))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_build_serves_images_of_any_size(device):
     model = normalised((1, 16, "height", "width"), 4)
     feeds = [models.feeds(model, free=side) for side in (9, 2, 25)]  # most chunks are empty at first
-    assert reads(launches(model, device, all_feeds=feeds)) == ["moments", "merged"]
+    assert_one_read(launches(model, device, all_feeds=feeds))

@@ -409,7 +409,8 @@ def passed(argument: Any) -> Iterator[Stored | Packed | TmaTensor | Dim]:
         case Stored() | Packed():
             yield argument
         case TmaTensor(tile=tile):  # Triton adds the shape and strides, which no kernel reads
-            yield from (argument, *[0] * 2 * len(tile))
+            yield argument
+            yield from [0] * 2 * len(tile)
         case Number(value=Expr() as size):
             yield size
         case Number(value=int() | float() as value):

@@ -4,7 +4,7 @@ One kernel evaluates such a mask for all the layers and heads that share it. The
 skipped, so causal, sliding-window and padding masks are served alike. `kernels/bit_masks.py` has the layout.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -69,8 +69,10 @@ def with_bit_masks(program: Program, packed: frozenset[str]) -> Program:
                         BitMask(nodes=(), output=name, mask=layer.mask, shape=shape, finite=fill > -np.inf)
                     )
                 fill = _EXACT_FILL if -np.inf < fill <= _SWALLOWING else fill / layer.scale
-                fields = {name: getattr(layer, name) for name in layer.__dataclass_fields__} | {"mask": None}
-                layer = BitMaskedAttention(**fields, bits=made[key], fill=fill)
+                unmasked = {
+                    each.name: getattr(replace(layer, mask=None), each.name) for each in fields(layer)
+                }
+                layer = BitMaskedAttention(**unmasked, bits=made[key], fill=fill)
         layers.append(layer)
     return replace(program, tensors=tensors, layers=tuple(layers)) if made else program
 

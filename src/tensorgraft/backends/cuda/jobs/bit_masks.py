@@ -41,13 +41,13 @@ class BitMasking(Job):
 
 def bit_mask(storage: Storage, layer: BitMask) -> BitMasking:
     sequences, queries, keys = layer.shape
-    sizes = map(storage.size, (storage.pitch(layer.output), queries, keys))
+    pitch, rows, columns = map(storage.size, (storage.pitch(layer.output), queries, keys))
     mask = epilogue.formula(storage, layer.mask, (sequences, 1, queries, keys))
     return BitMasking(
         kernel="bit_masks.bit_mask",
         storage=storage,
         layers=(layer,),
-        arguments=BitMaskArguments(mask, storage.pointer(layer.output), *sizes, finite=layer.finite),
+        arguments=BitMaskArguments(mask, storage.pointer(layer.output), pitch, rows, columns, layer.finite),
         rows=sequences,
         workload=lambda at: f"bit mask {shape_at((queries, keys), at)}",
     )

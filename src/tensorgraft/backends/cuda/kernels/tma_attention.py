@@ -103,16 +103,14 @@ def start_scores(
 ) -> hopper.warpgroup_mma_accumulator:  # fmt: skip
     """Wait for this warpgroup's turn, and issue the wgmma of its queries and one step's keys."""
     keys = acquire(ring, step % tactic.stages, step // tactic.stages)
-    if not tactic.preload:
-        mbarrier.wait(turns.index(group), (step & 1) ^ (1 if group == 0 else 0))
+    mbarrier.wait(turns.index(group), (step & 1) ^ (1 if group == 0 else 0))
     score = gl.zeros((ROWS, tactic.depth), gl.float32, accumulator_layout(tactic.depth, 16))
     return hopper.warpgroup_mma(queries, keys.permute((1, 0)), score, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def pass_turn(group: gl.constexpr, turns: gl.shared_memory_descriptor, tactic: Tactic) -> None:
-    if not tactic.preload:
-        mbarrier.arrive(turns.index((group + 1) % (tactic.rows // ROWS)))
+    mbarrier.arrive(turns.index((group + 1) % (tactic.rows // ROWS)))
 
 
 @gluon.jit
@@ -221,8 +219,7 @@ def consume(
                 x, scores, score, mask, place, key, offset, dense, highest, weight, tactic
             )
             # This returns at once. Its branch stops ptxas from moving the next wait above the softmax.
-            if not tactic.permuted:
-                acquire(values, step % tactic.stages, step // tactic.stages)
+            acquire(values, step % tactic.stages, step // tactic.stages)
             total, weights = hopper.warpgroup_mma_wait(0, deps=(adding, weights))
             release(values, step % tactic.stages)
             total *= by_row(fade, narrow)[:, None]
