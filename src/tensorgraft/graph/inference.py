@@ -17,6 +17,7 @@ from tensorgraft.runtime import host
 _RIGHT_CEIL_MODE = 22  # earlier opsets count a window that no runtime computes
 # Their other inputs must broadcast to the first, which ONNX does not check.
 _ONE_WAY = ("LayerNormalization", "PRelu", "RMSNormalization")
+_SAME_SHAPE = "GroupNormalization", "MeanVarianceNormalization"  # onnx 1.23 infers no shape for these
 _HOSTS_DOMAINS = "ai.onnx", "com.microsoft", "com.ms"
 _SMALL = 1024  # inference reads shapes, axes and scales from constants, never weights
 
@@ -35,6 +36,8 @@ def infer(model: ir.Model, node: ir.Node) -> None:
         types = {}
     if any(value.name not in types for value in writes(node)):
         types = _ask_host(model, node)
+    if standard_op(node) in _SAME_SHAPE and (source := node.inputs[0]) is not None:
+        types = {node.outputs[0].name: ir.serde.serialize_value(source).type}
     free = {dim.value: dim for x in reads(node) for dim in x.shape or () if isinstance(dim, FreeDim)}
     for value in writes(node):
         value.type = ir.serde.deserialize_type_proto_for_type(types[value.name])
