@@ -39,6 +39,17 @@ def test_a_harmless_layer_is_not_raised_for_being_cheap():
     assert search([0.01, 5, 0.1], 1, costs=[0.0001, 0.5, 0.5])[0] == [1]
 
 
+def test_noisy_trials_never_lead_past_layers_that_are_known_to_be_enough():
+    harm, costs = {layer: 20 - layer for layer in range(20)}, dict.fromkeys(range(20), 0.05)
+    known = [0, 1, 2, 3, 5]
+
+    def strain(raised):
+        return 0.9 if list(raised) == known or len(raised) > 15 else 1.1
+
+    assert len(cheapest(harm, costs, strain, 1)) == 16
+    assert cheapest(harm, costs, strain, 1, known) == known
+
+
 def test_there_is_no_repair_if_raising_everything_fails():
     assert cheapest({"a": 1, "b": 2}, {"a": 0.5, "b": 0.5}, lambda raised: 2, 1) is None
 

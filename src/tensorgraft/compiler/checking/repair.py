@@ -62,15 +62,20 @@ def harms(
 
 
 def cheapest(
-    harm: Mapping[T, float], costs: Mapping[T, float], strain: Callable[[Sequence[T]], float], aim: float
+    harm: Mapping[T, float],
+    costs: Mapping[T, float],
+    strain: Callable[[Sequence[T]], float],
+    aim: float,
+    sufficient: Sequence[T] = (),
 ) -> list[T] | None:
     """The layers to raise, by harm for their cost, to bring `strain` down to `aim`. None if all will not.
 
-    The square of the strain follows the harm that is left, so each trial predicts where to try next.
+    The square of the strain follows the harm that is left, so each trial predicts where to try next. Strains
+    are noisy, so if some layers are known to be `sufficient`, only those are searched.
     """
-    ranked = by_worth(harm, costs)
+    ranked = list(dict.fromkeys([*sufficient, *by_worth(harm, costs)]))
     left = [*accumulate((harm[layer] for layer in reversed(ranked)), initial=0.0)][::-1]
-    too_few, enough, last, guesses = 0, len(ranked) + 1, 0, 0
+    too_few, enough, last, guesses = 0, len(sufficient) or len(ranked) + 1, 0, 0
     while enough - too_few > 1 and (enough > len(ranked) or _cost(ranked[too_few:enough], costs) > _TRIFLING):
         count = (too_few + enough) // 2
         if guesses < _MOST_GUESSES and (seen := strain(ranked[:last])) > 0:

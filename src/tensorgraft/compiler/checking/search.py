@@ -26,12 +26,13 @@ Nodes = tuple[str, ...]  # those of one fused layer
 _RANKING_SAMPLES = 8
 # What the trials for the ranking may cost in all, in multiply-accumulates. Loading a weight counts as many.
 _WORK, _LOADING = 3e11, 1000
-_FEWEST_TRIALS, _MOST_TRIALS = 20, 64
+_FEWEST_TRIALS, _MOST_TRIALS = 44, 64
 _MOVING = 16  # multiply-accumulates that take as long as moving one more byte
 # Shares of the multiply-accumulates. A repair stops at one if it passes there with the allowance for chance.
 # A transformer has only the second: its GEMMs lose less speed in float than a network's early layers do.
 _BUDGETS = (0.148, 0.248)
 USUAL_AIM = 0.9
+_CLEARLY = 0.8  # of the aim. Among many trials near the aim, one with fewer layers passes by chance
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class Search:
         macs, costs = self._work
         ranked = by_worth(self._harms, costs)
         in_gemms = sum(macs[x.nodes] for _, p in self._outline.segments for x in p.layers if on_tokens(p, x))
+        sufficient: list[Nodes] = []
         for budget in _BUDGETS[in_gemms > 0.5 :]:
             affordable = _within(ranked, macs, budget - self._float_share)
             # Only where the harm that would be left might pass.
@@ -54,10 +56,11 @@ class Search:
             if affordable and not self._strain(())[1] ** 2 * left > 3 * sum(self._harms.values()):
                 strict, lenient = self._strain(affordable)
                 if strict <= aim:
+                    sufficient, aim = affordable, max(strict, _CLEARLY * aim)
                     break
                 if lenient <= aim / USUAL_AIM:
                     return affordable
-        return cheapest(self._harms, costs, lambda layers: self._strain(layers)[0], aim)
+        return cheapest(self._harms, costs, lambda layers: self._strain(layers)[0], aim, sufficient)
 
     def _strain(self, layers: Sequence[Nodes]) -> tuple[float, float]:
         """The worst score's share of its tolerance, without and with the allowance for chance."""
