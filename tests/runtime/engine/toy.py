@@ -67,7 +67,7 @@ def cubin(target):
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "scale.ptx"), Path(folder, "scale.cubin")
         source.write_text(PTX.format(target=target, wait=wait))
-        subprocess.run([knobs.nvidia.ptxas.path, f"-arch={target}", source, "-o", result], check=True)
+        subprocess.run([knobs.nvidia.ptxas.path, f"--gpu-name={target}", source, "-o", result], check=True)
         return result.read_bytes()
 
 
