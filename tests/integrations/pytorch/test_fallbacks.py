@@ -3,6 +3,8 @@
 import pytest
 
 import tensorgraft as tg
+from tensorgraft.integrations.pytorch.exporting.operations import Operations
+from tensorgraft.integrations.pytorch.tracing.trace import FlatModule, trace
 from tests.integrations.pytorch.modules import Net, assert_close, images, mirror, module_of, nn, torch
 
 
@@ -22,6 +24,16 @@ def test_recurrent_layers_compile_with_a_free_length_and_are_saved(tmp_path):
     assert reasons(engine).keys() == {"LSTM", "GRU", "RNN"}  # ONNX Runtime's, and not PyTorch's
     engine.save(tmp_path / "model.tge")
     assert_close(tg.load(tmp_path / "model.tge", "cpu")(x := torch.randn(3, 7, 8)), model(x))
+
+
+def test_only_host_tensors_that_vary_keep_an_operation_from_another_device():
+    def forward(self, x, step):
+        return [x / torch.tensor(4.0).sqrt() + torch.arange(8).to(x.device) - step]
+
+    inputs = torch.empty(2, 8, device="meta"), torch.tensor(3.0)
+    traced = trace(FlatModule(forward, nn.Module()), inputs, [(), ()])
+    nodes = Operations(traced, traced.arguments[2:], torch.device("meta")).host_nodes()
+    assert {node.op: bool(node.reason) for node in nodes} == {"aten.div": 0, "aten.add": 0, "aten.sub": 1}
 
 
 def test_an_excluded_recurrent_layer_is_counted():

@@ -3,7 +3,7 @@
 import pytest
 
 import tensorgraft as tg
-from tests.integrations.pytorch.modules import Net, error, images, mirror, torch
+from tests.integrations.pytorch.modules import Net, error, images, mirror, module_of, nn, torch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")]
 
@@ -39,6 +39,16 @@ def test_a_cuda_module_has_a_free_batch_and_is_checked_in_int8():
     assert (len(engine.summary().segments), engine.summary().check.status) == (2, "passed")
     x = images(5, seed=1).cuda().contiguous(memory_format=torch.channels_last)
     assert error(engine(x), model(x)) < 0.05
+
+
+def test_constants_on_the_host_are_compiled_in():
+    def forward(self, x):
+        return self.linear(x) / torch.tensor(4.0).sqrt() + torch.arange(8).to(x.device)
+
+    model, x = module_of(forward, linear=nn.Linear(8, 8)).cuda(), torch.randn(3, 8).cuda()
+    engine = tg.compile(model, x, min_segment_size=1)
+    assert (len(engine.summary().segments), engine.summary().fallbacks) == (1, ())
+    assert error(engine(x), model(x)) < 0.01
 
 
 def test_a_write_through_data_is_seen_on_the_gpu():

@@ -107,9 +107,12 @@ class Operations:
             return "it takes or gives a Python number that depends on the data"
         if not all(map(_known, found)):
             return "a shape depends on the data"
+        # Constants are copied into the engine from wherever they are, such as a scalar on the host.
+        varying = [value(source) for source in node.all_input_nodes if source not in self.constants]
+        for item in internals.pytree.tree_leaves([value(node), varying] if varying else []):
+            if isinstance(item, torch.Tensor) and item.device != self.device:
+                return f"it has a tensor on {item.device}, and the model is on {self.device}"
         for tensor in found:
-            if tensor.device != self.device:
-                return f"it has a tensor on {tensor.device}, and the model is on {self.device}"
             if tensor.layout != torch.strided:
                 return f"it has a tensor in the layout {tensor.layout}"
             if tensor.dtype not in _TYPES:
