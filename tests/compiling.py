@@ -57,6 +57,7 @@ def pytest_configure(config):
         return
     if __debug__:
         raise pytest.UsageError("--compile-for needs python -O and --assert=plain, so that tests go on.")
+    from tensorgraft.compiler.checking import accuracy
     from tensorgraft.runtime.cuda import direct, executor
     from tests.runtime.cuda.standin import Card, StandIn
 
@@ -71,6 +72,7 @@ def pytest_configure(config):
     driver.install(patch)
     for kind in executor.GraphExecutor, direct.DirectExecutor:
         patch.setattr(kind, "_launch", nothing)
+    patch.setattr(accuracy, "_pass", lambda scores: True)
     patch.setattr(timing, "Worker", nothing)
     patch.setattr(timing.KernelTimer, "_opened", no_timer)
     for name in filter(lambda name: name.startswith("assert_"), dir(np.testing)):

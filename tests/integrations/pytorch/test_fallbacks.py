@@ -3,8 +3,6 @@
 import pytest
 
 import tensorgraft as tg
-from tensorgraft.integrations.pytorch.exporting.operations import Operations
-from tensorgraft.integrations.pytorch.tracing.trace import FlatModule, trace
 from tests.integrations.pytorch.modules import Net, assert_close, images, mirror, module_of, nn, torch
 
 
@@ -27,6 +25,9 @@ def test_recurrent_layers_compile_with_a_free_length_and_are_saved(tmp_path):
 
 
 def test_only_host_tensors_that_vary_keep_an_operation_from_another_device():
+    from tensorgraft.integrations.pytorch.exporting.operations import Operations
+    from tensorgraft.integrations.pytorch.tracing.trace import FlatModule, trace
+
     def forward(self, x, step):
         return [x / torch.tensor(4.0).sqrt() + torch.arange(8).to(x.device) - step]
 
