@@ -40,6 +40,7 @@ def programs_of_operators():
         b.op("NonMaxSuppression", boxes, scores, [4], [0.5]),
         b.op("Transpose", b.op("NonZero", scores)),
         b.op("CumSum", b.op("Cast", scores, to=7), 1),
+        b.op("InstanceNormalization", scores, b.weight(20), b.weight(20)),
         b.op("LSTM", scores, *weights, hidden_size=8),
     )
     return [
