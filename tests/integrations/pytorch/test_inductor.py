@@ -3,8 +3,9 @@
 import pytest
 
 import tensorgraft as tg
-from tensorgraft.integrations.pytorch.inductor import inductor
 from tests.integrations.pytorch.modules import Net, assert_close, images, mirror, torch
+
+inductor = pytest.importorskip("tensorgraft.integrations.pytorch.inductor").inductor
 
 
 def compiled(model, **options):

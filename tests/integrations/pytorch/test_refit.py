@@ -1,10 +1,9 @@
 import copy
 
 import pytest
-import torch
-from torch import nn
 
 import tensorgraft as tg
+from tests.integrations.pytorch.modules import nn, torch
 
 
 def error(found, expected):

@@ -95,12 +95,28 @@ def _require_room() -> None:
 
 def interpret(file: str, launches: list[tuple[str, int, list[int]]]) -> None:
     """Run kernels on the memory in a file. A launch is a description, a block count and arguments."""
+    _keep_masks_boolean()
     memory = np.memmap(file, mode="r+")
     for description, blocks, values in launches:
         kernel, arguments = _parse(description, dependent_launch=False)
         passed = functools.partial(_scalar, memory.ctypes.data, iter(values).__next__)
         with np.errstate(all="ignore"):
             kernel[(blocks,)](*map(_opaque, _rebuild(arguments, (), passed, lambda _, value: value)))
+
+
+@functools.cache
+def _keep_masks_boolean() -> None:
+    """The interpreter splats a comparison of scalars in their type, which Triton 3.9 refuses as a mask."""
+    builder = triton_internals.InterpreterBuilder
+    splat = builder.create_splat
+
+    def create_splat(self: Any, shape: Any, scalar: Any) -> Any:
+        handle = splat(self, shape, scalar)
+        return (
+            triton_internals.TensorHandle(handle.data != 0, tl.int1) if scalar.data.dtype == bool else handle
+        )
+
+    builder.create_splat = create_splat
 
 
 def _scalar(base: int, take: Callable[[], int], path: Path, kind: str) -> Any:

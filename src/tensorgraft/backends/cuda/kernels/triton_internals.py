@@ -17,6 +17,7 @@ _GLUON = "triton.experimental.gluon.language"
 # Where each has been, the newest first.
 _PLACES = {
     "GluonASTSource": ["triton.experimental.gluon._runtime:GluonASTSource"],
+    "InterpreterBuilder": ["triton.runtime.interpreter:InterpreterBuilder"],
     "TensorHandle": ["triton.runtime.interpreter:TensorHandle"],
     "parse_ir": ["triton.compiler.compiler:parse"],
     "tma_load": [f"{_HOPPER}:tma.async_load", f"{_HOPPER}:tma.async_copy_global_to_shared"],
