@@ -9,10 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from tensorgraft.shapes.evaluator import compiled
 
 INTERPRETER = "interpreter"
 MOST_ELEMENTS = 2**31 - 2**24  # kernels index with 32 bits, and a tile may reach past the end
+EXPANDED = {"int8": "int16", "float32": "float32"}  # the type that an `Expansion` makes of each
 
 Point = tuple[int, ...]  # the values of a plan's symbols
 Sizes = Sequence[int]  # those of its formulas, last first, so that a negative number is an index
@@ -102,19 +105,26 @@ class Grid:
     column_cycles: int  # and for each of its columns
     cell_cycles: int
     scratch_bytes: int  # for each thread
+    row_slack: int = 0  # the percentage of its last row, and of its last column, that is empty
+    column_slack: int = 0
 
 
 @dataclass(frozen=True)
 class Expansion:
-    """16-bit weights that are made from 8-bit ones as a CPU plan is loaded, which keeps its file small.
+    """Weights that are made from fewer ones as a CPU plan is loaded, which keeps its file small.
 
-    They are `matrix @ source`, for a source of `shape` at `offset` in the weights.
+    They are `matrix @ source`, for a source of `shape` and `dtype` at `offset` in the weights.
     """
 
     offset: int
     shape: tuple[int, int, int]
-    matrix: tuple[tuple[int, ...], ...]
+    dtype: str
+    matrix: tuple[tuple[float, ...], ...]
     destination: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape[0] * len(self.matrix) * self.shape[2] * np.dtype(EXPANDED[self.dtype]).itemsize
 
 
 @dataclass(frozen=True)

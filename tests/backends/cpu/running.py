@@ -58,13 +58,16 @@ def plan_for(program, wanted, at):
         pytest.skip("only the products of x86 are emulated")
 
     def for_host(source, _):
-        source = _emulated(
-            source, wanted.dot, depth=wanted.depth, bits=32 // wanted.depth, unsigned=wanted.unsigned
-        )
+        for intrinsic, depth in ((wanted.dot8, 4), (wanted.dot16, 2)):
+            if intrinsic:
+                unsigned = wanted.unsigned and depth == 4
+                source = _emulated(source, intrinsic, depth=depth, bits=32 // depth, unsigned=unsigned)
         if wanted.pairs:
             source = _emulated(source, wanted.pairs, depth=2, bits=8, unsigned=True, saturates=True)
         return compiled(source, host)
 
+    if wanted.lanes > host.lanes:
+        wanted = replace(wanted, packs=None, scale=None)
     with mock.patch.object(jit, "compiled", for_host):
         return replace(build(program, wanted, at), target=host.name)
 

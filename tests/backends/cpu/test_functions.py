@@ -84,7 +84,11 @@ def test_gelu_is_right_wherever_it_is_defined(name, exact):
 
 @pytest.mark.parametrize(("name", "exact"), [("Sigmoid", sigmoid), ("Gelu", gelu), ("GeluTanh", gelu_tanh)])
 def test_rough_function_is_well_within_a_step_of_int8(name, exact):
-    assert_close(functions.ROUGH_OPERATORS[name], exact, np.where(np.abs(X) > 1e20, 0, X), 1e-4, 2e-4)
+    rough = functions.rough_operators(isa.supported()[0])[name]
+    x = X if name == "Sigmoid" else np.where(np.abs(X) > 1e20, 0, X)
+    assert_close(rough, exact, x, 1e-4, 2e-4)
+    whole_registers = generated(rough, np.resize(x, 1 << 14), lanes=32)[: len(x)]
+    np.testing.assert_allclose(whole_registers, generated(rough, x), 0, 1e-9)
 
 
 def test_the_exponential_of_softmax_takes_a_mask_to_zero():

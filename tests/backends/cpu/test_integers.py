@@ -22,6 +22,9 @@ everywhere = pytest.mark.parametrize("wanted", INSTRUCTION_SETS)
 without_vnni = pytest.mark.parametrize(
     "wanted", [each for each in isa.ALL if each.depth == 2], ids=lambda each: each.name
 )
+with_winograd = pytest.mark.parametrize(
+    "wanted", [each for each in isa.ALL if each.dot16], ids=lambda each: each.name
+)
 SAME = window(3, before=1)
 
 
@@ -88,6 +91,14 @@ def test_layer_is_exact(case, wanted):
     check(programs.make(case), wanted)
 
 
+@pytest.mark.parametrize("taps", [2, 3, 4, 5, 7])
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize("wanted", [isa.ALL[0], isa.ALL[3]], ids=lambda each: each.name)
+def test_depthwise_outputs_that_share_words_are_exact_in_every_phase(taps, stride, wanted):
+    shape = window((2, taps), stride=(1, stride), before=(0, taps // 2))
+    check(programs.make(lambda b: b.conv(b.input(2, 31, 19), 19, shape, groups=19)), wanted)
+
+
 @without_vnni
 @pytest.mark.parametrize(("bell", "factors"), [(True, "int8"), (False, "int16")])
 def test_bytes_are_multiplied_only_where_few_pairs_could_saturate(wanted, bell, factors):
@@ -95,7 +106,7 @@ def test_bytes_are_multiplied_only_where_few_pairs_could_saturate(wanted, bell, 
     assert tactics(plan)[0].endswith(factors)
 
 
-@without_vnni
+@with_winograd
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograd_is_exact_on_ragged_tiles_and_channels(wanted, size, monkeypatch):
     prefer(monkeypatch, tactic := f"Winograd F({size}, 3)")
@@ -152,7 +163,7 @@ def test_pairs_of_weights_on_either_side_of_saturating_are_exact(wanted):
     assert extreme_sums(wanted, weight.reshape(2, 1, 1, -1), Window()).endswith("int8")
 
 
-@without_vnni
+@with_winograd
 @pytest.mark.parametrize(("channels", "tactic"), [(227, "F(4, 3)"), (228, "im2col"), (3640, "F(2, 3)")])
 def test_winograd_is_used_up_to_the_depth_where_it_would_overflow(wanted, channels, tactic, monkeypatch):
     """128 * 128 * 9 * channels must stay below 2**25 for F(4, 3), and below 2**29 for F(2, 3)."""

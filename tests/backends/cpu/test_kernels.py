@@ -2,9 +2,10 @@
 
 import pytest
 
+from tensorgraft.backends.cpu.jobs import choice
 from tensorgraft.ir import reference
 from tensorgraft.runtime.cpu import isa
-from tests.backends.cpu.running import needs_kernels, plan_for, run
+from tests.backends.cpu.running import needs_kernels, plan_for, run, tactics
 from tests.backends.cuda import programs
 
 pytestmark = needs_kernels
@@ -22,6 +23,7 @@ def check(case, dtype, wanted):
         programs.assert_matches(
             program, run(plan, inputs, sizes, threads=threads, at_start=at_start), expected
         )
+    return plan
 
 
 @pytest.mark.parametrize("case", programs.CASES)
@@ -35,6 +37,20 @@ def test_float32_kernel_matches_the_reference(case):
 )
 def test_float32_kernel_matches_at_each_vector_width(case, lanes):
     check(case, "float32", WIDTHS[lanes])
+
+
+@pytest.mark.parametrize("lanes", WIDTHS)
+@pytest.mark.parametrize("size", [2, 4])
+def test_float32_winograd_matches_on_ragged_tiles_and_channels(size, lanes, monkeypatch):
+    tactic = f"Winograd F({size}, 3)"
+    monkeypatch.setattr(choice, "cycles", lambda job, _: tactic not in job.tactic)
+
+    def case(b):
+        return b.conv(
+            b.input(7, 10, 35), 70, programs.window(3, before=(1, 0), after=1), epilogue=programs.RELU
+        )
+
+    assert tactic in tactics(check(case, "float32", WIDTHS[lanes]))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "bfloat16"])

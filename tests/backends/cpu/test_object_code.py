@@ -16,8 +16,8 @@ from tests.backends.cuda import programs as common
 pytestmark = [needs_kernels, pytest.mark.parametrize("wanted", INSTRUCTION_SETS)]
 SILU = apply("Mul", RESULT, apply("Sigmoid", RESULT))
 DOT = {
-    "avx512_vnni": r"\tvpdpbusd\t.*zmm",
-    "avx_vnni": r"\{vex\}\tvpdpbusd\t.*ymm",
+    "avx512_vnni": r"\tvpdp(?:bu|ws)sd\t.*zmm",
+    "avx_vnni": r"\{vex\}\tvpdp(?:bu|ws)sd\t.*ymm",
     "avx512": r"vpmaddwd\t.*zmm",
     "avx2": r"vpmaddwd\t.*ymm",
     "neon_dot": r"sdot\t",
@@ -41,8 +41,8 @@ def calls(text):
 
 
 def assert_inner_loop_is_in_registers(text, instruction):
-    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?\t.*\1\n)", text, re.MULTILINE)
-    inner = max((body for _, body in loops), key=lambda body: len(re.findall(instruction, body)))
+    runs = re.findall(rf"{instruction}.*\n(?:(?:\t[^j].*\n)*.*{instruction})?", text)
+    inner = max(runs, key=lambda run: len(re.findall(instruction, run)))
     assert len(re.findall(instruction, inner)) >= 6
     assert not re.search(r"mm\d.*%rsp|%rsp.*mm\d|\tq\d.*\[sp", inner)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tensorgraft.backends import arena, plan_parts
 from tensorgraft.backends.aliases import CACHE_LINE, round_up
 from tensorgraft.backends.cpu.jobs import choice
-from tensorgraft.backends.cpu.jobs.job import Job
+from tensorgraft.backends.cpu.jobs.job import Job, slack
 from tensorgraft.backends.cpu.kernel import Argument, Fault, FaultNumber, KernelWriter, Packed, Stored
 from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.ir.layer import Conv
@@ -67,14 +67,17 @@ class _Assembly:
         name, source = writer.source(type(job).__name__)
         self.kernels[name] = Kernel(name, jit.compiled(source, job.isa))
         tiling = job.tiling
-        costs = tiling.row_cycles, tiling.column_cycles, tiling.cell_cycles
+        grid = (
+            *(tiling.granules, tiling.columns, tiling.row_cycles, tiling.column_cycles, tiling.cell_cycles),
+            *(writer.scratch_bytes, slack(tiling.rows, tiling.granule), tiling.column_slack),
+        )
         return Launch(
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=name,
             arguments=tuple(map(self._argument, writer.arguments)),
             tiles=1,
             work=self._work(job, writer, at),
-            grid=Grid(*map(self.sizes, (tiling.granules, tiling.columns, *costs, writer.scratch_bytes))),
+            grid=Grid(*map(self.sizes, grid)),
         )
 
     def _argument(self, argument: Argument) -> Pointer | int:
@@ -93,11 +96,12 @@ class _Assembly:
             case Packed(array, matrix):
                 assert matrix is not None
                 rows = tuple(map(tuple, matrix.tolist()))
-                self.expansions.append(
-                    Expansion(self.weights.add(array), array.shape, rows, self._expanded_bytes)
+                made = Expansion(
+                    self.weights.add(array), array.shape, array.dtype.name, rows, self._expanded_bytes
                 )
-                self._expanded_bytes += round_up(2 * array.size // array.shape[1] * len(matrix), CACHE_LINE)
-                return Pointer("expanded", self.expansions[-1].destination)
+                self.expansions.append(made)
+                self._expanded_bytes += round_up(made.nbytes, CACHE_LINE)
+                return Pointer("expanded", made.destination)
             case Fault():
                 return Pointer("fault", 0)
             case FaultNumber(message):

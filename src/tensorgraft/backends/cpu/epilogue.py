@@ -1,12 +1,14 @@
 """Evaluating expressions at a site, and finishing a layer: its epilogue, its checks for NaN and its store."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
 from tensorgraft.backends.cpu import functions
 from tensorgraft.backends.cpu.kernel import KernelWriter
+from tensorgraft.backends.cpu.shuffles import joined
 from tensorgraft.backends.cpu.site import Site
 from tensorgraft.backends.cpu.vectors import Index, Lanes, Ramp, blocks
 from tensorgraft.backends.non_finite import Check
@@ -41,8 +43,15 @@ def evaluate(
 ) -> Value:
     """Its value in float32. A `Load` gives what is stored, so `ir.requantization` must have been applied."""
 
+    gates: dict[int, Value] = {}  # what each sigmoid is of
+
     def visit(node: Expression, operands: list[Value]) -> Value:
         match node:
+            case Apply("Sigmoid"):
+                gates[id(node)] = operands[0]
+                return operators["Sigmoid"](*operands)
+            case Apply("Mul", (_, Apply("Sigmoid") as gate)) if functions.GATED in operators:
+                return operators[functions.GATED](operands[0], gates[id(gate)])
             case Apply("Max" | "Min" as name, (_, Constant(bound))) if not np.isnan(bound).any():
                 return _BOUNDS[name](*operands)
             case Apply(name):
@@ -91,7 +100,7 @@ class Epilogue:
     def __init__(self, k: KernelWriter, layer: Layer) -> None:
         self.k, self.name, self.output = k, layer.output, k.tensors[layer.output]
         self._stored = requantization.to_store(layer, k.tensors)
-        self._operators = functions.ROUGH_OPERATORS if self.output.encoding else functions.OPERATORS
+        self._operators = functions.rough_operators(k.isa) if self.output.encoding else functions.OPERATORS
         self._bias = layer.bias if isinstance(layer, Conv) and layer.scale is None else None
         self._fits_int32 = _largest(self._stored, layer, k.tensors) < 2**30
         self._tested = [check for check in k.storage.flags if self.name in check.tested]
@@ -157,6 +166,16 @@ class Epilogue:
         for row in k.range(0, count):
             site = Site(k, shape, lanes, first + row * step, Ramp(channel), in_row_loop=True)
             self.store(site, (results + row * pitch).load(lanes.width))
+
+    def store_tile(
+        self, totals: Sequence[Sequence[Value]], first: Int, count: Int, channel: Int, lanes: Lanes
+    ) -> None:
+        """Finish a tile that is in registers, by row and vector, as far as its first `count` rows."""
+        k, vectors = self.k, dict[int, Value]()
+        for line, each in enumerate(totals):
+            with k.if_(k.value(count) > line) if line else nullcontext():
+                site = Site(k, self.output.shape, lanes, first + line, Ramp(channel), vectors=vectors)
+                self.store(site, joined(each, lanes.width))
 
     def _flag(self, site: Site, check: Check) -> tuple[Pointer, Index]:
         """The flags, and the number of the site's sample. Lanes along the rows stay within one line."""

@@ -11,9 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from tensorgraft.backends.cpu.shuffles import joined, registers
 from tensorgraft.ir.expression import Operator
 from tensorgraft.runtime.cpu.builder import F32, I8, I16, I32, Operand, Value
 from tensorgraft.runtime.cpu.isa import Isa
+
+GATED = "Gated"  # an operator that takes the place of a product with a sigmoid
 
 _LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23  # added to a small float, it leaves the nearest integer in the low bits
@@ -61,14 +64,13 @@ def saturated(x: Value, isa: Isa, *, fits_int32: bool) -> Value:
     f, lanes = x.f, x.lanes
     bounded = x if fits_int32 else at_most(x, 127)  # x86 makes the least integer of any float beyond them
     whole = f.call(f"llvm.lrint.{f'v{lanes}' if lanes else ''}i32.{x.suffix}", [bounded], I32, lanes)
-    if not (isa.is_x86 and isa.lanes == 8 and lanes == 32):
+    if not isa.packs or lanes != 4 * isa.lanes:
         return f.intrinsic("smax", f.intrinsic("smin", whole, 127), -128).to(I8)
-    # AVX2 packs within each half of a register. LLVM would undo that after every pack, and once is enough.
-    parts = [whole.shuffled(range(start, start + 8)) for start in range(0, 32, 8)]
-    halves = [f.call("llvm.x86.avx2.packssdw", pair, I16, 16) for pair in (parts[:2], parts[2:])]
-    return (
-        f.call("llvm.x86.avx2.packsswb", halves, I8, 32).bits(I32).shuffled([0, 4, 1, 5, 2, 6, 3, 7]).bits(I8)
-    )
+    # x86 packs within each 128 bits. LLVM would undo that after every pack, and once is enough.
+    parts = registers(whole, isa.lanes)
+    halves = [f.call(isa.packs[0], pair, I16, lanes // 2) for pair in (parts[:2], parts[2:])]
+    order = [4 * segment + part for part in range(4) for segment in range(isa.lanes // 4)]
+    return f.call(isa.packs[1], halves, I8, lanes).bits(I32).shuffled(order).bits(I8)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -114,8 +116,22 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
-def _rough_sigmoid(x: Value) -> Value:
-    return 1 / (1 + _exp2(at_most(at_least(x * -_LOG2_E, -100), 100), _ROUGH_EXP2))
+def _rough_exp2(x: Value, isa: Isa, *, bounded: bool) -> Value:
+    """Unless x is `bounded`, a result beyond 2**100 either way is only sure to be beyond it."""
+    if not isa.scale or x.lanes % isa.lanes or not x.lanes:
+        return _exp2(x if bounded else at_most(at_least(x, -100), 100), _ROUGH_EXP2)
+    whole = x.f.intrinsic("roundeven", x)
+    pairs = zip(
+        *(registers(each, isa.lanes) for each in (_polynomial(x - whole, _ROUGH_EXP2), whole)), strict=True
+    )
+    return joined(
+        [x.f.call(isa.scale, [*pair, pair[0], "i16 -1", "i32 4"], F32, isa.lanes) for pair in pairs], x.lanes
+    )
+
+
+def _rough_gated(isa: Isa, x: Operand, gate: Value) -> Value:
+    """`x * sigmoid(gate)`."""
+    return x / (1 + _rough_exp2(gate * -_LOG2_E, isa, bounded=False))
 
 
 def _odd(x: Value, near_zero: Sequence[float], beyond: Callable[[Value], Value]) -> Value:
@@ -133,13 +149,13 @@ def erf(x: Value) -> Value:
     return _odd(x, _ERF, lambda size: fma(_exp2(_polynomial(at_most(size * 2**0.5, 6), _TAIL)), -2, 1))
 
 
-def _gelu(x: Value, tail: Sequence[float] = _TAIL, exp2: Sequence[float] = _EXP2) -> Value:
+def _gelu(x: Value, tail: Sequence[float] = _TAIL, exp2: Callable[[Value], Value] = _exp2) -> Value:
     size = at_most(absolute(x), 6)
-    return fma(-size, _exp2(_polynomial(size, tail), exp2), at_least(x, 0))
+    return fma(-size, exp2(_polynomial(size, tail)), at_least(x, 0))
 
 
-def _gelu_tanh(x: Value, logistic: Callable[[Value], Value] = sigmoid) -> Value:
-    return x * logistic(x * fma(x * x, 0.07135481627260025, 1.5957691216057308))
+def _gelu_tanh(x: Value, gated: Callable[[Value, Value], Value] = lambda x, gate: x * sigmoid(gate)) -> Value:
+    return gated(x, x * fma(x * x, 0.07135481627260025, 1.5957691216057308))
 
 
 def intrinsic(name: str) -> Callable[..., Value]:
@@ -181,10 +197,15 @@ OPERATORS: Mapping[str, Callable[..., Value]] = {
     "Where": lambda condition, yes, no: yes.f.where(condition.equals(0), no, yes),
     **{name: library(name.lower()) for name in IN_LIBRARY},
 }  # fmt: skip
-# For a value that is about to be rounded to 8 bits.
-ROUGH_OPERATORS: Mapping[str, Callable[..., Value]] = {
-    **OPERATORS,
-    "Sigmoid": _rough_sigmoid,
-    "Gelu": functools.partial(_gelu, tail=_ROUGH_TAIL, exp2=_ROUGH_EXP2),
-    "GeluTanh": functools.partial(_gelu_tanh, logistic=_rough_sigmoid),
-}
+
+
+def rough_operators(isa: Isa) -> Mapping[str, Callable[..., Value]]:
+    """For a value that is about to be rounded to 8 bits."""
+    gated = functools.partial(_rough_gated, isa)
+    return {
+        **OPERATORS,
+        GATED: gated,
+        "Sigmoid": functools.partial(gated, 1),
+        "Gelu": functools.partial(_gelu, tail=_ROUGH_TAIL, exp2=lambda x: _rough_exp2(x, isa, bounded=True)),
+        "GeluTanh": functools.partial(_gelu_tanh, gated=gated),
+    }

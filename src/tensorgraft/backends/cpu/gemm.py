@@ -2,16 +2,18 @@
 
 The left-hand rows are staged in scratch, in 32-bit words of `depth` consecutive elements. A tile of the
 result stays in registers while each word is broadcast and multiplied by a few vectors of packed columns.
-Results go to scratch, a block of `BLOCK_VECTORS` vectors at a time, for an epilogue to finish.
+An epilogue finishes it there, or from scratch, a block of `BLOCK_VECTORS` vectors at a time.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.functions import fma
+from tensorgraft.backends.cpu.kernel import CACHE_LINE
 from tensorgraft.runtime.cpu.builder import F32, I8, I16, I32, I64, DType, Int, Pointer, Value, Variable
 from tensorgraft.runtime.cpu.isa import Isa
 
@@ -30,14 +32,45 @@ class ExtraSteps:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """The left-hand matrix. If they do not fill a tile it is read past them, up to `_MOST_ROWS`."""
+
+    start: Pointer
+    pitch: Int  # in words
+    count: Int
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The right-hand matrix, as `Gemm.pack` leaves it."""
+
+    start: Pointer
+    steps: Int  # words of the depth
+    vectors: int
+    initial: Pointer | None = None  # what each column's sums start from
+    prefetch_rows: int = 0  # the usual count of rows, if their tiles are to fetch the next panel into L2
+    extra: ExtraSteps | None = None
+
+
+@dataclass(frozen=True)
+class _Prefetch:
+    """One tile's share of the next panel, in bytes."""
+
+    start: Pointer
+    size: Int
+    tiles: int  # that usually share it
+
+
+@dataclass(frozen=True)
 class Gemm:
     isa: Isa
     integer: bool
     split: bool = False  # whether the weights come from `saturation.split`, and are multiplied as bytes
+    wide: bool = False  # whether its integers need 16 bits
 
     @property
     def depth(self) -> int:
-        return 4 if self.split else self.isa.depth if self.integer else 1
+        return 4 if self.split else 2 if self.wide else self.isa.depth if self.integer else 1
 
     @property
     def factor(self) -> DType:
@@ -51,7 +84,7 @@ class Gemm:
     @property
     def shift(self) -> int:
         """What staging adds to each stored number."""
-        return 128 if self.split or (self.integer and self.isa.unsigned) else 0
+        return 128 if self.split or (self.depth == 4 and self.isa.unsigned) else 0
 
     @property
     def block(self) -> int:
@@ -59,9 +92,14 @@ class Gemm:
         return BLOCK_VECTORS * self.isa.lanes
 
     @property
+    def panel(self) -> int:
+        """The columns in a tile."""
+        return self._panel_vectors * self.isa.lanes
+
+    @property
     def dot_cycles(self) -> float:
         """For one vector and one word of the depth."""
-        return 1.15 if self.split else 0.75 if self.depth == 2 else 0.5
+        return 1.15 if self.split else 0.75 if self.integer and self.isa.pairs else 0.5
 
     def dot(self, total: Value, left: Value, right: Value) -> Value:
         """`total` plus the products within each 32-bit word of two vectors."""
@@ -72,11 +110,13 @@ class Gemm:
             assert isa.pairs
             left = f.call(isa.pairs, [left.bits(I8), right.bits(I8)], I16, 2 * lanes)
             right = f.value(1, I16).splat(2 * lanes)
-        if isa.depth == 2:
-            return total + f.call(isa.dot, [left.bits(I16), right.bits(I16)], I32, lanes)
+        intrinsic = isa.dot16 if self.wide or isa.pairs else isa.dot8
+        assert intrinsic
+        if isa.pairs:
+            return total + f.call(intrinsic, [left.bits(I16), right.bits(I16)], I32, lanes)
         # x86's intrinsics took words until LLVM 22, which upgrades such calls as it parses them.
         return f.call(
-            isa.dot, [total, *(x.bits(I32 if isa.is_x86 else I8) for x in (left, right))], I32, lanes
+            intrinsic, [total, *(x.bits(I32 if isa.is_x86 else I8) for x in (left, right))], I32, lanes
         )
 
     def vectors(self, columns: int) -> int:
@@ -115,82 +155,71 @@ class Gemm:
         packed.view(word)[..., whole * steps :] = words[..., whole:, :].mT.reshape(*others, -1)
         return packed
 
-    def multiply(
-        self,
-        left: Pointer,
-        pitch: Int,
-        rows: Int,
-        right: Pointer,
-        steps: Int,
-        vectors: int,
-        results: Pointer,
-        *,
-        results_pitch: Int | None = None,
-        initial: Pointer | None = None,
-        prefetch: bool = False,
-        extra: ExtraSteps | None = None,
-    ) -> None:
-        """`rows` staged rows of `steps` words, `pitch` words apart, times `vectors` vectors of columns.
-
-        It reads and writes whole tiles, so scratch must have room for `_MOST_ROWS` rows. With `prefetch`,
-        each panel's tiles between them fetch the next panel into L2.
-        """
-        f, lanes, panels = left.f, self.isa.lanes, self.panels(vectors)
-        results_pitch = self.block if results_pitch is None else results_pitch
+    def multiply(self, left: Rows, right: Columns, results: Pointer, pitch: Int | None = None) -> None:
+        """Into scratch, which must have room for a whole tile."""
+        f, lanes, panels = results.f, self.isa.lanes, self.panels(right.vectors)
+        pitch = self.block if pitch is None else pitch
         for width in dict.fromkeys(panels):
-            start = panels.index(width) * self._panel_vectors * lanes
+            start = panels.index(width) * self.panel
             for column in f.range(start, start + panels.count(width) * width * lanes, width * lanes):
-                panel, height = right + column * steps * self.depth, self.tile_rows(width)
-                # A last few rows go one by one, if that is quicker than a tile.
-                few = (
-                    height // 2 if self.integer and self.isa.depth == 2 else height * width // (2 * _LATENCY)
+                panel = replace(
+                    right,
+                    start=right.start + column * right.steps * self.depth,
+                    vectors=width,
+                    initial=right.initial and right.initial + column,
+                    extra=right.extra and replace(right.extra, starts=right.extra.starts + column // lanes),
                 )
-                tail = rows % height
-                tiled = rows - f.where(tail <= few, tail, 0)
-                ahead = None
-                if prefetch:
-                    size = steps * (width * lanes * self.depth * right.dtype.itemsize)
-                    ahead = panel.cast(I8) + size, size // f.most((tiled + height - 1) // height, 1)
-                for count, (first, end) in ((height, (0, tiled)), (1, (tiled, rows))):
-                    for number in f.range(0, (end - first + count - 1) // count):
-                        row = f.most(f.least(first + number * count, rows - count), 0)  # the last overlaps
-                        totals = self._tile(
-                            left.cast(self.total) + row * pitch, pitch, count, panel, steps, width,
-                            initial and initial + column,
-                            (ahead[0] + number * ahead[1], ahead[1]) if ahead and count > 1 else None,
-                        )  # fmt: skip
-                        for vector in range(width if extra else 0):
-                            own = [totals[line, vector] for line in range(count)]
-                            self._extra(
-                                left.cast(I32) + row * pitch, pitch, own, extra, column // lanes + vector
-                            )
-                        corner = results + (row * results_pitch + column)
-                        for (line, vector), total in totals.items():
-                            (corner + (line * results_pitch + vector * lanes)).store(total.value)
+                for row, totals in self.tiles(left, panel):
+                    corner = results + (row * pitch + column)
+                    for line, each in enumerate(totals):
+                        for vector, total in enumerate(each):
+                            (corner + (line * pitch + vector * lanes)).store(total)
 
-    def _tile(
-        self,
-        left: Pointer,
-        pitch: Int,
-        height: int,
-        panel: Pointer,
-        steps: Int,
-        width: int,
-        initial: Pointer | None,
-        ahead: tuple[Pointer, Int] | None,
-    ) -> dict[tuple[int, int], Variable]:
-        f, lanes, left, panel = left.f, self.isa.lanes, left.pinned(), panel.pinned()
-        zeros = f.value(0, self.total).splat(lanes)
-        starts = [(initial + vector * lanes).load(lanes) if initial else zeros for vector in range(width)]
-        totals = {
-            (line, vector): Variable(starts[vector]) for line in range(height) for vector in range(width)
-        }
-        unrolled = 2 if isinstance(steps, int) and steps % 2 == 0 and height > 1 else 1
-        fetched, stride = (ahead[0].pinned(), f.most(ahead[1] // steps, 0) + 1) if ahead else (None, 0)
+    def tiles(self, left: Rows, panel: Columns) -> Iterator[tuple[Int, list[list[Value]]]]:
+        """A loop that yields each tile's first row, and its sums by row and vector. The last one overlaps."""
+        f, rows, height = left.start.f, left.count, self.tile_rows(panel.vectors)
+        # A last few rows go one by one, if that is quicker than a tile.
+        few = height // 2 if self.integer and self.isa.pairs else height * panel.vectors // (2 * _LATENCY)
+        tail = rows % height
+        tiled = rows - f.where(tail <= few, tail, 0)
+        size = panel.steps * (panel.vectors * self.isa.lanes * self.depth * panel.start.dtype.itemsize)
+        share = size // f.most((tiled + height - 1) // height, 1)
+        for count, (first, end) in ((height, (0, tiled)), (1, (tiled, rows))):
+            for number in f.range(0, (end - first + count - 1) // count):
+                row, ahead = f.most(f.least(first + number * count, rows - count), 0), None
+                if panel.prefetch_rows and count > 1:
+                    ahead = _Prefetch(
+                        panel.start.cast(I8) + (size + number * share),
+                        share,
+                        max(panel.prefetch_rows // count, 1),
+                    )
+                tile = Rows((left.start.cast(self.total) + row * left.pitch).pinned(), left.pitch, count)
+                totals = self._tile(tile, panel, ahead)
+                if panel.extra:
+                    for vector, own in enumerate(zip(*totals, strict=True)):
+                        self._extra(tile, own, panel.extra, vector)
+                yield row, [[total.value for total in each] for each in totals]
+
+    def _tile(self, left: Rows, panel: Columns, ahead: _Prefetch | None) -> list[list[Variable]]:
+        assert isinstance(left.count, int)
+        f, lanes, steps, width = left.start.f, self.isa.lanes, panel.steps, panel.vectors
+        start, zeros = panel.start.pinned(), f.value(0, self.total).splat(lanes)
+        starts = [(panel.initial + n * lanes).load(lanes) if panel.initial else zeros for n in range(width)]
+        totals = [list(map(Variable, starts)) for _ in range(left.count)]
+        unrolled = 2 if isinstance(steps, int) and steps % 2 == 0 and left.count > 1 else 1
+        fetched, stride, lines = start, 0, 0
+        if ahead:
+            fetched, stride = ahead.start.pinned(), f.most(ahead.size // steps, 0) + 1
+            lines = -(
+                -unrolled
+                * (width * lanes * self.depth * start.dtype.itemsize // ahead.tiles + 1)
+                // CACHE_LINE
+            )
         for first in f.range(0, steps, unrolled):
-            if fetched:
-                f.call("llvm.prefetch.p0", [fetched + first * stride, "i32 0", "i32 2", "i32 1"], None)
-            words, packed = left + first, panel + first * (width * lanes * self.depth)
+            for line in range(lines):
+                address = fetched + first * stride + line * CACHE_LINE
+                f.call("llvm.prefetch.p0", [address, "i32 0", "i32 2", "i32 1"], None)
+            words, packed = left.start + first, start + first * (width * lanes * self.depth)
             for step in range(unrolled):
                 columns = [
                     (packed + (step * width + vector) * lanes * self.depth)
@@ -198,19 +227,16 @@ class Gemm:
                     .to(self.factor)
                     for vector in range(width)
                 ]
-                for line in range(height):
-                    word = (words + (line * pitch + step)).load().splat(lanes)
-                    for vector, column in enumerate(columns):
-                        totals[line, vector].value = self.dot(totals[line, vector].value, word, column)
+                for line, each in enumerate(totals):
+                    word = (words + (line * left.pitch + step)).load().splat(lanes)
+                    for total, column in zip(each, columns, strict=True):
+                        total.value = self.dot(total.value, word, column)
         return totals
 
-    def _extra(
-        self, left: Pointer, pitch: Int, totals: list[Variable], extra: ExtraSteps | None, vector: Int
-    ) -> None:
-        assert extra
-        lanes, left = self.isa.lanes, left.pinned()
-        for step in left.f.range(*((extra.starts + (vector + past)).load().to(I64) for past in (0, 1))):
-            words = left + (extra.words + step).load().to(I64)
+    def _extra(self, left: Rows, totals: Sequence[Variable], extra: ExtraSteps, vector: int) -> None:
+        lanes = self.isa.lanes
+        for step in left.start.f.range(*((extra.starts + (vector + past)).load().to(I64) for past in (0, 1))):
+            words = left.start + (extra.words + step).load().to(I64)
             column = (extra.weights + step * 4 * lanes).load(4 * lanes)
             for line, total in enumerate(totals):
-                total.value = self.dot(total.value, (words + line * pitch).load().splat(lanes), column)
+                total.value = self.dot(total.value, (words + line * left.pitch).load().splat(lanes), column)

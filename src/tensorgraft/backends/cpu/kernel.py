@@ -11,6 +11,7 @@ from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.runtime.cpu.builder import I8, I64, Function, Int, Pointer, Value
 from tensorgraft.runtime.cpu.scheduler import KERNEL_PARAMETERS
+from tensorgraft.runtime.plan import EXPANDED
 from tensorgraft.shapes.dim import Dim, Expr
 
 CACHE_LINE = 64
@@ -25,7 +26,7 @@ class Stored:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """The address of a constant array, or of `matrix @ array` in int16 if there is a matrix."""
+    """The address of a constant array, or of `matrix @ array` if there is a matrix."""
 
     array: NDArray[Any]
     matrix: NDArray[Any] | None = None
@@ -84,7 +85,7 @@ class KernelWriter(Function):
 
     def constant(self, array: NDArray[Any], matrix: NDArray[Any] | None = None) -> Pointer:
         address = self.argument(Packed(array, matrix), key=("constant", id(array)))
-        return self.pointer(address, array.dtype if matrix is None else np.int16)
+        return self.pointer(address, array.dtype if matrix is None else EXPANDED[array.dtype.name])
 
     def scratch(self, elements: Dim, dtype: DTypeLike) -> Pointer:
         """Memory of this thread's own, with anything in it."""

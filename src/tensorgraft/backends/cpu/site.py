@@ -28,13 +28,15 @@ class Site:
         leading: Sequence[Index] | None = None,
         *,
         in_row_loop: bool = False,
+        vectors: dict[int, Value] | None = None,
     ) -> None:
         """`leading` are the coordinates of the row, if they are at hand.
 
         With `in_row_loop`, the innermost loop changes only the row, so constants are loaded before it.
+        Sites of the same channels load those once if they share `vectors`.
         """
         self.k, self.shape, self.lanes, self.row, self.channel = k, shape, lanes, row, channel
-        self._leading, self._in_row_loop = leading, in_row_loop
+        self._leading, self._in_row_loop, self._vectors = leading, in_row_loop, vectors
 
     @cached_property
     def coordinates(self) -> tuple[Index, ...]:
@@ -84,6 +86,13 @@ class Site:
         """The elements here of an array that broadcasts or repeats, as `ir.tables` describes."""
         if array.size == 1:
             return self.k.value(array.item(), np.dtype(array.dtype))
+        if self._vectors is None or array.ndim > 1:
+            return self._loaded(array)
+        if id(array) not in self._vectors:
+            self._vectors[id(array)] = self._loaded(array)
+        return self._vectors[id(array)]
+
+    def _loaded(self, array: NDArray[Any]) -> Value:
         with self.k.before_loop() if self._in_row_loop and array.ndim == 1 else nullcontext():
             own = [self.channel] if array.ndim == 1 else self.coordinates[-array.ndim :]
             places = [

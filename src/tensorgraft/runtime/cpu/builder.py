@@ -148,6 +148,10 @@ class Value:
             f"shufflevector {self}, {second}, <{len(places)} x i32> <{mask}>", self.dtype, len(places)
         )
 
+    def frozen(self) -> "Value":
+        """The same value, which LLVM can neither merge with what uses it nor compute again there."""
+        return self.f.emit(f"freeze {self}", self.dtype, self.lanes)
+
     def _cast(self, instruction: str, dtype: DType) -> "Value":
         return self.f.emit(f"{instruction} {self} to {spelled(dtype, self.lanes)}", dtype, self.lanes)
 
@@ -307,15 +311,11 @@ class Function:
 
     def least(self, first: Int, second: Int) -> Int:
         both = isinstance(first, int) and isinstance(second, int)
-        return min(first, second) if both else self._pinned(self.intrinsic("smin", first, second))
+        return min(first, second) if both else self.intrinsic("smin", first, second).frozen()
 
     def most(self, first: Int, second: Int) -> Int:
         both = isinstance(first, int) and isinstance(second, int)
-        return max(first, second) if both else self._pinned(self.intrinsic("smax", first, second))
-
-    def _pinned(self, value: Value) -> Value:
-        """Loop strength reduction would otherwise compute it again in every loop that uses it."""
-        return self.emit(f"freeze {value}", value.dtype)
+        return max(first, second) if both else self.intrinsic("smax", first, second).frozen()
 
     # Control flow. The body of a `for` over one of these generators is written once, and runs many times.
 

@@ -13,7 +13,7 @@ from tensorgraft.runtime.cpu import isa, jit, steps
 from tensorgraft.runtime.cpu.pool import pool
 from tensorgraft.runtime.cpu.scheduler import Base, Job
 from tensorgraft.runtime.executor import Executor, Workspace
-from tensorgraft.runtime.plan import Plan, Point
+from tensorgraft.runtime.plan import EXPANDED, Plan, Point
 from tensorgraft.runtime.platform import aligned_bytes
 from tensorgraft.shapes.dim import BATCH
 
@@ -83,17 +83,14 @@ def _aligned(weights: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _expanded(plan: Plan, weights: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    def nbytes(shape: Sequence[int], rows: int) -> int:
-        return 2 * shape[0] * rows * shape[2]
-
-    ends = (each.destination + nbytes(each.shape, len(each.matrix)) for each in plan.expansions)
-    memory = aligned_bytes(max(ends, default=0))
+    memory = aligned_bytes(max((each.destination + each.nbytes for each in plan.expansions), default=0))
     for each in plan.expansions:
-        sources = np.ndarray(each.shape, np.int8, weights, each.offset)
-        results = np.ndarray(
-            (len(sources), len(each.matrix), each.shape[2]), np.int16, memory, each.destination
+        sources = np.ndarray(each.shape, each.dtype, weights, each.offset)
+        shape = len(sources), len(each.matrix), each.shape[2]
+        results, matrix = (
+            np.ndarray(shape, EXPANDED[each.dtype], memory, each.destination),
+            np.array(each.matrix),
         )
-        matrix = np.array(each.matrix, np.float32)
         for source, result in zip(sources, results, strict=True):
-            result[:] = matrix @ source  # exact: the sums are small integers
+            result[:] = matrix @ source
     return memory

@@ -15,6 +15,8 @@ NONE = "none"  # as its value: generate no code, and leave everything to ONNX Ru
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _V3 = frozenset({"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_PACKS_256 = "llvm.x86.avx2.packssdw", "llvm.x86.avx2.packsswb"
+_PACKS_512 = "llvm.x86.avx512.packssdw.512", "llvm.x86.avx512.packsswb.512"
 _AT_HWCAP, _HWCAP_BITS = 16, {"neon": 1, "dotprod": 20}  # Linux's, for AArch64
 
 
@@ -26,10 +28,19 @@ class Isa:
     features: frozenset[str]
     lanes: int  # of 32 bits in a vector register
     registers: int
-    dot: str  # the intrinsic that sums `depth` integer products into each 32-bit lane
-    depth: int  # 4 for bytes. 2 for 16-bit factors, since x86's byte form without VNNI saturates
-    unsigned: bool = False  # whether the intrinsic takes its first factor as unsigned
-    pairs: str | None = None  # that saturating byte form, which `backends.cpu.saturation` makes exact
+    # The intrinsics that sum integer products into each 32-bit lane: four of 8 bits, or two of 16.
+    dot8: str | None = None
+    dot16: str | None = None
+    unsigned: bool = False  # whether `dot8` takes its first factor as unsigned
+    # x86's byte product without VNNI. It saturates, and `backends.cpu.saturation` makes it exact.
+    pairs: str | None = None
+    packs: tuple[str, str] | None = None  # that narrow with saturation, to 16 bits and then to 8
+    scale: str | None = None  # that multiplies by a power of two
+
+    @property
+    def depth(self) -> int:
+        """The exact integer products in a lane of one instruction."""
+        return 4 if self.dot8 else 2
 
     @property
     def is_x86(self) -> bool:
@@ -40,23 +51,27 @@ class Isa:
 ALL = (
     Isa(
         name="avx512_vnni", triple=_X86, cpu="x86-64-v4", features=_V4 | {"avx512vnni"}, lanes=16,
-        registers=32, dot="llvm.x86.avx512.vpdpbusd.512", depth=4, unsigned=True,
+        registers=32, dot8="llvm.x86.avx512.vpdpbusd.512", dot16="llvm.x86.avx512.vpdpwssd.512",
+        unsigned=True, packs=_PACKS_512,
+        scale="llvm.x86.avx512.mask.scalef.ps.512",
     ),
     Isa(
         name="avx_vnni", triple=_X86, cpu="x86-64-v3", features=_V3 | {"avxvnni"}, lanes=8, registers=16,
-        dot="llvm.x86.avx512.vpdpbusd.256", depth=4, unsigned=True,
+        dot8="llvm.x86.avx512.vpdpbusd.256", dot16="llvm.x86.avx512.vpdpwssd.256", unsigned=True,
+        packs=_PACKS_256,
     ),
     Isa(
         name="avx512", triple=_X86, cpu="x86-64-v4", features=_V4, lanes=16, registers=32,
-        dot="llvm.x86.avx512.pmaddw.d.512", depth=2, pairs="llvm.x86.avx512.pmaddubs.w.512",
+        dot16="llvm.x86.avx512.pmaddw.d.512", pairs="llvm.x86.avx512.pmaddubs.w.512", packs=_PACKS_512,
+        scale="llvm.x86.avx512.mask.scalef.ps.512",
     ),
     Isa(
         name="avx2", triple=_X86, cpu="x86-64-v3", features=_V3, lanes=8, registers=16,
-        dot="llvm.x86.avx2.pmadd.wd", depth=2, pairs="llvm.x86.avx2.pmadd.ub.sw",
+        dot16="llvm.x86.avx2.pmadd.wd", pairs="llvm.x86.avx2.pmadd.ub.sw", packs=_PACKS_256,
     ),
     Isa(
         name="neon_dot", triple=_ARM, cpu="generic", features=frozenset({"neon", "dotprod"}), lanes=4,
-        registers=32, dot="llvm.aarch64.neon.sdot.v4i32.v16i8", depth=4,
+        registers=32, dot8="llvm.aarch64.neon.sdot.v4i32.v16i8",
     ),
 )  # fmt: skip
 

@@ -109,8 +109,15 @@ def grid_at(launch: Launch, sizes: Sizes) -> Grid:
 
 def _cycles(grid: Grid, row_parts: int = 1, column_parts: int = 1) -> int:
     """Of the largest part."""
-    rows, columns = -(-grid.rows // row_parts), -(-grid.columns // column_parts)
-    return rows * grid.row_cycles + columns * (grid.column_cycles + rows * grid.cell_cycles)
+    rows = _largest(grid.rows, row_parts, grid.row_slack)
+    columns = _largest(grid.columns, column_parts, grid.column_slack)
+    return int(rows * grid.row_cycles + columns * (grid.column_cycles + rows * grid.cell_cycles))
+
+
+def _largest(count: int, parts: int, slack: int) -> float:
+    """The last part has the most rows or columns, and the one that is not full."""
+    last = -(-count // parts)
+    return max(last - slack / 100, -(-(count - last) // max(parts - 1, 1)))
 
 
 def _parts(grid: Grid, threads: int) -> tuple[int, int]:

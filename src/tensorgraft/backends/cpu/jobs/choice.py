@@ -26,10 +26,9 @@ def jobs(storage: Storage, at: Values) -> list[Job]:
 
 def cycles(job: Job, at: Values) -> int:
     tiling = job.tiling
-    rows = tiling.granules
-    return evaluate(
-        rows * tiling.row_cycles + tiling.columns * (tiling.column_cycles + rows * tiling.cell_cycles), at
-    )
+    rows, columns = tiling.granules, 100 * tiling.columns - tiling.column_slack
+    column = tiling.column_cycles + rows * tiling.cell_cycles
+    return evaluate(rows * tiling.row_cycles + columns * column // 100, at)
 
 
 def _jobs(storage: Storage, layer: kinds.Layer, at: Values) -> Iterator[Job]:

@@ -9,18 +9,26 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu import saturation
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
-from tensorgraft.backends.cpu.gemm import ExtraSteps, Gemm
+from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Columns, ExtraSteps, Gemm, Rows
 from tensorgraft.backends.cpu.jobs.im2col import Im2col
-from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling
+from tensorgraft.backends.cpu.jobs.job import (
+    L2_BYTES,
+    PREFETCHED_BYTES_A_CYCLE,
+    SHARED_BYTES_A_CYCLE,
+    Job,
+    Tiling,
+    slack,
+)
 from tensorgraft.backends.cpu.kernel import CACHE_LINE, KernelWriter
 from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, segments, unravelled, within
 from tensorgraft.ir import phases
 from tensorgraft.ir.layer import Conv
 from tensorgraft.runtime.cpu.builder import BOOL, Int, Pointer
-from tensorgraft.shapes.dim import ceil_divide, product
+from tensorgraft.shapes.dim import Dims, ceil_divide, product, usual
 
 _FEW_ROWS, _MANY_ROWS = 48, 144  # in a block. Each is a multiple of every tile's
+_FEW_STEPS, _FEW_INSTRUCTIONS = 128, 40
 
 
 class Convolution(Job):
@@ -47,7 +55,8 @@ class Convolution(Job):
         self.pitch = staging_pitch(self.steps)
         self.weight_bytes = self.weight.size * (1 if self.gemm.integer else 4)
         self.streams_weights = self.weight_bytes > L2_BYTES // 2
-        fitting = max(L2_BYTES // (4 * self.pitch) // 24 * 24, 24)
+        granule = self.gemm.tile_rows(self.gemm.vectors(self.outputs))
+        fitting = max(L2_BYTES // (4 * self.pitch) // granule * granule, 24)
         self.block_rows = min(fitting, _MANY_ROWS if self.streams_weights else _FEW_ROWS)
         self.tactic = f"im2col {self.block_rows}x{self.gemm.block}, {self.gemm.factor}"
 
@@ -55,17 +64,20 @@ class Convolution(Job):
     def tiling(self) -> Tiling:
         granule = self.gemm.tile_rows(self.gemm.vectors(self.outputs))
         columns = self.conv.groups * self.blocks
-        vectors = granule * len(self.weight) * self.gemm.vectors(self.outputs) / self.blocks
-        staging = granule * (self.window.taps + self.steps // 4)
+        whole = self.gemm.vectors(self.outputs)
+        vectors = granule * len(self.weight) * min(whole, BLOCK_VECTORS)
+        fetched = self.inputs * self.source.dtype.itemsize // SHARED_BYTES_A_CYCLE
+        staging = granule * (self.window.taps + self.steps // 4 + fetched)
         cell = int(vectors * (self.steps * self.gemm.dot_cycles + instructions(self.conv.epilogue) / 3))
-        grouped = self.conv.groups > 1
+        grouped, weights = self.conv.groups > 1, self.weight_bytes * min(whole, BLOCK_VECTORS) // whole
         return Tiling(
             rows=product(self.cells),
             columns=columns,
             granule=granule,
             row_cycles=0 if grouped else staging,
-            column_cycles=self.weight_bytes // columns // BYTES_A_CYCLE,
+            column_cycles=weights // self.conv.groups // PREFETCHED_BYTES_A_CYCLE,
             cell_cycles=cell + grouped * staging // self.blocks,
+            column_slack=0 if grouped or columns == 1 else slack(whole, BLOCK_VECTORS),
         )
 
     @cached_property
@@ -87,39 +99,53 @@ class Convolution(Job):
             k, self.gemm, self.conv.input, self.window, self.image, self.cells, self.inputs, row_size, masks
         )
 
-    def _extra(self, k: KernelWriter, column: Int) -> ExtraSteps | None:
-        if not self.split:
-            return None
-        starts, words, weights = (
-            k.constant(x) for x in (self.split.starts, self.split.words, self.split.extra)
-        )
-        return ExtraSteps(starts + column // self.isa.lanes, words, weights)
-
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
-        gemm, (packed, initial), epilogue = self.gemm, self._packed, Epilogue(k, self.conv)
+        gemm, epilogue = self.gemm, Epilogue(k, self.conv)
         staged = k.scratch(self.block_rows * self.pitch * gemm.depth, gemm.factor)
         results = k.scratch(self.block_rows * gemm.block, gemm.total)
-        padded = gemm.vectors(self.outputs) * self.isa.lanes
         size = even_blocks(k, rows, self.block_rows, self.tiling.granule)
+        width = gemm.panel if self._finishes_in_registers else gemm.block
         for first in k.range(*rows, size):
             count = k.least(size, rows[1] - first)
+            left = Rows(staged, self.pitch, count)
             for group, own in segments(k, columns, self.blocks) if self.conv.groups > 1 else [(0, columns)]:
                 self._im2col(k).stage(staged, (first, first + count), group)
+                span = own[0] * (gemm.block // width), own[1] * (gemm.block // width)
                 for phase in k.range(0, len(self.weight)):
-                    for column, lanes in blocks(k, self.outputs, gemm.block, own):
-                        assert isinstance(lanes.count, int)
-                        start = (phase * self.conv.groups + group) * padded + column
-                        gemm.multiply(
-                            staged, self.pitch, count, k.constant(packed) + start * (self.steps * gemm.depth),
-                            self.steps, gemm.vectors(lanes.count), results,
-                            initial=None if initial is None else k.constant(initial) + start,
-                            prefetch=self.streams_weights, extra=self._extra(k, start),
-                        )  # fmt: skip
+                    for column, lanes in blocks(k, self.outputs, width, span):
+                        right = self._columns(k, phase * self.conv.groups + group, column, lanes)
                         channel = group * self.outputs + column
+                        if self._finishes_in_registers:
+                            for row, totals in gemm.tiles(left, right):
+                                epilogue.store_tile(totals, first + row, count, channel, lanes)
+                            continue
+                        gemm.multiply(left, right, results)
                         if self.conv.window.transposed:
                             self._spread(epilogue, results, (first, first + count), phase, channel, lanes)
                         else:
                             epilogue.store_rows(results, gemm.block, first, count, channel, lanes)
+
+    @cached_property
+    def _finishes_in_registers(self) -> bool:
+        """That unrolls the epilogue over a tile, which pays unless the products take far longer."""
+        short = self.steps <= _FEW_STEPS and instructions(self.conv.epilogue) <= _FEW_INSTRUCTIONS
+        return short and not self.conv.window.transposed and 4 * self.outputs > self.isa.lanes
+
+    def _columns(self, k: KernelWriter, matrix: Int, column: Int, lanes: Lanes) -> Columns:
+        assert isinstance(lanes.count, int)
+        gemm, (packed, initial), extra = self.gemm, self._packed, None
+        start = matrix * (gemm.vectors(self.outputs) * self.isa.lanes) + column
+        if self.split:
+            starts, words, weights = map(k.constant, (self.split.starts, self.split.words, self.split.extra))
+            extra = ExtraSteps(starts + start // self.isa.lanes, words, weights)
+        return Columns(
+            k.constant(packed) + start * (self.steps * gemm.depth),
+            self.steps,
+            gemm.vectors(lanes.count),
+            initial=None if initial is None else k.constant(initial) + start,
+            prefetch_rows=self.streams_weights * usual_rows(self.cells, self.block_rows),
+            extra=extra,
+        )
 
     def _spread(
         self, epilogue: Epilogue, results: Pointer, cells: Span, phase: Int, channel: Int, lanes: Lanes
@@ -148,6 +174,11 @@ def staging_pitch(words: int) -> int:
     """An odd number of cache lines, so that the rows of a tile fall into different sets of L1."""
     line = CACHE_LINE // 4
     return words if words < 2 * line else (ceil_divide(words, line) | 1) * line
+
+
+def usual_rows(sizes: Dims, most: int) -> int:
+    """In a block, if two threads share one sample."""
+    return max(min(usual(product(sizes[1:] or sizes)) // 2, most), 1)
 
 
 def even_blocks(k: KernelWriter, rows: Span, most: int, granule: int) -> Int:

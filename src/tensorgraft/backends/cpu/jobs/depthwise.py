@@ -1,10 +1,12 @@
 """Depthwise convolution, with a channel in each lane.
 
 Input lines are staged with their padding in a ring in scratch. With integers, each staged word holds a few
-neighbouring pixels of one channel, so that one dot product instruction covers as many taps.
+neighbouring pixels of one channel, so that one dot product instruction covers as many taps. Neighbouring
+outputs read the same words, each with the weights shifted to its own phase.
 """
 
 import math
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -12,18 +14,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
-from tensorgraft.backends.cpu.gemm import Gemm
-from tensorgraft.backends.cpu.jobs.job import Job, Tiling
+from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Gemm
+from tensorgraft.backends.cpu.jobs.job import Job, Tiling, slack
 from tensorgraft.backends.cpu.kernel import KernelWriter
+from tensorgraft.backends.cpu.shuffles import for_interleaving, interleaved, padded
+from tensorgraft.backends.cpu.site import Site
 from tensorgraft.backends.cpu.storage import Storage
-from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, either, power_of_two, segments, within
+from tensorgraft.backends.cpu.vectors import Lanes, Ramp, Span, blocks, either, power_of_two, segments, within
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
-from tensorgraft.runtime.cpu.builder import F32, I32, Int, Pointer, Variable
+from tensorgraft.runtime.cpu.builder import Int, Pointer, Value, Variable
 from tensorgraft.shapes.dim import ceil_divide, is_free, usual
 
 _RING_BYTES = 20 << 10  # within L1
 _MOST_UNROLLED = 8  # dot products along a line of the window
+_MOST_UNROLLED_LINES = 3
+_TILE = 8  # pixels, which is a multiple of any count of phases
+_WORD_CYCLES = 2.5  # to stage a vector of words, in dot products
 
 
 class Depthwise(Job):
@@ -35,11 +42,14 @@ class Depthwise(Job):
         self.gemm = Gemm(self.isa, integer=self.source.encoding is not None)
         window, width = conv.window, self.output.image[2]
         self.packed = self.gemm.depth if window.dilation[1] == 1 else 1  # pixels in a word
-        self.dots = ceil_divide(window.size[1], self.packed)
-        self.gap = math.gcd(window.stride[1], self.packed)  # pixels from one staged word to the next
+        # Pixels from one staged word to the next.
+        self.gap = min((gap for gap in (1, 2, 4) if gap <= self.packed), key=self._cost)
+        self.phases = self._phases(self.gap)
+        self.dots = self._dots(max(self.phases))
+        self._words_a_dot = self.packed * window.dilation[1] // self.gap
         self.reach = window.extent(0)
         self.ring = power_of_two(self.reach)
-        self.tile = 8 if is_free(width) else min(range(8, 5, -1), key=lambda count: -width % count)  # pixels
+        self.tile = _TILE if is_free(width) else min(_TILE, usual(width))
         fitting = _RING_BYTES // (4 * self.gemm.block * self.ring) * self.gap // window.stride[1]
         halo = window.extent(1) - 1  # which each strip stages again
         self.strip = (
@@ -47,36 +57,51 @@ class Depthwise(Job):
         )
         self.tactic = f"{self.packed} taps a word"
 
+    def _phases(self, gap: int) -> list[int]:
+        """Where in its first word the window starts, for each output pixel until that repeats."""
+        stride = self.window.stride[1]
+        return [pixel * stride % gap for pixel in range(gap // math.gcd(gap, stride))]
+
+    def _dots(self, phase: int) -> int:
+        return ceil_divide(phase + self.window.size[1], self.packed)
+
+    def _cost(self, gap: int) -> float:
+        """For a vector of the output, in dot products."""
+        dots = np.mean([self._dots(phase) for phase in self._phases(gap)])
+        return float(self.window.size[0] * dots + _WORD_CYCLES * math.prod(self.window.stride) / gap)
+
     @property
     def tiling(self) -> Tiling:
         images, height, width, channels = self.output.image
-        staging = 2 * math.prod(self.window.stride)
-        each = self.window.size[0] * self.dots // 2 + staging + instructions(self.conv.epilogue) // 3
-        vectors = min(self.gemm.vectors(self.output.features), 4)
+        each = int(self._cost(self.gap) * self.gemm.dot_cycles + instructions(self.conv.epilogue) / 3)
+        whole = self.gemm.vectors(self.output.features)
+        vectors = min(whole, BLOCK_VECTORS)
         return Tiling(
             rows=images * height,
             columns=ceil_divide(channels, self.gemm.block),
-            column_cycles=width * (vectors * staging * (self.reach - 1)),
             cell_cycles=width * (vectors * each),
+            column_slack=slack(whole, vectors),
         )
 
     @cached_property
     def _packed(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The weights by vector, line and word; and what accumulators start from."""
+        """The weights by vector, line, phase and word; and what accumulators start from."""
         weight, depth, lanes = self.conv.weight[..., 0], self.gemm.depth, self.isa.lanes
         channels, height, width = weight.shape
-        padded = np.pad(weight, ((0, -channels % lanes), (0, 0), (0, -width % self.packed)))
-        words = np.zeros((len(padded), height, self.dots, depth), self.gemm.factor)
-        words[..., depth - self.packed :] = padded.reshape(*words.shape[:3], -1)
-        initial = np.zeros(len(padded), self.gemm.total)
+        shape = channels + -channels % lanes, height, len(self.phases), self.dots
+        taps = np.zeros((*shape[:-1], self.dots * self.packed), self.gemm.factor)
+        for number, phase in enumerate(self.phases):
+            taps[:channels, :, number, phase : phase + width] = weight
+        words = np.zeros((*shape, depth), self.gemm.factor)
+        words[..., : self.packed] = taps.reshape(*shape, -1)
+        initial = np.zeros(len(words), self.gemm.total)
         if encoding := self.source.encoding:
             initial[:channels] = -weight.sum((1, 2), dtype=np.int32) * (encoding.zero + self.gemm.shift)
-        return words.view(self.gemm.total).reshape(-1, lanes, height * self.dots).mT.copy(), initial
+        return words.view(self.gemm.total).reshape(-1, lanes, math.prod(shape[1:])).mT.copy(), initial
 
     def _words(self, pixels: Int) -> Int:
         """How many are staged in a line, for so many output pixels."""
-        last = (pixels - 1) * self.window.stride[1] + (self.dots - 1) * self.packed * self.window.dilation[1]
-        return last // self.gap + 1
+        return (pixels - 1) * self.window.stride[1] // self.gap + (self.dots - 1) * self._words_a_dot + 1
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         block, window, epilogue = self.gemm.block, self.window, Epilogue(k, self.conv)
@@ -84,7 +109,6 @@ class Depthwise(Job):
         line_size = self._words(self.strip) * block
         assert isinstance(line_size, int)
         ring = k.scratch(self.ring * line_size, self.gemm.total)
-        results = k.scratch(self.strip * block, self.gemm.total)
         for image, (first, end) in segments(k, rows, height):
             for left in k.range(0, width, self.strip):
                 count = k.least(self.strip, width - left)
@@ -98,10 +122,11 @@ class Depthwise(Job):
                                 k, target, image, line - window.before[0], left, count, channel, lanes
                             )
                         staged.value = k.value(top + self.reach)
-                        self._correlate(k, ring, line_size, top, count, channel, lanes, results)
-                        epilogue.store_rows(
-                            results, block, (image * height + y) * width + left, count, channel, lanes
-                        )
+                        row = (image * height + y) * width + left
+                        for offset, own in blocks(k, lanes.count, self.isa.lanes):
+                            self._correlate(
+                                epilogue, ring + offset, line_size, top, row, count, channel + offset, own
+                            )
 
     def _stage(
         self,
@@ -114,28 +139,34 @@ class Depthwise(Job):
         channel: Int,
         lanes: Lanes,
     ) -> None:
+        channels = lanes.count
+        assert isinstance(channels, int)
         _, height, width, _ = k.sizes(self.source.image)
-        pitch, bits = k.pitch(self.conv.input), 32 // self.gemm.depth
+        gemm, pitch, size = self.gemm, k.pitch(self.conv.input), self.isa.lanes * self.packed
         source = k.tensor(self.conv.input) + ((image * height + y) * width * pitch + channel)
         padding, limit = k.constant(self._zero) + channel, k.where(within(k, y, height), width, 0)
-        word = Variable(k.value(0, self.gemm.total).splat(lanes.width))
 
-        def take(x: Int) -> None:
-            """The newest pixel is in the top bits."""
-            stored = lanes.load(either(within(k, x, limit), source + x * pitch, padding))
-            if not self.gemm.integer:
-                word.value = stored.to(F32)
-                return
-            newest = (stored ^ self.gemm.shift if self.gemm.shift else stored).to(I32) << 32 - bits
-            word.value = newest | word.value >> bits if self.packed > 1 else newest
+        def registers(x: Int) -> list[Value]:
+            pixel = either(within(k, x, limit), source + x * pitch, padding)
+            parts = [
+                padded((pixel + at).load(min(size, channels - at)), size) for at in range(0, channels, size)
+            ]
+            parts = [part ^ gemm.shift for part in parts] if gemm.shift else parts
+            if self.packed == 1:
+                return [part.to(gemm.total) for part in parts]
+            return [for_interleaving(part.to(gemm.factor)) for part in parts]
 
-        start = left * self.window.stride[1] - self.window.before[1]
-        for pixel in range(self.packed - self.gap):
-            take(start + pixel)
+        start, shared = left * self.window.stride[1] - self.window.before[1], self.packed - self.gap
+        carried = [list(map(Variable, registers(start + pixel))) for pixel in range(shared)]
         for number in k.range(0, self._words(count)):
-            for pixel in range(self.packed - self.gap, self.packed):
-                take(start + number * self.gap + pixel)
-            (target + number * self.gemm.block).store(word.value)
+            pixels = [[part.value for part in pixel] for pixel in carried]
+            pixels += (registers(start + number * self.gap + pixel) for pixel in range(shared, self.packed))
+            words = [word for parts in zip(*pixels, strict=True) for word in interleaved(parts)]
+            for vector, word in enumerate(words[: gemm.vectors(lanes.count)]):
+                (target + number * gemm.block + vector * self.isa.lanes).store(word.bits(gemm.total))
+            for variables, parts in zip(carried, pixels[self.gap :], strict=True):
+                for variable, part in zip(variables, parts, strict=True):
+                    variable.value = part
 
     @cached_property
     def _zero(self) -> NDArray[Any]:
@@ -143,33 +174,44 @@ class Depthwise(Job):
 
     def _correlate(
         self,
-        k: KernelWriter,
+        epilogue: Epilogue,
         ring: Pointer,
         line_size: int,
         top: Int,
+        row: Int,
         count: Int,
         channel: Int,
         lanes: Lanes,
-        results: Pointer,
     ) -> None:
-        assert isinstance(lanes.count, int)
-        window, block, width = self.window, self.gemm.block, self.isa.lanes
+        """One vector of channels, along one line of a strip."""
+        k, window, width, lines = epilogue.k, self.window, self.isa.lanes, self.window.size[0]
         weights, initial = map(k.constant, self._packed)
-        per_pixel = window.stride[1] // self.gap * block
-        per_dot = self.packed * window.dilation[1] // self.gap * block
-        for offset in k.range(0, self.gemm.vectors(lanes.count) * width, width):
-            start = (initial + (channel + offset)).load(width)
-            column = weights + (channel + offset) * (window.size[0] * self.dots)
-            for x in k.range(0, count, self.tile):
-                totals = [Variable(start) for _ in range(self.tile)]
-                corner = (ring + (x * per_pixel + offset)).pinned()
-                for tap in k.range(0, window.size[0]):
-                    line = (corner + (top + tap * window.dilation[0]) % self.ring * line_size).pinned()
-                    own = column + tap * (width * self.dots)
-                    for number in range(self.dots) if self.dots <= _MOST_UNROLLED else k.range(0, self.dots):
-                        weight = (own + number * width).load(width)
-                        for pixel, total in enumerate(totals):
-                            words = (line + (pixel * per_pixel + number * per_dot)).load(width)
-                            total.value = self.gemm.dot(total.value, words, weight)
-                for pixel, total in enumerate(totals):
-                    (results + (x * block + offset) + pixel * block).store(total.value)
+        start, per_line = (initial + channel).load(width), len(self.phases) * self.dots
+        whole = self.output.image[2]
+        certain = 1 if is_free(whole) else usual(whole) % self.tile or self.tile  # pixels in any tile
+        for x in k.range(0, count, self.tile):
+            totals = [Variable(start) for _ in range(self.tile)]
+            corner = (ring + x * window.stride[1] // self.gap * self.gemm.block).pinned()
+            for tap in range(lines) if lines <= _MOST_UNROLLED_LINES else k.range(0, lines):
+                line = corner + (top + tap * window.dilation[0]) % self.ring * line_size
+                own = weights + (channel * lines + tap * width) * per_line
+                self._accumulate(totals, line.pinned(), own.pinned())
+            for pixel, total in enumerate(totals):
+                with k.if_(k.value(x + pixel) < count) if pixel >= certain else nullcontext():
+                    site = Site(k, self.output.shape, lanes, row + x + pixel, Ramp(channel), in_row_loop=True)
+                    epilogue.store(site, padded(total.value, lanes.width))
+
+    def _accumulate(self, totals: list[Variable], line: Pointer, weights: Pointer) -> None:
+        """One line of the window, for a tile of pixels."""
+        window, width = self.window, self.isa.lanes
+        for number in range(self.dots) if self.dots <= _MOST_UNROLLED else line.f.range(0, self.dots):
+            for pixel, total in enumerate(totals):
+                phase = pixel % len(self.phases)
+                if isinstance(number, int) and number >= self._dots(self.phases[phase]):
+                    continue
+                word = (pixel * window.stride[1]) // self.gap + number * self._words_a_dot
+                total.value = self.gemm.dot(
+                    total.value,
+                    (line + word * self.gemm.block).load(width),
+                    (weights + (phase * self.dots + number) * width).load(width),
+                )

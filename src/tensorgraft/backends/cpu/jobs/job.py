@@ -11,6 +11,8 @@ from tensorgraft.shapes.dim import Dim, ceil_divide
 
 L2_BYTES = 256 << 10  # what a kernel may count on keeping there, which is half of the smallest in use
 BYTES_A_CYCLE = 8  # that a core reads from beyond its L2
+PREFETCHED_BYTES_A_CYCLE = 16  # and if it is computing meanwhile
+SHARED_BYTES_A_CYCLE = 4  # and if another core has just written them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +25,16 @@ class Tiling:
     row_cycles: Dim = 0
     column_cycles: Dim = 0
     cell_cycles: Dim
+    column_slack: Dim = 0
 
     @property
     def granules(self) -> Dim:
         return ceil_divide(self.rows, self.granule)
+
+
+def slack(count: Dim, granule: int) -> Dim:
+    """The percentage of the last granule that is empty."""
+    return (ceil_divide(count, granule) * granule - count) * 100 // granule
 
 
 class Job(ABC):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cpu import functions
 from tensorgraft.backends.cpu.epilogue import Epilogue, evaluate, instructions
-from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Gemm
+from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Columns, Gemm, Rows
 from tensorgraft.backends.cpu.jobs.job import Job, Tiling
 from tensorgraft.backends.cpu.jobs.reductions import SUM_LANES, across_lanes, widened
 from tensorgraft.backends.cpu.kernel import KernelWriter
@@ -121,7 +121,11 @@ class BatchedGemm(Job):
                 left.stage(k, staged, count, depth)
                 for column, lanes in blocks(k, width, gemm.block, columns):
                     panels = packed + (column - columns[0] * gemm.block) * depth
-                    gemm.multiply(staged, depth, count, panels, depth, _whole_panels(gemm, lanes), results)
+                    gemm.multiply(
+                        Rows(staged, depth, count),
+                        Columns(panels, depth, _whole_panels(gemm, lanes)),
+                        results,
+                    )
                     epilogue.store_rows(results, gemm.block, row, count, column, lanes)
 
 
@@ -169,16 +173,8 @@ class AttentionJob(Job):
                 seen = k.least(start + count, keys) if layer.causal else keys
                 matrix(layer.query, row, head * depth).stage(k, staged, count, depth)
                 for key in k.range(0, seen, gemm.block):
-                    gemm.multiply(
-                        staged,
-                        depth,
-                        count,
-                        packed_keys + key * depth,
-                        depth,
-                        BLOCK_VECTORS,
-                        scores + key,
-                        results_pitch=pitch,
-                    )
+                    right = Columns(packed_keys + key * depth, depth, BLOCK_VECTORS)
+                    gemm.multiply(Rows(staged, depth, count), right, scores + key, pitch)
                 for query in k.range(0, count):
                     total = self._softmax(k, scores + query * pitch, seen, [sequence, head, start + query])
                     (sums + query).store(total)
@@ -187,7 +183,9 @@ class AttentionJob(Job):
                     for part in k.range(0, _whole_panels(gemm, lanes) * k.isa.lanes, panel):
                         values = packed_values + (column + part) * keys
                         gemm.multiply(
-                            scores, pitch, count, values, seen, panel // k.isa.lanes, results + part
+                            Rows(scores, pitch, count),
+                            Columns(values, seen, panel // k.isa.lanes),
+                            results + part,
                         )
                     channel = Ramp(head * width + column)
                     for query in k.range(0, count):

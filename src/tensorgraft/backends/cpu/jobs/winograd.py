@@ -1,4 +1,4 @@
-"""3x3 int8 convolution by Winograd's minimal filtering, exactly, where the dot product takes 16-bit factors.
+"""3x3 convolution by Winograd's minimal filtering. In int8 it is exact, and takes 16-bit dot products.
 
 The transforms are scaled to integers that fit in 16 bits. The sums wrap around in 32 bits, so the result is
 known modulo 2**32 times the scale. That gives it exactly if the weights bound it, which `variants` checks.
@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
-from tensorgraft.backends.cpu.gemm import Gemm
-from tensorgraft.backends.cpu.jobs.convolution import even_blocks, staging_pitch
-from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling
+from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Columns, Gemm, Rows
+from tensorgraft.backends.cpu.jobs.convolution import even_blocks, staging_pitch, usual_rows
+from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling, slack
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, either, unravelled, within
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
-from tensorgraft.runtime.cpu.builder import I16, I32, Int, Pointer, Value
+from tensorgraft.runtime.cpu.builder import Int, Pointer, Value
 from tensorgraft.shapes.dim import ceil_divide, product
 
 Transform = Callable[..., Sequence[Value]]
@@ -40,14 +40,14 @@ class Filtering:
 
 
 def _six_inputs(a: Value, b: Value, c: Value, d: Value, e: Value, f: Value) -> Sequence[Value]:
-    even, odd, far_even, far_odd = e - (c << 2), d - (b << 2), e - c, (d - b) << 1
-    first, last = ((a - c) << 2) + far_even, (f - d) - (far_odd << 1)
+    even, odd, far_even, far_odd = e - c * 4, d - b * 4, e - c, (d - b) * 2
+    first, last = (a - c) * 4 + far_even, (f - d) - far_odd * 2
     return first, even + odd, even - odd, far_even + far_odd, far_even - far_odd, last
 
 
 def _four_outputs(a: Value, b: Value, c: Value, d: Value, e: Value, f: Value) -> Sequence[Value]:
     even, odd, far_even, far_odd = b + c, b - c, d + e, d - e
-    return a + even + far_even, odd + (far_odd << 1), even + (far_even << 2), odd + (far_odd << 3) + (f << 2)
+    return a + even + far_even, odd + far_odd * 2, even + far_even * 4, odd + far_odd * 8 + f * 4
 
 
 FILTERINGS = (
@@ -63,11 +63,13 @@ FILTERINGS = (
 
 
 def variants(storage: Storage, conv: Conv) -> list["Winograd"]:
-    """Those that are exact for this layer."""
+    """Those that can compute this layer."""
     window, encoded = conv.window, storage.tensors[conv.input].encoding
     plain = window.size == (3, 3) and window.stride == window.dilation == window.spread == (1, 1)
-    if not (plain and encoded and conv.groups == 1 and storage.isa.depth == 2):
+    if not plain or conv.groups > 1 or (encoded and not storage.isa.dot16):
         return []
+    if not encoded:
+        return [Winograd(storage, conv, each) for each in FILTERINGS]
     bound = 128 * np.abs(conv.weight, dtype=np.int16).sum((1, 2, 3), dtype=np.int64).max()
     return [Winograd(storage, conv, each) for each in FILTERINGS if bound < 2 ** (31 - each.twos)]
 
@@ -78,12 +80,13 @@ class Winograd(Job):
     def __init__(self, storage: Storage, conv: Conv, filtering: Filtering) -> None:
         super().__init__(storage, conv)
         self.conv, self.filtering, self.source = conv, filtering, storage.tensors[conv.input]
-        self.gemm, self.side = Gemm(self.isa, integer=True), filtering.size + 2
+        integer = self.source.encoding is not None
+        self.gemm, self.side = Gemm(self.isa, integer, wide=integer), filtering.size + 2
         images, height, width, _ = self.output.image
         self.tiles = images, ceil_divide(height, filtering.size), ceil_divide(width, filtering.size)
-        self.steps = ceil_divide(self.source.features, 2)
+        self.steps = ceil_divide(self.source.features, self.gemm.depth)
         self.pitch = staging_pitch(self.steps)
-        self.weight_bytes = 2 * self.side**2 * conv.weight.size // 9
+        self.weight_bytes = self.gemm.factor.itemsize * self.side**2 * conv.weight.size // 9
         # Large weights come from memory for each block, so there it pays to outgrow L2.
         room = max(L2_BYTES // 2, min(self.weight_bytes // 4, 2 * L2_BYTES))
         self.block_rows = min(max(room // (4 * self.pitch * self.side**2) // 12 * 12, 12), 60)
@@ -92,55 +95,65 @@ class Winograd(Job):
     @property
     def tiling(self) -> Tiling:
         granule, points = self.gemm.tile_rows(self.gemm.vectors(self.output.features)), self.side**2
-        columns = ceil_divide(self.output.features, self.gemm.block)
-        each = (
-            points * (self.steps * self.gemm.dot_cycles + 4)
-            + self.filtering.size**2 * instructions(self.conv.epilogue) / 3
-        )
+        whole = self.gemm.vectors(self.output.features)
+        vectors = min(whole, BLOCK_VECTORS)
+        each = points * (self.steps * self.gemm.dot_cycles + 4)
+        each += self.filtering.size**2 * instructions(self.conv.epilogue) / 3
         return Tiling(
             rows=product(self.tiles),
-            columns=columns,
+            columns=ceil_divide(whole, vectors),
             granule=granule,
             row_cycles=granule * points * 4 * ceil_divide(self.steps, self.isa.lanes),
-            column_cycles=self.weight_bytes // columns // BYTES_A_CYCLE // 2,  # prefetching hides the rest
-            cell_cycles=int(granule * each * self.gemm.vectors(self.output.features) / columns),
+            column_cycles=self.weight_bytes * vectors // whole // BYTES_A_CYCLE,
+            cell_cycles=int(granule * each * vectors),
+            column_slack=slack(whole, vectors),
         )
 
     @cached_property
-    def _packed(self) -> tuple[NDArray[Any], ...]:
-        """By block and tap, the weights; their transform; and the zero points' share of each result."""
-        assert self.source.encoding
+    def _packed(self) -> list[NDArray[Any]]:
+        """The weights by block and tap: of the whole blocks, and of a last narrow one."""
         weight, block = self.conv.weight, self.gemm.block
-        taps = np.pad(weight, ((0, -len(weight) % block), (0, 0), (0, 0), (0, 0))).reshape(
-            -1, block, 9, weight.shape[-1]
-        )
-        shift = taps.sum(2, dtype=np.int32) @ self.source.encoding.zero.astype(np.int32)
-        return self.gemm.pack(taps.swapaxes(1, 2)), np.kron(*[self.filtering.weights] * 2), shift
+        parts = (part for part in np.split(weight, [len(weight) // block * block]) if len(part))
+        return [
+            self.gemm.pack(part.reshape(-1, min(block, len(part)), 9, weight.shape[-1]).swapaxes(1, 2))
+            for part in parts
+        ]
+
+    @cached_property
+    def _shift(self) -> NDArray[np.int32]:
+        """The zero points' share of each result."""
+        assert self.source.encoding
+        shift = self.conv.weight.sum((1, 2), dtype=np.int32) @ self.source.encoding.zero.astype(np.int32)
+        return np.pad(shift, (0, -len(shift) % self.isa.lanes))
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
-        gemm, points, (packed, transform, _) = self.gemm, self.side**2, self._packed
+        gemm, filtering, points = self.gemm, self.filtering, self.side**2
+        transform = np.kron(*[filtering.weights] * 2) / (
+            1 if gemm.integer else filtering.odd << filtering.twos
+        )
         # Points are an odd number of cache lines apart, as the transforms touch all of them at once.
         staged_pitch = staging_pitch(self.block_rows * self.pitch)
         results_pitch = staging_pitch(self.block_rows * gemm.block)
-        staged, results = k.scratch(points * staged_pitch, I32), k.scratch(points * results_pitch, I32)
-        between, pixels = (k.scratch(points * gemm.block, I32) for _ in range(2))
+        staged, results = (k.scratch(points * pitch, gemm.total) for pitch in (staged_pitch, results_pitch))
+        between, pixels = (k.scratch(points * gemm.block, gemm.total) for _ in range(2))
         size, epilogue = even_blocks(k, rows, self.block_rows, self.tiling.granule), Epilogue(k, self.conv)
         for first in k.range(*rows, size):
             count = k.least(size, rows[1] - first)
             for row in k.range(0, count):
-                target = (staged + row * self.pitch).cast(I16)
-                self._stage(k, first + row, target, 2 * staged_pitch, between.cast(I16))
+                target = (staged + row * self.pitch).cast(gemm.factor)
+                self._stage(k, first + row, target, gemm.depth * staged_pitch, between.cast(gemm.factor))
             for column, lanes in blocks(k, self.output.features, gemm.block, columns):
                 assert isinstance(lanes.count, int)
-                vectors = sum(gemm.panels(4)[: len(gemm.panels(gemm.vectors(lanes.count)))])
+                vectors, whole = gemm.vectors(lanes.count), lanes.count == gemm.block
+                weights = k.constant(self._packed[0 if whole else -1], transform)
                 for point in k.range(0, points):
-                    weights = k.constant(packed, transform) + (column * points + point * gemm.block) * (
-                        2 * self.steps
-                    )
-                    gemm.multiply(
-                        staged + point * staged_pitch, self.pitch, count, weights, self.steps, vectors,
-                        results + point * results_pitch, prefetch=True,
+                    start = (column * points if whole else 0) + point * (vectors * self.isa.lanes)
+                    right = Columns(
+                        weights + start * (gemm.depth * self.steps), self.steps, vectors,
+                        prefetch_rows=usual_rows(self.tiles, self.block_rows),
                     )  # fmt: skip
+                    left = Rows(staged + point * staged_pitch, self.pitch, count)
+                    gemm.multiply(left, right, results + point * results_pitch)
                 for row in k.range(0, count):
                     self._restore(
                         k, results + row * gemm.block, results_pitch, column, vectors, between, pixels
@@ -154,7 +167,7 @@ class Winograd(Job):
         source, padding = k.tensor(self.conv.input), k.constant(stored_zero(self.source))
         top = down * size - window.before[0]
         left = across * size - window.before[1]
-        vector = 2 * self.isa.lanes
+        vector, factor = self.gemm.depth * self.isa.lanes, self.gemm.factor
         for channel, lanes in blocks(k, self.source.features, vector):
             for line in k.range(0, side):
                 limit = k.where(within(k, top + line, height), width, 0)
@@ -164,7 +177,7 @@ class Winograd(Job):
                     for x in range(side)
                 )
                 for x, value in enumerate(
-                    self.filtering.inputs(*(lanes.load(each + channel).to(I16) for each in found))
+                    self.filtering.inputs(*(lanes.load(each + channel).to(factor) for each in found))
                 ):
                     (between + line * (side * vector) + x * vector).store(value)
             for place in k.range(0, side):
@@ -188,7 +201,7 @@ class Winograd(Job):
         """One tile's accumulators, from its points."""
         side, filtering, block, lanes = self.side, self.filtering, self.gemm.block, self.isa.lanes
         for offset in k.range(0, vectors * lanes, lanes):
-            shift = (k.constant(self._packed[2]) + (column + offset)).load(lanes)
+            shift = (k.constant(self._shift) + (column + offset)).load(lanes) if self.gemm.integer else None
             for x in k.range(0, side):
                 points = (
                     (results + (x * pitch + offset) + line * side * pitch).load(lanes) for line in range(side)
@@ -197,9 +210,12 @@ class Winograd(Job):
                     (between + x * lanes + line * side * lanes).store(value)
             for y in k.range(0, filtering.size):
                 points = ((between + y * (side * lanes) + x * lanes).load(lanes) for x in range(side))
-                for x, value in enumerate(filtering.outputs(*points)):
-                    total = k.binary("ashr", value * pow(filtering.odd, -1, 2**32), filtering.twos)
-                    (pixels + (y * (filtering.size * block) + offset) + x * block).store(total - shift)
+                for x, total in enumerate(filtering.outputs(*points)):
+                    if shift is not None:
+                        total = (
+                            k.binary("ashr", total * pow(filtering.odd, -1, 2**32), filtering.twos) - shift
+                        )
+                    (pixels + (y * (filtering.size * block) + offset) + x * block).store(total)
 
     def _finish(self, epilogue: Epilogue, tile: Int, pixels: Pointer, channel: Int, lanes: Lanes) -> None:
         k, size, block = epilogue.k, self.filtering.size, self.gemm.block
