@@ -36,7 +36,7 @@ def build(program: Program, isa: Isa, at: Values) -> Plan:
         schedules=(schedule,),
         symbols=tuple(sizes.formulas.symbols),
         formulas=tuple(sizes.formulas.texts),
-        separate_samples=plan_parts.runs_in_slices(storage.program),
+        separate_samples=plan_parts.runs_in_slices(program),
         expansions=tuple(assembly.expansions),
         faults=tuple(assembly.faults),
     )

@@ -207,7 +207,8 @@ class Gemm:
         starts = [(panel.initial + n * lanes).load(lanes) if panel.initial else zeros for n in range(width)]
         totals = [list(map(Variable, starts)) for _ in range(left.count)]
         unrolled = 2 if isinstance(steps, int) and steps % 2 == 0 and left.count > 1 else 1
-        fetched, stride, lines = start, 0, 0
+        fetched, lines = start, 0
+        stride: Int = 0
         if ahead:
             fetched, stride = ahead.start.pinned(), f.most(ahead.size // steps, 0) + 1
             lines = -(

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import assert_never
 
 from tensorgraft.backends.cpu.jobs import movement, winograd
+from tensorgraft.backends.cpu.jobs.attention import AttentionJob
 from tensorgraft.backends.cpu.jobs.bands import banded
 from tensorgraft.backends.cpu.jobs.convolution import Convolution
 from tensorgraft.backends.cpu.jobs.depthwise import Depthwise
 from tensorgraft.backends.cpu.jobs.indexed import IndexCheck, IndexedJob
 from tensorgraft.backends.cpu.jobs.job import Job
 from tensorgraft.backends.cpu.jobs.pools import Pooling
-from tensorgraft.backends.cpu.jobs.products import AttentionJob, BatchedGemm
+from tensorgraft.backends.cpu.jobs.products import BatchedGemm
 from tensorgraft.backends.cpu.jobs.reductions import Normalisation, Reduction
 from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.ir import layer as kinds

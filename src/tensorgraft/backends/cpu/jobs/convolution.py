@@ -136,7 +136,9 @@ class Convolution(Job):
         gemm, (packed, initial), extra = self.gemm, self._packed, None
         start = matrix * (gemm.vectors(self.outputs) * self.isa.lanes) + column
         if self.split:
-            starts, words, weights = map(k.constant, (self.split.starts, self.split.words, self.split.extra))
+            starts, words, weights = (
+                k.constant(x) for x in (self.split.starts, self.split.words, self.split.extra)
+            )
             extra = ExtraSteps(starts + start // self.isa.lanes, words, weights)
         return Columns(
             k.constant(packed) + start * (self.steps * gemm.depth),

@@ -162,7 +162,7 @@ class Depthwise(Job):
             pixels = [[part.value for part in pixel] for pixel in carried]
             pixels += (registers(start + number * self.gap + pixel) for pixel in range(shared, self.packed))
             words = [word for parts in zip(*pixels, strict=True) for word in interleaved(parts)]
-            for vector, word in enumerate(words[: gemm.vectors(lanes.count)]):
+            for vector, word in enumerate(words[: gemm.vectors(channels)]):
                 (target + number * gemm.block + vector * self.isa.lanes).store(word.bits(gemm.total))
             for variables, parts in zip(carried, pixels[self.gap :], strict=True):
                 for variable, part in zip(variables, parts, strict=True):
@@ -187,12 +187,15 @@ class Depthwise(Job):
         k, window, width, lines = epilogue.k, self.window, self.isa.lanes, self.window.size[0]
         weights, initial = map(k.constant, self._packed)
         start, per_line = (initial + channel).load(width), len(self.phases) * self.dots
+        unrolled = (
+            lines <= _MOST_UNROLLED_LINES and self.gemm.depth == 4 and self.isa.lanes == 16
+        )  # or it spills
         whole = self.output.image[2]
         certain = 1 if is_free(whole) else usual(whole) % self.tile or self.tile  # pixels in any tile
         for x in k.range(0, count, self.tile):
             totals = [Variable(start) for _ in range(self.tile)]
             corner = (ring + x * window.stride[1] // self.gap * self.gemm.block).pinned()
-            for tap in range(lines) if lines <= _MOST_UNROLLED_LINES else k.range(0, lines):
+            for tap in range(lines) if unrolled else k.range(0, lines):
                 line = corner + (top + tap * window.dilation[0]) % self.ring * line_size
                 own = weights + (channel * lines + tap * width) * per_line
                 self._accumulate(totals, line.pinned(), own.pinned())

@@ -17,6 +17,7 @@ from tensorgraft.runtime.cpu.builder import F32, F64, I32, Value, Variable
 from tensorgraft.shapes.dim import ceil_divide, is_free, product
 
 SUM_LANES = 16  # partial sums along a row, on every instruction set, so that all give the same bits
+_LONG_ROW = 512
 Combine = Callable[[Value, Value], Value]
 _KINDS: Mapping[str, tuple[float, Combine]] = {
     "sum": (0, operator.add),
@@ -93,13 +94,15 @@ class Reduction(Job):
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         layer, epilogue, length = self.layer, Epilogue(k, self.layer), k.size(self.length)
         inner = k.size(product(layer.shape[layer.axes.stop : -1]))
+        # More partial results hide the latency of a long row's chain.
+        width = SUM_LANES * (4 if isinstance(length, int) and length >= _LONG_ROW else 1)
         for row in k.range(*rows):
             if self.of_channels:
-                state = _Accumulator(k, layer.kind, SUM_LANES)
-                for channel, lanes in blocks(k, length, SUM_LANES):
+                state = _Accumulator(k, layer.kind, width)
+                for channel, lanes in blocks(k, length, width):
                     value = evaluate(self.operand, Site(k, layer.shape, lanes, row, Ramp(channel)))
-                    places = Lanes.of(k, SUM_LANES).expanded(Ramp(channel))
-                    state.take(widened(lanes, value, state.identity, SUM_LANES), places)
+                    places = Lanes.of(k, width).expanded(Ramp(channel))
+                    state.take(widened(lanes, value, state.identity, width), places)
                 epilogue.store(Site(k, self.output.shape, Lanes.of(k, 1), row, Ramp(0)), state.all_lanes())
                 continue
             for channel, lanes in blocks(k, k.size(self.output.channels), SUM_LANES, columns):

@@ -4,8 +4,6 @@ The transforms are scaled to integers that fit in 16 bits. The sums wrap around 
 known modulo 2**32 times the scale. That gives it exactly if the weights bound it, which `variants` checks.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
+from tensorgraft.backends.cpu.filtering import FLOAT, INTEGER, Filtering
 from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Columns, Gemm, Rows
 from tensorgraft.backends.cpu.jobs.convolution import even_blocks, staging_pitch, usual_rows
 from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling, slack
@@ -21,45 +20,8 @@ from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, either, unravelled, within
 from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
-from tensorgraft.runtime.cpu.builder import Int, Pointer, Value
+from tensorgraft.runtime.cpu.builder import Int, Pointer
 from tensorgraft.shapes.dim import ceil_divide, product
-
-Transform = Callable[..., Sequence[Value]]
-
-
-@dataclass(frozen=True)
-class Filtering:
-    """F(size, 3) along one axis. The results come out `2**twos * odd` times too large, over both axes."""
-
-    size: int
-    inputs: Transform
-    weights: tuple[tuple[int, int, int], ...]
-    outputs: Transform
-    twos: int
-    odd: int
-
-
-def _six_inputs(a: Value, b: Value, c: Value, d: Value, e: Value, f: Value) -> Sequence[Value]:
-    even, odd, far_even, far_odd = e - c * 4, d - b * 4, e - c, (d - b) * 2
-    first, last = (a - c) * 4 + far_even, (f - d) - far_odd * 2
-    return first, even + odd, even - odd, far_even + far_odd, far_even - far_odd, last
-
-
-def _four_outputs(a: Value, b: Value, c: Value, d: Value, e: Value, f: Value) -> Sequence[Value]:
-    even, odd, far_even, far_odd = b + c, b - c, d + e, d - e
-    return a + even + far_even, odd + far_odd * 2, even + far_even * 4, odd + far_odd * 8 + f * 4
-
-
-FILTERINGS = (
-    Filtering(
-        2, lambda a, b, c, d: (a - c, b + c, c - b, b - d), ((2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2)),
-        lambda a, b, c, d: (a + b + c, b - c - d), twos=2, odd=1,
-    ),
-    Filtering(
-        4, _six_inputs, ((6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 6)),
-        _four_outputs, twos=6, odd=9,
-    ),
-)  # fmt: skip
 
 
 def variants(storage: Storage, conv: Conv) -> list["Winograd"]:
@@ -69,9 +31,9 @@ def variants(storage: Storage, conv: Conv) -> list["Winograd"]:
     if not plain or conv.groups > 1 or (encoded and not storage.isa.dot16):
         return []
     if not encoded:
-        return [Winograd(storage, conv, each) for each in FILTERINGS]
+        return [Winograd(storage, conv, each) for each in FLOAT]
     bound = 128 * np.abs(conv.weight, dtype=np.int16).sum((1, 2, 3), dtype=np.int64).max()
-    return [Winograd(storage, conv, each) for each in FILTERINGS if bound < 2 ** (31 - each.twos)]
+    return [Winograd(storage, conv, each) for each in INTEGER if bound < 2 ** (31 - each.twos)]
 
 
 class Winograd(Job):
@@ -128,9 +90,7 @@ class Winograd(Job):
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
         gemm, filtering, points = self.gemm, self.filtering, self.side**2
-        transform = np.kron(*[filtering.weights] * 2) / (
-            1 if gemm.integer else filtering.odd << filtering.twos
-        )
+        transform = np.kron(filtering.weights, filtering.weights)
         # Points are an odd number of cache lines apart, as the transforms touch all of them at once.
         staged_pitch = staging_pitch(self.block_rows * self.pitch)
         results_pitch = staging_pitch(self.block_rows * gemm.block)
