@@ -104,15 +104,13 @@ class Convolution(Job):
         staged = k.scratch(self.block_rows * self.pitch * gemm.depth, gemm.factor)
         results = k.scratch(self.block_rows * gemm.block, gemm.total)
         size = even_blocks(k, rows, self.block_rows, self.tiling.granule)
-        width = gemm.panel if self._finishes_in_registers else gemm.block
         for first in k.range(*rows, size):
             count = k.least(size, rows[1] - first)
             left = Rows(staged, self.pitch, count)
             for group, own in segments(k, columns, self.blocks) if self.conv.groups > 1 else [(0, columns)]:
                 self._im2col(k).stage(staged, (first, first + count), group)
-                span = own[0] * (gemm.block // width), own[1] * (gemm.block // width)
                 for phase in k.range(0, len(self.weight)):
-                    for column, lanes in blocks(k, self.outputs, width, span):
+                    for column, lanes in blocks(k, self.outputs, gemm.block, own):
                         right = self._columns(k, phase * self.conv.groups + group, column, lanes)
                         channel = group * self.outputs + column
                         if self._finishes_in_registers:
@@ -127,9 +125,10 @@ class Convolution(Job):
 
     @cached_property
     def _finishes_in_registers(self) -> bool:
-        """That unrolls the epilogue over a tile, which pays unless the products take far longer."""
+        """That unrolls the epilogue over a tile, which pays if the tile is wide and its products are few."""
         short = self.steps <= _FEW_STEPS and instructions(self.conv.epilogue) <= _FEW_INSTRUCTIONS
-        return short and not self.conv.window.transposed and 4 * self.outputs > self.isa.lanes
+        wide = self.gemm.panel == self.gemm.block and 4 * self.outputs > self.isa.lanes
+        return short and wide and not self.conv.window.transposed
 
     def _columns(self, k: KernelWriter, matrix: Int, column: Int, lanes: Lanes) -> Columns:
         assert isinstance(lanes.count, int)

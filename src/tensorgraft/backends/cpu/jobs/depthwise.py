@@ -6,6 +6,7 @@ outputs read the same words, each with the weights shifted to its own phase.
 """
 
 import math
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -109,6 +110,7 @@ class Depthwise(Job):
         line_size = self._words(self.strip) * block
         assert isinstance(line_size, int)
         ring = k.scratch(self.ring * line_size, self.gemm.total)
+        results = k.scratch(self.strip * block, self.gemm.total)
         for image, (first, end) in segments(k, rows, height):
             for left in k.range(0, width, self.strip):
                 count = k.least(self.strip, width - left)
@@ -124,9 +126,20 @@ class Depthwise(Job):
                         staged.value = k.value(top + self.reach)
                         row = (image * height + y) * width + left
                         for offset, own in blocks(k, lanes.count, self.isa.lanes):
-                            self._correlate(
-                                epilogue, ring + offset, line_size, top, row, count, channel + offset, own
-                            )
+                            start = channel + offset
+                            for x, totals in self._tiles(k, ring + offset, line_size, top, count, start):
+                                if self._finishes_in_registers:
+                                    self._finish(epilogue, totals, row + x, count - x, start, own)
+                                    continue
+                                for pixel, total in enumerate(totals):
+                                    (results + (x * block + offset) + pixel * block).store(total)
+                        if not self._finishes_in_registers:
+                            epilogue.store_rows(results, block, row, count, channel, lanes)
+
+    @cached_property
+    def _finishes_in_registers(self) -> bool:
+        """That takes one vector at a time, and with AVX2 a block from scratch is faster."""
+        return self.isa.lanes == 16
 
     def _stage(
         self,
@@ -172,26 +185,15 @@ class Depthwise(Job):
     def _zero(self) -> NDArray[Any]:
         return stored_zero(self.source)
 
-    def _correlate(
-        self,
-        epilogue: Epilogue,
-        ring: Pointer,
-        line_size: int,
-        top: Int,
-        row: Int,
-        count: Int,
-        channel: Int,
-        lanes: Lanes,
-    ) -> None:
-        """One vector of channels, along one line of a strip."""
-        k, window, width, lines = epilogue.k, self.window, self.isa.lanes, self.window.size[0]
+    def _tiles(
+        self, k: KernelWriter, ring: Pointer, line_size: int, top: Int, count: Int, channel: Int
+    ) -> Iterator[tuple[Int, list[Value]]]:
+        """A loop along one line of a strip, which yields each tile's place and its sums of one vector."""
+        window, width, lines = self.window, self.isa.lanes, self.window.size[0]
         weights, initial = map(k.constant, self._packed)
         start, per_line = (initial + channel).load(width), len(self.phases) * self.dots
-        unrolled = (
-            lines <= _MOST_UNROLLED_LINES and self.gemm.depth == 4 and self.isa.lanes == 16
-        )  # or it spills
-        whole = self.output.image[2]
-        certain = 1 if is_free(whole) else usual(whole) % self.tile or self.tile  # pixels in any tile
+        # With smaller or fewer registers, LLVM would spill.
+        unrolled = lines <= _MOST_UNROLLED_LINES and self.gemm.depth == 4 and width == 16
         for x in k.range(0, count, self.tile):
             totals = [Variable(start) for _ in range(self.tile)]
             corner = (ring + x * window.stride[1] // self.gap * self.gemm.block).pinned()
@@ -199,10 +201,17 @@ class Depthwise(Job):
                 line = corner + (top + tap * window.dilation[0]) % self.ring * line_size
                 own = weights + (channel * lines + tap * width) * per_line
                 self._accumulate(totals, line.pinned(), own.pinned())
-            for pixel, total in enumerate(totals):
-                with k.if_(k.value(x + pixel) < count) if pixel >= certain else nullcontext():
-                    site = Site(k, self.output.shape, lanes, row + x + pixel, Ramp(channel), in_row_loop=True)
-                    epilogue.store(site, padded(total.value, lanes.width))
+            yield x, [total.value for total in totals]
+
+    def _finish(
+        self, epilogue: Epilogue, totals: list[Value], row: Int, count: Int, channel: Int, lanes: Lanes
+    ) -> None:
+        k, width = epilogue.k, self.output.image[2]
+        certain = 1 if is_free(width) else usual(width) % self.tile or self.tile  # pixels in any tile
+        for pixel, total in enumerate(totals):
+            with k.if_(k.value(count) > pixel) if pixel >= certain else nullcontext():
+                site = Site(k, self.output.shape, lanes, row + pixel, Ramp(channel), in_row_loop=True)
+                epilogue.store(site, padded(total, lanes.width))
 
     def _accumulate(self, totals: list[Variable], line: Pointer, weights: Pointer) -> None:
         """One line of the window, for a tile of pixels."""
