@@ -34,10 +34,10 @@ def test_an_engine_is_close_to_float_and_the_same_once_loaded(tmp_path, device, 
     np.testing.assert_array_equal(loaded(DATA[:1]), engine(DATA[:1]))
 
 
-def test_the_cpu_says_that_it_has_no_16_bits():
+def test_the_cpu_says_that_it_has_no_fp16():
     summary = tg.compile(RESNET, precision="fp16", device="cpu").summary()
     assert (summary.precision, summary.mac_fraction) == ("fp32", {"fp32": 1})
-    assert "no 16-bit" in summary.notes[0]
+    assert "no fp16 kernels" in summary.notes[0]
 
 
 def test_an_engine_for_an_absent_gpu_is_checked_by_simulation_and_still_runs_on_the_cpu(tmp_path):

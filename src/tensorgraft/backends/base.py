@@ -84,7 +84,7 @@ class Backend(ABC):
 
 
 class HostBackend(Backend):
-    """INT8 and FP32 on the CPU."""
+    """A backend for the CPU, where a precision without arithmetic of its own runs in FP32."""
 
     runs_on_host = True
 
@@ -95,8 +95,10 @@ class HostBackend(Backend):
         return "int8", None
 
     def supported(self, precisions: Precisions) -> Precisions:
+        in_bf16 = precisions.default == "bf16" and not precisions.wide and not self.why_not("bf16")
+
         def widened(precision: Precision) -> Precision:
-            return "int8" if precision == "int8" else "fp32"
+            return precision if precision == "int8" or (precision == "bf16" and in_bf16) else "fp32"
 
         overrides = {node: widened(precision) for node, precision in precisions.overrides.items()}
         default = precisions.default and widened(precisions.default)
@@ -104,7 +106,7 @@ class HostBackend(Backend):
 
     def why_not(self, precision: Precision) -> str | None:
         if precision in ("fp16", "bf16"):
-            return "the CPU has no 16-bit arithmetic"
+            return f"there are no {precision} kernels for this CPU"
         return super().why_not(precision)
 
 

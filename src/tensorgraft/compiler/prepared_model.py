@@ -149,6 +149,8 @@ def plan(
         _alternatives(request, check_data, own_scales, target) if request.precision == "auto" else ()
     )
     batches = batches_to_tune(inputs, declared, shapes)
+    # What is checked in fp32 must not turn into bf16 on the next CPU.
+    wide = request.precision == "bf16" and bool(backend_for(target).why_not("bf16"))
     recipe = Recipe(
         graph,
         Options(
@@ -161,7 +163,7 @@ def plan(
             skip_padding=request.skip_padding,
         ),
         check_data.scales,
-        Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins),
+        Precisions(alternatives[0] if request.precision == "auto" else request.precision, pins, wide=wide),
         target=target,
         check=Check("unchecked", check_data.source),
     )

@@ -19,7 +19,9 @@ from tensorgraft.ir import reference
 from tensorgraft.runtime.cpu import executor, isa, jit, steps
 
 needs_kernels = pytest.mark.skipif(not isa.supported(), reason="no code is generated for this processor")
-INSTRUCTION_SETS = [pytest.param(each, id=each.name) for each in isa.ALL]
+NAMED = {each.name: each for each in isa.ALL}
+# The one with BF16 has the other kernels of avx512_vnni.
+INSTRUCTION_SETS = [pytest.param(each, id=each.name) for each in isa.ALL if not each.dot_bf16]
 
 
 def _emulated(source, intrinsic, *, depth, bits, unsigned, saturates=False):
@@ -50,12 +52,25 @@ def _emulated(source, intrinsic, *, depth, bits, unsigned, saturates=False):
     return source.replace(declared[0], body).replace(f"@{intrinsic}(", f"@emulated.{intrinsic}(")
 
 
-def plan_for(program, wanted, at):
-    if wanted in isa.supported():
-        return build(program, wanted, at)
+def _emulated_bf16(source, intrinsic, lanes):
+    """The upper halves' product is added first, and then the lower ones'."""
+    real, words = f"<{lanes} x float>", f"<{lanes} x i32>"
+    lines = [f"define internal {real} @emulated.bf16({real} %s0, {words} %a, {words} %b) noinline {{"]
+    for step, (widen, operand) in enumerate((("and", -65536), ("shl", 16))):
+        for name in "ab":
+            lines.append(f"%{name}w{step} = {widen} {words} %{name}, splat (i32 {operand})")
+            lines.append(f"%{name}{step} = bitcast {words} %{name}w{step} to {real}")
+        lines.append(f"%p{step} = fmul {real} %a{step}, %b{step}")
+        lines.append(f"%s{step + 1} = fadd {real} %s{step}, %p{step}")
+    body = "\n".join([*lines, f"ret {real} %s2", "}"])
+    return re.sub(rf"declare .* @{intrinsic}\(.*\)", body, source).replace(
+        f"@{intrinsic}(", "@emulated.bf16("
+    )
+
+
+def emulating(wanted):
+    """A context in which code for that instruction set is compiled for this processor."""
     host, compiled = isa.supported()[0], jit.compiled
-    if wanted.is_x86 and not host.is_x86:
-        pytest.skip("only the products of x86 are emulated")
 
     def for_host(source, _):
         for intrinsic, depth in ((wanted.dot8, 4), (wanted.dot16, 2)):
@@ -64,11 +79,22 @@ def plan_for(program, wanted, at):
                 source = _emulated(source, intrinsic, depth=depth, bits=32 // depth, unsigned=unsigned)
         if wanted.pairs:
             source = _emulated(source, wanted.pairs, depth=2, bits=8, unsigned=True, saturates=True)
+        if wanted.dot_bf16:
+            source = _emulated_bf16(source, wanted.dot_bf16, wanted.lanes)
         return compiled(source, host)
 
+    return mock.patch.object(jit, "compiled", for_host)
+
+
+def plan_for(program, wanted, at):
+    if wanted in isa.supported():
+        return build(program, wanted, at)
+    host = isa.supported()[0]
+    if wanted.is_x86 and not host.is_x86:
+        pytest.skip("only the products of x86 are emulated")
     if wanted.lanes > host.lanes:
         wanted = replace(wanted, packs=None, scale=None)
-    with mock.patch.object(jit, "compiled", for_host):
+    with emulating(wanted):
         return replace(build(program, wanted, at), target=host.name)
 
 

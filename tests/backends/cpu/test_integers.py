@@ -13,7 +13,7 @@ from tensorgraft.runtime.cpu import isa
 from tensorgraft.shapes.dim import BATCH, Scope
 from tests.backends.cpu import programs
 from tests.backends.cpu.programs import Builder
-from tests.backends.cpu.running import INSTRUCTION_SETS, assert_exact, needs_kernels, plan_for, tactics
+from tests.backends.cpu.running import INSTRUCTION_SETS, NAMED, assert_exact, needs_kernels, plan_for, tactics
 from tests.backends.cuda import programs as common
 from tests.backends.cuda.programs import RELU, window
 
@@ -93,7 +93,7 @@ def test_layer_is_exact(case, wanted):
 
 @pytest.mark.parametrize("taps", [2, 3, 4, 5, 7])
 @pytest.mark.parametrize("stride", [1, 2, 3])
-@pytest.mark.parametrize("wanted", [isa.ALL[0], isa.ALL[3]], ids=lambda each: each.name)
+@pytest.mark.parametrize("wanted", [NAMED["avx512_vnni"], NAMED["avx2"]], ids=lambda each: each.name)
 def test_depthwise_outputs_that_share_words_are_exact_in_every_phase(taps, stride, wanted):
     shape = window((2, taps), stride=(1, stride), before=(0, taps // 2))
     check(programs.make(lambda b: b.conv(b.input(2, 31, 19), 19, shape, groups=19)), wanted)

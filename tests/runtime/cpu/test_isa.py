@@ -21,6 +21,7 @@ SKYLAKE_X = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
         (f"{HASWELL} avxvnni", ["avx_vnni", "avx2"]),
         (SKYLAKE_X, ["avx512", "avx2"]),
         (f"{SKYLAKE_X} avx512vnni", ["avx512_vnni", "avx512", "avx2"]),
+        (f"{SKYLAKE_X} avx512vnni avx512bf16", ["avx512_bf16", "avx512_vnni", "avx512", "avx2"]),
     ],
 )
 def test_an_x86_processor_supports_the_sets_whose_every_feature_it_has(features, expected, monkeypatch):
@@ -40,7 +41,7 @@ def test_an_arm_processor_needs_the_dot_product(capabilities, expected, monkeypa
 
 
 def test_the_environment_may_name_only_a_set_that_can_run(monkeypatch):
-    vnni, _, _, avx2, _ = isa.ALL
+    _, vnni, _, _, avx2, _ = isa.ALL
     monkeypatch.setattr(isa, "supported", lambda: (vnni, avx2))
     for name, expected in (("", vnni), ("avx2", avx2), ("none", None)):
         monkeypatch.setenv(isa.VARIABLE, name)

@@ -12,6 +12,7 @@ from tensorgraft.graph.nodes import standard_op
 from tensorgraft.ir.passes.inlining import with_indexed_inlined
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition, host_model
+from tensorgraft.quantize.precision import Precision
 from tensorgraft.quantize.scheme import CPU, Scheme
 from tensorgraft.runtime.cpu import isa
 from tensorgraft.runtime.plan import Plan
@@ -35,6 +36,10 @@ class CpuBackend(HostBackend):
         if operator_of(node):
             return "a custom operator runs as its reference on the CPU"
         return FASTER_WHOLE if standard_op(node) in _SEQUENTIAL else super().declines(node)
+
+    def why_not(self, precision: Precision) -> str | None:
+        chosen = isa.chosen()
+        return None if precision == "bf16" and chosen and chosen.dot_bf16 else super().why_not(precision)
 
     def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
         programs = (with_indexed_inlined(program) for _, program in segments)

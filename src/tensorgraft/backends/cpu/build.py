@@ -11,6 +11,7 @@ from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.ir.layer import Conv
 from tensorgraft.ir.program import Program
 from tensorgraft.runtime.cpu import jit
+from tensorgraft.runtime.cpu.builder import BF16, I8
 from tensorgraft.runtime.cpu.isa import Isa
 from tensorgraft.runtime.plan import Expansion, Grid, Kernel, Launch, Plan, Pointer, Schedule, Work
 from tensorgraft.shapes.dim import Dim, Values, product, shape_at
@@ -112,6 +113,7 @@ class _Assembly:
     def _work(self, job: Job, writer: KernelWriter, at: Values) -> Work:
         program, largest = self._storage.program, max(job.layers, key=self._storage.program.macs)
         touched = (program.tensors[each.name] for each in writer.arguments if isinstance(each, Stored))
+        factor = program.tensors[(*largest.reads, largest.output)[0]].dtype
         words = [
             type(largest).__name__,
             "x".join(map(str, shape_at(program.tensors[largest.output].shape, at))),
@@ -125,5 +127,5 @@ class _Assembly:
             self.sizes(sum(product(tensor.shape) * tensor.dtype.itemsize for tensor in touched)),
             weight_bytes=sum(layer.weight.nbytes for layer in job.layers if isinstance(layer, Conv)),
             macs=self.sizes(job.macs),
-            factors="int8" if largest.reads and program.tensors[largest.reads[0]].encoding else "float32",
+            factors=factor.name if factor == I8 or (factor == BF16 and job.isa.dot_bf16) else "float32",
         )

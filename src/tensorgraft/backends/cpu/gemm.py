@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.functions import fma
 from tensorgraft.backends.cpu.kernel import CACHE_LINE
-from tensorgraft.runtime.cpu.builder import F32, I8, I16, I32, I64, DType, Int, Pointer, Value, Variable
+from tensorgraft.runtime.cpu.builder import BF16, F32, I8, I16, I32, I64, DType, Int, Pointer, Value, Variable
 from tensorgraft.runtime.cpu.isa import Isa
 
 BLOCK_VECTORS = 4  # so that a block of int8 results fills one register
@@ -67,15 +67,21 @@ class Gemm:
     integer: bool
     split: bool = False  # whether the weights come from `saturation.split`, and are multiplied as bytes
     wide: bool = False  # whether its integers need 16 bits
+    bfloat16: bool = False  # whether its floats are those
 
     @property
     def depth(self) -> int:
-        return 4 if self.split else 2 if self.wide else self.isa.depth if self.integer else 1
+        return 4 if self.split else 2 if self.wide or self.bfloat16 else self.isa.depth if self.integer else 1
 
     @property
     def factor(self) -> DType:
         """The type of the staged rows."""
-        return {1: F32, 2: I16, 4: I8}[self.depth]
+        return BF16 if self.bfloat16 else {1: F32, 2: I16, 4: I8}[self.depth]
+
+    @property
+    def weight(self) -> DType:
+        """The type of the packed columns."""
+        return I8 if self.integer else self.factor
 
     @property
     def total(self) -> DType:
@@ -104,6 +110,9 @@ class Gemm:
     def dot(self, total: Value, left: Value, right: Value) -> Value:
         """`total` plus the products within each 32-bit word of two vectors."""
         f, isa, lanes = total.f, self.isa, total.lanes
+        if self.bfloat16:  # LLVM upgrades a call that passes words
+            assert isa.dot_bf16
+            return f.call(isa.dot_bf16, [total, left.bits(I32), right.bits(I32)], F32, lanes)
         if not self.integer:
             return fma(left, right, total)
         if self.split:
@@ -140,9 +149,7 @@ class Gemm:
         """From (..., columns, depth) to (..., elements): by panel, word of the depth, and column."""
         *others, columns, depth = matrices.shape
         lanes, steps = self.isa.lanes, -(-depth // self.depth)
-        packed = np.zeros(
-            (*others, self.vectors(columns) * lanes * steps * self.depth), I8 if self.integer else F32
-        )
+        packed = np.zeros((*others, self.vectors(columns) * lanes * steps * self.depth), self.weight)
         if columns % lanes or depth % self.depth:
             matrices = np.pad(
                 matrices, [*[(0, 0)] * len(others), (0, -columns % lanes), (0, -depth % self.depth)]

@@ -5,7 +5,7 @@ import functools
 import os
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorgraft.errors import DeviceError
 
@@ -32,6 +32,7 @@ class Isa:
     dot8: str | None = None
     dot16: str | None = None
     unsigned: bool = False  # whether `dot8` takes its first factor as unsigned
+    dot_bf16: str | None = None  # that sums two products of bfloat16 into each float32 lane
     # x86's byte product without VNNI. It saturates, and `backends.cpu.saturation` makes it exact.
     pairs: str | None = None
     packs: tuple[str, str] | None = None  # that narrow with saturation, to 16 bits and then to 8
@@ -47,14 +48,19 @@ class Isa:
         return self.triple == _X86
 
 
+_AVX512_VNNI = Isa(
+    name="avx512_vnni", triple=_X86, cpu="x86-64-v4", features=_V4 | {"avx512vnni"}, lanes=16, registers=32,
+    dot8="llvm.x86.avx512.vpdpbusd.512", dot16="llvm.x86.avx512.vpdpwssd.512", unsigned=True,
+    packs=_PACKS_512, scale="llvm.x86.avx512.mask.scalef.ps.512",
+)  # fmt: skip
+
 # The fastest first.
 ALL = (
-    Isa(
-        name="avx512_vnni", triple=_X86, cpu="x86-64-v4", features=_V4 | {"avx512vnni"}, lanes=16,
-        registers=32, dot8="llvm.x86.avx512.vpdpbusd.512", dot16="llvm.x86.avx512.vpdpwssd.512",
-        unsigned=True, packs=_PACKS_512,
-        scale="llvm.x86.avx512.mask.scalef.ps.512",
+    replace(
+        _AVX512_VNNI, name="avx512_bf16", features=_AVX512_VNNI.features | {"avx512bf16"},
+        dot_bf16="llvm.x86.avx512bf16.dpbf16ps.512",
     ),
+    _AVX512_VNNI,
     Isa(
         name="avx_vnni", triple=_X86, cpu="x86-64-v3", features=_V3 | {"avxvnni"}, lanes=8, registers=16,
         dot8="llvm.x86.avx512.vpdpbusd.256", dot16="llvm.x86.avx512.vpdpwssd.256", unsigned=True,

@@ -31,7 +31,7 @@ class CpuPeaks:
     bytes_a_microsecond: float
 
     def macs_a_microsecond(self, factors: str) -> float:
-        return self.fmas_a_microsecond * (self.depth if factors == "int8" else 1)
+        return self.fmas_a_microsecond * {"int8": self.depth, "bfloat16": 2}.get(factors, 1)
 
 
 def microseconds(

@@ -24,7 +24,7 @@ from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, segments, unravelled, within
 from tensorgraft.ir import phases
 from tensorgraft.ir.layer import Conv
-from tensorgraft.runtime.cpu.builder import BOOL, Int, Pointer
+from tensorgraft.runtime.cpu.builder import BF16, BOOL, Int, Pointer
 from tensorgraft.shapes.dim import Dims, ceil_divide, product, usual
 
 _FEW_ROWS, _MANY_ROWS = 48, 144  # in a block. Each is a multiple of every tile's
@@ -49,11 +49,13 @@ class Convolution(Job):
         self.matrices = self.weight.reshape(len(self.weight), conv.groups, self.outputs, -1)
         integer = self.source.encoding is not None
         self.split = saturation.split(self.matrices, self.isa.lanes) if integer and self.isa.pairs else None
-        self.gemm = Gemm(self.isa, integer, split=self.split is not None)
+        # An odd depth would leave half a word of scratch as it was, and NaN times zero is NaN.
+        paired = self.source.dtype == self.weight.dtype == BF16 and self.matrices.shape[-1] % 2 == 0
+        self.gemm = Gemm(self.isa, integer, bool(self.split), bfloat16=paired and bool(self.isa.dot_bf16))
         self.steps = ceil_divide(self.window.taps * self.inputs, self.gemm.depth)
         self.blocks = ceil_divide(self.outputs, self.gemm.block)
         self.pitch = staging_pitch(self.steps)
-        self.weight_bytes = self.weight.size * (1 if self.gemm.integer else 4)
+        self.weight_bytes = self.weight.size * self.gemm.weight.itemsize
         self.streams_weights = self.weight_bytes > L2_BYTES // 2
         granule = self.gemm.tile_rows(self.gemm.vectors(self.outputs))
         fitting = max(L2_BYTES // (4 * self.pitch) // granule * granule, 24)
