@@ -106,6 +106,17 @@ def test_bytes_are_multiplied_only_where_few_pairs_could_saturate(wanted, bell, 
     assert tactics(plan)[0].endswith(factors)
 
 
+@without_vnni
+@pytest.mark.parametrize("inputs", [6, 30, 32, 47])
+def test_large_weights_that_are_neighbours_are_paired_with_small_ones(wanted, inputs):
+    def case(b):
+        weight = b.random.choice(np.int8([-120, 120]), (40, 1, 1, inputs))
+        weight[..., np.arange(inputs) % 6 >= 2] //= 15
+        return b.sums(b.input(3, 5, 2 * inputs), weight, groups=2)
+
+    assert tactics(check(programs.make(case), wanted))[0].endswith("int8")
+
+
 @with_winograd
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograd_is_exact_on_ragged_tiles_and_channels(wanted, size, monkeypatch):

@@ -90,7 +90,7 @@ class Gemm:
     @property
     def shift(self) -> int:
         """What staging adds to each stored number."""
-        return 128 if self.split or (self.depth == 4 and self.isa.unsigned) else 0
+        return 128 if self.depth == 4 and self.isa.unsigned else 0
 
     @property
     def block(self) -> int:

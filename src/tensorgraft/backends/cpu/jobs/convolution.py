@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cpu import saturation
 from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
 from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Columns, ExtraSteps, Gemm, Rows
@@ -54,7 +55,7 @@ class Convolution(Job):
         self.gemm = Gemm(self.isa, integer, bool(self.split), bfloat16=paired and bool(self.isa.dot_bf16))
         self.steps = ceil_divide(self.window.taps * self.inputs, self.gemm.depth)
         self.blocks = ceil_divide(self.outputs, self.gemm.block)
-        self.pitch = staging_pitch(self.steps)
+        self.pitch = staging_pitch(round_up(self.steps, saturation.RUN // 4) if self.split else self.steps)
         self.weight_bytes = self.weight.size * self.gemm.weight.itemsize
         self.streams_weights = self.weight_bytes > L2_BYTES // 2
         granule = self.gemm.tile_rows(self.gemm.vectors(self.outputs))
@@ -94,11 +95,9 @@ class Convolution(Job):
         return packed, np.pad(initial, ((0, 0), (0, 0), (0, -self.outputs % self.isa.lanes)))
 
     def _im2col(self, k: KernelWriter) -> Im2col:
-        # Flipping the sign bit makes an input unsigned, and flipping the others complements that.
-        masks = np.where(self.split.complemented, 127, -128).astype(np.int8) if self.split else None
         row_size = self.pitch * self.gemm.depth
         return Im2col(
-            k, self.gemm, self.conv.input, self.window, self.image, self.cells, self.inputs, row_size, masks
+            k, self.gemm, self.conv.input, self.window, self.image, self.cells, self.inputs, row_size
         )
 
     def emit(self, k: KernelWriter, rows: Span, columns: Span) -> None:
@@ -111,6 +110,8 @@ class Convolution(Job):
             left = Rows(staged, self.pitch, count)
             for group, own in segments(k, columns, self.blocks) if self.conv.groups > 1 else [(0, columns)]:
                 self._im2col(k).stage(staged, (first, first + count), group)
+                if self.split:
+                    self.split.shuffle(k, left, group)
                 for phase in k.range(0, len(self.weight)):
                     for column, lanes in blocks(k, self.outputs, gemm.block, own):
                         right = self._columns(k, phase * self.conv.groups + group, column, lanes)

@@ -2,9 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
-
-from numpy.typing import NDArray
 
 from tensorgraft.backends.cpu.gemm import Gemm
 from tensorgraft.backends.cpu.kernel import KernelWriter
@@ -28,7 +25,6 @@ class Im2col:
     pixels: Dims
     inputs: int  # channels in a group
     row_size: int  # elements from one staged row to the next
-    masks: NDArray[Any] | None  # for each group and element of a row, the bits to flip
 
     def stage(self, staged: Pointer, rows: Span, group: Int) -> None:
         k, window, pitch = self.k, self.window, self.k.pitch(self.name)
@@ -36,7 +32,7 @@ class Im2col:
         if window == Window.of(window.size) and window.taps == 1 and self.pixels == self.image:
             for row in k.range(*rows):
                 target = staged + (row - rows[0]) * self.row_size
-                self._copy(source + row * pitch, target, self._mask(group, 0), self.inputs)
+                self._copy(source + row * pitch, target, self.inputs)
             return
         sizes, width = k.sizes(self.image[1:]), k.size(self.pixels[-1])
         for line, span in segments(k, rows, width):
@@ -50,11 +46,9 @@ class Im2col:
                 start = number * (window.size[-1] * self.inputs)
                 target = staged + ((line * width - rows[0]) * self.row_size + start)
                 pixels = source + row * sizes[-1] * pitch
-                self._line(pixels.pinned(), target.pinned(), span, inside, group, self._mask(group, start))
+                self._line(pixels.pinned(), target.pinned(), span, inside, group)
 
-    def _line(
-        self, source: Pointer, target: Pointer, span: Span, inside: Value, group: Int, mask: Pointer | None
-    ) -> None:
+    def _line(self, source: Pointer, target: Pointer, span: Span, inside: Value, group: Int) -> None:
         """One line of each window of one line of pixels."""
         k, inputs, pitch, width = self.k, self.inputs, self.k.pitch(self.name), self.k.size(self.image[-1])
         size, stride, dilation, before = (getattr(self.window, name)[-1] for name in _ALONG_A_LINE)
@@ -65,9 +59,7 @@ class Im2col:
         end = k.most(k.where(inside, k.least(span[1], fitting), 0), first)
 
         def copy(x: Int, tap: Int, pixel: Pointer, taps: int) -> None:
-            self._copy(
-                pixel, target + x * self.row_size + tap * inputs, mask and mask + tap * inputs, taps * inputs
-            )
+            self._copy(pixel, target + x * self.row_size + tap * inputs, taps * inputs)
 
         for x in k.range(first, end):
             for tap in range(0, size, run) if size <= _MOST_UNROLLED else k.range(0, size, run):
@@ -80,14 +72,7 @@ class Im2col:
                     place = x * stride - before + tap * dilation
                     copy(x, tap, either(inside & within(k, place, width), source + place * pitch, padding), 1)
 
-    def _mask(self, group: Int, start: Int) -> Pointer | None:
-        return (
-            None
-            if self.masks is None
-            else self.k.constant(self.masks) + (group * self.masks.shape[1] + start)
-        )
-
-    def _copy(self, source: Pointer, target: Pointer, mask: Pointer | None, count: int) -> None:
+    def _copy(self, source: Pointer, target: Pointer, count: int) -> None:
         """The last vector overlaps the one before, so that nothing past the end is touched."""
         gemm = self.gemm
         width = min(1 << count.bit_length() - 1, 2 * gemm.isa.lanes * gemm.depth)
@@ -96,5 +81,5 @@ class Im2col:
         for start in itertools.chain(starts, [count - width] if whole < count else []):
             values = (source + start).load(width)
             if gemm.shift:
-                values ^= (mask + start).load(width) if mask else gemm.shift
+                values ^= gemm.shift
             (target + start).store(values.to(gemm.factor))

@@ -14,7 +14,7 @@ from tensorgraft.backends.cpu.epilogue import Epilogue, instructions
 from tensorgraft.backends.cpu.filtering import FLOAT, INTEGER, Filtering
 from tensorgraft.backends.cpu.gemm import BLOCK_VECTORS, Columns, Gemm, Rows
 from tensorgraft.backends.cpu.jobs.convolution import even_blocks, staging_pitch, usual_rows
-from tensorgraft.backends.cpu.jobs.job import BYTES_A_CYCLE, L2_BYTES, Job, Tiling, slack
+from tensorgraft.backends.cpu.jobs.job import L2_BYTES, Job, Tiling, slack
 from tensorgraft.backends.cpu.kernel import KernelWriter
 from tensorgraft.backends.cpu.storage import Storage
 from tensorgraft.backends.cpu.vectors import Lanes, Span, blocks, either, unravelled, within
@@ -22,6 +22,8 @@ from tensorgraft.backends.scales import stored_zero
 from tensorgraft.ir.layer import Conv
 from tensorgraft.runtime.cpu.builder import Int, Pointer
 from tensorgraft.shapes.dim import ceil_divide, product
+
+_WEIGHT_BYTES_A_CYCLE = 12  # they are prefetched, with few rows to hide that behind
 
 
 def variants(storage: Storage, conv: Conv) -> list["Winograd"]:
@@ -66,7 +68,7 @@ class Winograd(Job):
             columns=ceil_divide(whole, vectors),
             granule=granule,
             row_cycles=granule * points * 4 * ceil_divide(self.steps, self.isa.lanes),
-            column_cycles=self.weight_bytes * vectors // whole // BYTES_A_CYCLE,
+            column_cycles=self.weight_bytes * vectors // whole // _WEIGHT_BYTES_A_CYCLE,
             cell_cycles=int(granule * each * vectors),
             column_slack=slack(whole, vectors),
         )
