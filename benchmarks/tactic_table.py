@@ -20,8 +20,9 @@ from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.outline import outline
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.runtime.cuda.driver import open_gpu
+from tensorgraft.shapes.dim import BATCH
 
-BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
+POINTS = [{BATCH: size} for size in (1, 2, 4, 8, 16, 32, 64, 128)]
 
 
 def storages(model: Path, precisions: list[str]) -> list[Storage]:
@@ -49,7 +50,8 @@ def main() -> None:
     target = replace(targets.find(gpu.target), sm_count=gpu.sm_count)
     table = autotune.Table(target)
     every = [storage for model in arguments.models for storage in storages(model, arguments.precisions)]
-    jobs = [(job, BATCHES) for storage in every for start in options(storage, target) for job in start]
+    starts = (start for storage in every for start in options(storage, target))
+    jobs = [(job, POINTS) for start in starts for job in start if job.timed]
     table.update(autotune.measure(jobs, target, table, gpu).best)
 
 
