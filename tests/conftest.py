@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,10 @@ from tensorgraft.errors import NoGpuError
 from tensorgraft.runtime.device import resolve
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the frameworks' objects
 
 
 def pytest_runtest_setup(item):
