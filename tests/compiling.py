@@ -9,8 +9,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorgraft.backends.cuda import compiler, timing
-from tensorgraft.backends.cuda.worker import Worker
+from tensorgraft.backends.cuda import pool, timing
 
 
 def pytest_addoption(parser):
@@ -29,26 +28,9 @@ def private_cache(request, tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def lasting_workers():
-    """Starting a worker takes as long as compiling two kernels."""
-    idle = []
-
-    class Borrowed:
-        def call(self, action, **arguments):
-            try:
-                worker = idle.pop()
-            except IndexError:
-                worker = Worker()
-            result = worker.call(action, **arguments)  # one that fails is dropped, and so closed
-            idle.append(worker)
-            return result
-
-        def close(self):
-            pass
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "Worker", Borrowed)
+        patch.setattr(pool, "IDLE_SECONDS", 3600)
         yield
-    idle.clear()
 
 
 def pytest_configure(config):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Protocol
+from typing import Protocol, cast
 
 from tensorgraft.backends.base import Backend, Segments
 from tensorgraft.backends.registry import backend_for
@@ -19,6 +19,7 @@ from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.inputs import Shapes, shapes_of
 from tensorgraft.runtime.variant import HostModel, Variant
 from tensorgraft.summary import Summary
+from tensorgraft.transfer import TransferManager
 
 
 class TrialBuilds(Protocol):
@@ -35,6 +36,7 @@ class TrialBuilds(Protocol):
     def summary(self, recipe: Recipe) -> Summary: ...
     def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool: ...
     def engine(self, recipe: Recipe) -> Engine: ...
+    def resident(self, recipe: Recipe, batch: Batch) -> Batch: ...
     def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]: ...
     def simulate(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]: ...
 
@@ -86,7 +88,8 @@ class BuildCache:
         key = recipe.precisions, self.backend.runs_on_host or recipe.options.tune_range
         if slot not in self._variants or self._variants[slot][0] != key:
             cut = self.outline(recipe)
-            variant = recipe.assemble(cut, self.segments(recipe, cut), self._gpu)
+            gpu = self._gpu if recipe.options.tune_range else None
+            variant = recipe.assemble(cut, self.segments(recipe, cut), gpu)
             self._variants[slot] = key, variant
         return self._variants[slot][1]
 
@@ -108,6 +111,13 @@ class BuildCache:
         return Engine(
             recipe, self.device, inputs, outputs, built, Policy(build_at_runtime=False, fallback=False)
         )
+
+    def resident(self, recipe: Recipe, batch: Batch) -> Batch:
+        """The batch on the GPU, if the whole model runs there. Copies would hide how precisions differ."""
+        if not self.device or not self.device.gpu or self.outline(recipe).partition.fallbacks:
+            return batch
+        with TransferManager(self.device) as transfers:
+            return cast(Batch, transfers.to_device(batch))
 
     def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
         """What the float model answers."""
@@ -133,5 +143,5 @@ def float_model(recipe: Recipe) -> Callable[[Batch], Batch]:
 
 
 def for_usual_batch(recipe: Recipe) -> Recipe:
-    """The recipe with less tuning to do."""
+    """The recipe with no autotuning to do: it takes the cost model's tactics, at the usual sizes alone."""
     return replace(recipe, options=replace(recipe.options, tune_range=False))

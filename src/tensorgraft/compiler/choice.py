@@ -85,6 +85,7 @@ def _timings(accuracy_check: AccuracyCheck, candidates: Sequence[Recipe]) -> lis
     batch = stand_in(
         signature(accuracy_check.base.model)[0], builds.shapes, accuracy_check.check_data.samples
     )
+    batch = builds.resident(accuracy_check.base, batch)
     best = [float("inf")] * len(candidates)
     with ExitStack() as stack:
         trials = track(candidates, "Building candidates")

@@ -156,6 +156,9 @@ class HostedBuilds:
     def engine(self, recipe: Recipe) -> Any:
         return _Trial(self._hosted, self.each(recipe, BuildCache.engine))
 
+    def resident(self, recipe: Recipe, batch: Batch) -> Batch:
+        return batch
+
     def expected(self, recipe: Recipe, samples: Sequence[Batch]) -> list[Batch]:
         return [_run(self._hosted, self._floats, sample) for sample in samples]
 

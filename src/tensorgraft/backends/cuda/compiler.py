@@ -3,14 +3,13 @@
 import base64
 import json
 import logging
-import queue
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from tensorgraft.backends.cuda import cache
+from tensorgraft.backends.cuda import cache, pool
 from tensorgraft.backends.cuda.targets import Target, require
-from tensorgraft.backends.cuda.worker import UnsupportedTritonError, Worker
+from tensorgraft.backends.cuda.worker import UnsupportedTritonError
 from tensorgraft.progress import track
 from tensorgraft.runtime import cpus
 from tensorgraft.runtime.plan import INTERPRETER, Kernel
@@ -42,7 +41,6 @@ def compile_all(descriptions: Iterable[str], target: Target) -> dict[str, Kernel
 def _compile(descriptions: list[str], target: Target) -> dict[str, bytes | None]:
     if not descriptions:
         return {}
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
     def compile_one(text: str) -> bytes | None:
         worker = idle.get()
@@ -59,10 +57,7 @@ def _compile(descriptions: list[str], target: Target) -> dict[str, bytes | None]
         return entry
 
     count = min(len(descriptions), cpus.thread_count(), _MOST_WORKERS)
-    with ThreadPoolExecutor(count) as threads, ExitStack() as workers:
-        for _ in range(count):
-            idle.put(worker := Worker())
-            workers.callback(worker.close)
-        workers.callback(threads.shutdown, wait=False, cancel_futures=True)
+    with ThreadPoolExecutor(count) as threads, pool.borrowed(count) as idle, ExitStack() as stack:
+        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         entries = track(threads.map(compile_one, descriptions), "Compiling kernels", len(descriptions))
         return dict(zip(descriptions, entries, strict=True))
