@@ -68,17 +68,23 @@ class _Assembly:
         name, source = writer.source(type(job).__name__)
         self.kernels[name] = Kernel(name, jit.compiled(source, job.isa))
         tiling = job.tiling
-        grid = (
-            *(tiling.granules, tiling.columns, tiling.row_cycles, tiling.column_cycles, tiling.cell_cycles),
-            *(writer.scratch_bytes, slack(tiling.rows, tiling.granule), tiling.column_slack),
-        )
+        grid = {
+            "rows": tiling.granules,
+            "columns": tiling.columns,
+            "row_cycles": tiling.row_cycles,
+            "column_cycles": tiling.column_cycles,
+            "cell_cycles": tiling.cell_cycles,
+            "scratch_bytes": writer.scratch_bytes,
+            "row_slack": slack(tiling.rows, tiling.granule),
+            "column_slack": tiling.column_slack,
+        }
         return Launch(
             label=" + ".join(layer.nodes[0] if layer.nodes else layer.output for layer in job.layers),
             kernel=name,
             arguments=tuple(map(self._argument, writer.arguments)),
             tiles=1,
             work=self._work(job, writer, at),
-            grid=Grid(*map(self.sizes, grid)),
+            grid=Grid(**{field: self.sizes(size) for field, size in grid.items()}),
         )
 
     def _argument(self, argument: Argument) -> Pointer | int:
