@@ -71,6 +71,7 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements, of all axes but the last
     box: tuple[int, ...]  # what one TMA instruction copies
+    spacing: tuple[int, ...] = ()  # the traversal strides of all axes but the last, unless they are all 1
 
 
 class Mapped(NamedTuple):

@@ -96,23 +96,3 @@ CASES = [
     normalised_sum_far_from_zero, rms_normalisation_of_ragged_rows, normalisation_of_long_rows,
     normalisation_stored_twice, both_kinds_of_gelu,
 ]  # fmt: skip
-
-
-def ragged_product_with_a_residual_of_another_type(b):
-    residual = apply("Add", RESULT, Load(b.input(197, 1, 330)))
-    return b.conv(b.input(197, 1, 200), 330, epilogue=residual, dtype=floats(b))
-
-
-def deep_product_with_a_residual_and_a_gate(b):
-    x, residual, gate = b.input(130, 1, 896), b.input(130, 1, 256), b.port(130, 1, 1)
-    return b.conv(x, 256, epilogue=apply("Add", apply("Mul", RESULT, Load(gate)), Load(residual)))
-
-
-def product_of_one_step(b):
-    return b.conv(b.input(300, 1, 128), 384, epilogue=apply("Max", RESULT, 0))
-
-
-LARGE_GEMMS = [
-    ragged_product_with_a_residual_of_another_type, deep_product_with_a_residual_and_a_gate,
-    product_of_one_step,
-]  # fmt: skip

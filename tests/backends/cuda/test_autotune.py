@@ -14,7 +14,7 @@ from tensorgraft.ir.expression import RESULT, apply
 from tensorgraft.ir.tensor import FLOAT32
 from tensorgraft.runtime.cuda.driver import check, cu, open_gpu
 from tensorgraft.runtime.plan import Kernel, Launch
-from tests.backends.cuda import encoders, programs
+from tests.backends.cuda import programs, test_tma_gemm
 from tests.backends.cuda.running import run
 from tests.backends.cuda.test_kernels import each_way
 
@@ -99,7 +99,7 @@ def test_layers_of_one_size_with_other_epilogues_do_not_share_a_timing():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [programs.bottleneck, encoders.deep_product_with_a_residual_and_a_gate])
+@pytest.mark.parametrize("case", [programs.bottleneck, test_tma_gemm.deep_product_with_a_residual_and_a_gate])
 def test_persistent_kernels_give_the_same_bits_with_any_sm_count(case, monkeypatch):
     if open_gpu(0).target != "sm_90":
         pytest.skip("needs Hopper")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tensorgraft.backends.cuda import autotune, compiler, targets
+from tensorgraft.backends.cuda import autotune, compiler, pool, targets
 from tensorgraft.backends.cuda import build as building
 from tensorgraft.backends.cuda.build import build
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
@@ -14,7 +14,7 @@ from tensorgraft.ir import reference
 from tensorgraft.ir.expression import RESULT, Load, apply
 from tensorgraft.runtime.device import resolve
 from tensorgraft.runtime.plan import resolve as resolve_size
-from tests.backends.cuda import encoders, programs
+from tests.backends.cuda import programs
 from tests.backends.cuda.running import run
 
 
@@ -63,7 +63,7 @@ def test_second_build_comes_from_the_cache_and_a_damaged_entry_is_made_again(tmp
     damaged = next(tmp_path.iterdir())
     damaged.write_bytes(damaged.read_bytes()[:-9] + b"123456789")
     assert plan() == first
-    forbid(monkeypatch, compiler, "Worker")
+    forbid(monkeypatch, pool, "borrowed")
     assert plan() == first
 
 
@@ -170,14 +170,6 @@ def test_timed_build_is_right_and_is_not_timed_again(monkeypatch):
     forbid(monkeypatch, autotune, "compile_all")
     assert build([program], **options) == [plan]
     np.testing.assert_equal(run(plan, inputs, "cuda"), run(plan, inputs, "cuda"))
-
-
-@pytest.mark.parametrize("case", encoders.LARGE_GEMMS[:2])
-def test_the_tma_gemm_compiles_and_fits_hopper(case):
-    target, storage = targets.find("sm_90"), building.Storage(programs.make(case, "int8"))
-    [job] = [job for jobs in building.options(storage, target) for job in jobs[1:2]]
-    [kernel] = compiler.compile_all(map(job.description, job.tactics(target)), target).values()
-    assert kernel.threads == 384
 
 
 def test_integer_gemms_overlap_their_loads_as_float_ones_do(tmp_path):

@@ -1,5 +1,7 @@
 """The fused and Gluon kernels with a free height and width, against the reference at each size."""
 
+from dataclasses import replace
+
 import pytest
 
 from tensorgraft.backends.cuda import targets
@@ -71,11 +73,15 @@ def made(case, batch, height, width):
     return Program(tensors, tuple(b.layers), tuple(b.inputs), tuple(outputs))
 
 
-def longest_route(case, target):
-    """The jobs of a build for all sizes: the last of those that cover the most layers."""
+def free_options(case, target):
     scope = Scope()
     sizes = scope.symbol(BATCH, 1, 999), scope.symbol("h", 3, 99, 16), scope.symbol("w", 1, 99, 16)
-    starts, route = options(Storage(made(case, *sizes)), target), []
+    return options(Storage(made(case, *sizes)), target)
+
+
+def longest_route(case, target):
+    """The jobs of a build for all sizes: the last of those that cover the most layers."""
+    starts, route = free_options(case, target), []
     while (position := sum(len(job.layers) for job in route)) < len(starts):
         route.append(max(reversed(starts[position]), key=lambda job: len(job.layers)))
     return route
@@ -107,6 +113,22 @@ def test_the_warp_specialised_convolution_is_right_at_any_size(case):
     for end in 0, -1:  # the fewest warpgroups, and the most
         route = [(job, job.tactics(HOPPER)[end if job.optional else 0]) for job in jobs]
         assert_right_at_each_size(case, route, "cuda", [(2, 3, 1), (3, 17, 30), (24, 56, 56)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [window(3, stride=2, before=1), replace(window(4, before=2), spread=(2, 2))], ids=["down", "up"]
+)
+def test_the_tma_convolution_is_right_at_any_size(shape):
+    if resolve("cuda").target != HOPPER.name:
+        pytest.skip("needs Hopper")
+
+    def case(b, height, width):
+        return b.conv(b.input(height, width, 128), 80, shape)
+
+    route = [(jobs[:2][-1], jobs[:2][-1].tactics(HOPPER)[0]) for jobs in free_options(case, HOPPER)]
+    assert route[1][0].kernel == "tma_gemm.tma_gemm"
+    assert_right_at_each_size(case, route, "cuda", [(2, 3, 1), (3, 17, 30), (5, 41, 56)])
 
 
 def test_a_fixed_axis_has_a_reciprocal_that_divides_rightly_too():

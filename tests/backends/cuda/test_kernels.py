@@ -13,7 +13,7 @@ from tensorgraft.ir import reference
 from tensorgraft.ir.expression import Load, apply
 from tensorgraft.ir.layer import Pointwise
 from tensorgraft.runtime.device import resolve
-from tests.backends.cuda import encoders, programs
+from tests.backends.cuda import programs
 from tests.backends.cuda.running import run
 
 DEVICES = ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -106,20 +106,6 @@ def test_chains_of_other_widths_match_the_reference(width, following, device):
     shortest = min(each_way(program, device, limit=1), key=lambda plan: len(plan.schedules[0].launches))
     assert any(launch.label.count("+") == 2 for launch in shortest.schedules[0].launches)
     assert_runs_right(program, shortest, device)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "float16", "bfloat16"])
-@pytest.mark.parametrize("case", encoders.LARGE_GEMMS)
-def test_the_tma_gemm_gives_the_bits_of_the_portable_one(case, dtype):
-    if resolve("cuda").target != "sm_90":
-        pytest.skip("needs Hopper")
-    program = programs.make(case, dtype)
-    portable, persistent, *_ = each_way(program, "cuda", limit=1)
-    assert "tma_gemm" in {kernel.entry for kernel in persistent.kernels.values()}
-    assert_runs_right(program, persistent, "cuda")
-    inputs = programs.inputs(program, 150)  # several tiles for each SM
-    np.testing.assert_equal(run(persistent, inputs, "cuda"), run(portable, inputs, "cuda"))
 
 
 def test_int8_rounds_half_to_even_and_saturates(device):

@@ -58,12 +58,16 @@ class TmaTensor:
     pointer: Stored | Packed
     shape: Dims
     strides: Dims  # in elements, of all axes but the last
-    tile: tuple[int, ...]
+    tile: tuple[int, ...]  # as the kernel declares it
+    # If given, the pixels along each outer axis that fill the tile's first rows, and how far apart they lie.
+    # Only the descriptor knows them, so they need not be powers of two.
+    pixels: tuple[int, ...] = ()
+    spacing: tuple[int, ...] = ()
 
     @property
     def box(self) -> tuple[int, ...]:
         """Triton copies a tile in columns of at most 128 bytes, which is the widest swizzle."""
-        return *self.tile[:-1], min(self.tile[-1], 128 // self.dtype.itemsize)
+        return *(self.pixels or self.tile[:-1]), min(self.tile[-1], 128 // self.dtype.itemsize)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -275,13 +279,42 @@ class Output(NamedTuple):
     token_rows: int = 1  # its rows for each packed token
 
 
+class BoxAxis(NamedTuple):
+    """A spatial axis of a TMA convolution, whose output is cut into `count` boxes of `box` pixels."""
+
+    extent: Any  # of the output
+    length: Any  # of the input
+    count: Any
+    before: Any
+    box: int
+    size: int
+    stride: int
+    dilation: int
+    spread: int  # with `shift`, as in `ir.phases`
+    shift: int
+    leading: int  # the most taps that can fall before the input
+    trailing: int  # and after it
+
+
 class GemmOperands(NamedTuple):
-    """The TMA descriptors of a GEMM's operands, and its number of K `steps`."""
+    """The TMA descriptors of an implicit GEMM's operands, and how it is tiled."""
 
     x: Any
     weights: Any
+    border: Any  # what padding adds to the sums, if that is not stored as 0: see `kernels.boxes`
+    border_pitch: int
+    axes: tuple[BoxAxis, ...]  # none in a plain GEMM
+    leading: int  # images in a box, or a plain GEMM's rows
+    pixels: int  # in a box
+    across: int  # column tiles in one phase
+    phases: int
+    channels: int  # rows of weights in one phase
+    group_width: int  # output channels in one group, or 0 if there is one group
+    span: int  # input channels in one tap of one group
+    chunks: int  # K steps in one tap
     steps: int
     sides: int  # staging buffers for the side input, per consumer warpgroup
+    cooperative: bool
 
 
 class WeightStream(NamedTuple):

@@ -133,7 +133,9 @@ def _schedule(
     def argument(leaf: Stored | Packed | TmaTensor | Dim) -> Pointer | TensorMap | int:
         if isinstance(leaf, TmaTensor):
             shape, strides = (tuple(map(sizes, each)) for each in (leaf.shape, leaf.strides))
-            return TensorMap(pointer(leaf.pointer), leaf.dtype.itemsize, shape, strides, leaf.box)
+            return TensorMap(
+                pointer(leaf.pointer), leaf.dtype.itemsize, shape, strides, leaf.box, leaf.spacing
+            )
         return sizes(leaf) if isinstance(leaf, int | Expr) else pointer(leaf)
 
     runs = dependent_launch_arguments(route, at, target, weights.offset)

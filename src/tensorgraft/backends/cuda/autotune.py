@@ -34,6 +34,7 @@ SHORT_LIST = 4  # for each size, or twice that if there is only one
 _CONFIRMING = 3  # the short list where the shipped table has timed the same work
 _HOPELESS = 1.5  # a fused job is not timed if it is estimated this much slower than its separate layers
 _SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
+_CLOSE = 1.12  # nor is one that is estimated this much slower than another tiling of its kernel
 _MOST_FAILURES = 4  # more kernels than this that fault or hang point to the GPU or its driver
 _FARTHEST = 4  # a shipped timing is used for up to this many times more or fewer images
 _LATENCY = 2.0  # microseconds that a kernel takes with next to no work
@@ -118,7 +119,9 @@ def candidates(
         for job in (job for job in jobs if job.timed):
             plain = [offered[0] for offered in starts[position : position + len(job.layers)]]
             limit = _SLOW_HOPELESS if job.slow_to_compile else _HOPELESS
-            yield job, [n for n in points if time(job, n) <= limit * sum(time(p, n) for p in plain)]
+            promising = (n for n in points if time(job, n) <= limit * sum(time(p, n) for p in plain))
+            tilings = [x for x in jobs if x.optional and (x.kernel, x.layers) == (job.kernel, job.layers)]
+            yield job, [n for n in promising if all(time(job, n) <= _CLOSE * time(x, n) for x in tilings)]
 
 
 @dataclass
@@ -126,6 +129,11 @@ class Timings:
     best: dict[tuple[str, int], Choice] = field(default_factory=dict)  # by timing key and number of images
     # The description of each kernel that faulted or hung. For an optional one, its name: none is trusted.
     failed: set[str] = field(default_factory=set)
+    complete: bool = False  # whether all that was asked for is timed
+
+    def passes_over(self, job: Job, at: Values) -> bool:
+        """Whether it was not worth timing. Its estimate is then no match for the others' real times."""
+        return self.complete and job.optional and job.timing_key(at) not in self.best
 
     def rules_out(self, job: Job, tactic: Tactic) -> bool:
         return bool(self.failed) and (job.kernel in self.failed or job.description(tactic) in self.failed)
@@ -147,6 +155,7 @@ def measure(
     try:
         if trials:
             _time_short_lists(trials, target, table, gpu, timings)
+        timings.complete = True
     except NoTimerError as error:
         _log.warning("Tactics are chosen without timing, as the timing process cannot use the GPU. %s", error)
     return timings

@@ -8,11 +8,13 @@ import onnx_ir as ir
 
 from tensorgraft.backends.base import Backend, FusionPolicy, Segments, Steps
 from tensorgraft.backends.cuda import build, targets
+from tensorgraft.backends.cuda.split_k import with_split_k
 from tensorgraft.ir.passes.index_checks import with_indices_checked
 from tensorgraft.ir.passes.inlining import with_indexed_inlined
 from tensorgraft.ir.passes.late_scaling import with_rows_scaled_late
+from tensorgraft.ir.passes.picked_columns import with_columns_picked
+from tensorgraft.ir.passes.score_biases import with_score_biases_summed
 from tensorgraft.ir.passes.siblings import with_siblings_merged
-from tensorgraft.ir.passes.unread_columns import with_unread_columns_dropped
 from tensorgraft.ir.passes.upsampling import with_transpositions_first
 from tensorgraft.ir.program import Program
 from tensorgraft.partition.onnx import Partition, host_model
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
     from tensorgraft.runtime.cuda.driver import Gpu
 
 _PASSES = (
-    with_unread_columns_dropped,
+    with_columns_picked,
+    with_score_biases_summed,
     with_siblings_merged,
     with_rows_scaled_late,
     with_transpositions_first,
@@ -49,7 +52,8 @@ class CudaBackend(Backend):
         targets.require(self.target)
 
     def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
-        programs = (reduce(lambda x, rewrite: rewrite(x), _PASSES, program) for _, program in segments)
+        rewritten = (reduce(lambda x, rewrite: rewrite(x), _PASSES, program) for _, program in segments)
+        programs = (with_split_k(program, targets.find(self.target)) for program in rewritten)
         return [next(programs) if part.compiled else host_model(model, part) for part in partition.parts]
 
     def compile(

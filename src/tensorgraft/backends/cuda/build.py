@@ -46,6 +46,8 @@ def build(
     unusable: set[str] = set()
 
     def choose(amount: int, at: Values, job: Job) -> autotune.Choice | None:
+        if timed.passes_over(job, at):
+            return None
         known = timed.best.get(job.timing_key(at)) or table.lookup(job, at)
         choices = partial(autotune.ranked, job, at, card, known)
         again = earlier.choice(job, amount, choices())

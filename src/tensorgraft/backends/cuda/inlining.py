@@ -47,6 +47,7 @@ class Access:
     loads: int = 1
     steps: int = 0  # of arithmetic
     whole_rows: bool = False  # whether it sums along its row, which the kernel's tile must then span
+    crossed: bool = False  # whether its sources are consecutive along different axes
 
     @property
     def is_cheap(self) -> bool:
@@ -75,7 +76,8 @@ class Inlining:
         parts = [*map(self._read, loaded), *result]
         steps = sum(map(_steps, (x for formula in layer.formulas for x in walk(formula))))
         return Access(
-            fast=axes.pop() if len(axes) == 1 else None,
+            fast=next(iter(axes)) if len(axes) == 1 else None,
+            crossed=len(axes - {None}) > 1 or any(each.crossed for each in parts),
             gathers=any(each.gathers for each in parts),
             loads=sum(each.loads for each in parts),
             steps=steps + sum(each.steps for each in parts),
@@ -187,7 +189,8 @@ class Inlining:
         match reader:
             case Attention():
                 others = reader.query, reader.key, reader.value, *loads(reader.epilogue)
-                return name not in others and not access.gathers and access.loads <= 2 and access.steps <= 4
+                light = access.loads <= 2 and access.steps <= 4
+                return name not in others and light and not (access.gathers or access.crossed)
             case Indexed():
                 return access.is_cheap and all(_reads_runs(reader, name, access))
             case Conv():  # a side input is loaded ahead of time, which it could not be

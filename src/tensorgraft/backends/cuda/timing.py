@@ -145,6 +145,7 @@ def _fill(worker: Worker, job: Job, at: Values) -> list[list[Any]]:
                 "shape": shape_at(leaf.shape, at),
                 "strides": shape_at(leaf.strides, at),
                 "box": leaf.box,
+                "spacing": leaf.spacing,
             }
             return {"offset": offsets[leaf.pointer], "map": {"itemsize": leaf.dtype.itemsize, **sizes}}
         return {"offset": offsets[leaf]} if isinstance(leaf, Stored | Packed) else evaluate(leaf, at) % 2**32

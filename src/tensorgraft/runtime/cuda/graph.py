@@ -66,14 +66,15 @@ class Arguments:
 
 def _encode(mapped: Mapped) -> Any:
     itemsize, box = mapped.map.itemsize, mapped.map.box
+    spacing = (*mapped.map.spacing, 1) if mapped.map.spacing else (1,) * len(box)
     encoded = cu.cuTensorMapEncodeTiled(
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
         len(box),
         mapped.address,
         [cu.cuuint64_t(size) for size in reversed(mapped.shape)],
         [cu.cuuint64_t(stride * itemsize) for stride in reversed(mapped.strides)],
-        [cu.cuuint32_t(size) for size in reversed(box)],
-        [cu.cuuint32_t(1)] * len(box),
+        [cu.cuuint32_t(size * step) for size, step in zip(box, spacing, strict=True)][::-1],
+        [cu.cuuint32_t(step) for step in reversed(spacing)],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * itemsize}B"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

@@ -138,6 +138,14 @@ def formula(
     return f.returning(_Translator(f, result, None, _EXACT).real(expression))
 
 
+def attention_mask(storage: Storage, expression: Expression, shape: Dims) -> Formula:
+    """As `formula`. In place of a result, a mask is given the sequence, the head and the queries."""
+    f = FormulaWriter(storage, shape, len(shape) - 1, exact=True)
+    if not any(map(storage.is_packed, storage.sources(loads(expression)))):  # those are found by `row`
+        f.take_coordinates([f"result[{axis}]" for axis in range(f.split)])
+    return f.returning(_Translator(f, lambda: ("result", Affine()), None, _EXACT).real(expression))
+
+
 def element(f: FormulaWriter, name: str) -> tuple[str, Affine]:
     """Code for a tensor's element at the writer's present place, and the way from there to its real value."""
     storage, tensors = f.storage, f.storage.program.tensors

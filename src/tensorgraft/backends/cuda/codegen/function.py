@@ -66,6 +66,7 @@ class FormulaWriter:
             *places.split(places.whole("channel", product(channels)), channels),
         )
         self.mask, self._own_shape = "mask", shape
+        self._row_codes: Sequence[str] = ("row",)
         self._repeats = product(channels[:-1])  # of a vector along `channel`
         self._lines: list[str] = []
         self._sizes: dict[Dim, str] = {}
@@ -73,6 +74,14 @@ class FormulaWriter:
         self._loaded: dict[tuple[Stored | Packed, str, str], str] = {}
         self._vectors: list[Packed] = []
         self._operands: list[Stored | Packed | Number] = []
+
+    def take_coordinates(self, codes: Sequence[str]) -> None:
+        """Use these in place of `row`'s digits, so that the compiler sees which are uniform in a tile."""
+        rows = (
+            places.split(places.whole(code, n), [n])[0] for code, n in zip(codes, self.shape, strict=False)
+        )
+        self.place = self.own_place = (*rows, *self.place[self.split :])
+        self._row_codes = codes
 
     def returning(self, value: str) -> Formula:
         head = "def formula(result, side, vectors, operands, row, channel, mask, exists):"
@@ -106,7 +115,7 @@ class FormulaWriter:
     @property
     def is_same_along_row(self) -> bool:
         """Whether the place depends on nothing but `row`."""
-        return all(digit.code == "row" for coordinate in self.place for digit in coordinate)
+        return all(digit.code in self._row_codes for coordinate in self.place for digit in coordinate)
 
     def broadcast_from(self, shape: Dims) -> AbstractContextManager[None]:
         """As `at`, in a tensor that broadcasts to the present shape."""

@@ -107,6 +107,8 @@ def _taps(f: FormulaWriter, axis: int, taps: AxisMap | None, size: Dim, translat
         indices = [f"{real(index)}.to(tl.int32)" for index in taps.index]
         weights = [real(weight) for weight in taps.weight or ()]
     elif taps.weight is None:
+        if skewed := _skewed(f, own, taps, size):
+            return [skewed]
         indices = [_selected(f, own, taps)]
     else:
         indices = [_entry(f, column.astype(np.int32), own) for column in taps.index.T]
@@ -128,6 +130,18 @@ def _selected(f: FormulaWriter, coordinate: Coordinate, taps: Taps) -> str:
         return _entry(f, starts.astype(np.int32), outer)
     unit = int(np.gcd.reduce(starts, initial=_ALIGNED))
     return f"{_entry(f, starts.astype(np.int32) // unit, outer)} * {unit} + {within}"
+
+
+def _skewed(f: FormulaWriter, coordinate: Coordinate, taps: Taps, size: Dim) -> _Tap | None:
+    """Where each row of a flattened matrix picks a run of its own, row and column stay separate digits."""
+    match taps.runs:
+        case starts, ((height, down), (width, 1)) if len(starts) == 1 and isinstance(size, int):
+            length, rest = divmod(size, height)
+            if not rest and np.array_equal(taps.index[:, 0] // length, np.arange(height).repeat(width)):
+                row, along = f.regrouped(coordinate, (height, width))
+                column = f.assign(f"{f.sum_of([row, along], [down - length, 1])} + {starts[0]}")
+                return _Tap((*row, places.whole(column, length)))
+    return None
 
 
 def _entry(f: FormulaWriter, table: NDArray[Any], coordinate: Coordinate) -> str:

@@ -43,6 +43,7 @@ class ConvolutionArguments(NamedTuple):
 class Convolution(Job):
     arguments: ConvolutionArguments
     phases: int
+    window: Window  # of one phase
 
     @property
     def width(self) -> int:
@@ -57,6 +58,11 @@ class Convolution(Job):
     @property
     def depth_bytes(self) -> int:
         return self.arguments.weights.pitch * self.itemsize
+
+    @property
+    def tap_span(self) -> int:
+        """Input channels in one tap of one group. The kernel may read a row of taps as one."""
+        return self.arguments.weights.span * self.arguments.x.across.size // self.window.size[-1]
 
     @property
     def exact(self) -> bool:
@@ -153,4 +159,5 @@ def convolution(storage: Storage, conv: Conv) -> Convolution:
         rows=images * product(steps),
         workload=lambda at: f"{kind} {geometry.outline(storage, conv, at)}{' tf32' if packed.tf32 else ''}",
         phases=len(weight),
+        window=window,
     )

@@ -4,6 +4,7 @@ A kernel is bound by the slowest of three things: the throughput of its busiest 
 of blocks on that SM, and DRAM bandwidth.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,12 @@ CYCLES_A_RESULT = 2
 CHAIN_FACTOR = 0.85
 THREE_BLOCKS, FOUR_BLOCKS = 168, 128  # registers per thread that let so many 4-warp blocks share an SM
 TMA_GEMM_LAUNCH = 2500
-TMA_GEMM_BYTES_A_CYCLE = 3300
+TMA_GEMM_BYTES_A_CYCLE = 4500
+TMA_LOAD_BYTES_A_CYCLE = 100
+THROTTLING, L2_CONTENTION = 0.42, 0.73  # what a long kernel that keeps every SM busy adds to those two times
+TMA_EPILOGUE, TMA_RESULTS_A_CYCLE = 1400, 8
+SPLIT_K = 4.0  # microseconds for the second launch
+PARTIAL_SUMS_A_MICROSECOND = 600_000
 WARP_SPECIALISED_LAUNCH = 4000
 MASK_TILE_FACTOR = 2.5  # for portable attention whose mask has a value for each score
 TMA_ATTENTION_TILE = 1500
@@ -141,13 +147,28 @@ def microseconds(block: Block, blocks: int, traffic: int, target: Target) -> flo
     return (LAUNCH + cycles) / CYCLES_A_MICROSECOND
 
 
-def tma_gemm(tactic: Tactic, steps: int, side: bool, tiles: int, traffic: int, target: Target) -> float:
-    """Microseconds for the persistent TMA GEMM, which overlaps each epilogue with the next tile's MMAs."""
-    multiply = tactic.rows * tactic.columns * steps * 128 / TMA_GEMM_BYTES_A_CYCLE
-    finish = tactic.rows * tactic.columns * (SIDE_FACTOR if side else 1) / RESULTS_A_CYCLE
+def tma_gemm(
+    tactic: Tactic, steps: int, cooperative: bool, tiles: int, traffic: int, target: Target
+) -> float:
+    """Microseconds for the persistent TMA GEMM. In ping-pong an epilogue overlaps the next tile's MMAs."""
+    waves, together = -(-tiles // target.sm_count), 1 + cooperative
+    busy = tiles / max(waves, 1) / target.sm_count
+    multiply = together * tactic.rows * tactic.columns * 128 / TMA_GEMM_BYTES_A_CYCLE
+    fetch = (together * tactic.rows + tactic.columns) * 128 / TMA_LOAD_BYTES_A_CYCLE
+    step = max(multiply * (1 + THROTTLING * busy * waves / (waves + 1)), fetch * (1 + L2_CONTENTION * busy))
+    finish = TMA_EPILOGUE + tactic.rows * tactic.columns / TMA_RESULTS_A_CYCLE
+    tile = steps * step + finish / 2 if cooperative else _slowest(steps * step, finish / 2)
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
-    cycles = _slowest(-(-tiles // target.sm_count) * _slowest(multiply, finish), memory)
-    return (TMA_GEMM_LAUNCH + finish + cycles) / CYCLES_A_MICROSECOND
+    return (TMA_GEMM_LAUNCH + finish / together + _slowest(waves * tile, memory)) / CYCLES_A_MICROSECOND
+
+
+def split_k(rows: int, columns: int, depth: int, parts: int, target: Target) -> float:
+    """Microseconds for a 16-bit GEMM with K in so many parts, in the best of its tile sizes."""
+    waves = -(-rows // 128) * -(-columns // 128) * parts / target.sm_count
+    # For a K of 64: on the SMs that 128x128 tiles would leave idle, smaller ones take less.
+    step = 0.3 * math.ceil(waves) if waves > 1 / 2 else 0.22 if waves > 1 / 8 else 0.135
+    adding = SPLIT_K + parts * rows * columns / PARTIAL_SUMS_A_MICROSECOND
+    return depth / 64 / parts * step + (adding if parts > 1 else 0)
 
 
 def tma_attention(

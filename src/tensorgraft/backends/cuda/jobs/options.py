@@ -95,7 +95,7 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
         jobs += [
             other
             for job in jobs
-            if run and not sets_flags(job)
+            if not sets_flags(job)
             for offer in _SPECIALISED
             for other in offer(job, target)
         ]
@@ -104,7 +104,7 @@ def options(storage: Storage, target: Target) -> list[list[Job]]:
 
 
 def _is_planar(job: Job) -> bool:
-    """The fused and the Gluon kernels take no 3-D window."""
+    """The fused kernels take no 3-D window."""
     return all(layer.window.rank == 2 for layer in job.layers if isinstance(layer, Conv | Pool))
 
 

@@ -1,31 +1,34 @@
-"""The job of the persistent TMA GEMM, for Hopper (sm_90)."""
+"""The job of the persistent TMA GEMM, for Hopper (sm_90). It takes convolutions too, as implicit GEMMs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import ClassVar, NamedTuple
 
 from tensorgraft.backends.cuda.arguments import (
     GemmOperands,
     Image,
     Output,
+    Packed,
     Rows,
     Supplied,
     Tactic,
     TmaTensor,
-    tma_matrix,
 )
 from tensorgraft.backends.cuda.jobs import cost
+from tensorgraft.backends.cuda.jobs.boxes import Boxes, boxes, corrections
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.targets import Target
-from tensorgraft.shapes.dim import (
-    Values,
-    evaluate,
-)
+from tensorgraft.ir.layer import Conv
+from tensorgraft.shapes.dim import Values, evaluate
 
-_TILE = 128, 128  # smaller tiles are bound by L2 bandwidth, and a larger one runs out of registers
-_STEP_BYTES = 128
-_MOST_STAGES = 6
+_ROWS = 128  # of one consumer warpgroup, whose registers hold no more than 128x128 accumulators
+_COLUMNS = 128, 64
+_STEP_BYTES = 128  # the widest swizzle
+_WGMMA_BYTES = 32  # of K in one instruction
+_FEWEST_STAGES, _MOST_STAGES = 3, 8
 _SHALLOW = 4  # steps
 
 
@@ -37,6 +40,7 @@ class GemmArguments(NamedTuple):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PersistentGemm(Job):
     arguments: GemmArguments
+    boxes: Boxes
     tactic: Tactic
     sm_count: int
     optional: ClassVar[bool] = True
@@ -46,49 +50,95 @@ class PersistentGemm(Job):
         return [self.tactic]
 
     def grid(self, tactic: Tactic) -> Grid:
-        across = -(-self.arguments.out.width // tactic.columns)
-        return Grid(self.rows, tactic.rows, across, most=self.sm_count)
+        operands = self.arguments.operands
+        return Grid(
+            self.boxes.count, 1 + operands.cooperative, operands.across * operands.phases, self.sm_count
+        )
 
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
-        operands, out = self.arguments.operands, self.arguments.out
+        operands, traffic = self.arguments.operands, evaluate(self.traffic, at)
         tiles = self.tile_count(tactic, at)
-        return cost.tma_gemm(
-            tactic, operands.steps, out.side is not None, tiles, evaluate(self.traffic, at), target
-        )
+        return cost.tma_gemm(tactic, operands.steps, operands.cooperative, tiles, traffic, target)
 
 
 def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
-    """The TMA GEMM for the same layer, if that is a wide and deep enough GEMM between arena tensors."""
-    if target.name != "sm_90" or not isinstance(plain, Convolution):
+    """The TMA GEMM for the same layer in each tiling that suits it, if it is between arena tensors."""
+    if target.name != "sm_90" or not isinstance(plain, Convolution) or not _suits_tma(plain):
         return
-    rows, columns = _TILE
-    storage, x, weights, out = plain.storage, plain.arguments.x, plain.arguments.weights, plain.arguments.out
+    if not (cut := boxes(plain, _ROWS)):
+        return
+    border = corrections(plain, cut)
+    for columns, cooperative in product(_COLUMNS, (False, True)):
+        fills = (
+            plain.width > columns // 2 if plain.arguments.weights.groups == 1 else not plain.width % columns
+        )
+        if fills and (job := _tiled(plain, cut, border, columns, cooperative, target)):
+            yield job
+
+
+def _suits_tma(plain: Convolution) -> bool:
+    storage, (x, weights, out, _), conv = plain.storage, plain.arguments, plain.layers[0]
+    assert isinstance(conv, Conv)
     tensors: list[Image | Output | Rows] = [x, out, *([out.side] if out.side else [])]
-    if not plain.is_gemm or isinstance(weights.pointer, Supplied):
-        return
-    if any(each.pointer.buffer in storage.ports or each.pointer.dtype.itemsize > 2 for each in tensors):
-        return
-    if plain.width <= columns // 2 or plain.depth_bytes < _STEP_BYTES or out.epilogue.supplied:
-        return
-    depth, height, half = _STEP_BYTES // plain.itemsize, plain.rows, (rows, columns // 2)
-    steps = -(-weights.pitch // depth)
-    result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in tensors[1:]})
+    if isinstance(weights.pointer, Supplied) or out.epilogue.supplied or conv.input in storage.space_to_depth:
+        return False
+    if any(each.pointer.buffer in storage.ports for each in tensors) or plain.itemsize > 2 or out.tf32:
+        return False
+    if plain.depth_bytes < _STEP_BYTES:
+        return False
+    tap = plain.tap_span * plain.itemsize
+    if weights.groups > 1:
+        return tap % _STEP_BYTES == 0 and out.width == weights.groups * weights.channels
+    # Each wgmma has to sum the same products as in the portable kernel.
+    return plain.window.taps == 1 or (tap % _WGMMA_BYTES == 0 and tap >= _STEP_BYTES // 2)
+
+
+def _tiled(
+    plain: Convolution, cut: Boxes, border: Packed | None, columns: int, cooperative: bool, target: Target
+) -> PersistentGemm | None:
+    x, weights, out, _ = plain.arguments
+    rows, depth, span = cut.rows, _STEP_BYTES // plain.itemsize, plain.tap_span
+    chunks = -(-span // depth)
+    steps = chunks * plain.window.taps
+    result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in (out, out.side or out)})
     # With few K steps the side input would arrive late, so it is loaded one tile ahead.
     sides = 0 if not out.side else 2 if steps <= _SHALLOW and result_bytes == 1 else 1
     fixed_bytes = 2 * rows * (sides * columns or columns // 2) * result_bytes
-    fixed_bytes += (2 * len(out.epilogue.vectors) + 1) * columns * 4 + 256  # and the barriers
-    stages = min((target.shared_bytes - fixed_bytes) // ((rows + columns) * _STEP_BYTES), _MOST_STAGES)
+    fixed_bytes += (4 * len(out.epilogue.vectors) + 1) * (columns // 2) * 4 + 256  # and the barriers
+    stage_bytes = (rows * (1 + cooperative) + columns) * _STEP_BYTES
+    stages = min((target.shared_bytes - fixed_bytes) // stage_bytes, _MOST_STAGES)
+    if stages < _FEWEST_STAGES:
+        return None
     whole_tiles = stages // steps * steps
-    matrix = TmaTensor(weights.pointer, (weights.channels, weights.pitch), (weights.pitch,), (columns, depth))
-    operands = GemmOperands(tma_matrix(x, height, (rows, depth)), matrix, steps, sides)
-    side = out.side and out.side._replace(pointer=tma_matrix(out.side, height, half))
-    yield PersistentGemm(
+    shape = len(weights.pointer.array), weights.pitch
+    operands = GemmOperands(
+        x=cut.of_input(x, depth),
+        weights=TmaTensor(weights.pointer, shape, (weights.pitch,), (columns, depth)),
+        border=border,
+        border_pitch=border.array.shape[1] if border else 0,
+        axes=cut.axes,
+        leading=cut.leading,
+        pixels=math.prod(cut.shape),
+        across=-(-out.width // columns),
+        phases=plain.phases,
+        channels=weights.groups * weights.channels,
+        group_width=weights.channels if weights.groups > 1 else 0,
+        span=span,
+        chunks=chunks,
+        steps=steps,
+        sides=sides,
+        cooperative=cooperative,
+    )
+    side = out.side and out.side._replace(pointer=cut.of_output(out.side, columns // 2))
+    schedule = f"{'cooperative' if cooperative else 'ping-pong'} {rows}x{columns}"
+    return PersistentGemm(
         kernel="tma_gemm.tma_gemm",
-        storage=storage,
+        storage=plain.storage,
         layers=plain.layers,
-        arguments=GemmArguments(operands, out._replace(pointer=tma_matrix(out, height, half), side=side)),
-        rows=plain.rows,
-        workload=lambda at: f"tma gemm {plain.workload(at)}",
-        tactic=Tactic(rows, columns, depth, 4, whole_tiles if whole_tiles >= 3 else stages),
+        arguments=GemmArguments(operands, out._replace(pointer=cut.of_output(out, columns // 2), side=side)),
+        rows=cut.images,
+        workload=lambda at: f"tma gemm {schedule} {plain.workload(at)}",
+        boxes=cut,
+        tactic=Tactic(rows, columns, depth, 4, whole_tiles if whole_tiles >= _FEWEST_STAGES else stages),
         sm_count=target.sm_count,
     )

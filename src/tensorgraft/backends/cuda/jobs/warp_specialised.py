@@ -174,7 +174,8 @@ def _fits(link: Convolution) -> bool:
     aligned = all(each.pitch % 16 == each.width % 16 == 0 for each in tensors)
     narrow = x.pointer.dtype == INT8 and all(each.pointer.dtype.itemsize <= 2 for each in tensors)
     constant = not (isinstance(packed.pointer, Supplied) or out.epilogue.supplied)
-    return aligned and narrow and constant and packed.groups == 1 and not link.arguments.cells
+    plain = packed.groups == 1 and not link.arguments.cells and x.deep is None
+    return aligned and narrow and constant and plain
 
 
 def _chain_fits(chain: Chain) -> bool:

@@ -26,6 +26,15 @@ def buffers(tiles: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
+def as_matrix(stack: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
+    """One of the `buffers`, without its leading axes of length 1."""
+    tile = stack.index(slot)
+    if len(stack.shape) > 3:
+        tile = tile.reshape([stack.shape[len(stack.shape) - 2], stack.shape[len(stack.shape) - 1]])
+    return tile
+
+
+@gluon.jit
 def next_stage(slot: gl.tensor, phase: gl.tensor, tactic: Tactic) -> tuple[gl.tensor, ...]:
     """The next stage of a ring buffer, and the phase of its mbarriers."""
     wraps = slot == tactic.stages - 1

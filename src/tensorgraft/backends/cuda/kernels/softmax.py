@@ -6,7 +6,6 @@ import triton.language as tl
 from tensorgraft.backends.cuda.arguments import Heads, Scores, Tactic
 from tensorgraft.backends.cuda.kernels.bit_masks import needed_keys, row_of, with_bits
 from tensorgraft.backends.cuda.kernels.numbers import fma
-from tensorgraft.backends.cuda.kernels.tiles import evaluate
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 NEVER = tl.constexpr(float("-inf"))
@@ -38,11 +37,13 @@ def load_mask(x: Heads, scores: Scores, place: tl.tuple, key: tl.tensor, exists:
     mask = 0.0
     if scores.mask is not None:
         line = sequence * x.heads + head if scores.by_head else sequence
-        line = line * x.queries + tl.minimum(query, x.queries - 1) if scores.by_query else line + key * 0
+        query = tl.minimum(query, x.queries - 1)
+        line = line * x.queries + query if scores.by_query else line + key * 0
         vectors = ()  # type: tuple[tl.tensor, ...]
         for index in tl.static_range(len(scores.mask.vectors)):
             vectors += (tl.load(scores.mask.vectors[index] + key),)
-        mask = evaluate(scores.mask, 0.0, 0.0, vectors, line, key, exists)
+        at = sequence, head, query
+        mask = scores.mask.function(at, 0.0, vectors, scores.mask.operands, line, key, exists, line >= 0)
     return mask
 
 

@@ -8,8 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from tensorgraft.backends.cuda.arguments import Output, Tactic
-from tensorgraft.backends.cuda.kernels.shared_memory import await_tma_stores, barriers, buffers
+from tensorgraft.backends.cuda.arguments import GemmOperands, Output, Tactic
+from tensorgraft.backends.cuda.kernels.boxes import output_rows
+from tensorgraft.backends.cuda.kernels.shared_memory import as_matrix, await_tma_stores, barriers, buffers
 from tensorgraft.backends.cuda.kernels.tiles import finish
 from tensorgraft.backends.cuda.kernels.triton_internals import tma_load, tma_store
 
@@ -44,6 +45,16 @@ def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
+@gluon.constexpr_function
+def half_width(tile: list[int]) -> int:
+    return tile[-1]
+
+
+@gluon.jit
+def shifted(place: gl.tuple, channels: gl.tensor) -> gl.tuple:
+    return place[: len(place) - 1] + (place[len(place) - 1] + channels,)  # noqa: RUF005
+
+
 @gluon.jit
 def stage(out: Output, count: gl.constexpr) -> gl.tuple:
     """Allocate `count` staging buffers. With no side input, each of the two warpgroups gets half a tile."""
@@ -51,29 +62,36 @@ def stage(out: Output, count: gl.constexpr) -> gl.tuple:
     sides = results
     if out.side is not None and out.side.pointer.dtype != out.pointer.dtype:
         sides = buffers(out.side.pointer, 2 * count)
-    shape: gl.constexpr = 4 * len(out.epilogue.vectors) + 1, out.pointer.block_shape[1]
+    shape: gl.constexpr = 4 * len(out.epilogue.vectors) + 1, half_width(out.pointer.block_shape)
     vectors = gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
     return barriers(4), sides, results, vectors
 
 
 @gluon.jit
 def load_side_async(
-    out: Output, staged: gl.tuple, buffer: gl.tensor, place: gl.tuple, exists: gl.tensor
+    operands: GemmOperands,
+    out: Output,
+    staged: gl.tuple,
+    buffer: gl.tensor,
+    place: gl.tuple,
+    exists: gl.tensor,
 ) -> None:
     """Issue the TMA load of a tile's side input into a staging buffer, once its last store has left."""
     arrivals, sides, _, _ = staged
     await_tma_stores()
     if out.side is not None and exists:
-        mbarrier.expect(arrivals.index(buffer), 2 * out.side.pointer.block_type.nbytes)
+        width: gl.constexpr = half_width(out.pointer.block_shape)
+        row_bytes: gl.constexpr = 2 * width * out.side.pointer.dtype.primitive_bitwidth // 8
+        mbarrier.expect(arrivals.index(buffer), operands.pixels * row_bytes)
         for half in gl.static_range(2):
-            start = [place[0], place[1] + half * out.pointer.block_shape[1]]
+            start = shifted(place, half * width)
             tma_load(out.side.pointer, start, arrivals.index(buffer), sides.index(2 * buffer + half))
 
 
 @gluon.jit
 def load_vectors(out: Output, channel: gl.tensor) -> gl.tuple:
     """Both halves of each vector, one value to a thread."""
-    width: gl.constexpr = out.pointer.block_shape[1]
+    width: gl.constexpr = half_width(out.pointer.block_shape)
     lane = channel + gl.arange(0, width, gl.BlockedLayout([1], [32], [4], [0]))
     loaded = ()  # type: tuple[gl.tensor, ...]
     for index in gl.static_range(2 * len(out.epilogue.vectors)):
@@ -83,12 +101,12 @@ def load_vectors(out: Output, channel: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def write_tile(
-    group: gl.constexpr, out: Output, staged: gl.tuple, buffer: gl.tensor, phase: gl.tensor, total: gl.tensor,
-    loaded: gl.tuple, place: gl.tuple, rows: gl.tensor, tactic: Tactic,
+    group: gl.constexpr, operands: GemmOperands, out: Output, staged: gl.tuple, buffer: gl.tensor,
+    phase: gl.tensor, total: gl.tensor, loaded: gl.tuple, place: gl.tuple, rows: gl.tensor, tactic: Tactic,
 ) -> None:  # fmt: skip
     """Apply the epilogue to an accumulator, and store it by TMA from its staging buffer."""
     arrivals, sides, results, kept = staged
-    width: gl.constexpr = out.pointer.block_shape[1]
+    width: gl.constexpr = half_width(out.pointer.block_shape)
     count: gl.constexpr = len(out.epilogue.vectors)
     layout: gl.constexpr = accumulator_layout(width, 256 // total.type.layout.instr_shape[2])
     if out.side is not None:
@@ -97,21 +115,23 @@ def write_tile(
         kept.index(group * 2 * count + index).store(loaded[index])
     left, right = gl.split(total.reshape((tactic.rows, 2, width)).permute((0, 2, 1)))
     result = gl.convert_layout(left, layout, assert_trivial=True)
-    row = place[0] + gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None]
+    row, exists = output_rows(
+        operands, place, gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None], rows
+    )
     for half in range(2):  # unrolled, the two warpgroups' code would outgrow the instruction cache
-        first = place[1] + half * width
-        channel = first + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
+        start = shifted(place, half * width)
+        channel = start[len(start) - 1] + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
         vectors = ()  # type: tuple[gl.tensor, ...]
         for index in gl.static_range(count):
             vector = kept.index((group * count + index) * 2 + half)
             vectors += (vector.load(gl.SliceLayout(0, layout))[None, :],)
         slot = group if out.side is None else 2 * buffer + half
-        side = 0.0 if out.side is None else widen_pairs(sides.index(slot).load(layout))
-        value = finish(out, result.to(gl.float32), side, vectors, row, channel, row < rows, tactic)
+        side = 0.0 if out.side is None else widen_pairs(as_matrix(sides, slot).load(layout))
+        value = finish(out, result.to(gl.float32), side, vectors, row, channel, exists, tactic)
         stored = narrow_pairs(value, out.pointer.dtype)
         if out.side is None:
             await_tma_stores()
-        results.index(slot).store(stored)
+        as_matrix(results, slot).store(stored)
         hopper.fence_async_shared()
-        tma_store(out.pointer, [place[0], first], results.index(slot))
+        tma_store(out.pointer, start, results.index(slot))
         result = gl.convert_layout(right, layout, assert_trivial=True)

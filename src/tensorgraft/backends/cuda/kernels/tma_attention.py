@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from tensorgraft.backends.cuda.arguments import Heads, Output, Run, Scores, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import fma
-from tensorgraft.backends.cuda.kernels.shared_memory import barriers, buffers
+from tensorgraft.backends.cuda.kernels.shared_memory import as_matrix, barriers, buffers
 from tensorgraft.backends.cuda.kernels.softmax import (
     NEVER,
     averaged,
@@ -49,7 +49,7 @@ def acquire(ring: gl.tuple, slot: gl.tensor, lap: gl.tensor) -> gl.shared_memory
     """The matrix in a slot, once it has arrived."""
     stored, full, _ = ring
     mbarrier.wait(full.index(slot), lap & 1)
-    return stored.index(slot).reshape([stored.shape[3], stored.shape[4]])
+    return as_matrix(stored, slot)
 
 
 @gluon.jit

@@ -1,8 +1,9 @@
 """The persistent, warp-specialised TMA GEMM for Hopper (sm_90), in Gluon. One block runs on each SM.
 
 A producer warp loads operands with TMA into a ring buffer of shared memory, guarded by `full` and `empty`
-mbarriers. Two consumer warpgroups take alternate tiles (ping-pong), so one runs its epilogue while the other
-issues wgmma. Shared-memory bandwidth limits it, so weights stay in the ring between tiles where they fit.
+mbarriers. In the ping-pong schedule two consumer warpgroups take alternate tiles, so one runs its epilogue
+while the other issues wgmma. In the cooperative one they take adjacent row tiles together and share the
+weights, which saves L2 bandwidth. Weights stay in the ring between tiles where they fit.
 """
 
 import triton.experimental.gluon.language as gl
@@ -11,7 +12,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from tensorgraft.backends.cuda.arguments import GemmOperands, Output, Run, Tactic
-from tensorgraft.backends.cuda.kernels.shared_memory import await_tma_stores, barriers, buffers, next_stage
+from tensorgraft.backends.cuda.kernels.boxes import at_step, box_count, locate, padding_sums
+from tensorgraft.backends.cuda.kernels.shared_memory import (
+    as_matrix,
+    await_tma_stores,
+    barriers,
+    buffers,
+    next_stage,
+)
 from tensorgraft.backends.cuda.kernels.staging import (
     accumulator_layout,
     load_side_async,
@@ -25,19 +33,17 @@ from tensorgraft.backends.cuda.kernels.triton_internals import tma_load
 
 @gluon.jit
 def schedule_tiles(
-    operands: GemmOperands, out: Output, rows: gl.tensor, tactic: Tactic, run: Run
+    operands: GemmOperands, rows: gl.tensor, tactic: Tactic, run: Run
 ) -> tuple[gl.tensor, ...]:
     """This block's first tile, the stride to its next, their count, and whether they share their weights.
 
     If the ring holds a whole number of tiles, as many blocks as possible keep to one column of tiles. The
     others take the last rows.
     """
-    across: gl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
-    tiles, block, blocks = (
-        (rows + tactic.rows - 1) // tactic.rows * across,
-        gl.program_id(0),
-        gl.num_programs(0),
-    )
+    across: gl.constexpr = operands.across * operands.phases
+    together: gl.constexpr = 2 if operands.cooperative else 1
+    tiles = (box_count(operands, rows) + together - 1) // together * across
+    block, blocks = gl.program_id(0), gl.num_programs(0)
     staying = blocks // across * across if tactic.stages % operands.steps == 0 else 0
     stays = block < staying
     covered = gl.minimum((tiles + blocks - 1) // blocks * staying, tiles)
@@ -51,30 +57,41 @@ def schedule_tiles(
 
 
 @gluon.jit
-def corner(out: Output, tiles: gl.tuple, number: gl.tensor, tactic: Tactic) -> tuple[gl.tensor, ...]:
-    """The first row and channel of this block's tile number `number`."""
-    across: gl.constexpr = (out.width + tactic.columns - 1) // tactic.columns
+def corner(
+    operands: GemmOperands, tiles: gl.tuple, number: gl.tensor, group: gl.constexpr, tactic: Tactic
+) -> gl.tuple:
+    """`locate` for a warpgroup's part of this block's tile number `number`."""
+    across: gl.constexpr = operands.across * operands.phases
     tile = tiles[0] + number * tiles[1]
-    return tile // across * tactic.rows, tile % across * tactic.columns
+    box = tile // across * 2 + group if operands.cooperative else tile // across
+    return locate(operands, box, tile % across, tactic)
 
 
 @gluon.jit
-def produce(operands: GemmOperands, out: Output, ring: gl.tuple, tiles: gl.tuple, tactic: Tactic) -> None:
+def produce(operands: GemmOperands, ring: gl.tuple, tiles: gl.tuple, tactic: Tactic) -> None:
     """The producer warp: issue the TMA loads of each K step as its stage of the ring becomes empty."""
     left, right, full, empty = ring
-    _, _, count, stays = tiles
+    count, stays = tiles[2], tiles[3]
+    together: gl.constexpr = 2 if operands.cooperative else 1
+    x_bytes: gl.constexpr = operands.x.block_type.nbytes // tactic.rows * operands.pixels * together
     slot, phase = 0, 1  # a new barrier counts as having ended phase 1
     for number in range(count):
-        row, channel = corner(out, tiles, number, tactic)
+        source, _, channel = corner(operands, tiles, number, 0, tactic)
+        second = corner(operands, tiles, number, 1, tactic)[0]
         for step in range(operands.steps):
+            at, column = at_step(operands, source, step, tactic)
             mbarrier.wait(empty.index(slot), phase)
             arrival = full.index(slot)
             if stays & (number * operands.steps >= tactic.stages):  # the slot still holds these weights
-                mbarrier.expect(arrival, operands.x.block_type.nbytes)
+                mbarrier.expect(arrival, x_bytes)
             else:
-                mbarrier.expect(arrival, operands.x.block_type.nbytes + operands.weights.block_type.nbytes)
-                tma_load(operands.weights, [channel, step * tactic.depth], arrival, right.index(slot))
-            tma_load(operands.x, [row, step * tactic.depth], arrival, left.index(slot))
+                mbarrier.expect(arrival, x_bytes + operands.weights.block_type.nbytes)
+                tma_load(operands.weights, [channel, column], arrival, right.index(slot))
+            tma_load(operands.x, at, arrival, left.index(slot * together))
+            if operands.cooperative:
+                tma_load(
+                    operands.x, at_step(operands, second, step, tactic)[0], arrival, left.index(2 * slot + 1)
+                )
             slot, phase = next_stage(slot, phase, tactic)
 
 
@@ -85,23 +102,21 @@ def previous_stage(slot: gl.tensor, tactic: Tactic) -> gl.tensor:
 
 @gluon.jit
 def multiply(
-    operands: GemmOperands,
-    ring: gl.tuple,
-    first_step: gl.tensor,
-    next_turn: gl.shared_memory_descriptor,
-    tactic: Tactic,
-) -> gl.tensor:
-    """One tile's main loop. The other warpgroup gets the tensor cores once the last wgmma is issued."""
+    group: gl.constexpr, operands: GemmOperands, ring: gl.tuple, start: gl.tensor, first_step: gl.tensor,
+    next_turn: gl.shared_memory_descriptor, tactic: Tactic,
+) -> gl.tensor:  # fmt: skip
+    """One tile's main loop. In ping-pong, the other warpgroup has its turn once the last wgmma is issued."""
     left, right, full, empty = ring
-    layout: gl.constexpr = accumulator_layout(tactic.columns, operands.x.dtype.primitive_bitwidth)
-    dtype: gl.constexpr = gl.int32 if operands.x.dtype == gl.int8 else gl.float32
-    total = hopper.warpgroup_mma_init(gl.zeros((tactic.rows, tactic.columns), dtype, layout))
+    total = hopper.warpgroup_mma_init(start)
     slot, phase = first_step % tactic.stages, first_step // tactic.stages & 1
     for step in range(operands.steps):
         mbarrier.wait(full.index(slot), phase)
+        x = as_matrix(left, 2 * slot + group if operands.cooperative else slot)
         weights = right.index(slot).permute((1, 0))
-        total = hopper.warpgroup_mma(left.index(slot), weights, total, use_acc=step > 0, is_async=True)
-        mbarrier.arrive(next_turn, pred=step == operands.steps - 1)
+        adds = step > 0 if operands.border is None else True
+        total = hopper.warpgroup_mma(x, weights, total, use_acc=adds, is_async=True)
+        if not operands.cooperative:
+            mbarrier.arrive(next_turn, pred=step == operands.steps - 1)
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
         mbarrier.arrive(empty.index(previous_stage(slot, tactic)), pred=step > 0)
         slot, phase = next_stage(slot, phase, tactic)
@@ -115,44 +130,58 @@ def consume(
     group: gl.constexpr, operands: GemmOperands, out: Output, ring: gl.tuple,
     turns: gl.shared_memory_descriptor, staged: gl.tuple, rows: gl.tensor, tiles: gl.tuple, tactic: Tactic,
 ) -> None:  # fmt: skip
-    """A consumer warpgroup: the main loop and the epilogue of every second tile."""
+    """A consumer warpgroup: the main loop and the epilogue of half of each tile, or of every second tile."""
     _, _, count, _ = tiles
+    first: gl.constexpr = 0 if operands.cooperative else group
+    stride: gl.constexpr = 1 if operands.cooperative else 2
+    layout: gl.constexpr = accumulator_layout(tactic.columns, operands.x.dtype.primitive_bitwidth)
+    dtype: gl.constexpr = gl.int32 if operands.x.dtype == gl.int8 else gl.float32
     if operands.sides == 2:
-        load_side_async(out, staged, 2 * group, corner(out, tiles, group, tactic), group < count)
-    for turn in range((count + 1 - group) // 2):
-        number = 2 * turn + group
-        place = corner(out, tiles, number, tactic)
+        upcoming = corner(operands, tiles, first, group, tactic)[1]
+        load_side_async(operands, out, staged, 2 * group, upcoming, first < count)
+    for turn in range((count - first + stride - 1) // stride):
+        number = stride * turn + first
+        source, place, weights = corner(operands, tiles, number, group, tactic)
+        if operands.border is None:
+            start = gl.zeros((tactic.rows, tactic.columns), dtype, layout)
+        else:
+            start = padding_sums(operands, source, weights, layout, tactic)
         buffer = 2 * group + turn % 2 if operands.sides == 2 else group
-        vectors = load_vectors(out, place[1])
+        vectors = load_vectors(out, place[len(place) - 1])
         if operands.sides == 1:
-            load_side_async(out, staged, buffer, place, True)
-        mbarrier.wait(turns.index(group), (turn & 1) ^ (1 - group))
-        total = multiply(operands, ring, number * operands.steps, turns.index(1 - group), tactic)
+            load_side_async(operands, out, staged, buffer, place, True)
+        if not operands.cooperative:
+            mbarrier.wait(turns.index(group), (turn & 1) ^ (1 - group))
+        total = multiply(
+            group, operands, ring, start, number * operands.steps, turns.index(1 - group), tactic
+        )
         if operands.sides == 2:
-            load_side_async(
-                out, staged, buffer ^ 1, corner(out, tiles, number + 2, tactic), number + 2 < count
-            )
+            upcoming = corner(operands, tiles, number + stride, group, tactic)[1]
+            load_side_async(operands, out, staged, buffer ^ 1, upcoming, number + stride < count)
         phase = (turn // 2 if operands.sides == 2 else turn) & 1
-        write_tile(group, out, staged, buffer, phase, total, vectors, place, rows, tactic)
+        write_tile(group, operands, out, staged, buffer, phase, total, vectors, place, rows, tactic)
     await_tma_stores()
 
 
 @gluon.jit
 def tma_gemm(operands: GemmOperands, out: Output, rows: gl.tensor, tactic: Tactic, run: Run) -> None:
+    """`rows` counts images if the operands have spatial axes."""
     rows = rows * run.batch
-    tiles = schedule_tiles(operands, out, rows, tactic, run)
+    tiles = schedule_tiles(operands, rows, tactic, run)
     stages: gl.constexpr = tactic.stages
-    ring = buffers(operands.x, stages), buffers(operands.weights, stages), barriers(stages), barriers(stages)
+    together: gl.constexpr = 2 if operands.cooperative else 1
+    left, right = buffers(operands.x, together * stages), buffers(operands.weights, stages)
+    ring = left, right, barriers(stages), barriers(stages, together)
     turns, staged = barriers(2), stage(out, 2 * operands.sides)
     hopper.fence_async_shared()
     rows = await_rows(out, rows, run)
     if out.packing is not None:
-        tiles = schedule_tiles(operands, out, rows, tactic, run)
+        tiles = schedule_tiles(operands, rows, tactic, run)
     gl.warp_specialize(
         [
             (consume, (0, operands, out, ring, turns, staged, rows, tiles, tactic)),
             (consume, (1, operands, out, ring, turns, staged, rows, tiles, tactic)),
-            (produce, (operands, out, ring, tiles, tactic)),
+            (produce, (operands, ring, tiles, tactic)),
         ],
         [4, 1],  # warps and registers of all but the first
         [232, 40],

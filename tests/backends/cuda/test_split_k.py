@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+
+from tensorgraft.backends.cuda import targets
+from tensorgraft.backends.cuda.build import build
+from tensorgraft.backends.cuda.split_k import with_split_k
+from tensorgraft.ir import reference
+from tensorgraft.ir.expression import RESULT, Load, apply
+from tensorgraft.ir.layer import Conv
+from tensorgraft.runtime.device import resolve
+from tests.backends.cuda import programs
+from tests.backends.cuda.running import run
+from tests.backends.cuda.whole_models import DEVICES
+
+HOPPER = targets.find("sm_90")
+
+
+def deep_convolution(b):
+    residual = apply("Max", apply("Add", RESULT, Load(b.input(3, 3, 64))), 0)
+    return b.conv(b.input(3, 3, 512), 64, programs.window(3, before=1), epilogue=residual)
+
+
+def for_batch(program, batch):
+    tensors = {name: replace(x, shape=(batch, *x.shape[1:])) for name, x in program.tensors.items()}
+    return replace(program, tensors=tensors)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_partial_sums_add_up_to_the_whole(device):
+    program = for_batch(programs.make(deep_convolution, "float16"), 2)
+    split, inputs = with_split_k(program, HOPPER), programs.inputs(program, 2)
+    assert [layer.groups for layer in split.layers if isinstance(layer, Conv)] == [8]
+    [plan] = build([split], target=resolve(device).target, gpu=None)
+    assert len(plan.schedules[0].launches) == len(program.layers) + 1
+    programs.assert_matches(program, run(plan, inputs, device), reference.run(program, inputs))
+
+
+def test_what_can_fill_the_gpu_or_is_in_int8_is_not_split():
+    free = programs.make(deep_convolution, "float16")
+    for program in free, for_batch(free, 2000), for_batch(programs.make(deep_convolution, "int8"), 2):
+        assert with_split_k(program, HOPPER) is program
