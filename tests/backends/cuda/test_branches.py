@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tensorgraft.backends.cuda import branches
@@ -35,6 +36,19 @@ def test_towers_wait_only_for_their_own_inputs(device):
     for batch in 1, 5:
         inputs = programs.inputs(program, batch)
         programs.assert_matches(program, run(plan, inputs, device), reference.run(program, inputs))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_of_two_launches_that_may_overlap_one_keeps_its_buffers_through_the_other(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    needs = [{*map(int, np.flatnonzero(random.random(step) < 0.15))} for step in range(24)]
+    monkeypatch.setattr(branches, "_hazards", lambda jobs: needs)
+    order, reached = branches.order(needs, random.uniform(2, 15, len(needs))), []
+    for step, after in enumerate(order.after):
+        reached.append({*after}.union(*(reached[earlier] for earlier in after)))
+        assert needs[step] <= reached[step]
+        for other in set(range(step)) - reached[step]:
+            assert order.spans[step][0] <= other or order.spans[other][1] >= step
 
 
 def test_long_launches_stay_in_order(monkeypatch):

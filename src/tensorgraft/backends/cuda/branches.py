@@ -18,7 +18,7 @@ LONGEST_ON_A_BRANCH = 12.0  # microseconds
 class Order:
     after: list[tuple[int, ...]]  # for each launch, the fewest earlier ones that it has to wait for
     ancestors: list[int]  # all that it waits for, directly or not, as bits
-    # The first and the last launch that may run while it does. Those of the trunk count only themselves.
+    # The launches through which its buffers stay alive. Of two that may overlap, one's span holds the other.
     spans: list[tuple[int, int]]
 
     def precedes(self, first: int, second: int) -> bool:
@@ -45,9 +45,11 @@ def order(jobs: Sequence[Job], microseconds: Sequence[float]) -> Order:
         for earlier in after[step]:
             descendants[earlier] |= descendants[step] | 1 << step
 
+    on_trunk = sum(1 << step for step in trunk)
+
     def span(step: int) -> tuple[int, int]:
-        unordered = (1 << len(jobs)) - 1 & ~(ancestors[step] | descendants[step])
-        return (unordered & -unordered).bit_length() - 1, unordered.bit_length() - 1
+        unordered = ~(ancestors[step] | descendants[step])
+        return (unordered & -unordered).bit_length() - 1, max((unordered & on_trunk).bit_length() - 1, step)
 
     return Order(after, ancestors, [(n, n) if n in trunk else span(n) for n in range(len(jobs))])
 
