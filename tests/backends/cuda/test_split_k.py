@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from tensorgraft.backends.cuda import targets
@@ -21,22 +19,17 @@ def deep_convolution(b):
     return b.conv(b.input(3, 3, 512), 64, programs.window(3, before=1), epilogue=residual)
 
 
-def for_batch(program, batch):
-    tensors = {name: replace(x, shape=(batch, *x.shape[1:])) for name, x in program.tensors.items()}
-    return replace(program, tensors=tensors)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_partial_sums_add_up_to_the_whole(device):
-    program = for_batch(programs.make(deep_convolution, "float16"), 2)
-    split, inputs = with_split_k(program, HOPPER), programs.inputs(program, 2)
+    program = programs.make(deep_convolution, "float16")
+    split, inputs = with_split_k(program, [{"batch": 1}], HOPPER), programs.inputs(program, 3)
     assert [layer.groups for layer in split.layers if isinstance(layer, Conv)] == [8]
     [plan] = build([split], target=resolve(device).target, gpu=None)
     assert len(plan.schedules[0].launches) == len(program.layers) + 1
     programs.assert_matches(program, run(plan, inputs, device), reference.run(program, inputs))
 
 
-def test_what_can_fill_the_gpu_or_is_in_int8_is_not_split():
-    free = programs.make(deep_convolution, "float16")
-    for program in free, for_batch(free, 2000), for_batch(programs.make(deep_convolution, "int8"), 2):
-        assert with_split_k(program, HOPPER) is program
+@pytest.mark.parametrize(("dtype", "largest"), [("float16", 2000), ("int8", 2)])
+def test_what_can_fill_the_gpu_or_is_in_int8_is_not_split(dtype, largest):
+    program = programs.make(deep_convolution, dtype)
+    assert with_split_k(program, [{"batch": 1}, {"batch": largest}], HOPPER) is program

@@ -52,11 +52,11 @@ class CudaBackend(Backend):
         targets.require(self.target)
 
     def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
-        rewritten = (reduce(lambda x, rewrite: rewrite(x), _PASSES, program) for _, program in segments)
-        programs = (with_split_k(program, targets.find(self.target)) for program in rewritten)
+        programs = (reduce(lambda x, rewrite: rewrite(x), _PASSES, program) for _, program in segments)
         return [next(programs) if part.compiled else host_model(model, part) for part in partition.parts]
 
     def compile(
         self, programs: Sequence[Program], *, gpu: "Gpu | None", points: Sequence[Values]
     ) -> list[Plan]:
-        return build.build(programs, target=self.target, gpu=gpu, points=points)
+        split = [with_split_k(program, points, targets.find(self.target)) for program in programs]
+        return build.build(split, target=self.target, gpu=gpu, points=points)

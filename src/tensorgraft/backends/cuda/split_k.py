@@ -1,11 +1,11 @@
-"""Split-K for 16-bit convolutions and GEMMs that have too few tiles to fill the GPU at any allowed size.
+"""Split-K for 16-bit convolutions and GEMMs that have too few tiles to fill the GPU at all tuning points.
 
 The input channels are cut into groups, which a grouped convolution multiplies into float32 partial sums. A
 pointwise layer adds those and applies the epilogue. Only shapes decide the split, never a timing, so that
 sums keep their order from build to build.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -19,17 +19,17 @@ from tensorgraft.ir.layer import Conv, Layer, Pointwise, Resample
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, FLOAT32, Tensor, unused_name
 from tensorgraft.ir.verify import verified
-from tensorgraft.shapes.dim import upper
+from tensorgraft.shapes.dim import Values, evaluate
 
 _STEP = 64  # channels: each part is a whole number of K steps, and each group's output of column tiles
 _MOST_PARTS = 10
 _WORTHWHILE = 0.88
 
 
-def with_split_k(program: Program, target: Target) -> Program:
+def with_split_k(program: Program, points: Sequence[Values], target: Target) -> Program:
     tensors, layers = dict(program.tensors), list[Layer]()
     for layer in program.layers:
-        if isinstance(layer, Conv) and (parts := _parts(program, layer, target)) > 1:
+        if isinstance(layer, Conv) and (parts := _parts(program, layer, points, target)) > 1:
             layers += _split(layer, parts, tensors)
         else:
             layers.append(layer)
@@ -38,12 +38,13 @@ def with_split_k(program: Program, target: Target) -> Program:
     return verified(replace(program, tensors=tensors, layers=tuple(layers)), "splitting K")
 
 
-def _parts(program: Program, conv: Conv, target: Target) -> int:
+def _parts(program: Program, conv: Conv, points: Sequence[Values], target: Target) -> int:
     outputs, *_, inputs = conv.weight.shape
     plain = conv.groups == 1 and not (conv.window.transposed or conv.supplied)
     if not plain or conv.weight.dtype not in (FLOAT16, BFLOAT16) or outputs % _STEP:
         return 1
-    rows, depth = upper(program.tensors[conv.output].rows), inputs * conv.window.taps
+    rows = max(evaluate(program.tensors[conv.output].rows, at) for at in points)
+    depth = inputs * conv.window.taps
     choices = (n for n in range(1, _MOST_PARTS + 1) if n == 1 or inputs % (n * _STEP) == 0)
     times = {parts: cost.split_k(rows, outputs, depth, parts, target) for parts in choices}
     best = min(times, key=times.__getitem__)
