@@ -87,10 +87,9 @@ def _expanded(plan: Plan, weights: NDArray[np.uint8]) -> NDArray[np.uint8]:
     for each in plan.expansions:
         sources = np.ndarray(each.shape, each.dtype, weights, each.offset)
         shape = len(sources), len(each.matrix), each.shape[2]
-        results, matrix = (
-            np.ndarray(shape, EXPANDED[each.dtype], memory, each.destination),
-            np.array(each.matrix),
-        )
+        results = np.ndarray(shape, EXPANDED[each.dtype], memory, each.destination)
+        # 16-bit results are exact in float32.
+        matrix = np.array(each.matrix, np.float64 if sources.dtype.kind == "f" else np.float32)
         for source, result in zip(sources, results, strict=True):
             result[:] = matrix @ source
     return memory
