@@ -60,7 +60,7 @@ def deployed() -> Iterator[Entry]:
     cases = [Case(model, *sizes) for model, sizes in DEPLOYED.items()]
     for case in cases:
         yield tuple((case, engine) for engine in (_FP16, f"{_FP16}-module", f"{_FP16}-dynamo"))
-    yield from (((case, engine),) for engine in (_INT8, _COMPILE) for case in cases)
+    yield from (((case, engine),) for engine in (_COMPILE, _INT8) for case in cases)
 
 
 SUITES = {"table": table, "wide": wide, "deployed": deployed}

@@ -124,7 +124,7 @@ def test_the_tma_convolution_is_right_at_any_size(shape):
         pytest.skip("needs Hopper")
 
     def case(b, height, width):
-        return b.conv(b.input(height, width, 128), 80, shape)
+        return b.conv(b.input(height, width, 128, zero_points=not shape.transposed), 80, shape)
 
     route = [(jobs[:2][-1], jobs[:2][-1].tactics(HOPPER)[0]) for jobs in free_options(case, HOPPER)]
     assert route[1][0].kernel == "tma_gemm.tma_gemm"

@@ -9,7 +9,7 @@ from tensorgraft.backends.cuda import compiler, targets
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.jobs.tma_gemm import PersistentGemm
 from tensorgraft.backends.cuda.storage import Storage
-from tensorgraft.ir import phases, reference
+from tensorgraft.ir import reference
 from tensorgraft.ir.expression import RESULT, Load, apply
 from tensorgraft.ir.layer import Conv, Window
 from tensorgraft.runtime.device import resolve
@@ -53,7 +53,7 @@ def unpadded_convolution(b):
 def upsampling_convolution(b):
     residual = apply("Add", apply("Mul", RESULT, Load(b.port(18, 21, 1))), Load(b.input(18, 21, 80)))
     shape = replace(window(4, before=2, after=(2, 1)), spread=(2, 2))
-    return b.conv(b.input(9, 11, 64), 80, shape, epilogue=residual)
+    return b.conv(b.input(9, 11, 64, zero_points=False), 80, shape, epilogue=residual)
 
 
 def groups_into_float32(b):
@@ -105,7 +105,7 @@ def test_it_gives_the_bits_of_the_portable_kernel(case, dtype):
 
 @pytest.mark.parametrize(
     ("case", "dtype", "which"),
-    [(ragged_product_with_a_residual_of_another_type, "int8", 0), (upsampling_convolution, "int8", 1)],
+    [(ragged_product_with_a_residual_of_another_type, "int8", 0), (convolution_of_a_volume, "int8", 1)],
 )
 def test_it_compiles_and_fits_hopper(case, dtype, which):
     route = routes(programs.make(case, dtype))[1][which]
@@ -114,14 +114,13 @@ def test_it_compiles_and_fits_hopper(case, dtype, which):
     assert kernel.threads == 384
 
 
-@pytest.mark.parametrize("case", [case for case in CASES[3:] if case is not unpadded_convolution])
+@pytest.mark.parametrize("case", [*CASES[3:5], *CASES[7:]])
 def test_padding_is_corrected_to_the_zero_point(case):
     """The table's row for one tap outside along the last axis, against the weights under that tap."""
     [job] = [job for job, _ in routes(programs.make(case, "int8"))[1][0] if job.optional]
     [conv], operands = job.layers, job.arguments.operands
     zero = job.storage.program.tensors[conv.input].encoding.zero.reshape(conv.groups, -1)
-    weight = phases.split(conv).weight if conv.window.transposed else conv.weight[None]
-    last = weight[..., -1, :].astype(int).sum(-2)
+    last = conv.weight[..., -1, :].astype(int).sum(-2)
     expected = (last * zero.repeat(len(conv.weight) // conv.groups, 0)).sum(-1).ravel()
     assert not operands.border.array[0].any()
     np.testing.assert_equal(operands.border.array[1, : len(expected)], expected)

@@ -92,7 +92,7 @@ def boxes(plain: Convolution, rows: int) -> Boxes | None:
             spread=conv.window.spread[i],
             shift=shifts[i] if shifts else 0,
             leading=outside(i, window.before[i]),
-            trailing=window.size[i] if shifts else outside(i, reach(i) - window.before[i] - inputs[i]),
+            trailing=outside(i, reach(i) - window.before[i] - inputs[i]),
         )
         for i in range(window.rank)
     )
@@ -102,16 +102,17 @@ def boxes(plain: Convolution, rows: int) -> Boxes | None:
 def corrections(plain: Convolution, cut: Boxes) -> Packed | None:
     """Where TMA pads with 0 and not with the zero point, what each output channel's sum lacks.
 
-    There is a row for each number of taps before the input and after it, along each axis.
+    There is a row for each number of taps before the input and after it, along each axis. The input of a
+    transposed convolution has no zero points.
     """
     packed, span = plain.arguments.weights, plain.tap_span
     if packed.border is None:
         return None
     sizes = plain.window.size
     weight = packed.pointer.array[:, : plain.window.taps * span].astype(np.int32)
-    weight = weight.reshape(plain.phases, packed.groups, packed.channels, -1, span)
+    weight = weight.reshape(packed.groups, packed.channels, -1, span)
     zero = packed.border.array[0, : packed.groups * span].reshape(packed.groups, span).astype(np.int32)
-    every = inside = np.einsum("pgntc,gc->tpgn", weight, zero).reshape(*sizes, -1)
+    every = inside = np.einsum("gntc,gc->tgn", weight, zero).reshape(*sizes, -1)
     for axis in cut.axes:
         tap, (first, last) = np.arange(axis.size), np.mgrid[: axis.leading + 1, : axis.trailing + 1, :1][:2]
         within = ((tap >= first) & (tap < axis.size - last)).reshape(-1, axis.size).astype(np.int32)

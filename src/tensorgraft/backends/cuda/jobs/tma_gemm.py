@@ -104,7 +104,7 @@ def _tiled(
     # With few K steps the side input would arrive late, so it is loaded one tile ahead.
     sides = 0 if not out.side else 2 if steps <= _SHALLOW and result_bytes == 1 else 1
     fixed_bytes = 2 * rows * (sides * columns or columns // 2) * result_bytes
-    fixed_bytes += (4 * len(out.epilogue.vectors) + 1) * (columns // 2) * 4 + 256  # and the barriers
+    fixed_bytes += (4 * len(out.epilogue.vectors) + 1) * (columns // 2) * 4 + 512  # and the barriers
     stage_bytes = (rows * (1 + cooperative) + columns) * _STEP_BYTES
     stages = min((target.shared_bytes - fixed_bytes) // stage_bytes, _MOST_STAGES)
     if stages < _FEWEST_STAGES:
