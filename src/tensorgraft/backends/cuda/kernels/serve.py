@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import dataclasses
 import functools
 import hashlib
 import importlib
@@ -10,10 +11,11 @@ import json
 import linecache
 import os
 import shutil
+import sys
 import tempfile
 import types
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ from tensorgraft.backends.cuda.kernels import (
     reductions,
     triton_internals,
 )
-from tensorgraft.backends.cuda.worker import serve, unwritable
+from tensorgraft.backends.cuda.worker import UnsupportedTritonError, serve, unwritable
 
 Path = tuple[int, ...]
 
@@ -96,6 +98,7 @@ def _require_room() -> None:
 def interpret(file: str, launches: list[tuple[str, int, list[int]]]) -> None:
     """Run kernels on the memory in a file. A launch is a description, a block count and arguments."""
     _keep_masks_boolean()
+    _skip_idle_work()
     memory = np.memmap(file, mode="r+")
     for description, blocks, values in launches:
         kernel, arguments = _parse(description, dependent_launch=False)
@@ -117,6 +120,27 @@ def _keep_masks_boolean() -> None:
         )
 
     builder.create_splat = create_splat
+
+
+@functools.cache
+def _skip_idle_work() -> None:
+    """Over half of the interpreter's time changes no result.
+
+    It patches `triton.language` at each call of a device function, and tests integer arithmetic for overflow
+    although only a debug build reports that. This process only interprets, so the patches can stay.
+    """
+    with suppress(UnsupportedTritonError):
+        builder, patch = triton_internals.interpreter_builder, triton_internals.patch_lang
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        patched, lasting = set(), types.SimpleNamespace(restore=lambda: None)
+
+        def patch_once(function: Callable[..., Any]) -> Any:
+            if function.__module__ not in patched:
+                patched.add(function.__module__)
+                patch(function)
+            return lasting
+
+        setattr(sys.modules[patch.__module__], patch.__name__, patch_once)
 
 
 def _scalar(base: int, take: Callable[[], int], path: Path, kind: str) -> Any:

@@ -19,6 +19,8 @@ _PLACES = {
     "GluonASTSource": ["triton.experimental.gluon._runtime:GluonASTSource"],
     "InterpreterBuilder": ["triton.runtime.interpreter:InterpreterBuilder"],
     "TensorHandle": ["triton.runtime.interpreter:TensorHandle"],
+    "interpreter_builder": ["triton.runtime.interpreter:interpreter_builder"],
+    "patch_lang": ["triton.runtime.interpreter:_patch_lang"],
     "parse_ir": ["triton.compiler.compiler:parse"],
     "tma_load": [f"{_HOPPER}:tma.async_load", f"{_HOPPER}:tma.async_copy_global_to_shared"],
     "tma_store": [f"{_HOPPER}:tma.async_store", f"{_HOPPER}:tma.async_copy_shared_to_global"],
