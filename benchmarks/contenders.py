@@ -67,6 +67,8 @@ class Worker:
         build = self._ours if row.ours else self._xla if row.engine.startswith("xla") else self._pytorch
         outputs, timer = build(row)
         row.error = self._subject.error(outputs)
+        if torch := sys.modules.get("torch"):
+            torch.cuda.empty_cache()  # every worker stays on the GPU until all are built
         return timer
 
     def _timed(self, build: Callable[[], Any]) -> tuple[Any, float]:
