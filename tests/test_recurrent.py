@@ -108,6 +108,33 @@ def test_blocks_that_share_sequences_wait_for_one_another(case):
             checks.assert_close(array, expected[name], 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("device", "case", "units", "batch", "steps"),
+    [
+        ("interpreter", "gru that resets first", 20, 3, 4),
+        ("interpreter", "rnn", 260, 2, 2),
+        *(
+            pytest.param("cuda", *each, marks=pytest.mark.gpu)
+            for each in [
+                ("lstm", 256, 300, 30),  # the most weights that stay in registers
+                ("gru that resets first", 120, 300, 30),
+                ("gru", 300, 40, 30),
+                ("lstm", 40, 2, 70000),  # more rounds than a word's tag can count
+            ]
+        ),
+    ],
+)
+def test_a_16_bit_state_is_exchanged(device, case, units, batch, steps):
+    model = recurrent(case, units)
+    settings = {"precision": "fp16", "device": device, "target": resolve(device).target, "check": False}
+    shapes = {name: array.shape for name, array in feeds_for(model, batch, steps).items()}
+    with tg.compile(model, shapes=shapes, **settings) as engine:
+        for seed in range(2):  # the second call must not see the words of the first
+            found = engine.run(feeds := feeds_for(model, batch, steps, seed))
+            for name, expected in models.run(model, feeds).items():
+                checks.assert_close(found[name], expected, 5e-3)
+
+
 def fixed_steps(model, steps):
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = steps
     return model

@@ -58,3 +58,19 @@ def test_where_nothing_can_be_timed_the_summary_says_so():
     summary = auto(networks.chain(depth=3), device="interpreter")
     assert summary.precision == "int8"
     assert "without timing" in summary.notes[0]
+
+
+@pytest.mark.parametrize(("many", "last_field"), [(1, ["int8", "fp16"]), (10**12, ["int8", "fp16", None])])
+def test_a_large_float32_model_is_not_built_only_to_lose(many, last_field, monkeypatch):
+    fields = []
+
+    def first_wins(_, candidates):
+        fields.append([recipe.precisions.default for recipe in candidates])
+        return candidates[0], ()
+
+    monkeypatch.setattr(choice, "_race", first_wins)
+    monkeypatch.setattr(choice, "_MANY_MACS", many)
+    model = networks.chain(depth=3)
+    assert auto(model, device="interpreter").precision == "int8"
+    assert fields == [last_field]
+    assert auto(model, device="interpreter", tolerance=1e-6).precision == "fp32"

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from tensorgraft.backends.cuda.build import build
+from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.jobs.tma_gemm import PersistentGemm
 from tensorgraft.errors import InputError
 from tensorgraft.ops import fused_conv2d_bias_activation as fused
 from tensorgraft.ops import plans
+from tensorgraft.runtime.device import resolve as resolve_device
 from tensorgraft.runtime.plan import resolve
 from tensorgraft.transfer import DeviceArray, TransferManager
 from tests.ops import cases
@@ -43,6 +46,26 @@ def test_weights_scales_and_batch_change_without_a_new_plan(built, device):
 def test_only_other_layouts_cost_further_launches(built, data_format, filter_format, launches):
     fused(**cases.formatted(cases.call("float16"), data_format, filter_format), device="interpreter")
     assert sum(len(plan.schedules[0].launches) for plan in built) == launches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_tma_descriptors_follow_the_arrays_and_the_batch(built, dtype, monkeypatch):
+    if resolve_device("cuda").target != "sm_90":
+        pytest.skip("needs Hopper")
+
+    def only_tma(storage, target):
+        return [
+            [job for job in jobs if isinstance(job, PersistentGemm)][:1] for jobs in options(storage, target)
+        ]
+
+    monkeypatch.setattr("tensorgraft.backends.cuda.build.options", only_tma)
+    transfers, held = TransferManager("cuda"), []
+    for seed, batch in enumerate([4, 4, 3]):
+        arguments = cases.call(dtype, batch, seed=seed, channels=128, outputs=80, side_input_scale=0.5)
+        held.append(transfers.to_device({k: v for k, v in arguments.items() if isinstance(v, np.ndarray)}))
+        cases.assert_right(transfers.from_device(fused(**arguments | held[-1])), arguments)
+    assert len(built) == 1
 
 
 def test_a_batch_in_slices_shares_its_filter_and_bias(built, monkeypatch):

@@ -7,11 +7,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tensorgraft.compiler.build_cache import for_usual_batch
+from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.check_data import stand_in
 from tensorgraft.compiler.checking.accuracy import AccuracyCheck
 from tensorgraft.errors import AccuracyError, InputError
 from tensorgraft.graph.signature import signature
+from tensorgraft.ir.layer import Conv
+from tensorgraft.ir.tensor import FLOAT32
 from tensorgraft.progress import track
 from tensorgraft.quantize.noise import on_tokens
 from tensorgraft.quantize.precision import Precision, Precisions
@@ -19,6 +22,7 @@ from tensorgraft.quantize.precision import Precision, Precisions
 log = logging.getLogger(__name__)
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 200, 0.5
+_MANY_MACS = 2 * 10**8  # from so many on, a GPU's time is more than that of its launches
 _WORTHWHILE = 0.97  # the share of a more exact build's time that a less exact one must get under
 
 
@@ -27,6 +31,7 @@ def fastest(accuracy_check: AccuracyCheck, precisions: Sequence[Precision | None
 
     A candidate is checked only once it is the fastest left, and races again if the check changed it. Fp8 is
     no faster than int8, whose single layers may take it anyway, so it races only if int8 fails as it stands.
+    Likewise a large model's own float32 races only if fp16 fails as it stands.
     """
     base = accuracy_check.base
     cut = accuracy_check.builds.outline(base)
@@ -36,9 +41,11 @@ def fastest(accuracy_check: AccuracyCheck, precisions: Sequence[Precision | None
         for p in precisions
     }
     reserve = recipes.pop("fp8", None)
-    candidates = list(recipes.values())
     if not cut.segments:
-        return candidates[-1]
+        return [*recipes.values()][-1]
+    outclassed = "fp16" in recipes and _float32_macs(cut) * base.options.batches[1] >= _MANY_MACS
+    last_resort = recipes.pop(None, None) if outclassed else None
+    candidates = list(recipes.values())
     may_lose = cut.backend.has_kernels and (cut.backend.runs_on_host or cut.partition.fallbacks)
     if may_lose and accuracy_check.builds.device:
         candidates.append(replace(base, precisions=Precisions(None), host_only=True))
@@ -51,6 +58,9 @@ def fastest(accuracy_check: AccuracyCheck, precisions: Sequence[Precision | None
         if reserve and may_mix and best.precisions.default == "int8":  # for the next race, if there is one
             candidates.insert(1, reserve)
             reserve = None
+        if last_resort and best.precisions.default == "fp16":
+            candidates.insert(candidates.index(best) + 1, last_resort)
+            last_resort = None
         try:
             checked = accuracy_check.approve(best)
         except AccuracyError as error:
@@ -63,6 +73,11 @@ def fastest(accuracy_check: AccuracyCheck, precisions: Sequence[Precision | None
             return replace(checked, notes=checked.notes + notes)
         candidates[candidates.index(best)] = checked
         approved.append(checked)
+
+
+def _float32_macs(cut: Outline) -> int:
+    convs = ((p, layer) for _, p in cut.segments for layer in p.layers if isinstance(layer, Conv))
+    return sum(program.macs(conv) for program, conv in convs if conv.weight.dtype == FLOAT32)
 
 
 def _race(accuracy_check: AccuracyCheck, candidates: Sequence[Recipe]) -> tuple[Recipe, tuple[str, ...]]:

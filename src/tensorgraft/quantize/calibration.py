@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from tensorgraft import byte_planes, files, limits, sources
 from tensorgraft.errors import CalibrationError, FileError
 from tensorgraft.ir.tensor import Origin, Tensor
-from tensorgraft.quantize import coarse_statistics
+from tensorgraft.quantize import coarse_statistics, threads
 from tensorgraft.quantize.data.batches import Batch
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.statistics import Statistics
@@ -76,11 +76,12 @@ class Calibration:
                 f"Cannot merge calibrations of different models, {self.model} and {other.model}."
             )
         # A tensor that either side could not measure has no range that holds for all the data.
-        statistics = {
-            origin: ours.merge(theirs)
+        pairs = {
+            origin: (ours, theirs)
             for origin, ours in self.statistics.items()
             if (theirs := other.statistics.get(origin)) and theirs.channels == ours.channels
         }
+        statistics = threads.map_values(lambda pair: pair[0].merge(pair[1]), pairs)
         made_from = self.made_from | other.made_from
         kept = [*self.kept, *other.kept]
         kept = kept[:: -(-len(kept) // _MOST_KEPT) or 1]
@@ -90,8 +91,7 @@ class Calibration:
 
     def coarse(self) -> "Calibration":
         """With statistics that take a quarter of the space, and that `to_bytes` keeps exactly."""
-        statistics = {origin: coarse_statistics.of(each) for origin, each in self.statistics.items()}
-        return replace(self, statistics=statistics)
+        return replace(self, statistics=threads.map_values(coarse_statistics.of, self.statistics))
 
     def in_proportion_to(self, model: ir.Model) -> "Calibration":
         """Coarse if it is large beside the weights, as an engine's file holds both.

@@ -6,6 +6,7 @@ and edges that no data moves: a larger value only pushes the smallest bins into 
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ BINS = 128
 BINS_AN_OCTAVE = 8
 _BIN_SHIFT = 20  # leaves the exponent and three bits of the fraction
 _EXTREME_MASK = (1 << 18) - 1  # the bits of an extreme that are rounded away
+_BLOCK, _BLOCK_CHANNELS = 1 << 16, 64
 _FEW_VALUES = 16
 _PILE = 64  # values in the highest bin, which no thinning tail would put there
 _MOST_PAIRED = 256  # channels; wider tensors would cost much time and space for little
@@ -61,21 +63,14 @@ class Statistics:
         samples = math.gcd(samples or len(values), rows)
         values = np.ascontiguousarray(values, np.float32).reshape(samples, rows // samples, channels, -1)
         where = True if counted is None else counted.reshape(samples, -1, 1, 1)
-        lows = _round_away(values.min(axis=1, initial=0, where=where).min(axis=2))
-        highs = _round_away(values.max(axis=1, initial=0, where=where).max(axis=2))
+        lows = _round_away(values.min(axis=(1, 3), initial=0, where=where))
+        highs = _round_away(values.max(axis=(1, 3), initial=0, where=where))
         if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
             return None
         low, high, *_ = extremes = _extremes(lows, highs)
         values = values.reshape(rows, channels, -1)[slice(None) if counted is None else counted.ravel()]
-        bins = np.abs(values).view(np.int32)
-        bins >>= _BIN_SHIFT
-        np.subtract(_top(low, high), bins, out=bins)
-        np.minimum(bins, BINS - 1, out=bins)
-        bins += np.arange(channels, dtype=np.int32)[:, None] * BINS
         total = values.sum(axis=(0, 2), dtype=np.float64)
-        if low.any():
-            bins += (values < 0) * np.int32(channels * BINS)
-        positive, negative = np.split(_counts(bins, 2 * channels), 2)
+        positive, negative = _counts(values, _top(low, high))
         products = _products(values, tokens=tokens) if factor else None
         return cls(*extremes, total, positive + negative, positive - negative, products)
 
@@ -224,8 +219,25 @@ def _shifted(counts: NDArray[np.int64], bins: int) -> NDArray[np.int64]:
     return moved
 
 
-def _counts(bins: NDArray[np.int32], rows: int) -> NDArray[np.int64]:
-    return np.bincount(bins.ravel(), minlength=rows * BINS).reshape(rows, BINS)
+def _counts(values: Floats, top: int) -> NDArray[np.int64]:
+    """The histograms of the positive and the negative values of each channel, along the middle axis."""
+    sign, leading = np.divmod(np.arange(1 << (32 - _BIN_SHIFT)), 1 << (31 - _BIN_SHIFT))
+    bins = (top - leading).clip(0, BINS - 1) + BINS * sign * (leading > 0)
+    rows, channels, length = values.shape
+    # In blocks whose temporaries and counts stay in L2.
+    across = min(channels, _BLOCK_CHANNELS, max(_BLOCK // length, 1))
+    down = max(_BLOCK // (across * length), 1)
+    starts = np.arange(across)[:, None] * (2 * BINS)
+    counts, bits = np.zeros((channels, 2 * BINS), np.int64), values.view(np.uint32)
+    for first, row, at in product(range(0, channels, across), range(0, rows, down), range(0, length, _BLOCK)):
+        block, ours = (
+            bits[row : row + down, first : first + across, at : at + _BLOCK],
+            counts[first:][:across],
+        )
+        places = bins.take(block >> _BIN_SHIFT, mode="wrap")
+        places += starts[: len(ours)]
+        ours += np.bincount(places.ravel(), minlength=ours.size).reshape(ours.shape)
+    return counts.reshape(channels, 2, BINS).swapaxes(0, 1)
 
 
 def _is_sketched(channels: int) -> bool:

@@ -77,19 +77,29 @@ def run(session: Session, feeds: Mapping[str, Any], outputs: Sequence[str] | Non
     return session.run(feeds, outputs)
 
 
-def session(model: HostModel | bytes, *, optimise: bool = True, trace: Path | None = None) -> Session:
-    """Given a `trace` file, it writes the graph that it runs there, and each node's time beside it."""
+def session(
+    model: HostModel | bytes, *, optimise: bool = True, arena: bool = True, trace: Path | None = None
+) -> Session:
+    """Given a `trace` file, it writes the graph that it runs there, and each node's time beside it.
+
+    Without an `arena`, it frees its memory after each run.
+    """
     whole = HostModel((), (), model) if isinstance(model, bytes) else model
     if any(name.encode() in whole.onnx for name in {operator.name for operator in registry.registered()}):
         from tensorgraft.runtime.custom_nodes import split  # other engines run without the onnx package
 
-        if chain := split(whole, lambda part: Session(partial(_create, part, optimise, None)).run):
+        if chain := split(whole, lambda part: Session(partial(_create, part, optimise, arena, None)).run):
             return ChainedSession(chain)
-    return Session(partial(_create, model, optimise, trace))
+    return Session(partial(_create, model, optimise, arena, trace))
 
 
 def _create(
-    model: HostModel | bytes, optimise: bool, trace: Path | None, *, unsigned_weights: bool = True
+    model: HostModel | bytes,
+    optimise: bool,
+    arena: bool,
+    trace: Path | None,
+    *,
+    unsigned_weights: bool = True,
 ) -> ort.InferenceSession:
     options = ort.SessionOptions()
     # Without VNNI, its products of unsigned by signed bytes saturate. There, this makes the weights unsigned.
@@ -98,6 +108,7 @@ def _create(
         options.enable_profiling = True
         options.profile_file_prefix = options.optimized_model_filepath = str(trace)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+    options.enable_cpu_mem_arena = arena
     options.log_severity_level = _FATAL_ONLY
     # Given no count, it pins a thread to every core of the machine, whatever the affinity mask and quota.
     options.intra_op_num_threads = cpus.thread_count(physical=True)
@@ -116,7 +127,7 @@ def _create(
     except Exception as error:  # its exception types share no other base
         if unsigned_weights and "NOT_IMPLEMENTED" in str(error):
             # It does so beside signed activations too, which never saturate, and then has no kernel for them.
-            return _create(model, optimise, trace, unsigned_weights=False)
+            return _create(model, optimise, arena, trace, unsigned_weights=False)
         advice = " Add it with tensorgraft.custom_op." if "not a registered function/op" in str(error) else ""
         raise ModelError(f"ONNX Runtime cannot load the model: {error}{advice}") from error
 

@@ -64,7 +64,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A kernel argument: a tensor in the weights or the arena, as a TMA descriptor (CUtensorMap)."""
+    """A kernel argument: a TMA descriptor (CUtensorMap). In a CUDA graph, it cannot be of a port."""
 
     pointer: Pointer
     itemsize: int

@@ -49,6 +49,10 @@ def epilogue_with_a_side_input(b):
     return attend(b, 70, 256, 2, 64, 72, epilogue=apply("Add", apply("Mul", RESULT, gain), side))
 
 
+def last_tile_of_few_queries(b):
+    return attend(b, 400, 256, heads=3, depth=64)
+
+
 def bias_for_each_head(b):
     return attend(b, 130, 270, heads=2, depth=64, mask=Load(b.port(2, 130, 270)))
 
@@ -81,7 +85,7 @@ BIT_MASKED = [
 ]
 CASES = [
     ragged_keys_and_narrow_heads, causal_grouped_queries, epilogue_with_a_side_input, bias_for_each_head,
-    *BIT_MASKED,
+    last_tile_of_few_queries, *BIT_MASKED,
 ]  # fmt: skip
 
 

@@ -16,12 +16,13 @@ HOPPER = targets.find("sm_90")
 
 def deep_convolution(b):
     residual = apply("Max", apply("Add", RESULT, Load(b.input(3, 3, 64))), 0)
-    return b.conv(b.input(3, 3, 512), 64, programs.window(3, before=1), epilogue=residual)
+    return b.conv(b.input(3, 3, 1024), 64, programs.window(3, before=1), epilogue=residual)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_partial_sums_add_up_to_the_whole(device):
-    program = programs.make(deep_convolution, "float16")
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_partial_sums_add_up_to_the_whole(dtype, device):
+    program = programs.make(deep_convolution, dtype)
     split, inputs = with_split_k(program, [{"batch": 1}], HOPPER), programs.inputs(program, 3)
     assert [layer.groups for layer in split.layers if isinstance(layer, Conv)] == [8]
     [plan] = build([split], target=resolve(device).target, gpu=None)
@@ -29,7 +30,7 @@ def test_partial_sums_add_up_to_the_whole(device):
     programs.assert_matches(program, run(plan, inputs, device), reference.run(program, inputs))
 
 
-@pytest.mark.parametrize(("dtype", "largest"), [("float16", 2000), ("int8", 2)])
-def test_what_can_fill_the_gpu_or_is_in_int8_is_not_split(dtype, largest):
+@pytest.mark.parametrize(("dtype", "largest"), [("float16", 20000), ("float32", 2)])
+def test_what_can_fill_the_gpu_or_is_in_float32_is_not_split(dtype, largest):
     program = programs.make(deep_convolution, dtype)
     assert with_split_k(program, [{"batch": 1}, {"batch": largest}], HOPPER) is program

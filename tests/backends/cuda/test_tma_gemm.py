@@ -46,6 +46,10 @@ def convolution_with_nothing_square(b):
     return b.conv(b.input(19, 31, 160), 70, shape, epilogue=gated)
 
 
+def convolution_with_half_a_step_to_spare(b):
+    return b.conv(b.input(12, 13, 192 // b.dtype.itemsize), 128, window(3, before=1))
+
+
 def unpadded_convolution(b):
     return b.conv(b.input(21, 18, 192), 64, window(3, stride=2))
 
@@ -72,6 +76,7 @@ CASES = [
     ragged_product_with_a_residual_of_another_type, deep_product_with_a_residual_and_a_gate,
     product_of_one_step, convolution_whose_boxes_span_images, convolution_with_nothing_square,
     unpadded_convolution, upsampling_convolution, groups_into_float32, convolution_of_a_volume,
+    convolution_with_half_a_step_to_spare,
 ]  # fmt: skip
 
 
@@ -98,7 +103,9 @@ def test_it_gives_the_bits_of_the_portable_kernel(case, dtype):
     few, many = programs.inputs(program, 3), programs.inputs(program, 151)  # several tiles for each SM
     expected, bits = reference.run(program, few), answer(portable, many, "cuda")
     assert others
-    for route in others if dtype == "float16" else [others[CASES.index(case) % len(others)]]:
+    for route in (
+        others if dtype == "float16" or case is CASES[-1] else [others[CASES.index(case) % len(others)]]
+    ):
         programs.assert_matches(program, answer(route, few, "cuda"), expected)
         np.testing.assert_equal(answer(route, many, "cuda"), bits)
 
@@ -114,7 +121,7 @@ def test_it_compiles_and_fits_hopper(case, dtype, which):
     assert kernel.threads == 384
 
 
-@pytest.mark.parametrize("case", [*CASES[3:5], *CASES[7:]])
+@pytest.mark.parametrize("case", [*CASES[3:5], *CASES[7:9]])
 def test_padding_is_corrected_to_the_zero_point(case):
     """The table's row for one tap outside along the last axis, against the weights under that tap."""
     [job] = [job for job, _ in routes(programs.make(case, "int8"))[1][0] if job.optional]

@@ -6,6 +6,7 @@ import pytest
 from tensorgraft.errors import CalibrationError
 from tensorgraft.graph import serialise
 from tensorgraft.ir.tensor import Origin
+from tensorgraft.quantize.recording import stages
 from tensorgraft.quantize.recording.collect import Recorder, collect
 from tensorgraft.runtime import host
 from tests import models
@@ -70,3 +71,24 @@ def test_data_that_says_nothing_is_refused(data, message):
 def test_few_different_samples_get_a_warning():
     with pytest.warns(UserWarning, match="5 different samples"):
         collect(MODEL, [{"x": X[:5]}] * 10)
+
+
+@pytest.mark.parametrize("nbytes", [1, 4000])
+def test_a_model_that_runs_in_stages_gives_the_same_calibration(nbytes, monkeypatch):
+    whole = collect(MODEL, [{"x": X}])
+    monkeypatch.setattr(stages, "STAGE_BYTES", nbytes)
+    assert len(list(stages.Stages(MODEL, {origin.value for origin in whole.statistics}).run({"x": X}))) > 1
+    assert_alike(collect(MODEL, [{"x": X}]), whole)
+
+
+def test_no_stage_ends_while_a_sequence_is_alive(monkeypatch):
+    b = models.Builder()
+    first = b.conv(b.input("x", ("batch", 3, 16, 16)), 3, 4)
+    pieces = b.op("SplitToSequence", first, axis=0)
+    second = b.conv(first, 4, 4)
+    last = b.conv(b.op("Add", second, b.op("ConcatFromSequence", pieces, axis=0)), 4, 2)
+    proto = b.model(last)
+    monkeypatch.setattr(stages, "STAGE_BYTES", 1)
+    found = list(stages.Stages(cleaned(proto), {first, second, last}).run({"x": X}))
+    assert [list(values) for values in found] == [[first], [second], [last]]
+    np.testing.assert_allclose(found[-1][last], models.run(proto, {"x": X})[last], atol=1e-5)

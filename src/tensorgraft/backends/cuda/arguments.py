@@ -20,7 +20,6 @@ _TRITON_TYPES = {
 }  # fmt: skip
 
 BORDER_COPIES = 128  # spreads the loads of padding over many addresses, which L2 serves in parallel
-BARRIER_FLAGS = 32  # int32 flags of a barrier between blocks: a cache line, and one for each lane of a warp
 WARPGROUP_REGISTERS = 232, 232, 160, 112  # per thread, for blocks of one to four consumer warpgroups
 MASK_BLOCK = 64, 128  # the queries that share a bit mask's header, and the keys that its rows are padded to
 MASK_HEADER = 4  # int32
@@ -247,7 +246,7 @@ class Recurrence(NamedTuple):
     memory: Any  # those of an LSTM's initial cell state
     out: Rows
     lengths: Any
-    flags: Any  # cleared: `BARRIER_FLAGS` for each sequence and direction
+    exchange: Any  # cleared: two rows of `padded` words for each sequence and direction
     weights: Any
     vectors: Any  # an LSTM's three peepholes or a GRU's reset bias, each for all directions; or None
     steps: Any
@@ -314,7 +313,7 @@ class GemmOperands(NamedTuple):
     chunks: int  # K steps in one tap
     steps: int
     sides: int  # staging buffers for the side input, per consumer warpgroup
-    cooperative: bool
+    row_tiles: int  # that share a tile of weights: 1 in the ping-pong schedule, 2 in the cooperative one
 
 
 class WeightStream(NamedTuple):
@@ -371,9 +370,7 @@ class Tactic(NamedTuple):
     permuted: bool = (
         False  # whether output channels are permuted so that stores skip shared memory: see `kernels.tiles`
     )
-    preload: bool = (
-        False  # whether per-channel vectors, or all of a `WeightStream`, load before the main loop
-    )
+    preload: bool = False  # whether per-channel vectors, or all of the weights, load before the main loop
 
 
 class Run(NamedTuple):

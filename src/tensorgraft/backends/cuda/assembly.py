@@ -52,7 +52,7 @@ def assemble(
 ) -> Plan:
     """`routes` holds the jobs for each tuning point; `kernels` is by `kernel_key`."""
     program, weights, sizes = storage.program, _Weights(), plan_parts.Sizes()
-    leaves = (leaf for _, route in routes for job, _ in route for leaf in passed(job.arguments))
+    leaves = (leaf for _, route in routes for job, _ in route for leaf in pointers(job.arguments))
     supplied = {leaf.name: leaf.array for leaf in leaves if isinstance(leaf, Supplied)}
     parameters = (
         Port(name, array.shape, array.dtype.name, parameter=True) for name, array in supplied.items()

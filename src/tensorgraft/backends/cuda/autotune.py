@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-SHORT_LIST = 4  # for each size, or twice that if there is only one
+SHORT_LIST = 8  # shared out among a job's sizes
+_FEWEST = 2  # for each of them
 _CONFIRMING = 3  # the short list where the shipped table has timed the same work
 _HOPELESS = 1.5  # a fused job is not timed if it is estimated this much slower than its separate layers
 _SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
@@ -177,7 +178,8 @@ def _time_short_lists(
     sizes = Counter(job for job, _ in trials.values())
     listed: dict[Job, dict[Tactic, str]] = {}
     for job, at in trials.values():
-        length = _CONFIRMING if table.has(job, at) else SHORT_LIST * (2 if sizes[job] == 1 else 1)
+        length = max(-(-SHORT_LIST // sizes[job]), _FEWEST)
+        length = min(length, _CONFIRMING) if table.has(job, at) else length
         choices = _varied(ranked(job, at, target, table.lookup(job, at)))
         for choice in choices[: _SLOW_LIST if job.slow_to_compile else length]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)

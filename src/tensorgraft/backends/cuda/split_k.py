@@ -1,4 +1,4 @@
-"""Split-K for 16-bit convolutions and GEMMs that have too few tiles to fill the GPU at all tuning points.
+"""Split-K for convolutions and GEMMs that have too few tiles to fill the GPU at all tuning points.
 
 The input channels are cut into groups, which a grouped convolution multiplies into float32 partial sums. A
 pointwise layer adds those and applies the epilogue. Only shapes decide the split, never a timing, so that
@@ -17,11 +17,12 @@ from tensorgraft.ir.axes import Taps
 from tensorgraft.ir.expression import RESULT, Expression, Load, Result, apply, substitute
 from tensorgraft.ir.layer import Conv, Layer, Pointwise, Resample
 from tensorgraft.ir.program import Program
-from tensorgraft.ir.tensor import BFLOAT16, FLOAT16, FLOAT32, Tensor, unused_name
+from tensorgraft.ir.tensor import FLOAT32, Tensor, unused_name
 from tensorgraft.ir.verify import verified
 from tensorgraft.shapes.dim import Values, evaluate
 
-_STEP = 64  # channels: each part is a whole number of K steps, and each group's output of column tiles
+# Each part is a whole number of K steps, and each group's output of column tiles.
+_STEP_BYTES, _COLUMNS = 128, 64
 _MOST_PARTS = 10
 _WORTHWHILE = 0.88
 
@@ -41,12 +42,13 @@ def with_split_k(program: Program, points: Sequence[Values], target: Target) -> 
 def _parts(program: Program, conv: Conv, points: Sequence[Values], target: Target) -> int:
     outputs, *_, inputs = conv.weight.shape
     plain = conv.groups == 1 and not (conv.window.transposed or conv.supplied)
-    if not plain or conv.weight.dtype not in (FLOAT16, BFLOAT16) or outputs % _STEP:
+    if not plain or conv.weight.dtype == FLOAT32 or outputs % _COLUMNS:
         return 1
     rows = max(evaluate(program.tensors[conv.output].rows, at) for at in points)
-    depth = inputs * conv.window.taps
-    choices = (n for n in range(1, _MOST_PARTS + 1) if n == 1 or inputs % (n * _STEP) == 0)
-    times = {parts: cost.split_k(rows, outputs, depth, parts, target) for parts in choices}
+    tap_bytes = inputs * conv.weight.itemsize
+    steps = tap_bytes * conv.window.taps / _STEP_BYTES
+    choices = (n for n in range(1, _MOST_PARTS + 1) if n == 1 or tap_bytes % (n * _STEP_BYTES) == 0)
+    times = {parts: cost.split_k(rows, outputs, steps, parts, target) for parts in choices}
     best = min(times, key=times.__getitem__)
     return best if times[best] < _WORTHWHILE * times[1] else 1
 
@@ -63,7 +65,8 @@ def _split(conv: Conv, parts: int, tensors: dict[str, Tensor]) -> Iterator[Layer
     every, terms = partial_sums(parts * outputs), list[Expression]()
     weight = np.concatenate(np.split(conv.weight, parts, axis=-1))
     bias = np.pad(conv.bias, (0, (parts - 1) * outputs))
-    yield replace(conv, output=every, weight=weight, bias=bias, groups=parts, epilogue=RESULT)
+    scale = None if conv.scale is None else np.tile(conv.scale, parts)
+    yield replace(conv, output=every, weight=weight, bias=bias, scale=scale, groups=parts, epilogue=RESULT)
     for channels in np.arange(parts * outputs, dtype=np.int32).reshape(parts, outputs, 1):
         part = partial_sums(outputs)
         yield Resample(nodes=(), input=every, output=part, axes=(*[None] * len(outer), Taps(channels)))

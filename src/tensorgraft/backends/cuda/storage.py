@@ -15,7 +15,7 @@ import numpy as np
 from tensorgraft.backends import aliases
 from tensorgraft.backends.aliases import aligned
 from tensorgraft.backends.cuda import moments
-from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Number, Rows, Stored
+from tensorgraft.backends.cuda.arguments import Number, Rows, Stored
 from tensorgraft.backends.cuda.bit_masks import with_bit_masks
 from tensorgraft.backends.cuda.inlining import Inlining
 from tensorgraft.backends.cuda.packing import with_index
@@ -45,14 +45,20 @@ class SpaceToDepth:
     channels: int
 
 
-def _with_barriers(program: Program, barriers: Mapping[str, str]) -> Program:
-    """The program with the flags of each recurrence's barriers, which a layer just before it clears."""
+def padded_units(layer: Recurrent) -> int:
+    """Whole tiles of hidden units, so that no load of their weights needs a mask."""
+    return max(1 << (int(layer.weight.shape[-1]) - 1).bit_length(), 16)
+
+
+def _with_exchanges(program: Program, exchanges: Mapping[str, str]) -> Program:
+    """The program with each recurrence's exchange buffer, which a layer just before it clears."""
     tensors, layers = dict(program.tensors), list[Layer]()
     for layer in program.layers:
         if isinstance(layer, Recurrent):
-            shape = tensors[layer.output].shape[0], len(layer.reverse) * BARRIER_FLAGS
-            tensors[barriers[layer.output]] = Tensor(shape, np.dtype(np.int32), None)
-            layers.append(Pointwise(nodes=(), output=barriers[layer.output], epilogue=constant(0)))
+            shape = tensors[layer.output].shape[0], len(layer.reverse) * 2 * padded_units(layer)
+            word = np.dtype(f"i{2 * tensors[layer.input].dtype.itemsize}")
+            tensors[exchanges[layer.output]] = Tensor(shape, word, None)
+            layers.append(Pointwise(nodes=(), output=exchanges[layer.output], epilogue=constant(0)))
         layers.append(layer)
     return replace(program, tensors=tensors, layers=tuple(layers))
 
@@ -67,9 +73,9 @@ class Storage:
         # For each check for NaN and infinity, the tensor of its flags.
         self.flags = {check: unused_name(f"flags {n}", program.tensors) for n, check in enumerate(checks)}
         recurrences = (layer.output for layer in program.layers if isinstance(layer, Recurrent))
-        self.barriers = {name: unused_name(f"{name} barriers", program.tensors) for name in recurrences}
+        self.exchanges = {name: unused_name(f"{name} exchange", program.tensors) for name in recurrences}
         cleared = [check for check in checks if not check.source]  # `codegen.non_finite` says why
-        self.program = program = with_flags(_with_barriers(program, self.barriers), self.flags, cleared)
+        self.program = program = with_flags(_with_exchanges(program, self.exchanges), self.flags, cleared)
         whole = [layer for layer in program.layers if isinstance(layer, Opaque | ExtraOutput)]
         self.ports = (
             *program.inputs,

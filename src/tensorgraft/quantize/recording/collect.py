@@ -3,8 +3,8 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -13,19 +13,20 @@ from tensorgraft.graph import serialise
 from tensorgraft.graph.signature import signature
 from tensorgraft.ir.tensor import Origin
 from tensorgraft.progress import track
+from tensorgraft.quantize import threads
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, count_samples, has_free_batch, split
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.recording.padding import mask_inputs, real_tokens
+from tensorgraft.quantize.recording.stages import Stages
 from tensorgraft.quantize.recording.tally import Tally
 from tensorgraft.quantize.recording.taps import Role, taps
 from tensorgraft.quantize.statistics import Statistics
-from tensorgraft.runtime import cpus, host
-from tensorgraft.runtime.variant import HostModel, Spec
+from tensorgraft.runtime import host
+from tensorgraft.runtime.variant import Spec
 
 logger = logging.getLogger(__name__)
 
-_MOST_THREADS = 4
 _BYTES_A_RUN = 256 << 20  # of recorded values, which all exist at once
 
 
@@ -65,10 +66,8 @@ class Recorder:
         self._inputs, self._outputs = signature(model)
         self._fingerprint = fingerprint(model)
         self._taps = {(str(value.name), axis): role for (value, axis), role in taps(model).items()}
-        given = {spec.name for spec in self._inputs}
-        self._computed = list(dict.fromkeys(name for name, _ in self._taps if name not in given))
         self._masks = mask_inputs(model)
-        self._session = host.session(_exposing(model, self._computed))
+        self._stages = Stages(model, {name for name, _ in self._taps})
         self.tally = Tally()
         self._growth = float(_BYTES_A_RUN)  # recorded bytes for each byte of input, once that is known
 
@@ -101,35 +100,30 @@ class Recorder:
         return host.session(serialise.whole(self._model))
 
     def _measure(self, batch: Batch) -> dict[Origin, Statistics]:
-        values = dict(batch)
-        if self._computed:
-            values.update(zip(self._computed, host.run(self._session, batch, self._computed), strict=True))
-        self._growth = max(1, _size(values) / max(1, _size(batch)))
         samples, real = count_samples(batch), real_tokens(self._masks, batch)
 
-        def measure(array: np.ndarray, axis: int, role: Role) -> Statistics | None:
+        def measure(tap: tuple[np.ndarray, int, Role]) -> Statistics | None:
+            array, axis, role = tap
             axis += array.ndim
             by_token = real is not None and array.shape[:axis] in (real.shape, (real.size,))
             counted = real if by_token else None
             array = np.expand_dims(array, axis) if role == "float" else array  # all channels as one
             return Statistics.measure(array, axis, factor=role == "factor", samples=samples, counted=counted)
 
-        with ThreadPoolExecutor(min(_MOST_THREADS, cpus.thread_count())) as threads:
-            measuring = {
-                Origin(name, array.ndim + axis): threads.submit(measure, array, axis, role)
+        found: dict[Origin, Statistics | None] = {}
+        most = 0
+        for values in chain([batch], self._stages.run(batch)):
+            most = max(most, _size(values))
+            tapped = {
+                Origin(name, array.ndim + axis): (array, axis, role)
                 for (name, axis), role in self._taps.items()
-                if (array := values[name]).size and array.ndim >= -axis
+                if name in values and (array := values[name]).size and array.ndim >= -axis
             }
-        return {origin: found for origin, future in measuring.items() if (found := future.result())}
+            found |= threads.map_values(measure, tapped)
+            del values, tapped  # before the next stage runs
+        self._growth = max(1, most / max(1, _size(batch)))
+        return {origin: statistics for origin, statistics in found.items() if statistics}
 
 
 def _size(arrays: Mapping[str, np.ndarray]) -> int:
     return sum(array.nbytes for array in arrays.values())
-
-
-def _exposing(model: ir.Model, names: list[str]) -> HostModel:
-    """The model with these values among its outputs."""
-    copy = model.clone()
-    values = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
-    copy.graph.outputs.extend([values[name] for name in names if not values[name].is_graph_output()])
-    return serialise.whole(copy)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from tensorgraft.runtime.array import DeviceArray
 from tensorgraft.runtime.cuda import capture
@@ -14,7 +13,7 @@ from tensorgraft.runtime.platform import on_collection
 
 
 class DirectExecutor(Executor):
-    """For a plan of one schedule, with no `TensorMap`."""
+    """For a plan of one schedule."""
 
     def __init__(self, plan: Plan, gpu: Gpu, weights: DeviceArray) -> None:
         super().__init__(plan)
@@ -37,7 +36,6 @@ class DirectExecutor(Executor):
             if capture.is_capturing(workspace.stream):
                 capture.retain(workspace.stream, self)
             for launch, launcher in self._launchers:
-                values: Any = launch.values(self._weights.address, arena, addresses, sizes)
-                launcher.values[: len(values)] = values
+                launcher.fill(launch.values(self._weights.address, arena, addresses, sizes))
                 launcher.config.gridDimX = launch.blocks(sizes, self._gpu.sm_count)
                 launcher.launch(workspace.stream)

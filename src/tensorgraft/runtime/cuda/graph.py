@@ -52,16 +52,30 @@ class Arguments:
 
     def __init__(self, arguments: Sequence[int | Mapped]) -> None:
         # Triton appends two scratch pointers. A 32-bit argument is the low half of its slot.
-        values = (*(0 if isinstance(each, Mapped) else each for each in arguments), 0, 0)
-        self.values = (ctypes.c_uint64 * len(values))(*values)
+        count = len(arguments) + 2
+        self.values = (ctypes.c_uint64 * count)()
         start = ctypes.addressof(self.values)
-        self._slots = (ctypes.c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
-        self._maps = {
-            place: _encode(each) for place, each in enumerate(arguments) if isinstance(each, Mapped)
-        }
-        for place, encoded in self._maps.items():
-            self._slots[place] = encoded.getPtr()
+        self._slots = (ctypes.c_void_p * count)(*range(start, start + 8 * count, 8))
+        self._maps: dict[int, tuple[Mapped, Any]] = {}
         self.address = ctypes.addressof(self._slots)
+        self.fill(arguments)
+
+    def fill(self, arguments: Sequence[int | Mapped]) -> None:
+        self.values[: len(arguments)] = [
+            self._describe(place, each) if isinstance(each, Mapped) else each
+            for place, each in enumerate(arguments)
+        ]
+
+    def _describe(self, place: int, mapped: Mapped) -> int:
+        """Point an argument's slot at its TMA descriptor, which is encoded again only for new sizes."""
+        before, encoded = self._maps.get(place, (None, None))
+        if before is None or (before.shape, before.strides) != (mapped.shape, mapped.strides):
+            encoded = _encode(mapped)
+            self._slots[place] = encoded.getPtr()
+        elif before.address != mapped.address:
+            check(cu.cuTensorMapReplaceAddress(encoded, mapped.address))
+        self._maps[place] = mapped, encoded
+        return 0
 
 
 def _encode(mapped: Mapped) -> Any:

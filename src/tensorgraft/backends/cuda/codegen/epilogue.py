@@ -131,19 +131,17 @@ def formula(
     lookup: Lookup | None = None,
     *,
     packed: bool = False,
+    placed: bool = False,
 ) -> Formula:
-    """An expression of loads and constants, and of a look-up's result, evaluated over that shape."""
+    """An expression of loads and constants, and of a look-up's result, evaluated over that shape.
+
+    A `placed` one has no result. The kernel passes each row's coordinates instead, which saves dividing.
+    """
     f = FormulaWriter(storage, shape, len(shape) - 1, exact=True, packed=packed)
+    if placed and not any(map(storage.is_packed, storage.sources(loads(expression)))):  # those go by `row`
+        f.take_coordinates([f"result[{axis}]" for axis in range(f.split)])
     result = partial(movement.looked_up, f, lookup) if lookup else lambda: ("result", Affine())
     return f.returning(_Translator(f, result, None, _EXACT).real(expression))
-
-
-def attention_mask(storage: Storage, expression: Expression, shape: Dims) -> Formula:
-    """As `formula`. In place of a result, a mask is given the sequence, the head and the queries."""
-    f = FormulaWriter(storage, shape, len(shape) - 1, exact=True)
-    if not any(map(storage.is_packed, storage.sources(loads(expression)))):  # those are found by `row`
-        f.take_coordinates([f"result[{axis}]" for axis in range(f.split)])
-    return f.returning(_Translator(f, lambda: ("result", Affine()), None, _EXACT).real(expression))
 
 
 def element(f: FormulaWriter, name: str) -> tuple[str, Affine]:

@@ -149,7 +149,7 @@ def _scores(storage: Storage, layer: Attention, shape: Dims) -> Scores:
         return Scores(scale, None, bits, False, False, layer.causal, layer.guarded)
     by_head, by_query = (varies(storage.program, mask, axis) for axis in (1, 2))
     evaluated = shape[0], shape[1] if by_head else 1, shape[2] if by_query else 1, shape[3]
-    formula = epilogue.attention_mask(storage, mask, evaluated)
+    formula = epilogue.formula(storage, mask, evaluated, placed=True)
     return Scores(scale, formula, None, by_head, by_query, layer.causal, layer.guarded)
 
 

@@ -35,12 +35,14 @@ TMA_GEMM_LAUNCH = 2500
 TMA_GEMM_BYTES_A_CYCLE = 4500
 TMA_LOAD_BYTES_A_CYCLE = 100
 THROTTLING, L2_CONTENTION = 0.42, 0.73  # what a long kernel that keeps every SM busy adds to those two times
+TMA_SHORT_STEP = 25  # for its mbarriers, which a step of 128 bytes hides
 TMA_EPILOGUE, TMA_RESULTS_A_CYCLE = 1400, 8
 SPLIT_K = 4.0  # microseconds for the second launch
 PARTIAL_SUMS_A_MICROSECOND = 600_000
 WARP_SPECIALISED_LAUNCH = 4000
 MASK_TILE_FACTOR = 2.5  # for portable attention whose mask has a value for each score
 TMA_ATTENTION_TILE = 1500
+TMA_ATTENTION_STEP = 300  # the latency that two consumers do not hide, and three do
 TMA_ATTENTION_MACS_A_CYCLE = 1400
 SCORES_A_CYCLE = 8.5
 
@@ -148,38 +150,51 @@ def microseconds(block: Block, blocks: int, traffic: int, target: Target) -> flo
 
 
 def tma_gemm(
-    tactic: Tactic, steps: int, cooperative: bool, tiles: int, traffic: int, target: Target
+    tactic: Tactic, itemsize: int, steps: int, row_tiles: int, tiles: int, traffic: int, target: Target
 ) -> float:
     """Microseconds for the persistent TMA GEMM. In ping-pong an epilogue overlaps the next tile's MMAs."""
-    waves, together = -(-tiles // target.sm_count), 1 + cooperative
-    busy = tiles / max(waves, 1) / target.sm_count
-    multiply = together * tactic.rows * tactic.columns * 128 / TMA_GEMM_BYTES_A_CYCLE
-    fetch = (together * tactic.rows + tactic.columns) * 128 / TMA_LOAD_BYTES_A_CYCLE
+    waves = -(-tiles // target.sm_count)
+    busy, step_bytes = tiles / max(waves, 1) / target.sm_count, tactic.depth * itemsize
+    multiply = row_tiles * tactic.rows * tactic.columns * step_bytes / TMA_GEMM_BYTES_A_CYCLE
+    fetch = (row_tiles * tactic.rows + tactic.columns) * step_bytes / TMA_LOAD_BYTES_A_CYCLE
     step = max(multiply * (1 + THROTTLING * busy * waves / (waves + 1)), fetch * (1 + L2_CONTENTION * busy))
+    step += TMA_SHORT_STEP * (step_bytes < 128)
     finish = TMA_EPILOGUE + tactic.rows * tactic.columns / TMA_RESULTS_A_CYCLE
-    tile = steps * step + finish / 2 if cooperative else _slowest(steps * step, finish / 2)
+    tile = steps * step + finish / 2 if row_tiles > 1 else _slowest(steps * step, finish / 2)
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
-    return (TMA_GEMM_LAUNCH + finish / together + _slowest(waves * tile, memory)) / CYCLES_A_MICROSECOND
+    return (TMA_GEMM_LAUNCH + finish / row_tiles + _slowest(waves * tile, memory)) / CYCLES_A_MICROSECOND
 
 
-def split_k(rows: int, columns: int, depth: int, parts: int, target: Target) -> float:
-    """Microseconds for a 16-bit GEMM with K in so many parts, in the best of its tile sizes."""
+def split_k(rows: int, columns: int, steps: float, parts: int, target: Target) -> float:
+    """Microseconds for a GEMM whose K `steps` of 128 bytes are in so many parts, at its best tile size."""
     waves = -(-rows // 128) * -(-columns // 128) * parts / target.sm_count
-    # For a K of 64: on the SMs that 128x128 tiles would leave idle, smaller ones take less.
+    # On the SMs that 128x128 tiles would leave idle, smaller ones take less.
     step = 0.3 * math.ceil(waves) if waves > 1 / 2 else 0.22 if waves > 1 / 8 else 0.135
     adding = SPLIT_K + parts * rows * columns / PARTIAL_SUMS_A_MICROSECOND
-    return depth / 64 / parts * step + (adding if parts > 1 else 0)
+    return steps / parts * step + (adding if parts > 1 else 0)
+
+
+def partial_tile(filled: float) -> float:
+    """An attention tile's time as a share of a full one's, if only this share of its consumers work."""
+    return 0.25 + 0.75 * filled
+
+
+def uneven_waves(full: int, partial: int, share: float, target: Target) -> float:
+    """The busiest SM's time in full tiles, where partial ones of this `share` of the time come last."""
+    whole = -(-full // target.sm_count)
+    return max(whole, (full + partial * share) / target.sm_count + share / 2, share)
 
 
 def tma_attention(
-    tactic: Tactic, steps: int, depth: int, masked: bool, tiles: int, traffic: int, target: Target
+    tactic: Tactic, steps: int, depth: int, masked: bool, waves: float, traffic: int, target: Target
 ) -> float:
     """Microseconds for FlashAttention-3, whose steps are bound by their wgmma or by their softmax."""
     scores = tactic.rows * tactic.depth
     multiply = scores * (depth + tactic.columns) / TMA_ATTENTION_MACS_A_CYCLE
     step = max(multiply, scores * (2 if masked else 1) / SCORES_A_CYCLE)
+    step += TMA_ATTENTION_STEP * (tactic.rows == 128 and multiply < step)
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
-    cycles = _slowest(-(-tiles // target.sm_count) * (TMA_ATTENTION_TILE + steps * step), memory)
+    cycles = _slowest(waves * (TMA_ATTENTION_TILE + steps * step), memory)
     return (TMA_GEMM_LAUNCH + cycles) / CYCLES_A_MICROSECOND
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Packed, Recurrence, Tactic, value_of
 from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
-from tensorgraft.backends.cuda.storage import Storage
+from tensorgraft.backends.cuda.storage import Storage, padded_units
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Recurrent
 from tensorgraft.runtime.plan import INTERPRETER
@@ -17,8 +17,10 @@ _SEQUENCES = 16  # the least M of an MMA
 _MOST_PARTS = 16  # blocks that wait for one another; the smallest slice of a GPU has about so many SMs
 _WIDEST = 256  # units in a block, and in a K step
 _STEP_BYTES = 64 << 10  # of weights in one pipeline stage
+_MMA_COLUMNS = 8
+_HELD_BYTES = 512  # of weights that stay in one thread's registers
 # A step's latencies in microseconds, and the bytes that one SM reads from L2 in a microsecond.
-_STEP, _BARRIER, _BANDWIDTH = 1.5, 1.5, 8e4
+_STEP, _RELOAD, _BANDWIDTH = 1.3, 1.0, 8e4
 
 
 class RecurrenceArguments(NamedTuple):
@@ -30,13 +32,17 @@ class Steps(Job):
     arguments: RecurrenceArguments
 
     def tactics(self, target: Target) -> list[Tactic]:
-        x, whole = self.arguments.x, _tile(self.arguments.x.units)
+        x, whole = self.arguments.x, self.arguments.x.padded
         if target.name == INTERPRETER:  # it runs blocks one after another, so they cannot wait
-            return [Tactic(_SEQUENCES, whole, min(whole, _WIDEST))]
+            return [Tactic(_SEQUENCES, whole, min(whole, _WIDEST), preload=whole <= _WIDEST)]
         least = _tile(-(-x.units // min(_MOST_PARTS, target.sm_count)))
         found = []
-        for columns in sorted({least, min(2 * least, whole), whole}):
-            if columns <= max(least, _WIDEST // 2):
+        for columns in sorted({least, min(2 * least, whole), min(4 * least, whole), whole}):
+            warps = min(max(columns // _MMA_COLUMNS, 4), 8)
+            held = x.gates * whole * max(columns // warps, _MMA_COLUMNS) * 2 // 32
+            if x.weights.array.itemsize == 2 and held <= _HELD_BYTES and whole <= _WIDEST:
+                found.append(Tactic(_SEQUENCES, columns, whole, warps, preload=True))
+            elif columns <= max(least, _WIDEST // 2):
                 fitting = _STEP_BYTES // (x.gates * columns * x.weights.array.itemsize)
                 depth = min(whole, _WIDEST, _tile(fitting + 1) // 2 if fitting >= 16 else 16)
                 depth = (
@@ -56,7 +62,7 @@ class Steps(Job):
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         x = self.arguments.x
         weights: int = x.gates * tactic.columns * x.units * x.weights.array.itemsize
-        step = _STEP + _BARRIER * (tactic.columns < x.units) + weights / _BANDWIDTH
+        step = _STEP + (tactic.columns / 256 if tactic.preload else _RELOAD + weights / _BANDWIDTH)
         return evaluate(value_of(x.steps), at) * step * -(-self.blocks(tactic, at) // target.sm_count)
 
 
@@ -67,8 +73,7 @@ def _tile(size: int) -> int:
 def recurrence(storage: Storage, layer: Recurrent) -> Steps:
     source, (directions, gates, units, _) = storage.program.tensors[layer.input], layer.weight.shape
     sequences, steps, _ = source.shape
-    # Whole tiles, so that no load of them needs a mask.
-    spare = (0, _tile(units) - units)
+    spare = (0, padded_units(layer) - units)
     weights = np.pad(layer.weight.astype(source.dtype), [(0, 0), (0, 0), spare, spare])
     vectors = layer.peepholes if layer.reset_bias is None else layer.reset_bias[:, None]
     if vectors is not None:
@@ -81,7 +86,7 @@ def recurrence(storage: Storage, layer: Recurrent) -> Steps:
         memory=memory,
         out=storage.rows(layer.output),
         lengths=storage.pointer(layer.lengths) if layer.lengths else None,
-        flags=storage.pointer(storage.barriers[layer.output]),
+        exchange=storage.pointer(storage.exchanges[layer.output]),
         weights=Packed(weights),
         vectors=None if vectors is None else Packed(vectors),
         steps=storage.size(steps),

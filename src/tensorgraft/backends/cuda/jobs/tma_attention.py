@@ -35,8 +35,11 @@ class TmaAttention(Job):
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         x, scores, _ = self.arguments
         steps = -(-evaluate(value_of(x.keys), at) // tactic.depth)
-        tiles, traffic = self.tile_count(tactic, at), evaluate(self.traffic, at)
-        return cost.tma_attention(tactic, steps, x.lanes, scores.mask is not None, tiles, traffic, target)
+        heads, traffic = evaluate(self.rows, at) * x.heads, evaluate(self.traffic, at)
+        full, rest = divmod(-(-evaluate(value_of(x.queries), at) // _ROWS), tactic.rows // _ROWS)
+        partial = cost.partial_tile(rest * _ROWS / tactic.rows) if rest else 0
+        waves = cost.uneven_waves(heads * full, heads, partial, target)
+        return cost.tma_attention(tactic, steps, x.lanes, scores.mask is not None, waves, traffic, target)
 
 
 def tma_attention(plain: Job, target: Target) -> Iterator[TmaAttention]:

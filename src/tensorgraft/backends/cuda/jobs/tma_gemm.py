@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from itertools import product
 from typing import ClassVar, NamedTuple
 
+from tensorgraft.backends.aliases import ALIGNMENT
 from tensorgraft.backends.cuda.arguments import (
     GemmOperands,
     Image,
     Output,
     Packed,
     Rows,
-    Supplied,
     Tactic,
     TmaTensor,
+    value_of,
 )
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.boxes import Boxes, boxes, corrections
@@ -22,10 +23,12 @@ from tensorgraft.backends.cuda.jobs.convolutions import Convolution
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Conv
-from tensorgraft.shapes.dim import Values, evaluate
+from tensorgraft.shapes.dim import Values, evaluate, is_free
 
-_ROWS = 128  # of one consumer warpgroup, whose registers hold no more than 128x128 accumulators
-_COLUMNS = 128, 64
+# The rows and columns of one consumer warpgroup, whose registers hold no more than 128x128 accumulators.
+_TILES = (128, 128), (128, 64), (256, 64)
+_SCHEDULES = {1: "ping-pong", 2: "cooperative"}  # by the row tiles that share weights
+_MOST_ROWS = 256  # of a block
 _STEP_BYTES = 128  # the widest swizzle
 _WGMMA_BYTES = 32  # of K in one instruction
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
@@ -51,38 +54,48 @@ class PersistentGemm(Job):
 
     def grid(self, tactic: Tactic) -> Grid:
         operands = self.arguments.operands
-        return Grid(
-            self.boxes.count, 1 + operands.cooperative, operands.across * operands.phases, self.sm_count
-        )
+        return Grid(self.boxes.count, operands.row_tiles, operands.across * operands.phases, self.sm_count)
 
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         operands, traffic = self.arguments.operands, evaluate(self.traffic, at)
         tiles = self.tile_count(tactic, at)
-        return cost.tma_gemm(tactic, operands.steps, operands.cooperative, tiles, traffic, target)
+        return cost.tma_gemm(
+            tactic, operands.x.dtype.itemsize, operands.steps, operands.row_tiles, tiles, traffic, target
+        )
 
 
 def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
-    """The TMA GEMM for the same layer in each tiling that suits it, if it is between arena tensors."""
+    """The TMA GEMM for the same layer in each tiling that suits it."""
     if target.name != "sm_90" or not isinstance(plain, Convolution) or not _suits_tma(plain):
         return
-    if not (cut := boxes(plain, _ROWS)):
-        return
-    border = corrections(plain, cut)
-    for columns, cooperative in product(_COLUMNS, (False, True)):
+    # Where the last step of each tap would be half empty, shorter steps waste less.
+    spare = -plain.tap_span * plain.itemsize % _STEP_BYTES
+    steps = (_STEP_BYTES, _STEP_BYTES // 2) if spare >= _STEP_BYTES // 2 else (_STEP_BYTES,)
+    cuts = {rows: cut for rows in dict(_TILES) if (cut := boxes(plain, rows))}
+    border = next((corrections(plain, cut) for cut in cuts.values()), None)  # the same for any box
+    for (rows, columns), row_tiles, step_bytes in product(_TILES, _SCHEDULES, steps):
         fills = (
             plain.width > columns // 2 if plain.arguments.weights.groups == 1 else not plain.width % columns
         )
-        if fills and (job := _tiled(plain, cut, border, columns, cooperative, target)):
-            yield job
+        if fills and row_tiles * rows <= _MOST_ROWS and rows in cuts:
+            tile = Tactic(rows, columns, step_bytes // plain.itemsize)
+            if job := _tiled(plain, cuts[rows], border, tile, row_tiles, target):
+                yield job
 
 
 def _suits_tma(plain: Convolution) -> bool:
     storage, (x, weights, out, _), conv = plain.storage, plain.arguments, plain.layers[0]
     assert isinstance(conv, Conv)
     tensors: list[Image | Output | Rows] = [x, out, *([out.side] if out.side else [])]
-    if isinstance(weights.pointer, Supplied) or out.epilogue.supplied or conv.input in storage.space_to_depth:
+    if conv.input in storage.space_to_depth or plain.itemsize > 2 or out.tf32:
         return False
-    if any(each.pointer.buffer in storage.ports for each in tensors) or plain.itemsize > 2 or out.tf32:
+    ports = [each for each in tensors if each.pointer.buffer in storage.ports]
+    # A CUDA graph keeps its descriptors. A convolution with supplied weights is launched without one.
+    if ports and not conv.supplied:
+        return False
+    if any(
+        is_free(pitch := value_of(x.pitch)) or pitch * x.pointer.dtype.itemsize % ALIGNMENT for x in ports
+    ):
         return False
     if plain.depth_bytes < _STEP_BYTES:
         return False
@@ -94,10 +107,11 @@ def _suits_tma(plain: Convolution) -> bool:
 
 
 def _tiled(
-    plain: Convolution, cut: Boxes, border: Packed | None, columns: int, cooperative: bool, target: Target
+    plain: Convolution, cut: Boxes, border: Packed | None, tile: Tactic, row_tiles: int, target: Target
 ) -> PersistentGemm | None:
     x, weights, out, _ = plain.arguments
-    rows, depth, span = cut.rows, _STEP_BYTES // plain.itemsize, plain.tap_span
+    (rows, columns, depth, *_), span = tile, plain.tap_span
+    step_bytes = depth * plain.itemsize
     chunks = -(-span // depth)
     steps = chunks * plain.window.taps
     result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in (out, out.side or out)})
@@ -105,8 +119,8 @@ def _tiled(
     sides = 0 if not out.side else 2 if steps <= _SHALLOW and result_bytes == 1 else 1
     fixed_bytes = 2 * rows * (sides * columns or columns // 2) * result_bytes
     fixed_bytes += (4 * len(out.epilogue.vectors) + 1) * (columns // 2) * 4 + 512  # and the barriers
-    stage_bytes = (rows * (1 + cooperative) + columns) * _STEP_BYTES
-    stages = min((target.shared_bytes - fixed_bytes) // stage_bytes, _MOST_STAGES)
+    stage_bytes = (rows * row_tiles + columns) * step_bytes
+    stages = min((target.shared_bytes - fixed_bytes) // stage_bytes, _MOST_STAGES * _STEP_BYTES // step_bytes)
     if stages < _FEWEST_STAGES:
         return None
     whole_tiles = stages // steps * steps
@@ -127,10 +141,10 @@ def _tiled(
         chunks=chunks,
         steps=steps,
         sides=sides,
-        cooperative=cooperative,
+        row_tiles=row_tiles,
     )
     side = out.side and out.side._replace(pointer=cut.of_output(out.side, columns // 2))
-    schedule = f"{'cooperative' if cooperative else 'ping-pong'} {rows}x{columns}"
+    schedule = f"{_SCHEDULES[row_tiles]} {rows}x{columns}" + " short" * (step_bytes < _STEP_BYTES)
     return PersistentGemm(
         kernel="tma_gemm.tma_gemm",
         storage=plain.storage,
@@ -139,6 +153,6 @@ def _tiled(
         rows=cut.images,
         workload=lambda at: f"tma gemm {schedule} {plain.workload(at)}",
         boxes=cut,
-        tactic=Tactic(rows, columns, depth, 4, whole_tiles if whole_tiles >= _FEWEST_STAGES else stages),
+        tactic=tile._replace(stages=whole_tiles if whole_tiles >= _FEWEST_STAGES else stages),
         sm_count=target.sm_count,
     )

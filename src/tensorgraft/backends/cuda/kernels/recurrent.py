@@ -1,43 +1,43 @@
 """The persistent kernel for the steps of an LSTM, a GRU or an RNN.
 
 A block owns some hidden units of some sequences in one direction, and keeps their states in registers. The
-blocks that share those sequences pass each step's hidden state through global memory, and meet at a barrier.
-They are consecutive in the grid and fewer than the SMs, so they are resident together.
+blocks that share those sequences all-gather each step's hidden state through global memory. As in NCCL's LL
+protocol, each word holds a value in its lower half and the number of its round in the upper, so readers spin
+on the data itself and need no fence. Rounds alternate between two buffers, since no block can get more than
+one round ahead. The blocks are consecutive in the grid and fewer than the SMs, so they are resident together.
 """
 
 import triton
 import triton.language as tl
 
-from tensorgraft.backends.cuda.arguments import BARRIER_FLAGS, Recurrence, Rows, Run, Tactic
+from tensorgraft.backends.cuda.arguments import Recurrence, Rows, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import maximum, minimum, multiply_add, narrow, real, widen
 from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number
 
-FLAGS = tl.constexpr(BARRIER_FLAGS)
+
+@triton.jit
+def tag(x: Recurrence, number: tl.tensor) -> tl.tensor:
+    return number.to(x.exchange.dtype.element_ty) << x.weights.dtype.element_ty.primitive_bitwidth
 
 
 @triton.jit
-def arrive(flags: tl.tensor, part: tl.tensor, parts: tl.constexpr, count: tl.tensor) -> None:
-    """Publish this block's stores, and that it has arrived `count` times.
+def send(x: Recurrence, at: tl.tensor, value: tl.tensor, mine: tl.tensor, number: tl.tensor) -> None:
+    """Publish this block's part of round `number`, in the type that it is multiplied in."""
+    dtype: tl.constexpr = x.weights.dtype.element_ty
+    bits = narrow(value, dtype, False).to(tl.uint32 if dtype == tl.float32 else tl.uint16, bitcast=True)
+    word = tag(x, number) | bits.to(x.exchange.dtype.element_ty)
+    tl.store(at + number % 2 * x.padded, word, mine, cache_modifier=".cg")
 
-    Each block has a flag of its own. With one counter, timing the kernel on uncleared memory could hang.
+
+@triton.jit
+def poll(x: Recurrence, rows: tl.tensor, exists: tl.tensor, k: tl.tensor, number: tl.tensor) -> tl.tuple:
+    """The words of units `k`, and whether any is from before round `number`.
+
+    A later round counts as arrived, or timing the kernel on uncleared memory could hang.
     """
-    tl.debug_barrier()
-    if parts > 1:
-        tl.atomic_xchg(flags + part, count, sem="release", scope="gpu")
-
-
-@triton.jit
-def wait(flags: tl.tensor, parts: tl.constexpr, count: tl.tensor) -> None:
-    """Spin until every block has arrived `count` times."""
-    if parts > 1:
-        each = flags + tl.minimum(tl.arange(0, FLAGS), parts - 1)
-        least = count - 1
-        while least < count:
-            seen = tl.inline_asm_elementwise(
-                "ld.acquire.gpu.b32 $0, [$1];", "=r,l", [each], tl.int32, False, 1
-            )
-            least = tl.min(seen)
-        tl.debug_barrier()
+    wanted = tag(x, number)
+    words = tl.load(rows + number % 2 * x.padded + k, exists & (k < x.units), wanted, volatile=True)
+    return words, tl.min(words - wanted) < 0
 
 
 @triton.jit
@@ -54,23 +54,48 @@ def activate(value: tl.tensor, function: tl.constexpr, clip: tl.constexpr) -> tl
 
 
 @triton.jit
+def load_weights(x: Recurrence, weights: tl.tensor, gate: tl.constexpr, k: tl.tensor) -> tl.tensor:
+    return tl.load(weights + (gate * x.padded * x.padded + k[:, None]))
+
+
+@triton.jit
+def as_factor(x: Recurrence, words: tl.tensor) -> tl.tensor:
+    dtype: tl.constexpr = x.weights.dtype.element_ty
+    return words.to(tl.int32 if dtype == tl.float32 else tl.int16).to(dtype, bitcast=True)
+
+
+@triton.jit
 def products(
-    x: Recurrence, state: tl.tensor, active: tl.tensor, weights: tl.tensor, first: tl.constexpr,
-    count: tl.constexpr, tactic: Tactic,
+    x: Recurrence, rows: tl.tensor, exists: tl.tensor, number: tl.tensor, weights: tl.tensor, held: tl.tuple,
+    first: tl.constexpr, count: tl.constexpr, tactic: Tactic,
 ) -> tl.tuple:  # fmt: skip
-    """The rows at `state` times the weights of `count` gates, from gate `first`."""
+    """The state of round `number` times the weights of `count` gates, from gate `first`."""
+    zeros = tl.zeros((tactic.rows, tactic.columns), tl.float32)
     totals = ()  # type: tuple[tl.tensor, ...]
-    for _ in tl.static_range(count):
-        totals += (tl.zeros((tactic.rows, tactic.columns), tl.float32),)
-    for start in range(0, x.units, tactic.depth):
-        k = start + tl.arange(0, tactic.depth)
-        h = tl.load(state + k[None, :], active & (k < x.units)[None, :], 0.0, cache_modifier=".cg")
-        h = narrow(h, x.weights.dtype.element_ty, False)
-        updated = ()  # type: tuple[tl.tensor, ...]
-        for gate in tl.static_range(count):
-            tile = tl.load(weights + ((first + gate) * x.padded * x.padded + k[:, None]))
-            updated += (multiply_add(h, tile, totals[gate], False),)
-        totals = updated
+    if tactic.preload:
+        words, late = tl.zeros((tactic.rows, tactic.depth), x.exchange.dtype.element_ty), number > 0
+        while late:
+            words, late = poll(x, rows, exists, tl.arange(0, tactic.depth)[None, :], number)
+        h = as_factor(x, words)
+        for gate in tl.static_range(first, first + count):
+            totals += (multiply_add(h, held[gate], zeros, False),)
+    else:
+        # The wait comes first, since a spin inside the K loop would keep it from being pipelined.
+        piece: tl.constexpr = min(x.padded, 256)
+        arrived = number * 0
+        while arrived < x.units:
+            late = poll(x, rows, exists, arrived + tl.arange(0, piece)[None, :], number)[1]
+            arrived += tl.where(late, 0, piece)
+        for _ in tl.static_range(count):
+            totals += (zeros,)
+        for start in range(0, x.units, tactic.depth):
+            k = start + tl.arange(0, tactic.depth)
+            at, mask = rows + number % 2 * x.padded + k[None, :], exists & (k < x.units)[None, :]
+            h = as_factor(x, tl.load(at, mask, 0, cache_modifier=".cg"))
+            updated = ()  # type: tuple[tl.tensor, ...]
+            for gate in tl.static_range(count):
+                updated += (multiply_add(h, load_weights(x, weights, first + gate, k), totals[gate], False),)
+            totals = updated
     return totals
 
 
@@ -93,12 +118,15 @@ def recurrence(x: Recurrence, sequences: tl.tensor, tactic: Tactic, run: Run) ->
     unit = part * tactic.columns + tl.arange(0, tactic.columns)[None, :]
     exists = sequence < sequences * run.batch
     mine = exists & (unit < x.units)
-    flags = x.flags + (first * x.directions + direction) * FLAGS
+    shared = x.exchange + (sequence * x.directions + direction) * (2 * x.padded)
     weights = x.weights + (direction * x.gates * x.padded + unit) * x.padded
     vectors = ()  # type: tuple[tl.tensor, ...]
     if x.vectors is not None:
         for number in tl.static_range(3 if x.cell == "LSTM" else 1):
             vectors += (tl.load(x.vectors + ((number * x.directions + direction) * x.padded + unit)),)
+    held = ()  # type: tuple[tl.tensor, ...]
+    for gate in tl.static_range(x.gates if tactic.preload else 0):
+        held += (load_weights(x, weights, gate, tl.arange(0, tactic.depth)),)
     await_inputs(run)
 
     length = tl.where(exists, x.steps, 0)
@@ -107,12 +135,7 @@ def recurrence(x: Recurrence, sequences: tl.tensor, tactic: Tactic, run: Run) ->
     h = initial(x.hidden, sequence * x.directions + direction, unit, mine)
     c = initial(x.memory, sequence * x.directions + direction, unit, mine)
     history = x.out.pointer + (sequence * (x.steps + x.states) * x.out.pitch + direction * x.units)
-    # The row of the final hidden state holds the initial one until then, and the next row is a GRU's scratch.
-    final = history + x.steps * x.out.pitch
-    tl.store(final + unit, h, mine)
-    arrivals = block * 0 + 1
-    arrive(flags, part, parts, arrivals)
-    previous = length * 0 + x.steps
+    number = block * 0
     for step in range(x.steps):
         active = step < length
         place = tl.where(active & (direction >= x.forward), length - 1 - step, step)
@@ -124,21 +147,18 @@ def recurrence(x: Recurrence, sequences: tl.tensor, tactic: Tactic, run: Run) ->
         given = ()  # type: tuple[tl.tensor, ...]
         for gate in tl.static_range(x.gates):
             given += (tl.load(at + gate * x.units, mine & active, 0.0),)
-        wait(flags, parts, arrivals)
-        sums = products(
-            x, history + previous * x.out.pitch, active, weights, 0, 2 if two_phases else x.gates, tactic
-        )
+        number += 1
+        send(x, shared + unit, h, mine, number)
+        sums = products(x, shared, exists, number, weights, held, 0, 2 if two_phases else x.gates, tactic)
         if x.cell == "RNN":
             new = activate(widen(given[0]) + sums[0], x.gate_function, x.clip)
         elif x.cell == "GRU":
             update = activate(widen(given[0]) + sums[0], x.gate_function, x.clip)
             reset = activate(widen(given[1]) + sums[1], x.gate_function, x.clip)
             if two_phases:
-                tl.store(final + x.out.pitch + unit, reset * h, mine)
-                arrivals += 1
-                arrive(flags, part, parts, arrivals)
-                wait(flags, parts, arrivals)
-                candidate = products(x, final + x.out.pitch, active, weights, 2, 1, tactic)[0]
+                number += 1
+                send(x, shared + unit, reset * h, mine, number)
+                candidate = products(x, shared, exists, number, weights, held, 2, 1, tactic)[0]
             else:
                 candidate = reset * (sums[2] + vectors[0])
             candidate = activate(widen(given[2]) + candidate, x.candidate_function, x.clip)
@@ -156,10 +176,7 @@ def recurrence(x: Recurrence, sequences: tl.tensor, tactic: Tactic, run: Run) ->
             new = activate(leave, x.gate_function, x.clip) * activate(c, x.output_function, None)
         h = tl.where(active, new, h)
         tl.store(history + place * x.out.pitch + unit, tl.where(active, new, 0.0), mine)
-        previous = place
-        arrivals += 1
-        arrive(flags, part, parts, arrivals)
-    wait(flags, parts, arrivals)
+    final = history + x.steps * x.out.pitch
     tl.store(final + unit, tl.where(length > 0, h, 0.0), mine)
     if x.states == 2:
         tl.store(final + x.out.pitch + unit, tl.where(length > 0, c, 0.0), mine)

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from tensorgraft.backends.cuda.arguments import GemmOperands, Output, Tactic
 from tensorgraft.backends.cuda.kernels.boxes import output_rows
 from tensorgraft.backends.cuda.kernels.shared_memory import as_matrix, await_tma_stores, barriers, buffers
-from tensorgraft.backends.cuda.kernels.tiles import finish
+from tensorgraft.backends.cuda.kernels.tiles import finish, load_vector
 from tensorgraft.backends.cuda.kernels.triton_internals import tma_load, tma_store
 
 # A tensor core leaves each thread with pairs of columns. Bytes are converted in such pairs.
@@ -95,7 +95,7 @@ def load_vectors(out: Output, channel: gl.tensor) -> gl.tuple:
     lane = channel + gl.arange(0, width, gl.BlockedLayout([1], [32], [4], [0]))
     loaded = ()  # type: tuple[gl.tensor, ...]
     for index in gl.static_range(2 * len(out.epilogue.vectors)):
-        loaded += (gl.load(out.epilogue.vectors[index // 2] + (lane + index % 2 * width)),)
+        loaded += (load_vector(out, out.epilogue.vectors[index // 2], lane + index % 2 * width),)
     return loaded
 
 
@@ -112,7 +112,7 @@ def write_tile(
     if out.side is not None:
         mbarrier.wait(arrivals.index(buffer), phase)
     for index in gl.static_range(2 * count):
-        kept.index(group * 2 * count + index).store(loaded[index])
+        kept.index(group * 2 * count + index).store(loaded[index].to(gl.float32))
     left, right = gl.split(total.reshape((tactic.rows, 2, width)).permute((0, 2, 1)))
     result = gl.convert_layout(left, layout, assert_trivial=True)
     row, exists = output_rows(

@@ -3,6 +3,9 @@
 A producer warp loads queries, keys and values with TMA. Two or three consumer warpgroups each take 64 of a
 tile's queries, and share the rings of keys and values. A consumer computes one step's softmax while the wgmma
 of the previous step's values is in flight, and the consumers take turns to issue their wgmma (ping-pong).
+
+A head's last tile is *partial* if it leaves a consumer with no queries, and then takes less time. Partial
+tiles come after all full ones, and even out the last wave.
 """
 
 import triton.experimental.gluon.language as gl
@@ -58,34 +61,51 @@ def release(ring: gl.tuple, slot: gl.tensor) -> None:
 
 
 @gluon.jit
-def locate(x: Heads, scores: Scores, tile: gl.tensor, tactic: Tactic) -> gl.tuple:
+def tiles_in_head(x: Heads, scores: Scores, tactic: Tactic) -> gl.tuple:
+    """How many are full, and whether one is partial. Under a causal mask the last tile is the slowest."""
+    every = (x.queries + tactic.rows - 1) // tactic.rows
+    full = every if scores.causal else (x.queries + ROWS - 1) // tactic.rows
+    return full, every - full
+
+
+@gluon.jit
+def next_tile(tile: gl.tensor, tiles: gl.tuple) -> gl.tensor:
+    """Round robin, except that the blocks with one full tile more miss a turn at the partial ones."""
+    full, blocks = tiles[0], gl.num_programs(0)
+    ahead = full % blocks
+    shift = gl.where(gl.program_id(0) < ahead, blocks - ahead, -ahead)
+    return tile + blocks + gl.where((tile >= full - ahead) & (tile < full - ahead + blocks), shift, 0)
+
+
+@gluon.jit
+def locate(x: Heads, scores: Scores, tile: gl.tensor, tiles: gl.tuple, tactic: Tactic) -> gl.tuple:
     """A tile's sequence, head and first query, and its `key_range`."""
-    down = (x.queries + tactic.rows - 1) // tactic.rows
+    full, _ = tiles_in_head(x, scores, tactic)
+    down = full + (full == 0)
     pair, number = tile // down, tile % down
     # Under a causal mask later queries have more keys, so every other wave takes a head's tiles in reverse.
     number = gl.where(pair * down // gl.num_programs(0) % 2 == 0, down - 1 - number, number)
+    # Partial tiles start with the last head, whose keys are still in L2.
+    pair, number = (
+        gl.where(tile < tiles[0], pair, tiles[1] - 1 - tile),
+        gl.where(tile < tiles[0], number, full),
+    )
     sequence, query = pair // x.heads, number * tactic.rows
     first, dense, end = key_range(scores, sequence, query, x.keys, tactic)
     return sequence, pair % x.heads, query, first, dense, end
 
 
 @gluon.jit
-def produce(x: Heads, scores: Scores, rings: gl.tuple, tiles: gl.tensor, tactic: Tactic) -> None:
+def produce(x: Heads, scores: Scores, rings: gl.tuple, tiles: gl.tuple, tactic: Tactic) -> None:
     """The producer warp. Each step's keys go before the previous step's values, as they are needed first."""
     queries, keys, values = rings
-    step = 0  # of all tiles so far
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        sequence, head, query, first, _, end = locate(x, scores, tile, tactic)
+    tile, lap, step = gl.program_id(0), 0, 0  # `step` counts those of all tiles so far
+    while tile < tiles[1]:
+        sequence, head, query, first, _, end = locate(x, scores, tile, tiles, tactic)
         shared = head // x.group
         fill(keys, step % tactic.stages, step // tactic.stages, x.key.pointer, (sequence, shared, first))
         for group in gl.static_range(tactic.rows // ROWS):
-            fill(
-                queries,
-                group,
-                tile // gl.num_programs(0),
-                x.query.pointer,
-                (sequence, head, query + group * ROWS),
-            )
+            fill(queries, group, lap, x.query.pointer, (sequence, head, query + group * ROWS))
         for key in range(first, end, tactic.depth):
             if key + tactic.depth < end:
                 at = sequence, shared, key + tactic.depth
@@ -94,6 +114,12 @@ def produce(x: Heads, scores: Scores, rings: gl.tuple, tiles: gl.tensor, tactic:
                 values, step % tactic.stages, step // tactic.stages, x.value.pointer, (sequence, shared, key)
             )
             step += 1
+        tile, lap = next_tile(tile, tiles), lap + 1
+
+
+@gluon.jit
+def await_turn(group: gl.constexpr, turns: gl.shared_memory_descriptor, step: gl.tensor) -> None:
+    mbarrier.wait(turns.index(group), (step & 1) ^ (1 if group == 0 else 0))
 
 
 @gluon.jit
@@ -103,7 +129,7 @@ def start_scores(
 ) -> hopper.warpgroup_mma_accumulator:  # fmt: skip
     """Wait for this warpgroup's turn, and issue the wgmma of its queries and one step's keys."""
     keys = acquire(ring, step % tactic.stages, step // tactic.stages)
-    mbarrier.wait(turns.index(group), (step & 1) ^ (1 if group == 0 else 0))
+    await_turn(group, turns, step)
     score = gl.zeros((ROWS, tactic.depth), gl.float32, accumulator_layout(tactic.depth, 16))
     return hopper.warpgroup_mma(queries, keys.permute((1, 0)), score, use_acc=False, is_async=True)
 
@@ -136,8 +162,22 @@ def weigh(
 
 
 @gluon.jit
-def as_operand(weights: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, layout, 2), assert_trivial=True)
+def pack_pairs(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round adjacent columns into one word. As 16-bit values, a loop would repack them at every turn."""
+    low, high = gl.split(weights.reshape((weights.shape[0], weights.shape[1] // 2, 2)))
+    code: gl.constexpr = (
+        "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    )
+    return gl.inline_asm_elementwise(code, "=r,f,f", [low, high], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def as_operand(words: gl.tensor, dtype: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    low, high = gl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), is_pure=True, pack=1
+    )
+    weights = gl.join(low, high).reshape((words.shape[0], 2 * words.shape[1])).to(dtype, bitcast=True)
+    return gl.convert_layout(weights, gl.DotOperandLayout(0, layout, 2), assert_trivial=True)
 
 
 @gluon.jit
@@ -175,65 +215,97 @@ def store_tile(
 
 
 @gluon.jit
-def consume(
+def attend(
     group: gl.constexpr, x: Heads, scores: Scores, out: Output, rings: gl.tuple,
-    turns: gl.shared_memory_descriptor, tiles: gl.tensor, tactic: Tactic,
-) -> None:  # fmt: skip
-    """A consumer warpgroup."""
+    turns: gl.shared_memory_descriptor, queries: gl.shared_memory_descriptor, located: gl.tuple,
+    step: gl.tensor, tactic: Tactic,
+) -> gl.tensor:  # fmt: skip
+    """A consumer's part of one tile. Returns the next tile's first step."""
     query_ring, keys, values = rings
     wide: gl.constexpr = accumulator_layout(tactic.depth, 16)  # of the scores
     narrow: gl.constexpr = accumulator_layout(tactic.columns, 16)
     dtype: gl.constexpr = x.value.pointer.dtype
     offset = gl.arange(0, tactic.depth, gl.SliceLayout(0, wide))[None, :]
-    step = 0
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        sequence, head, first_query, first, dense, end = locate(x, scores, tile, tactic)
-        first_query += group * ROWS
-        place = sequence, head, first_query + gl.arange(0, ROWS, gl.SliceLayout(1, wide))[:, None]
-        highest = gl.full((ROWS,), NEVER, gl.float32, gl.SliceLayout(1, wide))
-        weight, total = gl.zeros_like(highest), gl.zeros((ROWS, tactic.columns), gl.float32, narrow)
+    sequence, head, first_query, first, dense, end = located
+    first_query += group * ROWS
+    place = sequence, head, first_query + gl.arange(0, ROWS, gl.SliceLayout(1, wide))[:, None]
+    highest = gl.full((ROWS,), NEVER, gl.float32, gl.SliceLayout(1, wide))
+    weight, total = gl.zeros_like(highest), gl.zeros((ROWS, tactic.columns), gl.float32, narrow)
 
-        queries = acquire(query_ring, group, tile // gl.num_programs(0))
-        pending = start_scores(group, queries, keys, turns, step, tactic)
-        pass_turn(group, turns, tactic)
-        mask = load_mask(
-            x, scores, place, first + offset, offset < x.keys - first if x.ragged else offset >= 0
-        )
-        score = hopper.warpgroup_mma_wait(0, deps=(pending,))
-        release(keys, step % tactic.stages)
-        highest, weight, exact, _ = weigh(
-            x, scores, score, mask, place, first, offset, dense, highest, weight, tactic
-        )
-        weights = as_operand(exact, dtype, narrow)
+    pending = start_scores(group, queries, keys, turns, step, tactic)
+    pass_turn(group, turns, tactic)
+    mask = load_mask(x, scores, place, first + offset, offset < x.keys - first if x.ragged else offset >= 0)
+    score = hopper.warpgroup_mma_wait(0, deps=(pending,))
+    release(keys, step % tactic.stages)
+    highest, weight, exact, _ = weigh(
+        x, scores, score, mask, place, first, offset, dense, highest, weight, tactic
+    )
+    words = pack_pairs(exact, dtype)
 
-        for key in range(first + tactic.depth, end, tactic.depth):
-            pending = start_scores(group, queries, keys, turns, step + 1, tactic)
-            adding = start_values(weights, total, values, step, tactic)
-            pass_turn(group, turns, tactic)
-            mask = load_mask(
-                x, scores, place, key + offset, offset < x.keys - key if x.ragged else offset >= 0
-            )
-            score = hopper.warpgroup_mma_wait(1, deps=(pending,))
-            release(keys, (step + 1) % tactic.stages)
-            highest, weight, exact, fade = weigh(
-                x, scores, score, mask, place, key, offset, dense, highest, weight, tactic
-            )
-            # This returns at once. Its branch stops ptxas from moving the next wait above the softmax.
-            acquire(values, step % tactic.stages, step // tactic.stages)
-            total, weights = hopper.warpgroup_mma_wait(0, deps=(adding, weights))
-            release(values, step % tactic.stages)
-            total *= by_row(fade, narrow)[:, None]
-            weights = as_operand(exact, dtype, narrow)
-            step += 1
-
-        release(query_ring, group)
+    for key in range(first + tactic.depth, end, tactic.depth):
+        weights = as_operand(words, dtype, narrow)
+        pending = start_scores(group, queries, keys, turns, step + 1, tactic)
         adding = start_values(weights, total, values, step, tactic)
+        pass_turn(group, turns, tactic)
+        mask = load_mask(x, scores, place, key + offset, offset < x.keys - key if x.ragged else offset >= 0)
+        score = hopper.warpgroup_mma_wait(1, deps=(pending,))
+        release(keys, (step + 1) % tactic.stages)
+        highest, weight, exact, fade = weigh(
+            x, scores, score, mask, place, key, offset, dense, highest, weight, tactic
+        )
+        # This returns at once. Its branch stops ptxas from moving the next wait above the softmax.
+        acquire(values, step % tactic.stages, step // tactic.stages)
         total, weights = hopper.warpgroup_mma_wait(0, deps=(adding, weights))
         release(values, step % tactic.stages)
-        store_tile(
-            x, out, averaged(scores, total, by_row(weight, narrow)), sequence, head, first_query, tactic
-        )
+        total *= by_row(fade, narrow)[:, None]
+        words = pack_pairs(exact, dtype)
         step += 1
+
+    release(query_ring, group)
+    weights = as_operand(words, dtype, narrow)
+    adding = start_values(weights, total, values, step, tactic)
+    total, weights = hopper.warpgroup_mma_wait(0, deps=(adding, weights))
+    release(values, step % tactic.stages)
+    store_tile(x, out, averaged(scores, total, by_row(weight, narrow)), sequence, head, first_query, tactic)
+    return step + 1
+
+
+@gluon.jit
+def sit_out(
+    group: gl.constexpr, rings: gl.tuple, turns: gl.shared_memory_descriptor, located: gl.tuple,
+    step: gl.tensor, tactic: Tactic,
+) -> gl.tensor:  # fmt: skip
+    """As `attend`, for a consumer with no queries: it only keeps the mbarriers in step."""
+    query_ring, keys, values = rings
+    release(query_ring, group)
+    for _ in range(located[3], located[5], tactic.depth):
+        slot, lap = step % tactic.stages, step // tactic.stages
+        await_turn(group, turns, step)
+        pass_turn(group, turns, tactic)
+        acquire(keys, slot, lap)
+        release(keys, slot)
+        acquire(values, slot, lap)
+        release(values, slot)
+        step += 1
+    return step
+
+
+@gluon.jit
+def consume(
+    group: gl.constexpr, x: Heads, scores: Scores, out: Output, rings: gl.tuple,
+    turns: gl.shared_memory_descriptor, tiles: gl.tuple, tactic: Tactic,
+) -> None:  # fmt: skip
+    """A consumer warpgroup."""
+    tile, lap, step = gl.program_id(0), 0, 0
+    while tile < tiles[1]:
+        located = locate(x, scores, tile, tiles, tactic)
+        queries = acquire(rings[0], group, lap)
+        # Triton 3.6 crashes on a branch that it finds dead only later, so fixed sizes are tested first.
+        if group == 0 or (group * ROWS < x.queries and located[2] + group * ROWS < x.queries):
+            step = attend(group, x, scores, out, rings, turns, queries, located, step, tactic)
+        else:
+            step = sit_out(group, rings, turns, located, step, tactic)
+        tile, lap = next_tile(tile, tiles), lap + 1
 
 
 @gluon.jit
@@ -241,7 +313,9 @@ def tma_attention(
     x: Heads, scores: Scores, out: Output, sequences: gl.tensor, tactic: Tactic, run: Run
 ) -> None:
     groups: gl.constexpr = tactic.rows // ROWS
-    tiles = sequences * run.batch * x.heads * ((x.queries + tactic.rows - 1) // tactic.rows)
+    heads = sequences * run.batch * x.heads
+    full, partial = tiles_in_head(x, scores, tactic)
+    tiles = heads * full, heads * (full + partial)  # the full ones, and all
     keys, values = (
         ring_of(x.key.pointer, tactic.stages, groups),
         ring_of(x.value.pointer, tactic.stages, groups),

@@ -41,8 +41,7 @@ def schedule_tiles(
     others take the last rows.
     """
     across: gl.constexpr = operands.across * operands.phases
-    together: gl.constexpr = 2 if operands.cooperative else 1
-    tiles = (box_count(operands, rows) + together - 1) // together * across
+    tiles = (box_count(operands, rows) + operands.row_tiles - 1) // operands.row_tiles * across
     block, blocks = gl.program_id(0), gl.num_programs(0)
     staying = blocks // across * across if tactic.stages % operands.steps == 0 else 0
     stays = block < staying
@@ -63,7 +62,7 @@ def corner(
     """`locate` for a warpgroup's part of this block's tile number `number`."""
     across: gl.constexpr = operands.across * operands.phases
     tile = tiles[0] + number * tiles[1]
-    box = tile // across * 2 + group if operands.cooperative else tile // across
+    box = tile // across * operands.row_tiles + group % operands.row_tiles
     return locate(operands, box, tile % across, tactic)
 
 
@@ -72,8 +71,7 @@ def produce(operands: GemmOperands, ring: gl.tuple, tiles: gl.tuple, tactic: Tac
     """The producer warp: issue the TMA loads of each K step as its stage of the ring becomes empty."""
     left, right, full, empty = ring
     count, stays = tiles[2], tiles[3]
-    together: gl.constexpr = 2 if operands.cooperative else 1
-    x_bytes: gl.constexpr = operands.x.block_type.nbytes // tactic.rows * operands.pixels * together
+    x_bytes: gl.constexpr = operands.x.block_type.nbytes // tactic.rows * operands.pixels * operands.row_tiles
     slot, phase = 0, 1  # a new barrier counts as having ended phase 1
     for number in range(count):
         source, _, channel = corner(operands, tiles, number, 0, tactic)
@@ -87,8 +85,8 @@ def produce(operands: GemmOperands, ring: gl.tuple, tiles: gl.tuple, tactic: Tac
             else:
                 mbarrier.expect(arrival, x_bytes + operands.weights.block_type.nbytes)
                 tma_load(operands.weights, [channel, column], arrival, right.index(slot))
-            tma_load(operands.x, at, arrival, left.index(slot * together))
-            if operands.cooperative:
+            tma_load(operands.x, at, arrival, left.index(slot * operands.row_tiles))
+            if operands.row_tiles == 2:
                 tma_load(
                     operands.x, at_step(operands, second, step, tactic)[0], arrival, left.index(2 * slot + 1)
                 )
@@ -111,11 +109,11 @@ def multiply(
     slot, phase = first_step % tactic.stages, first_step // tactic.stages & 1
     for step in range(operands.steps):
         mbarrier.wait(full.index(slot), phase)
-        x = as_matrix(left, 2 * slot + group if operands.cooperative else slot)
+        x = as_matrix(left, operands.row_tiles * slot + group % operands.row_tiles)
         weights = right.index(slot).permute((1, 0))
         adds = step > 0 if operands.border is None else True
         total = hopper.warpgroup_mma(x, weights, total, use_acc=adds, is_async=True)
-        if not operands.cooperative:
+        if operands.row_tiles == 1:
             mbarrier.arrive(next_turn, pred=step == operands.steps - 1)
         total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
         mbarrier.arrive(empty.index(previous_stage(slot, tactic)), pred=step > 0)
@@ -132,8 +130,8 @@ def consume(
 ) -> None:  # fmt: skip
     """A consumer warpgroup: the main loop and the epilogue of half of each tile, or of every second tile."""
     _, _, count, _ = tiles
-    first: gl.constexpr = 0 if operands.cooperative else group
-    stride: gl.constexpr = 1 if operands.cooperative else 2
+    first: gl.constexpr = group // operands.row_tiles
+    stride: gl.constexpr = 2 // operands.row_tiles
     layout: gl.constexpr = accumulator_layout(tactic.columns, operands.x.dtype.primitive_bitwidth)
     dtype: gl.constexpr = gl.int32 if operands.x.dtype == gl.int8 else gl.float32
     if operands.sides == 2:
@@ -150,7 +148,7 @@ def consume(
         vectors = load_vectors(out, place[len(place) - 1])
         if operands.sides == 1:
             load_side_async(operands, out, staged, buffer, place, True)
-        if not operands.cooperative:
+        if operands.row_tiles == 1:
             mbarrier.wait(turns.index(group), (turn & 1) ^ (1 - group))
         total = multiply(
             group, operands, ring, start, number * operands.steps, turns.index(1 - group), tactic
@@ -169,9 +167,8 @@ def tma_gemm(operands: GemmOperands, out: Output, rows: gl.tensor, tactic: Tacti
     rows = rows * run.batch
     tiles = schedule_tiles(operands, rows, tactic, run)
     stages: gl.constexpr = tactic.stages
-    together: gl.constexpr = 2 if operands.cooperative else 1
-    left, right = buffers(operands.x, together * stages), buffers(operands.weights, stages)
-    ring = left, right, barriers(stages), barriers(stages, together)
+    left, right = buffers(operands.x, operands.row_tiles * stages), buffers(operands.weights, stages)
+    ring = left, right, barriers(stages), barriers(stages, operands.row_tiles)
     turns, staged = barriers(2), stage(out, 2 * operands.sides)
     hopper.fence_async_shared()
     rows = await_rows(out, rows, run)
