@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgraft.ir.layer import Conv, Layer, Lookup
+from tensorgraft.ir.layer import Conv, Copy, Layer, Lookup
 from tensorgraft.ir.program import Program
 from tensorgraft.ir.tensor import FLOAT8, INT8, Encoding, Tensor
 from tensorgraft.quantize import outliers
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.interchange.fixed import FixedScales
+from tensorgraft.quantize.links import keeps_channels
 from tensorgraft.quantize.noise import better_in_float8, noisiest, unbounded
 from tensorgraft.quantize.precision import FLOAT16_MAX, Precisions, assign_types, worth_sparing
 from tensorgraft.quantize.scaling import float8
@@ -42,6 +43,7 @@ def quantize(
     if precisions.wide:
         scheme = replace(scheme, float_precision="fp32")
     if isinstance(source, Calibration):
+        program = _with_origins_shared(program, source)
         program, encodings = _calibrated(program, precisions, source, scheme, method)
     else:
         program = assign_types(program, precisions, scheme, source, worth_sparing(program))
@@ -58,6 +60,22 @@ def quantize(
     if any(tensor.encoding or tensor.dtype == np.float16 for tensor in tensors.values()):
         layers = tuple(_with_narrow_tables(x, precisions) if isinstance(x, Lookup) else x for x in layers)
     return replace(program, layers=layers)
+
+
+def _with_origins_shared(program: Program, calibration: Calibration) -> Program:
+    """A product's result that is only reshaped, as from tokens to an image, has the reshape's statistics."""
+    tensors = dict(program.tensors)
+    for layer in program.layers:
+        if (
+            isinstance(layer, Copy)
+            and keeps_channels(program, layer)
+            and program.readers[layer.input] == [layer]
+        ):
+            source, moved = tensors[layer.input], tensors[layer.output]
+            product = isinstance(program.writer.get(layer.input), Conv) and layer.input not in program.outputs
+            if product and calibration.covers(moved) and not calibration.covers(source):
+                tensors[layer.input] = replace(source, origin=moved.origin)
+    return replace(program, tensors=tensors)
 
 
 def _calibrated(

@@ -112,7 +112,7 @@ def families(program: Program) -> list[list[Group]]:
 def _groups(program: Program) -> list[Group]:
     """The int8 tensors, in groups that have one encoding."""
     names = [name for name, tensor in program.tensors.items() if tensor.dtype == INT8]
-    keeping = (layer for layer in program.layers if _keeps_channels(program, layer))
+    keeping = (layer for layer in program.layers if keeps_channels(program, layer))
     return components(names, ((name, layer.output) for layer in keeping for name in layer.reads))
 
 
@@ -121,13 +121,13 @@ def _picker(program: Program, group: Group) -> Layer | None:
     writers = [program.writer[name] for name in group]
     from_int8 = all(program.tensors[name].dtype == INT8 for layer in writers for name in layer.reads)
     adds_a_fill = any(isinstance(layer, Resample) and layer.fills and layer.fill != 0 for layer in writers)
-    match [layer for layer in writers if not _keeps_channels(program, layer)]:
+    match [layer for layer in writers if not keeps_channels(program, layer)]:
         case [first] if from_int8 and not adds_a_fill and picked_channels(program, first) is not None:
             return first
     return None
 
 
-def _keeps_channels(program: Program, layer: Layer) -> bool:
+def keeps_channels(program: Program, layer: Layer) -> bool:
     match layer:
         case Copy(order=order) if order[-1] != len(order) - 1:
             return False

@@ -31,6 +31,12 @@ def deep_product_with_a_residual_and_a_gate(b):
     return b.conv(x, 256, epilogue=apply("Add", apply("Mul", RESULT, Load(gate)), Load(residual)))
 
 
+def gated_unit_of_ragged_width(b):
+    x = b.input(150, 1, 256)
+    gate = b.conv(x, 208, epilogue=apply("Mul", RESULT, apply("Sigmoid", RESULT)), dtype=floats(b))
+    return b.conv(x, 208, epilogue=apply("Mul", RESULT, Load(gate)))
+
+
 def product_of_one_step(b):
     return b.conv(b.input(300, 1, 128), 384, epilogue=apply("Max", RESULT, 0))
 
@@ -76,7 +82,7 @@ CASES = [
     ragged_product_with_a_residual_of_another_type, deep_product_with_a_residual_and_a_gate,
     product_of_one_step, convolution_whose_boxes_span_images, convolution_with_nothing_square,
     unpadded_convolution, upsampling_convolution, groups_into_float32, convolution_of_a_volume,
-    convolution_with_half_a_step_to_spare,
+    convolution_with_half_a_step_to_spare, gated_unit_of_ragged_width,
 ]  # fmt: skip
 
 
@@ -85,7 +91,7 @@ def routes(program):
     starts = options(Storage(program), HOPPER)
     plain = [(jobs[0], jobs[0].tactics(HOPPER)[0]) for jobs in starts]
     return plain, [
-        [*plain[:position], (job, job.tactic), *plain[position + 1 :]]
+        [*plain[:position], (job, job.tactic), *plain[position + len(job.layers) :]]
         for position, jobs in enumerate(starts)
         for job in jobs
         if isinstance(job, PersistentGemm)
@@ -104,7 +110,9 @@ def test_it_gives_the_bits_of_the_portable_kernel(case, dtype):
     expected, bits = reference.run(program, few), answer(portable, many, "cuda")
     assert others
     for route in (
-        others if dtype == "float16" or case is CASES[-1] else [others[CASES.index(case) % len(others)]]
+        others
+        if dtype == "float16" or (dtype == "int8" and case in CASES[-2:])
+        else [others[CASES.index(case) % len(others)]]
     ):
         programs.assert_matches(program, answer(route, few, "cuda"), expected)
         np.testing.assert_equal(answer(route, many, "cuda"), bits)

@@ -301,6 +301,9 @@ class GemmOperands(NamedTuple):
     x: Any
     weights: Any
     border: Any  # what padding adds to the sums, if that is not stored as 0: see `kernels.boxes`
+    # If the tiles' left halves compute the output's side input: their epilogue, and a pointer of its type.
+    gate: Any
+    gated: bool  # Triton 3.6 cannot compare a record that holds None with None
     border_pitch: int
     axes: tuple[BoxAxis, ...]  # none in a plain GEMM
     leading: int  # images in a box, or a plain GEMM's rows

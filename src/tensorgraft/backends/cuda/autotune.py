@@ -30,12 +30,10 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-SHORT_LIST = 8  # shared out among a job's sizes
-_FEWEST = 2  # for each of them
-_CONFIRMING = 3  # the short list where the shipped table has timed the same work
+SHORT_LIST = 3  # tactics, shared out among a job's sizes. Eight find kernels that are about 1% faster
 _HOPELESS = 1.5  # a fused job is not timed if it is estimated this much slower than its separate layers
-_SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for jobs that are slow to compile
-_CLOSE = 1.12  # nor is one that is estimated this much slower than another tiling of its kernel
+_SLOW_LIST, _SLOW_HOPELESS = 2, 1.15  # the same, for Gluon jobs and others that are slow to compile
+_CLOSE, _TILINGS = 1.12, 2  # of one kernel's tilings, so many are timed, if their estimates are so close
 _MOST_FAILURES = 4  # more kernels than this that fault or hang point to the GPU or its driver
 _FARTHEST = 4  # a shipped timing is used for up to this many times more or fewer images
 _LATENCY = 2.0  # microseconds that a kernel takes with next to no work
@@ -81,9 +79,6 @@ class Table:
         latency, share = min(choice.microseconds, _LATENCY), evaluate(job.images, there) / int(nearest)
         return Choice(choice.tactic, (latency + (choice.microseconds - latency) * share) * now / then)
 
-    def has(self, job: Job, at: Values) -> bool:
-        return str(evaluate(job.images, at)) in self._entries.get(job.workload(at), {})
-
     def update(self, timed: Mapping[tuple[str, int], Choice]) -> None:
         """Write these timings into the shipped file, a workload to a line. Its fastest job sets the entry."""
         for (key, images), choice in sorted(timed.items(), key=lambda item: -item[1].microseconds):
@@ -119,10 +114,14 @@ def candidates(
     for position, jobs in enumerate(starts):
         for job in (job for job in jobs if job.timed):
             plain = [offered[0] for offered in starts[position : position + len(job.layers)]]
-            limit = _SLOW_HOPELESS if job.slow_to_compile else _HOPELESS
+            limit = _SLOW_HOPELESS if job.slow_to_compile or job.optional else _HOPELESS
             promising = (n for n in points if time(job, n) <= limit * sum(time(p, n) for p in plain))
             tilings = [x for x in jobs if x.optional and (x.kernel, x.layers) == (job.kernel, job.layers)]
-            yield job, [n for n in promising if all(time(job, n) <= _CLOSE * time(x, n) for x in tilings)]
+            yield job, [n for n in promising if _is_among_best(time(job, n), [time(x, n) for x in tilings])]
+
+
+def _is_among_best(time: float, times: Sequence[float]) -> bool:
+    return sum(other < time for other in times) < _TILINGS and all(time <= _CLOSE * other for other in times)
 
 
 @dataclass
@@ -178,10 +177,9 @@ def _time_short_lists(
     sizes = Counter(job for job, _ in trials.values())
     listed: dict[Job, dict[Tactic, str]] = {}
     for job, at in trials.values():
-        length = max(-(-SHORT_LIST // sizes[job]), _FEWEST)
-        length = min(length, _CONFIRMING) if table.has(job, at) else length
+        length = -(-SHORT_LIST // sizes[job])
         choices = _varied(ranked(job, at, target, table.lookup(job, at)))
-        for choice in choices[: _SLOW_LIST if job.slow_to_compile else length]:
+        for choice in choices[: min(length, _SLOW_LIST) if job.slow_to_compile else length]:
             listed.setdefault(job, {})[choice.tactic] = job.description(choice.tactic)
 
     def trial(job: Job, at: Values) -> Values:

@@ -116,11 +116,18 @@ class _Rewriter:
         )
         if large == self._tensors[copy.output].shape:
             first = replace(copy, input=up.input, epilogue=RESULT)
+            name, (*outer, last) = (
+                self._add(first, Tensor(small, FLOAT32, None)),
+                (up.axes[x] for x in copy.order),
+            )
+            if last and any(outer):  # the last axis needs gathers, so it goes while the others are short
+                widened = replace(up, input=name, axes=(*[None] * len(outer), last))
+                name, last = self._add(widened, Tensor((*small[:-1], large[-1]), FLOAT32, None)), None
             self._writer[copy.output] = replace(
                 standing_for(up, copy),
-                input=self._add(first, Tensor(small, FLOAT32, None)),
+                input=name,
                 output=copy.output,
-                axes=tuple(up.axes[axis] for axis in copy.order),
+                axes=(*outer, last),
                 epilogue=copy.epilogue,
             )
 

@@ -66,6 +66,7 @@ _FUSIONS = (
     normalisation.embedded,
     normalisation.gathered,
     prologues.prologues,
+    tma_gemm.gated_unit,
 )
 _MOST_FUSED = 4
 _OPAQUE = {

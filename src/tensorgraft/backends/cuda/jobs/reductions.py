@@ -13,6 +13,7 @@ from tensorgraft.ir.layer import Layer, Pool, Reduce
 from tensorgraft.shapes.dim import Dim, evaluate, fixed, is_free, per_sample, product, shape_at
 
 _WARP_TILE = 2048  # elements of whole rows. One warp loads them at once, and needs no barrier to add them
+_LONG_ROW = 4096  # elements. Such rows are often few, so each gets a block, and many loads in flight
 _SHORTEST_ASSUMED = 128  # a kernel for a free length has one tactic, and an example is often short
 
 
@@ -60,6 +61,8 @@ def reduce(storage: Storage, layer: Reduce) -> MemoryBound:
         tactic = Tactic(
             min(max(_WARP_TILE // depth, 1), 32), tactic.columns, depth, warps=-(-depth // _WARP_TILE)
         )
+    elif _assumed(length) >= _LONG_ROW:
+        tactic = Tactic(1, tactic.columns, _LONG_ROW, warps=8)
     reduction = Reduction(operand, storage.size(length), 1, 1)
     return _job(storage, layer, "across_channels", reduction, kind, result, tactic, length)
 

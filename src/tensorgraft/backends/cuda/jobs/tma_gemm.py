@@ -1,12 +1,14 @@
 """The job of the persistent TMA GEMM, for Hopper (sm_90). It takes convolutions too, as implicit GEMMs."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar, NamedTuple
 
-from tensorgraft.backends.aliases import ALIGNMENT
+import numpy as np
+
+from tensorgraft.backends.aliases import ALIGNMENT, round_up
 from tensorgraft.backends.cuda.arguments import (
     GemmOperands,
     Image,
@@ -20,6 +22,7 @@ from tensorgraft.backends.cuda.arguments import (
 from tensorgraft.backends.cuda.jobs import cost
 from tensorgraft.backends.cuda.jobs.boxes import Boxes, boxes, corrections
 from tensorgraft.backends.cuda.jobs.convolutions import Convolution
+from tensorgraft.backends.cuda.jobs.fusibility import private, sets_flags
 from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Conv
@@ -83,6 +86,35 @@ def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
                 yield job
 
 
+def gated_unit(jobs: Sequence[Job], target: Target) -> Iterator[PersistentGemm]:
+    """One GEMM for both products of a GEGLU or SwiGLU, so that the gate stays in registers."""
+    match jobs:
+        case [Convolution(is_gemm=True) as gate, Convolution(is_gemm=True) as value, *_]:
+            (x, first, gating, _), (same, second, out, _) = gate.arguments, value.arguments
+        case _:
+            return
+    gates = out.side and out.side.pointer == gating.pointer and not gating.side and private(gate, value)
+    if target.name != "sm_90" or x != same or not gates or not _suits_tma(value) or gating.tf32:
+        return
+    (rows, columns), width = _TILES[0], value.width
+    halves = np.zeros((2, round_up(width, columns // 2), first.pitch), first.pointer.array.dtype)
+    halves[:, : len(first.pointer.array)] = first.pointer.array, second.pointer.array
+    interleaved = halves.reshape(2, -1, columns // 2, first.pitch).swapaxes(0, 1).reshape(-1, first.pitch)
+    both = replace(
+        value,
+        layers=gate.layers + value.layers,
+        arguments=value.arguments._replace(
+            weights=second._replace(pointer=Packed(interleaved)), out=out._replace(side=None)
+        ),
+        workload=lambda at: f"gated {value.workload(at)}",
+    )
+    gating = gating._replace(pointer=Packed(np.zeros(ALIGNMENT, gating.pointer.dtype)))
+    tile, cut = Tactic(rows, columns, _STEP_BYTES // value.itemsize), Boxes(rows, value.rows, rows)
+    for row_tiles in _SCHEDULES:
+        if not sets_flags(both) and (job := _tiled(both, cut, None, tile, row_tiles, target, gating)):
+            yield job
+
+
 def _suits_tma(plain: Convolution) -> bool:
     storage, (x, weights, out, _), conv = plain.storage, plain.arguments, plain.layers[0]
     assert isinstance(conv, Conv)
@@ -107,7 +139,13 @@ def _suits_tma(plain: Convolution) -> bool:
 
 
 def _tiled(
-    plain: Convolution, cut: Boxes, border: Packed | None, tile: Tactic, row_tiles: int, target: Target
+    plain: Convolution,
+    cut: Boxes,
+    border: Packed | None,
+    tile: Tactic,
+    row_tiles: int,
+    target: Target,
+    gate: Output | None = None,
 ) -> PersistentGemm | None:
     x, weights, out, _ = plain.arguments
     (rows, columns, depth, *_), span = tile, plain.tap_span
@@ -118,7 +156,8 @@ def _tiled(
     # With few K steps the side input would arrive late, so it is loaded one tile ahead.
     sides = 0 if not out.side else 2 if steps <= _SHALLOW and result_bytes == 1 else 1
     fixed_bytes = 2 * rows * (sides * columns or columns // 2) * result_bytes
-    fixed_bytes += (4 * len(out.epilogue.vectors) + 1) * (columns // 2) * 4 + 512  # and the barriers
+    vectors = len(out.epilogue.vectors) + len((gate or out).epilogue.vectors)
+    fixed_bytes += (2 * vectors + 1) * (columns // 2) * 4 + 512  # and the barriers
     stage_bytes = (rows * row_tiles + columns) * step_bytes
     stages = min((target.shared_bytes - fixed_bytes) // stage_bytes, _MOST_STAGES * _STEP_BYTES // step_bytes)
     if stages < _FEWEST_STAGES:
@@ -129,11 +168,13 @@ def _tiled(
         x=cut.of_input(x, depth),
         weights=TmaTensor(weights.pointer, shape, (weights.pitch,), (columns, depth)),
         border=border,
+        gate=gate,
+        gated=gate is not None,
         border_pitch=border.array.shape[1] if border else 0,
         axes=cut.axes,
         leading=cut.leading,
         pixels=math.prod(cut.shape),
-        across=-(-out.width // columns),
+        across=-(-out.width // (columns // 2 if gate else columns)),
         phases=plain.phases,
         channels=weights.groups * weights.channels,
         group_width=weights.channels if weights.groups > 1 else 0,

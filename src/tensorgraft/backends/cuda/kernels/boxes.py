@@ -46,7 +46,7 @@ def locate(operands: GemmOperands, box: gl.tensor, column: gl.tensor, tactic: Ta
     weights = phase * operands.channels + channel
     first = channel * 0 if operands.group_width == 0 else channel // operands.group_width * operands.span
     source = (first,)  # type: gl.tuple
-    target = (channel,)  # type: gl.tuple
+    target = (channel // 2 if operands.gated else channel,)  # type: gl.tuple
     for index in gl.static_range(len(operands.axes) - 1, -1, -1):
         read, written, box, phase = start_along(operands.axes[index], box, phase)
         source, target = (read,) + source, (written,) + target

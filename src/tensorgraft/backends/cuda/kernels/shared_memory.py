@@ -9,6 +9,11 @@ from tensorgraft.backends.cuda.arguments import Tactic
 
 @gluon.jit
 def barriers(count: gl.constexpr, arrivals: gl.constexpr = 1) -> gl.shared_memory_descriptor:
+    """Allocate only mbarriers that a partition uses.
+
+    Triton gives an unused one's memory to a later buffer. The SM still holds its state, and writes that over
+    the buffer when the kernel is preempted, as it is whenever processes share the GPU.
+    """
     made = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(count):
         mbarrier.init(made.index(index), count=arrivals)

@@ -56,15 +56,17 @@ def shifted(place: gl.tuple, channels: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def stage(out: Output, count: gl.constexpr) -> gl.tuple:
-    """Allocate `count` staging buffers. With no side input, each of the two warpgroups gets half a tile."""
-    results = buffers(out.pointer, 2 * count if count > 0 else 2)
+def stage(operands: GemmOperands, out: Output) -> gl.tuple:
+    """Allocate the staging buffers. With no side input, each of the two warpgroups gets half a tile."""
+    results = buffers(out.pointer, 4 * operands.sides if operands.sides > 0 else 2)
     sides = results
     if out.side is not None and out.side.pointer.dtype != out.pointer.dtype:
-        sides = buffers(out.side.pointer, 2 * count)
-    shape: gl.constexpr = 4 * len(out.epilogue.vectors) + 1, half_width(out.pointer.block_shape)
+        sides = buffers(out.side.pointer, 4 * operands.sides)
+    count: gl.constexpr = len(out.epilogue.vectors)
+    left: gl.constexpr = len(operands.gate.epilogue.vectors) if operands.gated else count
+    shape: gl.constexpr = 2 * (left + count) + 1, half_width(out.pointer.block_shape)
     vectors = gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return barriers(4), sides, results, vectors
+    return 0 if out.side is None else barriers(4), sides, results, vectors
 
 
 @gluon.jit
@@ -89,49 +91,87 @@ def load_side_async(
 
 
 @gluon.jit
-def load_vectors(out: Output, channel: gl.tensor) -> gl.tuple:
-    """Both halves of each vector, one value to a thread."""
-    width: gl.constexpr = half_width(out.pointer.block_shape)
+def load_half(out: Output, channel: gl.tensor, width: gl.constexpr) -> gl.tuple:
     lane = channel + gl.arange(0, width, gl.BlockedLayout([1], [32], [4], [0]))
     loaded = ()  # type: tuple[gl.tensor, ...]
-    for index in gl.static_range(2 * len(out.epilogue.vectors)):
-        loaded += (load_vector(out, out.epilogue.vectors[index // 2], lane + index % 2 * width),)
+    for index in gl.static_range(len(out.epilogue.vectors)):
+        loaded += (load_vector(out, out.epilogue.vectors[index], lane),)
     return loaded
+
+
+@gluon.jit
+def load_vectors(operands: GemmOperands, out: Output, channel: gl.tensor) -> gl.tuple:
+    """The vectors of a tile's left half and then of its right, one value to a thread."""
+    width: gl.constexpr = half_width(out.pointer.block_shape)
+    if not operands.gated:
+        loaded = load_half(out, channel, width) + load_half(out, channel + width, width)
+    else:
+        loaded = load_half(operands.gate, channel, width) + load_half(out, channel, width)
+    return loaded
+
+
+@gluon.jit
+def keep_vectors(group: gl.constexpr, staged: gl.tuple, loaded: gl.tuple) -> None:
+    for index in gl.static_range(len(loaded)):
+        staged[3].index(group * len(loaded) + index).store(loaded[index].to(gl.float32))
+
+
+@gluon.jit
+def finish_half(
+    out: Output, staged: gl.tuple, first_vector: gl.tensor, result: gl.tensor, side: gl.tensor,
+    where: gl.tuple, tactic: Tactic,
+) -> gl.tensor:  # fmt: skip
+    """Apply the epilogue to half a tile. `where` is its rows, whether they exist, and its first channel."""
+    row, exists, first = where
+    across: gl.constexpr = gl.SliceLayout(0, result.type.layout)
+    channel = first + gl.arange(0, result.shape[1], across)[None, :]
+    vectors = ()  # type: tuple[gl.tensor, ...]
+    for index in gl.static_range(len(out.epilogue.vectors)):
+        vectors += (staged[3].index(first_vector + index).load(across)[None, :],)
+    return finish(out, result.to(gl.float32), side, vectors, row, channel, exists, tactic)
+
+
+@gluon.jit
+def store_half(out: Output, staged: gl.tuple, slot: gl.tensor, value: gl.tensor, start: gl.tuple) -> None:
+    stored = narrow_pairs(value, out.pointer.dtype)
+    if out.side is None:
+        await_tma_stores()
+    as_matrix(staged[2], slot).store(stored)
+    hopper.fence_async_shared()
+    tma_store(out.pointer, start, staged[2].index(slot))
 
 
 @gluon.jit
 def write_tile(
     group: gl.constexpr, operands: GemmOperands, out: Output, staged: gl.tuple, buffer: gl.tensor,
-    phase: gl.tensor, total: gl.tensor, loaded: gl.tuple, place: gl.tuple, rows: gl.tensor, tactic: Tactic,
+    phase: gl.tensor, total: gl.tensor, place: gl.tuple, rows: gl.tensor, tactic: Tactic,
 ) -> None:  # fmt: skip
     """Apply the epilogue to an accumulator, and store it by TMA from its staging buffer."""
-    arrivals, sides, results, kept = staged
+    arrivals, sides, _, kept = staged
     width: gl.constexpr = half_width(out.pointer.block_shape)
-    count: gl.constexpr = len(out.epilogue.vectors)
+    vectors: gl.constexpr = kept.shape[0] // 2  # of one warpgroup
     layout: gl.constexpr = accumulator_layout(width, 256 // total.type.layout.instr_shape[2])
     if out.side is not None:
         mbarrier.wait(arrivals.index(buffer), phase)
-    for index in gl.static_range(2 * count):
-        kept.index(group * 2 * count + index).store(loaded[index].to(gl.float32))
     left, right = gl.split(total.reshape((tactic.rows, 2, width)).permute((0, 2, 1)))
-    result = gl.convert_layout(left, layout, assert_trivial=True)
+    result, right = (
+        gl.convert_layout(left, layout, assert_trivial=True),
+        gl.convert_layout(right, layout, assert_trivial=True),
+    )
     row, exists = output_rows(
         operands, place, gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None], rows
     )
-    for half in range(2):  # unrolled, the two warpgroups' code would outgrow the instruction cache
-        start = shifted(place, half * width)
-        channel = start[len(start) - 1] + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]
-        vectors = ()  # type: tuple[gl.tensor, ...]
-        for index in gl.static_range(count):
-            vector = kept.index((group * count + index) * 2 + half)
-            vectors += (vector.load(gl.SliceLayout(0, layout))[None, :],)
-        slot = group if out.side is None else 2 * buffer + half
-        side = 0.0 if out.side is None else widen_pairs(as_matrix(sides, slot).load(layout))
-        value = finish(out, result.to(gl.float32), side, vectors, row, channel, exists, tactic)
-        stored = narrow_pairs(value, out.pointer.dtype)
-        if out.side is None:
-            await_tma_stores()
-        as_matrix(results, slot).store(stored)
-        hopper.fence_async_shared()
-        tma_store(out.pointer, start, results.index(slot))
-        result = gl.convert_layout(right, layout, assert_trivial=True)
+    if not operands.gated:
+        for half in range(2):  # unrolled, the two warpgroups' code would outgrow the instruction cache
+            start = shifted(place, half * width)
+            slot = group if out.side is None else 2 * buffer + half
+            side = 0.0 if out.side is None else widen_pairs(as_matrix(sides, slot).load(layout))
+            first, where = group * vectors + half * (vectors // 2), (row, exists, start[len(start) - 1])
+            store_half(out, staged, slot, finish_half(out, staged, first, result, side, where, tactic), start)
+            result = right
+    else:
+        where = row, exists, place[len(place) - 1]
+        gate = finish_half(operands.gate, staged, group * vectors, result, 0.0, where, tactic)
+        gate = widen_pairs(narrow_pairs(gate, operands.gate.pointer.dtype.element_ty)).to(gl.float32)
+        first = (group + 1) * vectors - len(out.epilogue.vectors)
+        store_half(out, staged, group, finish_half(out, staged, first, right, gate, where, tactic), place)

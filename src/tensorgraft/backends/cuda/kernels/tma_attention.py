@@ -186,19 +186,19 @@ def by_row(values: gl.tensor, layout: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def channels_of(x: Heads, head: gl.tensor, tactic: Tactic) -> gl.tensor:
+    layout: gl.constexpr = accumulator_layout(tactic.columns, 16)
+    return head * x.value_depth + gl.arange(0, tactic.columns, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
 def store_tile(
-    x: Heads, out: Output, result: gl.tensor, sequence: gl.tensor, head: gl.tensor, first_query: gl.tensor,
-    tactic: Tactic,
+    x: Heads, out: Output, result: gl.tensor, vectors: gl.tuple, sequence: gl.tensor, head: gl.tensor,
+    first_query: gl.tensor, tactic: Tactic,
 ) -> None:  # fmt: skip
     """Apply the epilogue in the accumulator's layout, and store rows of 16 bytes to a thread."""
     query = first_query + gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))[:, None]
-    channel = (
-        head * x.value_depth + gl.arange(0, tactic.columns, gl.SliceLayout(0, result.type.layout))[None, :]
-    )
-    row, exists = sequence * x.queries + query, query < x.queries
-    vectors = ()  # type: tuple[gl.tensor, ...]
-    for index in gl.static_range(len(out.epilogue.vectors)):
-        vectors += (load_vector(out, out.epilogue.vectors[index], channel),)
+    row, exists, channel = sequence * x.queries + query, query < x.queries, channels_of(x, head, tactic)
     value = finish(
         out, result, load_side(out, row, channel, exists, True), vectors, row, channel, exists, tactic
     )
@@ -264,9 +264,14 @@ def attend(
     release(query_ring, group)
     weights = as_operand(words, dtype, narrow)
     adding = start_values(weights, total, values, step, tactic)
+    vectors = ()  # type: tuple[gl.tensor, ...]
+    for index in gl.static_range(len(out.epilogue.vectors)):
+        vectors += (load_vector(out, out.epilogue.vectors[index], channels_of(x, head, tactic)),)
     total, weights = hopper.warpgroup_mma_wait(0, deps=(adding, weights))
     release(values, step % tactic.stages)
-    store_tile(x, out, averaged(scores, total, by_row(weight, narrow)), sequence, head, first_query, tactic)
+    store_tile(
+        x, out, averaged(scores, total, by_row(weight, narrow)), vectors, sequence, head, first_query, tactic
+    )
     return step + 1
 
 

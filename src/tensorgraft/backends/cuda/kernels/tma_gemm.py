@@ -4,6 +4,8 @@ A producer warp loads operands with TMA into a ring buffer of shared memory, gua
 mbarriers. In the ping-pong schedule two consumer warpgroups take alternate tiles, so one runs its epilogue
 while the other issues wgmma. In the cooperative one they take adjacent row tiles together and share the
 weights, which saves L2 bandwidth. Weights stay in the ring between tiles where they fit.
+
+For a gated linear unit, the left half of each tile computes the gate of the right half.
 """
 
 import triton.experimental.gluon.language as gl
@@ -22,6 +24,7 @@ from tensorgraft.backends.cuda.kernels.shared_memory import (
 )
 from tensorgraft.backends.cuda.kernels.staging import (
     accumulator_layout,
+    keep_vectors,
     load_side_async,
     load_vectors,
     stage,
@@ -94,32 +97,37 @@ def produce(operands: GemmOperands, ring: gl.tuple, tiles: gl.tuple, tactic: Tac
 
 
 @gluon.jit
-def previous_stage(slot: gl.tensor, tactic: Tactic) -> gl.tensor:
-    return gl.where(slot == 0, tactic.stages, slot) - 1
+def issue(
+    group: gl.constexpr, operands: GemmOperands, ring: gl.tuple, state: gl.tuple, total: gl.tensor,
+    adds: gl.constexpr,
+) -> hopper.warpgroup_mma_accumulator:  # fmt: skip
+    """Issue one K step's wgmma, once its stage is full."""
+    left, right, full, _ = ring
+    slot, phase = state
+    mbarrier.wait(full.index(slot), phase)
+    x = as_matrix(left, operands.row_tiles * slot + group % operands.row_tiles)
+    return hopper.warpgroup_mma(x, right.index(slot).permute((1, 0)), total, use_acc=adds, is_async=True)
 
 
 @gluon.jit
 def multiply(
     group: gl.constexpr, operands: GemmOperands, ring: gl.tuple, start: gl.tensor, first_step: gl.tensor,
-    next_turn: gl.shared_memory_descriptor, tactic: Tactic,
+    turns: gl.shared_memory_descriptor, tactic: Tactic,
 ) -> gl.tensor:  # fmt: skip
     """One tile's main loop. In ping-pong, the other warpgroup has its turn once the last wgmma is issued."""
-    left, right, full, empty = ring
-    total = hopper.warpgroup_mma_init(start)
+    empty = ring[3]
     slot, phase = first_step % tactic.stages, first_step // tactic.stages & 1
-    for step in range(operands.steps):
-        mbarrier.wait(full.index(slot), phase)
-        x = as_matrix(left, operands.row_tiles * slot + group % operands.row_tiles)
-        weights = right.index(slot).permute((1, 0))
-        adds = step > 0 if operands.border is None else True
-        total = hopper.warpgroup_mma(x, weights, total, use_acc=adds, is_async=True)
-        if operands.row_tiles == 1:
-            mbarrier.arrive(next_turn, pred=step == operands.steps - 1)
-        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
-        mbarrier.arrive(empty.index(previous_stage(slot, tactic)), pred=step > 0)
+    total = issue(group, operands, ring, (slot, phase), start, operands.border is not None)
+    for _ in range(operands.steps - 1):
+        previous = slot
         slot, phase = next_stage(slot, phase, tactic)
+        total = issue(group, operands, ring, (slot, phase), total, True)
+        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
+        mbarrier.arrive(empty.index(previous))
+    if operands.row_tiles == 1:
+        mbarrier.arrive(turns.index(1 - group))
     result = hopper.warpgroup_mma_wait(0, deps=(total,))
-    mbarrier.arrive(empty.index(previous_stage(slot, tactic)))
+    mbarrier.arrive(empty.index(slot))
     return result
 
 
@@ -137,6 +145,7 @@ def consume(
     if operands.sides == 2:
         upcoming = corner(operands, tiles, first, group, tactic)[1]
         load_side_async(operands, out, staged, 2 * group, upcoming, first < count)
+    held = -1  # the channel whose vectors are in shared memory
     for turn in range((count - first + stride - 1) // stride):
         number = stride * turn + first
         source, place, weights = corner(operands, tiles, number, group, tactic)
@@ -145,19 +154,21 @@ def consume(
         else:
             start = padding_sums(operands, source, weights, layout, tactic)
         buffer = 2 * group + turn % 2 if operands.sides == 2 else group
-        vectors = load_vectors(out, place[len(place) - 1])
+        channel = place[len(place) - 1]
+        vectors = load_vectors(operands, out, channel)
         if operands.sides == 1:
             load_side_async(operands, out, staged, buffer, place, True)
         if operands.row_tiles == 1:
             mbarrier.wait(turns.index(group), (turn & 1) ^ (1 - group))
-        total = multiply(
-            group, operands, ring, start, number * operands.steps, turns.index(1 - group), tactic
-        )
+        total = multiply(group, operands, ring, start, number * operands.steps, turns, tactic)
         if operands.sides == 2:
             upcoming = corner(operands, tiles, number + stride, group, tactic)[1]
             load_side_async(operands, out, staged, buffer ^ 1, upcoming, number + stride < count)
         phase = (turn // 2 if operands.sides == 2 else turn) & 1
-        write_tile(group, operands, out, staged, buffer, phase, total, vectors, place, rows, tactic)
+        if channel != held:
+            keep_vectors(group, staged, vectors)
+        held = channel
+        write_tile(group, operands, out, staged, buffer, phase, total, place, rows, tactic)
     await_tma_stores()
 
 
@@ -169,7 +180,7 @@ def tma_gemm(operands: GemmOperands, out: Output, rows: gl.tensor, tactic: Tacti
     stages: gl.constexpr = tactic.stages
     left, right = buffers(operands.x, operands.row_tiles * stages), buffers(operands.weights, stages)
     ring = left, right, barriers(stages), barriers(stages, operands.row_tiles)
-    turns, staged = barriers(2), stage(out, 2 * operands.sides)
+    turns, staged = barriers(2) if operands.row_tiles == 1 else 0, stage(operands, out)
     hopper.fence_async_shared()
     rows = await_rows(out, rows, run)
     if out.packing is not None:

@@ -235,7 +235,7 @@ def warp_specialised_conv(
         pairs = gl.allocate_shared_memory(
             gl.int8, [groups * BUFFERS, 64, 128], gl.NVMMASharedLayout(128, 8, 2)
         )
-        staging = Staging(pairs, barriers(groups * BUFFERS))
+        staging = Staging(pairs, barriers(groups * BUFFERS) if links.fetches else 0)
     hopper.fence_async_shared()
     registers: gl.constexpr = REGISTERS.value[groups - 1]
     gl.warp_specialize(
