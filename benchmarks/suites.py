@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from results import Case
 from subjects import usual_size
-from workload_subjects import DEPLOYED
+from workload_subjects import DEPLOYED, HELD_OUT
 
 Entry = tuple[tuple[Case, str], ...]  # for one process, whose engines share its imports and its kernels
 
@@ -63,4 +63,10 @@ def deployed() -> Iterator[Entry]:
     yield from (((case, engine),) for engine in (_COMPILE, _INT8) for case in cases)
 
 
-SUITES = {"table": table, "wide": wide, "deployed": deployed}
+def held_out() -> Iterator[Entry]:
+    """Five further large models, at sizes that are not powers of two."""
+    cases = [Case(model, *sizes) for model, sizes in HELD_OUT.items()]
+    yield from (((case, engine),) for engine in (_INT8, _FP16, _COMPILE) for case in cases)
+
+
+SUITES = {"table": table, "wide": wide, "deployed": deployed, "held-out": held_out}

@@ -18,7 +18,12 @@ DEPLOYED = {
     "dit_b": (64, 8), "vae_decoder": (64, 1), "deeplabv3": (512, 8), "wav2vec2": (160000, 8),
     "whisper_small_encoder": (3000, 8), "bert_ragged": (256, 64), "r3d_18": (112, 8), "crnn": (320, 32),
 }  # fmt: skip
-WORKLOADS = DEPLOYED | {"bert_dense": (64, 64)}
+# No kernel or cost model has been fitted to these.
+HELD_OUT = {
+    "regnet_y_16gf": (288, 24), "convnext_base": (288, 24), "t5_encoder": (300, 24), "dinov2_base": (518, 6),
+    "vae_encoder": (384, 3),
+}  # fmt: skip
+WORKLOADS = DEPLOYED | HELD_OUT | {"bert_dense": (64, 64)}
 # Their outputs are sets along the second axis: a top-k of near ties comes out in any order.
 _UNORDERED = {"rtdetr"}
 

@@ -182,6 +182,36 @@ def qwen3_embedding(batch: int, length: int) -> Built:
     return _text(body, torch.full((batch,), length))
 
 
+def dinov2_base(batch: int, side: int) -> Built:
+    body = _transformer("Dinov2Model", "Dinov2", image_size=side, layerscale_value=0.3)
+    return Field(body, "last_hidden_state"), _images(batch, side)
+
+
+def t5_encoder(batch: int, length: int) -> Built:
+    """That of T5 v1.1 base."""
+    sizes = {"d_model": 768, "d_ff": 2048, "num_layers": 12, "num_heads": 12}
+    body = _transformer("T5EncoderModel", "T5", feed_forward_proj="gated-gelu", **sizes)
+    return _text(body, torch.full((batch,), length))
+
+
+def vae_encoder(batch: int, side: int) -> Built:
+    from diffusers.models.autoencoders.vae import Encoder
+
+    return Encoder(3, 4, ("DownEncoderBlock2D",) * 4, (128, 256, 512, 512)), _images(batch, side)
+
+
+def convnext_base(batch: int, side: int) -> Built:
+    from torchvision.models.convnext import convnext_base as network
+
+    return network(layer_scale=0.2), _images(batch, side)
+
+
+def regnet_y_16gf(batch: int, side: int) -> Built:
+    from torchvision.models.regnet import regnet_y_16gf as network
+
+    return network(), _images(batch, side)
+
+
 def fit_batch_norms(module: nn.Module, *inputs: Tensor) -> None:
     """Give batch norms the statistics of these inputs, and gains that leave no residual branch at zero."""
     norms = [each for each in module.eval().modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]

@@ -80,7 +80,9 @@ def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
         fills = (
             plain.width > columns // 2 if plain.arguments.weights.groups == 1 else not plain.width % columns
         )
-        if fills and row_tiles * rows <= _MOST_ROWS and rows in cuts:
+        # A tall tile loads more than a square one, so it only pays where that would have empty columns.
+        too_tall = rows == _MOST_ROWS and (row_tiles > 1 or -plain.width % (2 * columns) < columns)
+        if fills and not too_tall and rows in cuts:
             tile = Tactic(rows, columns, step_bytes // plain.itemsize)
             if job := _tiled(plain, cuts[rows], border, tile, row_tiles, target):
                 yield job

@@ -112,7 +112,7 @@ def warp_specialised(job: Job, target: Target) -> Iterator[WarpSpecialisedConv]:
         return
     packer = StreamPacker()
     match job:
-        case Convolution() if _fits(job) and (job.gathers or not _is_deep_gemm(job)):
+        case Convolution() if _fits(job) and (_gathers_into_int8(job) or not _is_deep_gemm(job)):
             links = ConvChain(_im2col(job), packer.add(job.arguments.out))
             stream = packer.stream(blocks(job.arguments.weights), [])
         case Chain() if _chain_fits(job):
@@ -162,6 +162,10 @@ def _chain(chain: Chain, packer: StreamPacker) -> tuple[ConvChain, WeightStream]
         length=len(chain.links),
     )
     return links, packer.stream(blocks(first.arguments.weights), later)
+
+
+def _gathers_into_int8(job: Convolution) -> bool:
+    return job.gathers and job.arguments.out.pointer.dtype == INT8
 
 
 def _is_deep_gemm(link: Convolution) -> bool:
