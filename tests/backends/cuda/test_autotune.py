@@ -42,6 +42,7 @@ def chosen(monkeypatch, tmp_path):
     """Builds one convolution, whose tactics behave as given in turn, and returns what the chosen one does."""
     monkeypatch.setenv("TENSORGRAFT_CACHE", str(tmp_path))
     monkeypatch.setattr(timing, "HUNG_SECONDS", 3)
+    monkeypatch.setattr(autotune, "SHORT_LIST", 5)
 
     def build(*behaviours):
         kinds, kernels = itertools.chain(behaviours, itertools.repeat(behaviours[-1])), {}

@@ -191,3 +191,34 @@ def test_a_table_filled_from_an_attribute_breaks_no_graph_and_needs_no_data():
     fast = compiled(model, precision="int8", calibration=x, check=False)
     assert error(fast(x), expected) < 0.05
     assert segments() == [1]
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True), nn.Linear(16, 4)
+
+    def forward(self, x):
+        return self.head(self.lstm(x.relu())[0])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_recurrent_module_is_traced_for_this_backend_alone(device):
+    model, graphs = Reader().eval().to(device), []
+    fast = compiled(model, precision="fp32", min_segment_size=1)
+    with torch.no_grad():
+        for steps in 5, 7, 3:
+            x = torch.randn(2, steps, 6, device=device)
+            assert error(fast(x), model(x)) < 2e-3
+        assert len(tg.pytorch.summaries()) == 2
+        torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert not any("lstm" in graph.code for graph in graphs)
+
+
+@torch.enable_grad()
+def test_a_recurrent_module_still_trains():
+    model, x = Reader(), torch.randn(2, 5, 6)
+    [expected] = torch.autograd.grad(model(x).sum(), model.lstm.weight_hh_l0)
+    with pytest.warns(UserWarning, match="needs gradients"):
+        [found] = torch.autograd.grad(compiled(model)(x).sum(), model.lstm.weight_hh_l0)
+    assert_close(found, expected)

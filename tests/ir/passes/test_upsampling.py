@@ -75,7 +75,7 @@ def test_levels_are_joined_before_a_product_that_hardly_narrows_them():
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_one_kernel_upsamples_all_levels_and_the_logits_are_transposed_small(precision, device):
     found = launches(head(), device, precision)
-    assert sum(text.startswith("resample") for text in found) == 2
+    assert sum(text.startswith("resample") for text in found) == 3  # the logits take one for each axis
     assert found[-1].startswith("resample")
 
 

@@ -1,6 +1,10 @@
 """Folds the constants that cleaning left for their size, so that no call computes them."""
 
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensorgraft.graph import traits
 from tensorgraft.graph.nodes import constant, reads, standard_op, written_by
@@ -21,8 +25,7 @@ def multiply_untiled(start: Rebuilder) -> None:
         left, right = node.inputs
         turn = written_by(right, "Transpose")
         order = tuple(turn.attributes.get_ints("perm", ())) if turn else (0, 1, 2)
-        tile = written_by(turn.inputs[0] if turn else right, "Tile")
-        stack = constant(tile.inputs[0]) if tile else None
+        stack = _untiled(turn.inputs[0] if turn else right)
         given, tiled, result = known_shape(left), known_shape(right), known_shape(node.outputs[0])
         if stack is None or stack.ndim != 3 or order[:1] != (0,) or not (left and given and tiled and result):
             continue
@@ -33,6 +36,16 @@ def multiply_untiled(start: Rebuilder) -> None:
                 "MatMul", builder.reshape(left, (samples, len(stack), *given[1:])), stack.copy()
             )
             builder.finish(builder.reshape(product, result))
+
+
+def _untiled(value: ir.Value | None) -> NDArray[Any] | None:
+    """The constant that a Tile repeats. An exporter may have done that already."""
+    if tile := written_by(value, "Tile"):
+        return constant(tile.inputs[0])
+    if (whole := constant(value)) is None or whole.ndim != 3:
+        return None
+    periods = (n for n in range(1, len(whole)) if len(whole) % n == 0 and np.array_equal(whole[n], whole[0]))
+    return next((whole[:n] for n in periods if np.array_equal(whole[n:], whole[:-n])), None)
 
 
 def fold_large_constants(start: Rebuilder) -> None:

@@ -60,6 +60,8 @@ dict_version = _optional("torch._C._dynamo.guards:dict_version")  # Dynamo's own
 _sources = _optional("torch._dynamo.source")
 # Without this, Dynamo breaks some graphs.
 TensorVariable = _optional("torch._dynamo.variables.tensor:TensorVariable")
+VariableBuilder = _optional("torch._dynamo.variables.builder:VariableBuilder")
+dynamo_config = _optional("torch._dynamo.config")
 
 
 def operators(*names: str) -> tuple[Any, ...]:
@@ -70,6 +72,14 @@ def operators(*names: str) -> tuple[Any, ...]:
 def dynamo_sources(*names: str) -> tuple[type, ...]:
     """Those of these classes of `torch._dynamo.source` that exist."""
     return tuple(getattr(_sources, name) for name in names if hasattr(_sources, name))
+
+
+def backend_of(builder: Any) -> object:
+    """The function that a `VariableBuilder`'s graph will be given to, inside Dynamo's wrappers."""
+    backend = builder.tx.output.compiler_fn
+    while inner := getattr(backend, "_torchdynamo_orig_backend", getattr(backend, "compiler_fn", None)):
+        backend = inner
+    return backend
 
 
 def graph_argument(placeholder: fx.Node) -> Any:

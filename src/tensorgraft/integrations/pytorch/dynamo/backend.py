@@ -19,7 +19,7 @@ from tensorgraft.compiler.build import Placement
 from tensorgraft.compiler.hosted import failed_region
 from tensorgraft.compiler.request import Request
 from tensorgraft.errors import CalibrationError, FileError, InputError, TensorgraftError
-from tensorgraft.integrations.pytorch.dynamo.breaks import trace_tensor_fill_values
+from tensorgraft.integrations.pytorch.dynamo.breaks import trace_recurrent_modules, trace_tensor_fill_values
 from tensorgraft.integrations.pytorch.dynamo.graph import NEEDS_GRADIENTS, DynamoGraph
 from tensorgraft.integrations.pytorch.exporting.regions import PartitionedTrace
 from tensorgraft.integrations.pytorch.graft import GraftedTrace
@@ -39,8 +39,6 @@ _USERS_ERRORS = (CalibrationError, FileError, InputError)  # in the options or t
 _PLAIN = (type(None), bool, str, os.PathLike)
 _REMAINDERS: Mapping[str, Compiler] = {"inductor": inductor, "eager": eager}
 _programs: weakref.WeakValueDictionary[int, GraftedTrace] = weakref.WeakValueDictionary()
-
-trace_tensor_fill_values()  # `torch.compile` imports this module before it traces
 
 
 def backend(
@@ -62,6 +60,11 @@ def backend(
     if capture.is_fragment and capture.operations < settings.request.min_segment_size:
         return settings.remainder(graph)
     return _Compiled(capture, settings).answer
+
+
+# `torch.compile` imports this module before it traces.
+trace_tensor_fill_values()
+trace_recurrent_modules(backend)
 
 
 def summaries() -> list[Summary]:

@@ -4,7 +4,10 @@ A break inside a loop over a model's layers makes each layer a graph of its own,
 """
 
 import functools
+from contextlib import nullcontext
 from typing import Any
+
+import torch
 
 from tensorgraft.integrations.pytorch import internals
 
@@ -27,3 +30,21 @@ def trace_tensor_fill_values() -> None:
         return original(self, tx, name, args, kwargs)
 
     variable.call_method = call_method
+
+
+def trace_recurrent_modules(backend: object) -> None:
+    """Have Dynamo trace `nn.LSTM`, `nn.GRU` and `nn.RNN` for this backend alone.
+
+    It would leave to PyTorch the whole function that calls one.
+    """
+    if not hasattr(builder := internals.VariableBuilder, "wrap_module"):
+        return
+    original = builder.wrap_module
+
+    @functools.wraps(original)
+    def wrap_module(self: Any, value: Any) -> Any:
+        ours = isinstance(value, torch.nn.RNNBase) and internals.backend_of(self) is backend
+        with internals.dynamo_config.patch(allow_rnn=True) if ours else nullcontext():
+            return original(self, value)
+
+    builder.wrap_module = wrap_module
