@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tensorgraft.ir.layer import Pointwise
+from tensorgraft.ir.layer import Conv, Pointwise
 from tensorgraft.quantize.scheme import CPU, GPU
 from tests import models
 from tests.quantize.programs import quantize
@@ -93,4 +93,14 @@ def test_a_channels_last_model_is_int8_throughout():
         x = b.op("Tanh", b.op("Transpose", x, perm=[0, 2, 3, 1]))
     quantized = quantize(b.model(b.op("MatMul", x, b.weight(4, 6))))
     assert quantized.weight_types() == ["int8"] * 3
+    assert quantized.error() < 0.03
+
+
+def test_tokens_that_become_an_image_are_written_in_int8():
+    b = models.Builder()
+    tokens = b.op("MatMul", b.input("x", ("batch", 16, 8)), b.weight(8, 12, scale=0.3))
+    image = b.op("Reshape", b.op("Transpose", tokens, perm=[0, 2, 1]), [0, 12, 4, 4])
+    quantized = quantize(b.model(b.conv(image, 12, 4)))
+    product = next(layer for layer in quantized.program.layers if isinstance(layer, Conv))
+    assert quantized.program.tensors[product.output].dtype == np.int8
     assert quantized.error() < 0.03

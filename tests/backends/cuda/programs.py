@@ -311,9 +311,11 @@ def reductions(b):
 
 def first_of_equal_extremes(b):
     steps, shape = apply("Floor", Load(b.port(40, 300))), {"shape": (1, 40, 300)}
+    long = apply("Floor", Load(b.port(2, 9000)))
     return [
         b.add(Reduce, (1, 40, 1), FLOAT32, operand=steps, axes=range(2, 3), kind="argmax", **shape),
         b.add(Reduce, (1, 1, 300), FLOAT32, operand=steps, axes=range(1, 2), kind="argmin", **shape),
+        b.add(Reduce, (1, 2, 1), FLOAT32, operand=long, axes=range(2, 3), kind="argmax", shape=(1, 2, 9000)),
     ]
 
 
