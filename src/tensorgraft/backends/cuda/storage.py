@@ -45,9 +45,9 @@ class SpaceToDepth:
     channels: int
 
 
-def padded_units(layer: Recurrent) -> int:
+def padded_units(units: int) -> int:
     """Whole tiles of hidden units, so that no load of their weights needs a mask."""
-    return max(1 << (int(layer.weight.shape[-1]) - 1).bit_length(), 16)
+    return max(1 << (units - 1).bit_length(), 16)
 
 
 def _with_exchanges(program: Program, exchanges: Mapping[str, str]) -> Program:
@@ -55,7 +55,10 @@ def _with_exchanges(program: Program, exchanges: Mapping[str, str]) -> Program:
     tensors, layers = dict(program.tensors), list[Layer]()
     for layer in program.layers:
         if isinstance(layer, Recurrent):
-            shape = tensors[layer.output].shape[0], len(layer.reverse) * 2 * padded_units(layer)
+            shape = (
+                tensors[layer.output].shape[0],
+                len(layer.reverse) * 2 * padded_units(layer.weight.shape[-1]),
+            )
             word = np.dtype(f"i{2 * tensors[layer.input].dtype.itemsize}")
             tensors[exchanges[layer.output]] = Tensor(shape, word, None)
             layers.append(Pointwise(nodes=(), output=exchanges[layer.output], epilogue=constant(0)))

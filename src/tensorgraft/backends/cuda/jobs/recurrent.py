@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgraft.backends.cuda.arguments import Packed, Recurrence, Tactic, value_of
-from tensorgraft.backends.cuda.jobs.job import Grid, Job, next_power_of_2
+from tensorgraft.backends.cuda.jobs.job import Grid, Job
 from tensorgraft.backends.cuda.storage import Storage, padded_units
 from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Recurrent
@@ -35,7 +35,7 @@ class Steps(Job):
         x, whole = self.arguments.x, self.arguments.x.padded
         if target.name == INTERPRETER:  # it runs blocks one after another, so they cannot wait
             return [Tactic(_SEQUENCES, whole, min(whole, _WIDEST), preload=whole <= _WIDEST)]
-        least = _tile(-(-x.units // min(_MOST_PARTS, target.sm_count)))
+        least = padded_units(-(-x.units // min(_MOST_PARTS, target.sm_count)))
         found = []
         for columns in sorted({least, min(2 * least, whole), min(4 * least, whole), whole}):
             warps = min(max(columns // _MMA_COLUMNS, 4), 8)
@@ -44,7 +44,7 @@ class Steps(Job):
                 found.append(Tactic(_SEQUENCES, columns, whole, warps, preload=True))
             elif columns <= max(least, _WIDEST // 2):
                 fitting = _STEP_BYTES // (x.gates * columns * x.weights.array.itemsize)
-                depth = min(whole, _WIDEST, _tile(fitting + 1) // 2 if fitting >= 16 else 16)
+                depth = min(whole, _WIDEST, padded_units(fitting + 1) // 2 if fitting >= 16 else 16)
                 depth = (
                     min(depth, 32) if x.weights.array.itemsize == 4 else depth
                 )  # FMAs hold it in registers
@@ -66,14 +66,10 @@ class Steps(Job):
         return evaluate(value_of(x.steps), at) * step * -(-self.blocks(tactic, at) // target.sm_count)
 
 
-def _tile(size: int) -> int:
-    return max(next_power_of_2(size), 16)
-
-
 def recurrence(storage: Storage, layer: Recurrent) -> Steps:
     source, (directions, gates, units, _) = storage.program.tensors[layer.input], layer.weight.shape
     sequences, steps, _ = source.shape
-    spare = (0, padded_units(layer) - units)
+    spare = (0, padded_units(units) - units)
     weights = np.pad(layer.weight.astype(source.dtype), [(0, 0), (0, 0), spare, spare])
     vectors = layer.peepholes if layer.reset_bias is None else layer.reset_bias[:, None]
     if vectors is not None:
