@@ -137,6 +137,7 @@ class Launch:
     persistent: bool = False  # whether each block loops over the tiles, and there is at most one for each SM
     work: Work = Work()
     grid: Grid | None = None  # on the CPU
+    after: tuple[int, ...] | None = None  # on a GPU, the launches that it waits for; None is the one before
 
     def blocks(self, sizes: Sizes, sm_count: int) -> int:
         tiles = resolve(self.tiles, sizes)
@@ -166,6 +167,17 @@ class Schedule:
     work: int  # `Plan.work` at that point
     launches: tuple[Launch, ...]
     arena_bytes: int
+
+    def __post_init__(self) -> None:
+        if any(not 0 <= earlier < step for step, each in enumerate(self.dependencies) for earlier in each):
+            raise ValueError("a launch waits for one that does not come before it")
+
+    @property
+    def dependencies(self) -> list[tuple[int, ...]]:
+        return [
+            (step - 1,) * (step > 0) if launch.after is None else launch.after
+            for step, launch in enumerate(self.launches)
+        ]
 
 
 @dataclass(frozen=True)

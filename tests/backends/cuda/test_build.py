@@ -136,16 +136,16 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
 def test_a_timing_at_a_large_batch_does_not_win_a_small_one():
     b, target = programs.Builder("int8"), targets.find("sm_90")
     b.conv(b.input(14, 14, 1024), 256)
-    portable, *persistent = building.options(building.Storage(b.program("t2")), target)[1]
+    portable, persistent = building.options(building.Storage(b.program("t2")), target)[1]
 
     def fastest(batch):
-        known = {job: autotune.Table(target).lookup(job, {"batch": batch}) for job in (portable, *persistent)}
+        known = {job: autotune.Table(target).lookup(job, {"batch": batch}) for job in (portable, persistent)}
         return min(
             known,
             key=lambda job: next(autotune.ranked(job, {"batch": batch}, target, known[job])).microseconds,
         )
 
-    assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, persistent[0]]
+    assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, persistent]
 
 
 def test_a_shipped_timing_is_scaled_to_a_fixed_batch_as_to_a_free_one():

@@ -50,8 +50,12 @@ class Graph:
     destructors: list = field(default_factory=list)
 
     def replay(self):
-        for work in self.nodes.values():
-            work()
+        """The latest node that is ready goes first: those with no path between them would race on a GPU."""
+        pending = list(self.nodes)
+        while pending:
+            waiting = {after for before, after, _ in self.edges if before in pending}
+            pending.remove(node := max(set(pending) - waiting))
+            self.nodes[node]()
 
     def destroy(self):
         while self.destructors:
@@ -320,8 +324,7 @@ class StandIn:
 
     def cuGraphInstantiate(self, graph, flags):
         graph = self._get(graph)
-        # Nodes with no edge between them would race on a GPU.
-        assert [edge[:2] for edge in graph.edges] == list(itertools.pairwise(graph.nodes))
+        assert len({edge[:2] for edge in graph.edges}) == len(graph.edges)
         return cu.CUgraphExec(self._new(Graph(dict(graph.nodes), graph.edges)))
 
     def cuGraphExecKernelNodeSetParams(self, executable, node, params):

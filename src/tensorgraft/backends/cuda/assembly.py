@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 
 from tensorgraft.backends import arena, plan_parts
-from tensorgraft.backends.cuda import targets
+from tensorgraft.backends.cuda import branches, targets
 from tensorgraft.backends.cuda.arguments import (
     Packed,
     Stored,
@@ -118,7 +118,8 @@ def _schedule(
     target: targets.Target,
 ) -> Schedule:
     jobs = [job for job, _ in route]
-    offsets, arena_bytes = _place(jobs[0].storage if jobs else storage, jobs, at)
+    order = branches.order(jobs, [job.estimate(tactic, at, target) for job, tactic in route])
+    offsets, arena_bytes = _place(jobs[0].storage if jobs else storage, jobs, order, at)
 
     def pointer(leaf: Stored | Packed) -> Pointer:
         match leaf:
@@ -147,13 +148,16 @@ def _schedule(
             tiles=sizes(job.grid(tactic).tiles),
             persistent=job.grid(tactic).most is not None,
             work=work(job, tactic, at, sizes),
+            after=order.after[step],
         )
         for step, (job, tactic) in enumerate(route)
     )
     return Schedule(evaluate(storage.work, at), launches, sizes(arena_bytes))
 
 
-def _place(storage: Storage, jobs: Sequence[Job], at: Values) -> tuple[dict[str, Dim], Dim]:
+def _place(
+    storage: Storage, jobs: Sequence[Job], order: branches.Order, at: Values
+) -> tuple[dict[str, Dim], Dim]:
     """Each buffer's offset in the arena, and the arena's size."""
     uses: dict[str, list[int]] = {}
     outside = {*storage.program.inputs, *storage.program.outputs}
@@ -169,12 +173,16 @@ def _place(storage: Storage, jobs: Sequence[Job], at: Values) -> tuple[dict[str,
             new, old = written.buffer, read.buffer
             alone = all(name in uses and storage.is_alone(name) for name in (new, old))
             alone &= new not in storage.ports and old not in storage.ports  # their pitches may differ
-            if alone and written.dtype == read.dtype and [use for use in uses[old] if use >= step] == [step]:
+            others = (use for use in uses.get(old, ()) if not order.precedes(use, step))
+            if alone and written.dtype == read.dtype and list(others) == [step]:
                 home[new] = home[old]
 
     lifetimes: dict[str, arena.Lifetime] = {}
+    sharing: dict[str, list[int]] = {}
     for name, steps in uses.items():
-        nbytes = plan_parts.in_cache_lines(storage.buffer_bytes(name))
-        lifetimes[home[name]] = arena.Lifetime(uses[home[name]][0], steps[-1], nbytes)
+        sharing.setdefault(home[name], []).extend(end for step in steps for end in order.spans[step])
+    for name in uses:
+        nbytes, ends = plan_parts.in_cache_lines(storage.buffer_bytes(name)), sharing[home[name]]
+        lifetimes[home[name]] = arena.Lifetime(min(ends), max(ends), nbytes)
     offsets, size = arena.place(lifetimes, at)
     return {name: offsets[home[name]] for name in uses}, size

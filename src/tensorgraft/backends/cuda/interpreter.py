@@ -4,7 +4,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
 from tempfile import NamedTemporaryFile
 from typing import Any
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from tensorgraft.backends.aliases import round_up
 from tensorgraft.backends.cuda.worker import Worker
 from tensorgraft.runtime import fork
-from tensorgraft.runtime.plan import Plan, Point, resolve
+from tensorgraft.runtime.plan import Launch, Plan, Point, Schedule, resolve
 
 _turn = fork.safe(threading.Lock())
 
@@ -23,6 +24,16 @@ _turn = fork.safe(threading.Lock())
 def _worker(process: int) -> Worker:
     """A forked child has another process id, and so a worker of its own."""
     return Worker(interpret=True)
+
+
+def _latest_first(schedule: Schedule) -> Iterator[Launch]:
+    """The allowed order that is farthest from the plan's own, so that a missing dependency shows."""
+    sorter, ready = TopologicalSorter(dict(enumerate(schedule.dependencies))), list[int]()
+    sorter.prepare()
+    while sorter.is_active():
+        *ready, step = sorted([*ready, *sorter.get_ready()])
+        sorter.done(step)
+        yield schedule.launches[step]
 
 
 class InterpretedPlan:
@@ -50,7 +61,7 @@ class InterpretedPlan:
                 each.blocks(sizes, 1),
                 each.values(weights, arena, values, sizes),
             )
-            for each in schedule.launches
+            for each in _latest_first(schedule)
         ]
         with NamedTemporaryFile(prefix="tensorgraft-") as file:
             memory = np.memmap(file, mode="w+", shape=end)

@@ -28,6 +28,7 @@ class _Recording:
     ) -> None:
         self.arena, self.arena_bytes = arena, arena_bytes
         self._gpu, self._calls, self._most = gpu, calls, most
+        self._dependencies = schedule.dependencies
         self.graphs: dict[tuple[int, ...], Graph] = {}
         self._ports = [
             (call, position, argument.offset)
@@ -39,8 +40,10 @@ class _Recording:
     def graph(self, addresses: tuple[int, ...]) -> Graph:
         graph = self.graphs.get(addresses)
         if graph is None:
-            full = len(self.graphs) >= self._most
-            graph = self.graphs.pop(next(iter(self.graphs))) if full else Graph(self._gpu, self._calls)
+            if len(self.graphs) >= self._most:
+                graph = self.graphs.pop(next(iter(self.graphs)))
+            else:
+                graph = Graph(self._gpu, self._calls, self._dependencies)
             for call, argument, port in self._ports:
                 graph.point(call, argument, addresses[port])
             self.graphs[addresses] = graph

@@ -132,22 +132,30 @@ class _Node(Arguments):
 
 
 class Graph:
-    """A CUDA graph that is a chain of kernel nodes."""
+    """A CUDA graph of kernel nodes: a chain, unless `dependencies` gives the earlier calls that each follows.
 
-    def __init__(self, gpu: Gpu, calls: Sequence[Call]) -> None:
+    As in a captured stream, a node has at most one programmatic edge in and one out.
+    """
+
+    def __init__(self, gpu: Gpu, calls: Sequence[Call], dependencies: Sequence[Sequence[int]] = ()) -> None:
         self._graph = check(cu.cuGraphCreate(0))
         self._nodes: list[_Node] = []
         handles: list[Any] = []
-        for call in calls:
-            self._nodes.append(_Node(self._graph, call, [] if gpu.dependent_launch else handles[-1:]))
+        successors: dict[int, int] = {}
+        for step, call in enumerate(calls):
+            waits = list(dependencies[step] if dependencies else range(step)[-1:])
+            if gpu.dependent_launch and waits and waits[-1] not in successors:
+                successors[waits.pop()] = step
+            self._nodes.append(_Node(self._graph, call, [handles[earlier] for earlier in waits]))
             handles.append(self._nodes[-1].handle)
-        if gpu.dependent_launch and (edges := len(handles) - 1) > 0:
+        if edges := len(successors):
+            sources, targets = ([handles[n] for n in ends] for ends in (successors, successors.values()))
             edge = cu.CUgraphEdgeData()
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
             # cuda-bindings 13 dropped the suffix from the revision that takes edge data.
             add = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
-            check(add(self._graph, handles[:-1], handles[1:], [edge] * edges, edges))
+            check(add(self._graph, sources, targets, [edge] * edges, edges))
         self._executable = check(cu.cuGraphInstantiate(self._graph, 0))
 
     def point(self, call: int, argument: int, address: int) -> None:
