@@ -7,6 +7,7 @@ Each model has a free batch and no other free dimension.
 
 import argparse
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ import tensorgraft as tg
 from tensorgraft.backends.cuda import autotune, targets
 from tensorgraft.backends.cuda.build import storage_for
 from tensorgraft.backends.cuda.jobs.options import options
+from tensorgraft.backends.cuda.ranking import Ranking, Table
+from tensorgraft.backends.cuda.short_list import short_list
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.registry import backend_for
 from tensorgraft.compiler.building.outline import outline
@@ -48,11 +51,12 @@ def main() -> None:
 
     gpu = open_gpu(0)
     target = replace(targets.find(gpu.target), sm_count=gpu.sm_count)
-    table = autotune.Table(target)
     every = [storage for model in arguments.models for storage in storages(model, arguments.precisions)]
-    starts = (start for storage in every for start in options(storage, target))
-    jobs = [(job, POINTS) for start in starts for job in start if job.timed]
-    table.update(autotune.measure(jobs, target, table, gpu).best)
+    ranking, timed = Ranking(target), {}
+    for storage, at in product(every, POINTS):  # a point at a time, so that each gets a full short list
+        listed = short_list([(options(storage, target), [at])], ranking)
+        timed |= autotune.measure(listed, target, gpu).best
+    Table(target).update(timed)
 
 
 if __name__ == "__main__":

@@ -91,6 +91,42 @@ def test_auto_gives_fp8_to_the_products_that_it_suits(precision, target, second)
     assert (found["first"], found["second"]) == ("int8", second)
 
 
+@pytest.mark.parametrize(
+    ("estimates", "raced", "chosen"),
+    [
+        ({"int8": 200, "fp16": 260, None: 400}, [], "int8"),
+        ({"int8": 300, "fp16": 260, None: 400}, [], "fp16"),
+        ({"int8": 200, "fp16": 204, None: 400}, [["int8", "fp16"]], "fp16"),
+        ({"int8": 20, "fp16": 26, None: 40}, [["int8", "fp16", None]], None),
+    ],
+)
+def test_auto_builds_only_the_precisions_that_could_win(estimates, raced, chosen, monkeypatch):
+    seen = []
+
+    def timings(accuracy_check, candidates):
+        seen.append([recipe.precisions.default for recipe in candidates])
+        return [1] * len(candidates)
+
+    monkeypatch.setattr(choice, "_timings", timings)
+    monkeypatch.setattr(choice.AccuracyCheck, "approve", lambda _, recipe: recipe)
+    monkeypatch.setattr(BuildCache, "estimate", lambda _, recipe: estimates[recipe.precisions.default])
+    prepared = prepare(encoders.text(), Request(calibration=DATA), "sm_90")
+    recipe = prepared.decide(BuildCache("sm_90", prepared.shapes, object(), tune=False))
+    assert (seen, recipe.precisions.default) == (raced, chosen)
+    assert recipe.notes[-1].startswith("Timed" if raced else "Estimated")
+
+
+def test_a_model_that_is_partly_on_the_host_has_no_estimate():
+    def estimate(**options):
+        prepared = prepare(
+            encoders.text(), Request(precision="fp16", example_inputs=DATA, **options), "sm_90"
+        )
+        return BuildCache("sm_90", prepared.shapes).estimate(prepared.recipe)
+
+    assert 10 < estimate() < 1000
+    assert estimate(exclude_ops=["Softmax"]) is None
+
+
 def test_fp8_races_only_once_int8_needs_repair(monkeypatch):
     raced = []
 

@@ -76,6 +76,10 @@ class Backend(ABC):
     def steps(self, model: ir.Model, partition: Partition, segments: Segments) -> Steps:
         """What runs, in order. The programs among the steps are still to be given to `compile`."""
 
+    def estimate(self, programs: Sequence[Program], at: Values) -> float | None:
+        """Their microseconds at these sizes, if it has a cost model that is much quicker than compiling."""
+        return None
+
     @abstractmethod
     def compile(
         self, programs: Sequence[Program], *, gpu: "Gpu | None", points: Sequence[Values]

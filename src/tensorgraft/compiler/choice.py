@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from tensorgraft.compiler.build_cache import for_usual_batch
+from tensorgraft.compiler.build_cache import TrialBuilds, for_usual_batch
 from tensorgraft.compiler.building.outline import Outline
 from tensorgraft.compiler.building.recipe import Recipe
 from tensorgraft.compiler.check_data import stand_in
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 200, 0.5
 _MANY_MACS = 2 * 10**8  # from so many on, a GPU's time is more than that of its launches
+_FEW_KERNELS = 100  # microseconds
+_COULD_WIN = 1.06  # times the least estimate; a slower candidate is not built
 _WORTHWHILE = 0.97  # the share of a more exact build's time that a less exact one must get under
 
 
@@ -83,15 +85,30 @@ def _float32_macs(cut: Outline) -> int:
 def _race(accuracy_check: AccuracyCheck, candidates: Sequence[Recipe]) -> tuple[Recipe, tuple[str, ...]]:
     if len(candidates) == 1:
         return candidates[0], ()
-    seconds = _timings(accuracy_check, candidates) if accuracy_check.builds.device else None
+    batch, builds = accuracy_check.base.options.batches[1], accuracy_check.builds
+    if guessed := _estimates(builds, candidates):
+        candidates = [c for c in candidates if guessed[c] <= _COULD_WIN * min(guessed.values())]
+        if len(candidates) == 1:
+            return candidates[0], (f"Estimated at batch {batch}: {_listed(guessed.items())}.",)
+    seconds = _timings(accuracy_check, candidates) if builds.device else None
     if seconds is None:
         return candidates[0], ("The precision was chosen without timing, which cannot be done here.",)
     best = len(candidates) - 1
     for index in reversed(range(best)):
         if seconds[index] < _WORTHWHILE * seconds[best]:
             best = index
-    times = ", ".join(f"{_label(c)} {1000 * s:.3g} ms" for c, s in zip(candidates, seconds, strict=True))
-    return candidates[best], (f"Timed at batch {accuracy_check.base.options.batches[1]}: {times}.",)
+    return candidates[best], (f"Timed at batch {batch}: {_listed(zip(candidates, seconds, strict=True))}.",)
+
+
+def _estimates(builds: TrialBuilds, candidates: Sequence[Recipe]) -> dict[Recipe, float]:
+    """The seconds of each, or of none: a model with few kernels is quick to build, and timing is surer."""
+    found = {}
+    for recipe in candidates:
+        microseconds = builds.device and builds.estimate(recipe)
+        if not microseconds or microseconds < _FEW_KERNELS:
+            return {}
+        found[recipe] = 1e-6 * microseconds
+    return found
 
 
 def _timings(accuracy_check: AccuracyCheck, candidates: Sequence[Recipe]) -> list[float] | None:
@@ -120,6 +137,10 @@ def _timings(accuracy_check: AccuracyCheck, candidates: Sequence[Recipe]) -> lis
                     engine.run(batch)
                     best[index] = min(best[index], time.perf_counter() - start)
     return best
+
+
+def _listed(seconds: Iterable[tuple[Recipe, float]]) -> str:
+    return ", ".join(f"{_label(recipe)} {1000 * each:.3g} ms" for recipe, each in seconds)
 
 
 def _label(recipe: Recipe) -> str:

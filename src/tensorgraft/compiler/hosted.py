@@ -150,6 +150,10 @@ class HostedBuilds:
             fixed={place: why for own in (summary, *regions) for place, why in own.fixed.items()},
         )
 
+    def estimate(self, recipe: Recipe) -> float | None:
+        times = [None] if self._hosted.cut.fallbacks else self.each(recipe, BuildCache.estimate)
+        return None if None in times else sum(filter(None, times))
+
     def can_run(self, recipe: Recipe, samples: Sequence[Batch]) -> bool:
         return self.device is not None
 

@@ -4,6 +4,7 @@ Magnitudes are counted by the leading bits of their float32 form. Bins therefore
 and edges that no data moves: a larger value only pushes the smallest bins into the last one.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from itertools import product
@@ -150,11 +151,15 @@ class Statistics:
             np.array([self.low, self.next_low, other.low, other.next_low]),
             np.array([self.high, self.next_high, other.high, other.next_high]),
         )
+        shifts = [min(_top(low, high) - _top(part.low, part.high), BINS - 1) for part in (self, other)]
 
         def joined(ours: NDArray[np.int64], theirs: NDArray[np.int64]) -> NDArray[np.int64]:
-            shifts = (min(_top(low, high) - _top(part.low, part.high), BINS - 1) for part in (self, other))
-            first, second = map(_shifted, (ours, theirs), shifts)
-            return first + second
+            counts = np.zeros_like(ours)
+            for part, bins in zip((ours, theirs), shifts, strict=True):
+                counts[:, bins:] += part[:, : BINS - bins]
+                if bins:
+                    counts[:, -1] += part[:, -bins:].sum(axis=1)
+            return counts
 
         products = None if self.products is None or other.products is None else self.products + other.products
         histogram, signs = joined(self.histogram, other.histogram), joined(self.signs, other.signs)
@@ -206,23 +211,20 @@ class Statistics:
 
 def _extremes(lows: Floats, highs: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     """From a row for each sample: the lowest, the highest, the next lowest and the next highest."""
-    lows, highs = (np.sort(np.pad(rows, ((0, 1), (0, 0))), axis=0) for rows in (lows, highs))
+    lows, highs = (np.sort(np.concatenate([rows, np.zeros_like(rows[:1])]), axis=0) for rows in (lows, highs))
     return lows[0].copy(), highs[-1].copy(), lows[1].copy(), highs[-2].copy()
 
 
-def _shifted(counts: NDArray[np.int64], bins: int) -> NDArray[np.int64]:
-    """The counts of a histogram that starts so many bins higher."""
-    if not bins:
-        return counts
-    moved = np.pad(counts[:, :-bins], ((0, 0), (bins, 0)))
-    moved[:, -1] += counts[:, -bins:].sum(axis=1)
-    return moved
+@functools.lru_cache(256)
+def _bins(top: int) -> NDArray[np.intp]:
+    """The bin for each value of a float32's leading bits. Those of negative numbers come second."""
+    sign, leading = np.divmod(np.arange(1 << (32 - _BIN_SHIFT)), 1 << (31 - _BIN_SHIFT))
+    return np.asarray((top - leading).clip(0, BINS - 1) + BINS * sign * (leading > 0))
 
 
 def _counts(values: Floats, top: int) -> NDArray[np.int64]:
     """The histograms of the positive and the negative values of each channel, along the middle axis."""
-    sign, leading = np.divmod(np.arange(1 << (32 - _BIN_SHIFT)), 1 << (31 - _BIN_SHIFT))
-    bins = (top - leading).clip(0, BINS - 1) + BINS * sign * (leading > 0)
+    bins = _bins(top)
     rows, channels, length = values.shape
     # In blocks whose temporaries and counts stay in L2.
     across = min(channels, _BLOCK_CHANNELS, max(_BLOCK // length, 1))

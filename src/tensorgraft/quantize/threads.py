@@ -14,7 +14,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 Result = TypeVar("Result")
 
-_MOST_THREADS = 8  # more only wait for the GIL
+_MOST_THREADS = 12  # more only wait for the GIL
 _limiting = fork.safe(threading.Lock())  # the limit is the whole process's, so two would restore it wrongly
 _libraries = functools.cache(ThreadpoolController)
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tensorgraft.backends.cuda import autotune, targets, timing
+from tensorgraft.backends.cuda import autotune, short_list, targets, timing
 from tensorgraft.backends.cuda import build as building
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.storage import Storage
@@ -42,7 +42,7 @@ def chosen(monkeypatch, tmp_path):
     """Builds one convolution, whose tactics behave as given in turn, and returns what the chosen one does."""
     monkeypatch.setenv("TENSORGRAFT_CACHE", str(tmp_path))
     monkeypatch.setattr(timing, "HUNG_SECONDS", 3)
-    monkeypatch.setattr(autotune, "SHORT_LIST", 5)
+    monkeypatch.setattr(short_list, "MOST_EACH", 5)
 
     def build(*behaviours):
         kinds, kernels = itertools.chain(behaviours, itertools.repeat(behaviours[-1])), {}

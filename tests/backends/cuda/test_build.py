@@ -8,6 +8,7 @@ import pytest
 from tensorgraft.backends.cuda import autotune, compiler, pool, targets
 from tensorgraft.backends.cuda import build as building
 from tensorgraft.backends.cuda.build import build
+from tensorgraft.backends.cuda.ranking import Ranking, Table
 from tensorgraft.backends.cuda.worker import Worker, WorkerError
 from tensorgraft.errors import DeviceError
 from tensorgraft.ir import reference
@@ -128,7 +129,7 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
     b.conv(b.input(14, 14, 256, zero_points=False), 256, programs.window(3, before=1))
     [job] = building.options(building.Storage(b.program("t2")), targets.find("sm_80"))[1]
     target = targets.find("sm_90")
-    small, large = (autotune.Table(target).lookup(job, {"batch": batch}).tactic for batch in (1, 100))
+    small, large = (Table(target).lookup(job, {"batch": batch}).tactic for batch in (1, 100))
     assert {small, large} <= set(job.tactics(target))
     assert small.rows * small.columns < large.rows * large.columns
 
@@ -136,16 +137,12 @@ def test_shipped_table_holds_tactics_that_jobs_offer():
 def test_a_timing_at_a_large_batch_does_not_win_a_small_one():
     b, target = programs.Builder("int8"), targets.find("sm_90")
     b.conv(b.input(14, 14, 1024), 256)
-    portable, persistent = building.options(building.Storage(b.program("t2")), target)[1]
+    jobs, ranking = building.options(building.Storage(b.program("t2")), target)[1], Ranking(target)
 
     def fastest(batch):
-        known = {job: autotune.Table(target).lookup(job, {"batch": batch}) for job in (portable, persistent)}
-        return min(
-            known,
-            key=lambda job: next(autotune.ranked(job, {"batch": batch}, target, known[job])).microseconds,
-        )
+        return min(jobs, key=lambda job: ranking.best(job, {"batch": batch}).microseconds)
 
-    assert [fastest(batch) for batch in (1, 2, 4, 128)] == [portable, portable, portable, persistent]
+    assert [fastest(batch).optional for batch in (1, 2, 4, 128)] == [False, False, False, True]
 
 
 def test_a_shipped_timing_is_scaled_to_a_fixed_batch_as_to_a_free_one():
@@ -156,7 +153,7 @@ def test_a_shipped_timing_is_scaled_to_a_fixed_batch_as_to_a_free_one():
     jobs = (
         building.options(building.Storage(p), target)[1][0] for p in (free, replace(free, tensors=tensors))
     )
-    for_free, for_fixed = map(autotune.Table(target).lookup, jobs, [{"batch": 40}, {}])
+    for_free, for_fixed = map(Table(target).lookup, jobs, [{"batch": 40}, {}])
     assert for_fixed.microseconds == pytest.approx(for_free.microseconds, rel=0.35)
 
 

@@ -47,6 +47,27 @@ def test_threads_and_batch_sizes_give_the_same_calibration_and_unchanged_outputs
     assert_alike(recorder.calibration(), collect(MODEL, [{"x": X}]))
 
 
+def test_lone_samples_from_a_reused_buffer_are_run_together(monkeypatch):
+    def loader():
+        buffer = np.empty_like(X[:1])
+        for sample in X:
+            buffer[0] = sample
+            yield {"x": buffer}
+
+    expected, run, sizes = collect(MODEL, [{"x": X}]), stages.Stages.run, []
+    monkeypatch.setattr(stages.Stages, "run", lambda self, x: sizes.append(len(x["x"])) or run(self, x))
+    assert_alike(collect(MODEL, loader()), expected)
+    assert sizes == [1, 16, 16, 7]
+
+
+def test_a_model_that_takes_only_one_sample_of_its_free_batch_is_calibrated():
+    b = models.Builder()
+    hidden = b.op("Reshape", b.conv(b.input("x", ("batch", 3, 16, 16)), 3, 4), np.int64([1, 4, 16, 16]))
+    calibration = collect(cleaned(b.model(b.conv(hidden, 4, 2))), [{"x": x[None]} for x in X])
+    assert calibration.samples == len(X)
+    assert calibration.statistics[Origin(hidden, 1)].count == len(X) * 256
+
+
 def test_calibrations_merge_into_that_of_all_the_data():
     more = X * 3
     merged = collect(MODEL, [{"x": X}]).merge(collect(MODEL, [{"x": more}]))

@@ -55,6 +55,10 @@ class CudaBackend(Backend):
         programs = (reduce(lambda x, rewrite: rewrite(x), _PASSES, program) for _, program in segments)
         return [next(programs) if part.compiled else host_model(model, part) for part in partition.parts]
 
+    def estimate(self, programs: Sequence[Program], at: Values) -> float:
+        card = targets.find(self.target)
+        return sum(build.estimate(with_split_k(program, [at], card), at, card) for program in programs)
+
     def compile(
         self, programs: Sequence[Program], *, gpu: "Gpu | None", points: Sequence[Values]
     ) -> list[Plan]:

@@ -77,7 +77,7 @@ def _only_read(job: Job) -> set[str]:
     operands = storage.sources(name for layer in job.layers for name in layer.reads)
     results = [storage.pointer(x.output) for x in job.layers if x.output not in storage.inlined]
     results += [each.pointer for each in job.arguments if isinstance(each, Output)]
-    results += map(storage.pointer, (*storage.flags.values(), *storage.barriers.values()))
+    results += map(storage.pointer, storage.flags.values())
     return {storage.pointer(name).buffer for name in operands} - {each.buffer for each in results}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from tensorgraft.backends.concat_layout import with_concats_in_place
@@ -13,7 +13,9 @@ from tensorgraft.backends.cuda.compiler import compile_all
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.options import options
 from tensorgraft.backends.cuda.packing import pays
+from tensorgraft.backends.cuda.ranking import Choice, Ranking
 from tensorgraft.backends.cuda.reuse import Earlier
+from tensorgraft.backends.cuda.short_list import short_list
 from tensorgraft.backends.cuda.storage import Storage
 from tensorgraft.backends.non_finite import find_checks
 from tensorgraft.errors import DeviceError
@@ -35,26 +37,20 @@ def build(
     if gpu:
         card = replace(card, sm_count=gpu.sm_count)
     earlier = Earlier(target)
-    table, kernels = autotune.Table(card), dict(earlier.kernels)
+    ranking, kernels = Ranking(card), dict(earlier.kernels)
     storages = list(map(storage_for, programs))
     shared_out = [layouts(*pair, points) for pair in zip(programs, storages, strict=True)]
     work = [(options(storage, card), sizes) for each in shared_out for storage, sizes in each]
-    jobs = (
-        each for starts, sizes in work for each in autotune.candidates(starts, [*sizes.values()], card, table)
-    )
-    timed = autotune.measure(jobs, card, table, gpu) if gpu and not earlier else autotune.Timings()
-    unusable: set[str] = set()
+    timed, unusable = autotune.Timings(), set[str]()
+    if gpu and not earlier:
+        listed = short_list(((starts, [*sizes.values()]) for starts, sizes in work), ranking)
+        timed = autotune.measure(listed, card, gpu)
 
-    def choose(amount: int, at: Values, job: Job) -> autotune.Choice | None:
-        if timed.passes_over(job, at):
-            return None
-        known = timed.best.get(job.timing_key(at)) or table.lookup(job, at)
-        choices = partial(autotune.ranked, job, at, card, known)
-        again = earlier.choice(job, amount, choices())
-        if again and job.description(again.tactic) not in unusable:
-            return again
-        fitting = (c for c in choices() if not timed.rules_out(job, c.tactic))
-        return next((c for c in fitting if job.description(c.tactic) not in unusable), None)
+    def choose(amount: int, at: Values, job: Job) -> Choice | None:
+        ranked = ranking.of(job, at)
+        again = earlier.choice(job, amount, ranked)
+        choices = chain([again] if again else [], timed.choices(job, at, ranked))
+        return next((c for c in choices if not unusable or job.description(c.tactic) not in unusable), None)
 
     # How much shared memory a kernel needs is only known for certain once it is compiled.
     while True:
@@ -71,6 +67,13 @@ def build(
         compiled = compile_all(missing, card)
         kernels |= {kernel_key(text): kernel for text, kernel in compiled.items()}
         unusable |= set(missing) - compiled.keys()
+
+
+def estimate(program: Program, at: Values, target: targets.Target) -> float:
+    """Microseconds by the cost model, with nothing compiled."""
+    [(storage, _)] = layouts(program, storage_for(program), [at])
+    route = _fastest_route(options(storage, target), at, partial(Ranking(target).best, at=at))
+    return sum(job.estimate(tactic, at, target) for job, tactic in route)
 
 
 def storage_for(program: Program) -> Storage:
@@ -98,7 +101,7 @@ def _distinct(storage: Storage, points: Sequence[Values]) -> dict[int, Values]:
 
 
 def _fastest_route(
-    starts: Sequence[Sequence[Job]], at: Values, choose: Callable[[Job], autotune.Choice | None]
+    starts: Sequence[Sequence[Job]], at: Values, choose: Callable[[Job], Choice | None]
 ) -> Route:
     """The sequence of jobs that covers every layer once in the least time, by dynamic programming."""
     time_from, first = {len(starts): 0.0}, {}

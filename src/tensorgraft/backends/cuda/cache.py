@@ -29,7 +29,7 @@ _ENTRY = re.compile(f"[0-9a-f]{{64}}{re.escape(_SUFFIX)}")
 _PARTIAL = re.compile(files.PARTIAL.replace(".", r"\.").format("[0-9a-f]{32}"))
 _ABANDONED_SECONDS = 24 * 3600
 # What an entry depends on beside its key: the kernels, their calling convention, and its own form.
-_SOURCES = ("kernels/*.py", "arguments.py", "compiler.py", "targets.py", "autotune.py")
+_SOURCES = ("kernels/*.py", "arguments.py", "compiler.py", "targets.py", "ranking.py")
 _room: Counter[Path] = Counter()  # the bytes that may be written to a folder before it is measured again
 
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from tensorgraft.backends.cuda.assembly import kernel_key
-from tensorgraft.backends.cuda.autotune import Choice
 from tensorgraft.backends.cuda.jobs.job import Job
 from tensorgraft.backends.cuda.jobs.work import tiling
+from tensorgraft.backends.cuda.ranking import Choice
 from tensorgraft.runtime.plan import Launch, Plan
 
 # A route takes a job that is launched as before ahead of one that needs a compilation, whatever their times.

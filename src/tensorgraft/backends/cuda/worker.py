@@ -53,6 +53,8 @@ class Worker:
             "TRITON_CACHE_DIR": f"{scratch}/triton",
             "TMPDIR": scratch,
             "TRITON_DISABLE_LINE_INFO": "1",  # it would put this machine's paths into every engine
+            "TRITON_STORE_BINARY_ONLY": "1",
+            "MLIR_DISABLE_MULTITHREADING": "1",  # there is a worker for each core
             "OPENBLAS_NUM_THREADS": "1",
         }
         self._process = subprocess.Popen(

@@ -93,6 +93,13 @@ class Recipe:
             ranges[BATCH] = 0, ranges[BATCH][1]
         return replace(served, steps=ready, ranges=ranges)
 
+    def estimate(self, cut: Outline, segments: Segments) -> float | None:
+        """Microseconds at the usual sizes, if the backend runs the whole model and has a cost model."""
+        if not segments or cut.partition.fallbacks:
+            return None
+        programs = [step for step in self._steps(cut, segments) if isinstance(step, Program)]
+        return cut.backend.estimate(programs, {**cut.inputs.scope.usual, BATCH: self.options.batches[1]})
+
     def _is_float_model(self, cut: Outline, segments: Segments) -> bool:
         """Whether the model as it came does the same as this build would, and for more shapes."""
         unchanged = not segments or not (cut.backend.has_kernels or reduced(cut, segments))

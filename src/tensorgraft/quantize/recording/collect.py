@@ -9,8 +9,10 @@ from itertools import chain
 import numpy as np
 import onnx_ir as ir
 
+from tensorgraft.errors import InputError
 from tensorgraft.graph import serialise
 from tensorgraft.graph.signature import signature
+from tensorgraft.graph.symbols import batched_inputs
 from tensorgraft.ir.tensor import Origin
 from tensorgraft.progress import track
 from tensorgraft.quantize import threads
@@ -18,23 +20,25 @@ from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.data.batches import Batch, count_samples, has_free_batch, split
 from tensorgraft.quantize.fingerprint import fingerprint
 from tensorgraft.quantize.recording.padding import mask_inputs, real_tokens
-from tensorgraft.quantize.recording.stages import Stages
+from tensorgraft.quantize.recording.stages import STAGE_BYTES, Stages
 from tensorgraft.quantize.recording.tally import Tally
 from tensorgraft.quantize.recording.taps import Role, taps
 from tensorgraft.quantize.statistics import Statistics
-from tensorgraft.runtime import host
+from tensorgraft.runtime import cpus, host
+from tensorgraft.runtime.inputs import shapes_of
 from tensorgraft.runtime.variant import Spec
 
 logger = logging.getLogger(__name__)
 
-_BYTES_A_RUN = 256 << 20  # of recorded values, which all exist at once
+# Of recorded values, which all exist at once. Each run has a serial part, which counts more on many cores.
+_LEAST_BYTES_A_RUN, _BYTES_A_THREAD = 256 << 20, 64 << 20
+_MOST_JOINED = 16  # samples
 
 
 def collect(model: ir.Model, batches: Iterable[Batch]) -> Calibration:
     """The calibration of a clean model on the batches."""
     recorder = Recorder(model)
-    for batch in track(batches, "Calibrating"):
-        recorder.record(batch)
+    recorder.record_all(track(batches, "Calibrating"))
     return recorder.calibration()
 
 
@@ -69,7 +73,8 @@ class Recorder:
         self._masks = mask_inputs(model)
         self._stages = Stages(model, {name for name, _ in self._taps})
         self.tally = Tally()
-        self._growth = float(_BYTES_A_RUN)  # recorded bytes for each byte of input, once that is known
+        self._bytes_a_run = min(max(_BYTES_A_THREAD * cpus.thread_count(), _LEAST_BYTES_A_RUN), STAGE_BYTES)
+        self._growth = float(self._bytes_a_run)  # recorded bytes for each byte of input, once that is known
 
     def run(self, batch: Batch) -> Batch:
         """The float model's outputs. The batch is recorded, unless it holds NaN or an infinity."""
@@ -80,19 +85,44 @@ class Recorder:
 
     def record(self, batch: Batch) -> None:
         """Add a batch of finite inputs, of any size."""
-        samples = count_samples(batch)
-        if not samples:
+        if not count_samples(batch):
             return
-        sample_bytes = max(1, _size(batch) / samples)
-        size = max(1, int(_BYTES_A_RUN / (self._growth * sample_bytes)))
-        for piece in split(batch, size) if has_free_batch(self._inputs) else [batch]:
+        for piece in split(batch, self._run_size(batch)) if has_free_batch(self._inputs) else [batch]:
             measured = Calibration(self._fingerprint, count_samples(piece), self._measure(piece))
             self.tally.note(piece)
             self.tally.add(measured)
 
+    def record_all(self, batches: Iterable[Batch]) -> None:
+        """Lone samples, as from a folder of images, are joined: much of a run's cost is the same for many."""
+        held: list[Batch] = []
+        for batch in batches:
+            full = held and len(held) >= min(self._run_size(held[0]), _MOST_JOINED)
+            if full or (held and shapes_of(batch) != shapes_of(held[0])):
+                self._record_joined(held)
+                held = []
+            separable = len(batched_inputs(self._inputs, shapes_of(batch))) == len(batch)
+            if separable and all(len(array) == 1 for array in batch.values()):
+                held.append({name: array.copy() for name, array in batch.items()})  # a loader may reuse it
+            else:
+                self.record(batch)
+        if held:
+            self._record_joined(held)
+
     def calibration(self) -> Calibration:
         """What has been recorded so far. Recording may go on."""
         return self.tally.calibration()
+
+    def _run_size(self, batch: Batch) -> int:
+        """How many such samples to run at once."""
+        sample_bytes = max(1, _size(batch) / count_samples(batch))
+        return max(1, int(self._bytes_a_run / (self._growth * sample_bytes)))
+
+    def _record_joined(self, samples: Sequence[Batch]) -> None:
+        try:
+            self.record({name: np.concatenate([each[name] for each in samples]) for name in samples[0]})
+        except InputError:  # an export may declare a free batch, and work with only one sample
+            for sample in samples:
+                self.record(sample)
 
     @cached_property
     def _plain_session(self) -> host.Session:

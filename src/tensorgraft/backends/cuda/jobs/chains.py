@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple, cast
 
 from tensorgraft.backends.cuda.arguments import (
     Axis,
@@ -50,6 +50,7 @@ class Chain(Job):
     arguments: ChainArguments
     links: tuple[Convolution, ...]
     shortcut: Convolution | None  # computes the second link's side input
+    compile_cost: ClassVar[float] = 2.0
 
     def grid(self, tactic: Tactic) -> Grid:
         return Grid(self.rows, tactic.rows, 1)

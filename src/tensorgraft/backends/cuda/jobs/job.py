@@ -43,7 +43,7 @@ class Job(ABC):
     rows: Dim  # or images or sequences: what the kernel counts
     # The work for one image at given sizes, in words: profiles show it, and it keys the shipped tactics.
     workload: Callable[[Values], str]
-    slow_to_compile: ClassVar[bool] = False
+    compile_cost: ClassVar[float] = 1.0  # its compile time, with that of a portable GEMM as 1
     takes_packed: ClassVar[bool] = False  # whether its kernel skips the rows past the packed tokens
     timed: ClassVar[bool] = True  # whether autotuning runs it
     optional: ClassVar[bool] = (

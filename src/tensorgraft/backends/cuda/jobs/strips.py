@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,7 @@ class ConvDepthwiseArguments(NamedTuple):
 class Strips(Job):
     arguments: ConvPoolArguments | ConvDepthwiseArguments
     tiles: tuple[tuple[int, int], ...]  # columns, and the pixels in a strip
+    compile_cost: ClassVar[float] = 3.0
 
     def tactics(self, target: Target) -> list[Tactic]:
         height = upper(value_of(self.arguments.down.steps))

@@ -20,6 +20,7 @@ class TmaAttention(Job):
     columns: int
     sm_count: int
     optional: ClassVar[bool] = True
+    compile_cost: ClassVar[float] = 2.5
 
     def tactics(self, target: Target) -> list[Tactic]:
         narrow = self.columns == 64

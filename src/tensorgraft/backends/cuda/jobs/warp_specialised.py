@@ -55,7 +55,7 @@ class WarpSpecialisedConv(Job):
     portable: Job
     sm_count: int
     optional: ClassVar[bool] = True
-    slow_to_compile: ClassVar[bool] = True
+    compile_cost: ClassVar[float] = 2.5
 
     @property
     def in_place(self) -> list[tuple[Stored, Stored]]:

@@ -40,6 +40,7 @@ def compile_kernel(description: str, target: str) -> dict[str, Any]:
     tactic = arguments[-2]["fields"]
     options = {"num_warps": tactic["warps"], "num_stages": tactic["stages"], "enable_fp_fusion": False}
     options["maxnreg"] = json.loads(description)["registers"]
+    options["sanitize_overflow"] = False  # its checks are built, and then dropped unless Triton debugs
     triton.knobs.runtime.add_stages_inspection_hook = async_wgmma.add_to_stages
     source = (triton_internals.GluonASTSource if kernel.is_gluon() else ASTSource)(
         kernel, signature, constants, hints
