@@ -27,11 +27,21 @@ def assert_one_read(found):
     [
         (("batch", 80, 13, 23), 8, "fp16"),  # ten channels to a group, which straddle the tiles; three chunks
         (("batch", 6, 1201), 6, "fp16"),  # an instance normalisation, of padded rows
-        (("batch", 16, 5, 4), 1, "int8"),
+        (("batch", 8, 5, 4), 1, "int8"),
     ],
 )
 def test_the_image_is_read_once(shape, groups, precision, device):
     assert_one_read(launches(normalised(shape, groups), device, precision))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("shape", "groups", "precision"),
+    [(("batch", 80, 13, 23), 4, "fp16"), (("batch", 96, 7, 5), 2, "int8"), ((2, 32, 40), 4, "fp32")],
+)
+def test_a_small_group_is_normalised_in_one_launch(shape, groups, precision, device):
+    found = launches(normalised(shape, groups), device, precision)
+    assert [text[:10] for text in found if "moments" in text or "group norm" in text] == ["group norm"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -2,6 +2,7 @@
 
 `partial_moments` takes them for each channel in each chunk of pixels, and `merged_moments` combines those by
 the parallel formula of Chan et al. Neither subtracts sums of raw squares, so a large mean cancels nothing.
+Where a block can hold a whole group in registers, `normalised_group` does both and normalises it too.
 """
 
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 
 from tensorgraft.backends.cuda.arguments import Chunks, Formula, Output, Run, Tactic
 from tensorgraft.backends.cuda.kernels.numbers import fma
-from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, write
+from tensorgraft.backends.cuda.kernels.tiles import await_inputs, block_number, evaluate, load_vectors, write
 
 
 @triton.jit
@@ -69,8 +70,40 @@ def merged_moments(
     deviation = tl.where(counts > 0, means - centre, 0.0)
     total = tl.sum(fma(deviation * deviation, counts, squares), 1)[:, None] / divisor
     within = tl.arange(0, tactic.columns)[None, :]
-    channel, exists = first + within, exists & (within < size)
+    write_moments(mean, spread, centre, total, image, first + within, exists & (within < size), tactic)
+
+
+@triton.jit
+def write_moments(
+    mean: Output, spread: Output, centre: tl.tensor, total: tl.tensor, image: tl.tensor, channel: tl.tensor,
+    exists: tl.tensor, tactic: Tactic,
+) -> None:  # fmt: skip
+    """Give each channel its group's values."""
     write(mean, tl.broadcast_to(centre, channel.shape), mean.epilogue.vectors, image, channel, exists, tactic)
     write(
         spread, tl.broadcast_to(total, channel.shape), spread.epilogue.vectors, image, channel, exists, tactic
     )
+
+
+@triton.jit
+def normalised_group(
+    x: Formula, pixels: tl.constexpr, size: tl.constexpr, divisor: tl.constexpr, mean: Output, spread: Output,
+    out: Output, images: tl.tensor, tactic: Tactic, run: Run,
+) -> None:  # fmt: skip
+    """A block for each image and group of `size` channels. The epilogue of `out` loads the moments back."""
+    groups: tl.constexpr = out.channels // size
+    block = block_number(run)
+    image, consecutive = block // groups, block % groups * size + tl.arange(0, tactic.columns)
+    pixel, channel = tl.arange(0, tactic.rows)[:, None], consecutive[None, :]
+    row, real = image * pixels + pixel, tl.arange(0, tactic.columns)[None, :] < size
+    inside = (pixel < pixels) & real
+    decoding = [tl.load(vector + channel) for vector in x.vectors]
+    vectors = load_vectors(out, consecutive, tactic)
+    await_inputs(run)
+    values = tl.where(inside, evaluate(x, 0.0, 0.0, decoding, row, channel, inside), 0.0)
+    centre = tl.sum(values) / (pixels * size)
+    deviation = tl.where(inside, values - centre, 0.0)
+    total = tl.sum(deviation * deviation) / divisor
+    write_moments(mean, spread, centre, total, image, channel, real, tactic)
+    tl.debug_barrier()
+    write(out, tl.zeros_like(values), vectors, row, channel, inside, tactic)
