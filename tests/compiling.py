@@ -9,7 +9,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorgraft.backends.cuda import pool, timing
+from tensorgraft.backends.cuda import pool, short_list, timing
 
 
 def pytest_addoption(parser):
@@ -27,8 +27,9 @@ def private_cache(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def lasting_workers():
+def lasting_workers_and_short_lists():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(short_list, "MOST_EACH", 2)
         patch.setattr(pool, "IDLE_SECONDS", 3600)
         yield
 

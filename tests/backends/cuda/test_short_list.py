@@ -12,6 +12,11 @@ HOPPER = targets.find("sm_90")
 POINTS = [{"batch": 1 << n} for n in range(8)]
 
 
+@pytest.fixture(autouse=True)
+def usual_lists(monkeypatch):
+    monkeypatch.setattr(short_list, "MOST_EACH", 8)
+
+
 def listed(starts, points):
     return short_list.short_list([(starts, points)], Ranking(HOPPER))
 

@@ -299,7 +299,7 @@ class GemmOperands(NamedTuple):
     """The TMA descriptors of an implicit GEMM's operands, and how it is tiled."""
 
     x: Any
-    weights: Any
+    weights: tuple[Any, ...]  # a tile's columns, as one or two powers of two with an accumulator each
     border: Any  # what padding adds to the sums, if that is not stored as 0: see `kernels.boxes`
     # If the tiles' left halves compute the output's side input: their epilogue, and a pointer of its type.
     gate: Any
@@ -315,8 +315,11 @@ class GemmOperands(NamedTuple):
     span: int  # input channels in one tap of one group
     chunks: int  # K steps in one tap
     steps: int
-    sides: int  # staging buffers for the side input, per consumer warpgroup
-    row_tiles: int  # that share a tile of weights: 1 in the ping-pong schedule, 2 in the cooperative one
+    pieces: int  # of equal width, in which a tile passes through the epilogue
+    sides: int  # tiles of the side input that a consumer warpgroup can stage
+    slots: int  # pieces that it can stage, of the side input or else of results
+    consumers: int  # warpgroups
+    row_tiles: int  # that share a tile of weights: 1 in the ping-pong schedule, else one for each consumer
 
 
 class WeightStream(NamedTuple):

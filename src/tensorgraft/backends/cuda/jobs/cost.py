@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorgraft.backends.cuda.arguments import Tactic
+from tensorgraft.backends.cuda.arguments import GemmOperands, Tactic
 from tensorgraft.backends.cuda.targets import Target
 
 CYCLES_A_MICROSECOND = 1750
@@ -36,7 +36,8 @@ TMA_GEMM_BYTES_A_CYCLE = 4500
 TMA_LOAD_BYTES_A_CYCLE = 100
 THROTTLING, L2_CONTENTION = 0.42, 0.73  # what a long kernel that keeps every SM busy adds to those two times
 TMA_SHORT_STEP = 60  # for its mbarriers, which a step of 128 bytes hides
-TMA_EPILOGUE, TMA_RESULTS_A_CYCLE = 1400, 8
+TMA_NARROWEST = 52  # columns; a narrower wgmma waits for its A operand from shared memory
+TMA_EPILOGUE, TMA_PIECE, TMA_RESULTS_A_CYCLE = 1100, 150, 8
 SPLIT_K = 4.0  # microseconds for the second launch
 PARTIAL_SUMS_A_MICROSECOND = 600_000
 WARP_SPECIALISED_LAUNCH = 4000
@@ -149,20 +150,22 @@ def microseconds(block: Block, blocks: int, traffic: int, target: Target) -> flo
     return (LAUNCH + cycles) / CYCLES_A_MICROSECOND
 
 
-def tma_gemm(
-    tactic: Tactic, itemsize: int, steps: int, row_tiles: int, tiles: int, traffic: int, target: Target
-) -> float:
+def tma_gemm(tactic: Tactic, operands: GemmOperands, tiles: int, traffic: int, target: Target) -> float:
     """Microseconds for the persistent TMA GEMM. In ping-pong an epilogue overlaps the next tile's MMAs."""
+    itemsize, steps, row_tiles = operands.x.dtype.itemsize, operands.steps, operands.row_tiles
+    columns = sum(max(part.tile[0], TMA_NARROWEST) for part in operands.weights)
     waves = -(-tiles // target.sm_count)
     busy, step_bytes = tiles / max(waves, 1) / target.sm_count, tactic.depth * itemsize
-    multiply = row_tiles * tactic.rows * tactic.columns * step_bytes / TMA_GEMM_BYTES_A_CYCLE
+    multiply = row_tiles * tactic.rows * columns * step_bytes / TMA_GEMM_BYTES_A_CYCLE
     fetch = (row_tiles * tactic.rows + tactic.columns) * step_bytes / TMA_LOAD_BYTES_A_CYCLE
     step = max(multiply * (1 + THROTTLING * busy * waves / (waves + 1)), fetch * (1 + L2_CONTENTION * busy))
     step += TMA_SHORT_STEP * (step_bytes < 128)
-    finish = TMA_EPILOGUE + tactic.rows * tactic.columns / TMA_RESULTS_A_CYCLE
+    finish = TMA_EPILOGUE + TMA_PIECE * operands.pieces + tactic.rows * tactic.columns / TMA_RESULTS_A_CYCLE
     tile = steps * step + finish / 2 if row_tiles > 1 else _slowest(steps * step, finish / 2)
     memory = traffic / (MEMORY_BYTES_A_CYCLE * target.sm_count)
-    return (TMA_GEMM_LAUNCH + finish / row_tiles + _slowest(waves * tile, memory)) / CYCLES_A_MICROSECOND
+    return (
+        TMA_GEMM_LAUNCH + finish / min(row_tiles, 2) + _slowest(waves * tile, memory)
+    ) / CYCLES_A_MICROSECOND
 
 
 def split_k(rows: int, columns: int, steps: float, parts: int, target: Target) -> float:

@@ -1,5 +1,6 @@
 """The job of the persistent TMA GEMM, for Hopper (sm_90). It takes convolutions too, as implicit GEMMs."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,14 +29,40 @@ from tensorgraft.backends.cuda.targets import Target
 from tensorgraft.ir.layer import Conv
 from tensorgraft.shapes.dim import Values, evaluate, is_free
 
-# The rows and columns of one consumer warpgroup, whose registers hold no more than 128x128 accumulators.
-_TILES = (128, 128), (128, 64), (256, 64)
-_SCHEDULES = {1: "ping-pong", 2: "cooperative"}  # by the row tiles that share weights
-_MOST_ROWS = 256  # of a block
+
+class Tiling(NamedTuple):
+    rows: int  # of one consumer warpgroup
+    columns: int
+    row_tiles: int  # that share weights: 1 is the ping-pong schedule, and more the cooperative one
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """The columns of each accumulator."""
+        first = 1 << (self.columns.bit_length() - 1)
+        return (first,) if first == self.columns else (first, self.columns - first)
+
+    @property
+    def piece(self) -> int:
+        """The columns that pass through the epilogue at a time."""
+        return min(self.parts[-1], self.columns // 2)
+
+    def __str__(self) -> str:
+        schedule = {1: "ping-pong", 2: "cooperative", 3: "3-way cooperative"}[self.row_tiles]
+        return f"{schedule} {self.rows}x{self.columns}"
+
+
+_GATED = Tiling(128, 128, 1), Tiling(128, 128, 2)
+_TILINGS = (
+    *_GATED, Tiling(128, 64, 1), Tiling(128, 64, 2), Tiling(256, 64, 1),
+    Tiling(128, 96, 1), Tiling(128, 96, 2), Tiling(128, 160, 1), Tiling(128, 160, 2),
+    *(Tiling(64, columns, row_tiles) for columns in (64, 96, 128, 160, 192) for row_tiles in (2, 3)),
+    Tiling(64, 128, 1), Tiling(64, 192, 1),
+)  # fmt: skip
 _STEP_BYTES = 128  # the widest swizzle
 _WGMMA_BYTES = 32  # of K in one instruction
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _SHALLOW = 4  # steps
+_SMALL_PIECE_BYTES = 4096  # up to which results are double-buffered
 
 
 class GemmArguments(NamedTuple):
@@ -50,6 +77,7 @@ class PersistentGemm(Job):
     tactic: Tactic
     sm_count: int
     optional: ClassVar[bool] = True
+    compile_cost: ClassVar[float] = 1.7
     takes_packed: ClassVar[bool] = True
 
     def tactics(self, target: Target) -> list[Tactic]:
@@ -60,11 +88,8 @@ class PersistentGemm(Job):
         return Grid(self.boxes.count, operands.row_tiles, operands.across * operands.phases, self.sm_count)
 
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
-        operands, traffic = self.arguments.operands, evaluate(self.traffic, at)
-        tiles = self.tile_count(tactic, at)
-        return cost.tma_gemm(
-            tactic, operands.x.dtype.itemsize, operands.steps, operands.row_tiles, tiles, traffic, target
-        )
+        tiles, traffic = self.tile_count(tactic, at), evaluate(self.traffic, at)
+        return cost.tma_gemm(tactic, self.arguments.operands, tiles, traffic, target)
 
 
 def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
@@ -74,18 +99,24 @@ def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
     # Where the last step of each tap would be half empty, shorter steps waste less.
     spare = -plain.tap_span * plain.itemsize % _STEP_BYTES
     steps = (_STEP_BYTES, _STEP_BYTES // 2) if spare >= _STEP_BYTES // 2 else (_STEP_BYTES,)
-    cuts = {rows: cut for rows in dict(_TILES) if (cut := boxes(plain, rows))}
-    border = next((corrections(plain, cut) for cut in cuts.values()), None)  # the same for any box
-    for (rows, columns), row_tiles, step_bytes in product(_TILES, _SCHEDULES, steps):
-        fills = (
-            plain.width > columns // 2 if plain.arguments.weights.groups == 1 else not plain.width % columns
-        )
-        # A tall tile loads more than a square one, so it only pays where that would have empty columns.
-        too_tall = rows == _MOST_ROWS and (row_tiles > 1 or -plain.width % (2 * columns) < columns)
-        if fills and not too_tall and rows in cuts:
-            tile = Tactic(rows, columns, step_bytes // plain.itemsize)
-            if job := _tiled(plain, cuts[rows], border, tile, row_tiles, target):
-                yield job
+    cut = functools.cache(functools.partial(boxes, plain))
+    if not (some := cut(_GATED[0].rows)):
+        return
+    border = corrections(plain, some)  # the same for any box
+    for tiling, step_bytes in product(_TILINGS, steps):
+        rows = _fills(plain, tiling) and cut(tiling.rows)
+        if rows and (job := _tiled(plain, rows, border, tiling, step_bytes, target)):
+            yield job
+
+
+def _fills(plain: Convolution, tiling: Tiling) -> bool:
+    """Whether the layer's channels suit a tile of this width."""
+    width, columns = plain.width, tiling.columns
+    if tiling.rows > 128 and -width % (2 * columns) < columns:
+        return False  # a tall tile loads more than a square one, so it only pays if that has empty columns
+    if plain.arguments.weights.groups > 1:
+        return not width % columns
+    return width > columns // 2 if len(tiling.parts) == 1 else -width % columns <= max(width // 8, 16)
 
 
 def gated_unit(jobs: Sequence[Job], target: Target) -> Iterator[PersistentGemm]:
@@ -98,7 +129,7 @@ def gated_unit(jobs: Sequence[Job], target: Target) -> Iterator[PersistentGemm]:
     gates = out.side and out.side.pointer == gating.pointer and not gating.side and private(gate, value)
     if target.name != "sm_90" or x != same or not gates or not _suits_tma(value) or gating.tf32:
         return
-    (rows, columns), width = _TILES[0], value.width
+    (rows, columns, _), width = _GATED[0], value.width
     halves = np.zeros((2, round_up(width, columns // 2), first.pitch), first.pointer.array.dtype)
     halves[:, : len(first.pointer.array)] = first.pointer.array, second.pointer.array
     interleaved = halves.reshape(2, -1, columns // 2, first.pitch).swapaxes(0, 1).reshape(-1, first.pitch)
@@ -111,9 +142,9 @@ def gated_unit(jobs: Sequence[Job], target: Target) -> Iterator[PersistentGemm]:
         workload=lambda at: f"gated {value.workload(at)}",
     )
     gating = gating._replace(pointer=Packed(np.zeros(ALIGNMENT, gating.pointer.dtype)))
-    tile, cut = Tactic(rows, columns, _STEP_BYTES // value.itemsize), Boxes(rows, value.rows, rows)
-    for row_tiles in _SCHEDULES:
-        if not sets_flags(both) and (job := _tiled(both, cut, None, tile, row_tiles, target, gating)):
+    cut = Boxes(rows, value.rows, rows)
+    for tiling in _GATED:
+        if not sets_flags(both) and (job := _tiled(both, cut, None, tiling, _STEP_BYTES, target, gating)):
             yield job
 
 
@@ -144,22 +175,23 @@ def _tiled(
     plain: Convolution,
     cut: Boxes,
     border: Packed | None,
-    tile: Tactic,
-    row_tiles: int,
+    tiling: Tiling,
+    step_bytes: int,
     target: Target,
     gate: Output | None = None,
 ) -> PersistentGemm | None:
     x, weights, out, _ = plain.arguments
-    (rows, columns, depth, *_), span = tile, plain.tap_span
-    step_bytes = depth * plain.itemsize
+    (rows, columns, row_tiles), piece, span = tiling, tiling.piece, plain.tap_span
+    depth, pieces, consumers = step_bytes // plain.itemsize, columns // piece, max(row_tiles, 2)
     chunks = -(-span // depth)
     steps = chunks * plain.window.taps
     result_bytes = sum(dtype.itemsize for dtype in {each.pointer.dtype for each in (out, out.side or out)})
     # With few K steps the side input would arrive late, so it is loaded one tile ahead.
     sides = 0 if not out.side else 2 if steps <= _SHALLOW and result_bytes == 1 else 1
-    fixed_bytes = 2 * rows * (sides * columns or columns // 2) * result_bytes
-    vectors = len(out.epilogue.vectors) + len((gate or out).epilogue.vectors)
-    fixed_bytes += (2 * vectors + 1) * (columns // 2) * 4 + 512  # and the barriers
+    slots = sides * pieces or (1 if rows * piece * result_bytes > _SMALL_PIECE_BYTES or gate else 2)
+    vectors = len(out.epilogue.vectors) * (pieces - 1) + len((gate or out).epilogue.vectors)
+    fixed_bytes = consumers * slots * rows * piece * result_bytes
+    fixed_bytes += (consumers * vectors + 1) * piece * 4 + 512  # and the barriers
     stage_bytes = (rows * row_tiles + columns) * step_bytes
     stages = min((target.shared_bytes - fixed_bytes) // stage_bytes, _MOST_STAGES * _STEP_BYTES // step_bytes)
     if stages < _FEWEST_STAGES:
@@ -168,7 +200,7 @@ def _tiled(
     shape = len(weights.pointer.array), weights.pitch
     operands = GemmOperands(
         x=cut.of_input(x, depth),
-        weights=TmaTensor(weights.pointer, shape, (weights.pitch,), (columns, depth)),
+        weights=tuple(TmaTensor(weights.pointer, shape, (weights.pitch,), (n, depth)) for n in tiling.parts),
         border=border,
         gate=gate,
         gated=gate is not None,
@@ -183,19 +215,22 @@ def _tiled(
         span=span,
         chunks=chunks,
         steps=steps,
+        pieces=pieces,
         sides=sides,
+        slots=slots,
+        consumers=consumers,
         row_tiles=row_tiles,
     )
-    side = out.side and out.side._replace(pointer=cut.of_output(out.side, columns // 2))
-    schedule = f"{_SCHEDULES[row_tiles]} {rows}x{columns}" + " short" * (step_bytes < _STEP_BYTES)
+    side = out.side and out.side._replace(pointer=cut.of_output(out.side, piece))
+    schedule = str(tiling) + " short" * (step_bytes < _STEP_BYTES)
     return PersistentGemm(
         kernel="tma_gemm.tma_gemm",
         storage=plain.storage,
         layers=plain.layers,
-        arguments=GemmArguments(operands, out._replace(pointer=cut.of_output(out, columns // 2), side=side)),
+        arguments=GemmArguments(operands, out._replace(pointer=cut.of_output(out, piece), side=side)),
         rows=cut.images,
         workload=lambda at: f"tma gemm {schedule} {plain.workload(at)}",
         boxes=cut,
-        tactic=tile._replace(stages=whole_tiles if whole_tiles >= _FEWEST_STAGES else stages),
+        tactic=Tactic(rows, columns, depth, stages=whole_tiles if whole_tiles >= _FEWEST_STAGES else stages),
         sm_count=target.sm_count,
     )

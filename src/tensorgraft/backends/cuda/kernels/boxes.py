@@ -77,19 +77,18 @@ def border_case(axis: BoxAxis, first: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def padding_sums(
-    operands: GemmOperands, source: gl.tuple, first: gl.tensor, layout: gl.constexpr, tactic: Tactic
-) -> gl.tensor:
-    """What padding adds to a tile whose weights start at row `first`."""
+def padding_sums(operands: GemmOperands, source: gl.tuple, first: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """What padding adds to an accumulator whose weights start at row `first`."""
     width: gl.constexpr = operands.border_pitch
-    lane = gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None]
+    layout: gl.constexpr = like.type.layout
+    lane = gl.arange(0, like.shape[0], gl.SliceLayout(1, layout))[:, None]
     row, pitch = lane * 0, 1
     for index in gl.static_range(len(operands.axes) - 1, -1, -1):
         start = source[index + 1] + lane % operands.axes[index].box * operands.axes[index].stride
         row += border_case(operands.axes[index], start) * pitch
         pitch *= (operands.axes[index].leading + 1) * (operands.axes[index].trailing + 1)
         lane //= operands.axes[index].box
-    column = first + gl.arange(0, tactic.columns, gl.SliceLayout(0, layout))[None, :]
+    column = first + gl.arange(0, like.shape[1], gl.SliceLayout(0, layout))[None, :]
     return gl.load(operands.border + (row * width + column), row > 0, 0)
 
 

@@ -47,6 +47,6 @@ def next_stage(slot: gl.tensor, phase: gl.tensor, tactic: Tactic) -> tuple[gl.te
 
 
 @gluon.jit
-def await_tma_stores() -> None:
-    """Wait until every TMA store has finished reading shared memory."""
-    tma.store_wait(0)
+def await_tma_stores(latest: gl.constexpr = 0) -> None:
+    """Wait until every TMA store but the `latest` few has finished reading shared memory."""
+    tma.store_wait(latest)

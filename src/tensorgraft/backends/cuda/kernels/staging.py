@@ -1,6 +1,6 @@
 """The epilogue of the TMA GEMM. Side inputs arrive and results leave by TMA, through shared memory.
 
-A staging buffer holds one tile's side input, and then its result. A tile passes in two column halves.
+A staging buffer holds one tile's side input, and then its result. A tile passes in pieces of equal width.
 """
 
 import triton.experimental.gluon.language as gl
@@ -46,7 +46,7 @@ def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def half_width(tile: list[int]) -> int:
+def piece_width(tile: list[int]) -> int:
     return tile[-1]
 
 
@@ -57,16 +57,18 @@ def shifted(place: gl.tuple, channels: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def stage(operands: GemmOperands, out: Output) -> gl.tuple:
-    """Allocate the staging buffers. With no side input, each of the two warpgroups gets half a tile."""
-    results = buffers(out.pointer, 4 * operands.sides if operands.sides > 0 else 2)
+    """Allocate the side input's mbarriers, its staging buffers, the results', and room for the vectors."""
+    results = buffers(out.pointer, operands.consumers * operands.slots)
     sides = results
     if out.side is not None and out.side.pointer.dtype != out.pointer.dtype:
-        sides = buffers(out.side.pointer, 4 * operands.sides)
+        sides = buffers(out.side.pointer, operands.consumers * operands.slots)
     count: gl.constexpr = len(out.epilogue.vectors)
-    left: gl.constexpr = len(operands.gate.epilogue.vectors) if operands.gated else count
-    shape: gl.constexpr = 2 * (left + count) + 1, half_width(out.pointer.block_shape)
+    each: gl.constexpr = (
+        count + len(operands.gate.epilogue.vectors) if operands.gated else count * operands.pieces
+    )
+    shape: gl.constexpr = operands.consumers * each + 1, piece_width(out.pointer.block_shape)
     vectors = gl.allocate_shared_memory(gl.float32, shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return 0 if out.side is None else barriers(4), sides, results, vectors
+    return 0 if out.side is None else barriers(2 * operands.consumers), sides, results, vectors
 
 
 @gluon.jit
@@ -82,31 +84,30 @@ def load_side_async(
     arrivals, sides, _, _ = staged
     await_tma_stores()
     if out.side is not None and exists:
-        width: gl.constexpr = half_width(out.pointer.block_shape)
-        row_bytes: gl.constexpr = 2 * width * out.side.pointer.dtype.primitive_bitwidth // 8
+        width: gl.constexpr = piece_width(out.pointer.block_shape)
+        row_bytes: gl.constexpr = operands.pieces * width * out.side.pointer.dtype.primitive_bitwidth // 8
         mbarrier.expect(arrivals.index(buffer), operands.pixels * row_bytes)
-        for half in gl.static_range(2):
-            start = shifted(place, half * width)
-            tma_load(out.side.pointer, start, arrivals.index(buffer), sides.index(2 * buffer + half))
+        for piece in gl.static_range(operands.pieces):
+            start, slot = shifted(place, piece * width), operands.pieces * buffer + piece
+            tma_load(out.side.pointer, start, arrivals.index(buffer), sides.index(slot))
 
 
 @gluon.jit
-def load_half(out: Output, channel: gl.tensor, width: gl.constexpr) -> gl.tuple:
+def load_piece(out: Output, channel: gl.tensor, width: gl.constexpr) -> gl.tuple:
     lane = channel + gl.arange(0, width, gl.BlockedLayout([1], [32], [4], [0]))
-    loaded = ()  # type: tuple[gl.tensor, ...]
-    for index in gl.static_range(len(out.epilogue.vectors)):
-        loaded += (load_vector(out, out.epilogue.vectors[index], lane),)
-    return loaded
+    return [load_vector(out, vector, lane) for vector in out.epilogue.vectors]
 
 
 @gluon.jit
 def load_vectors(operands: GemmOperands, out: Output, channel: gl.tensor) -> gl.tuple:
-    """The vectors of a tile's left half and then of its right, one value to a thread."""
-    width: gl.constexpr = half_width(out.pointer.block_shape)
+    """The vectors of each piece of a tile in turn, one value to a thread."""
+    width: gl.constexpr = piece_width(out.pointer.block_shape)
     if not operands.gated:
-        loaded = load_half(out, channel, width) + load_half(out, channel + width, width)
+        loaded = ()  # type: gl.tuple
+        for piece in gl.static_range(operands.pieces):
+            loaded += load_piece(out, channel + piece * width, width)
     else:
-        loaded = load_half(operands.gate, channel, width) + load_half(out, channel, width)
+        loaded = load_piece(operands.gate, channel, width) + load_piece(out, channel, width)
     return loaded
 
 
@@ -117,11 +118,11 @@ def keep_vectors(group: gl.constexpr, staged: gl.tuple, loaded: gl.tuple) -> Non
 
 
 @gluon.jit
-def finish_half(
+def finish_piece(
     out: Output, staged: gl.tuple, first_vector: gl.tensor, result: gl.tensor, side: gl.tensor,
     where: gl.tuple, tactic: Tactic,
 ) -> gl.tensor:  # fmt: skip
-    """Apply the epilogue to half a tile. `where` is its rows, whether they exist, and its first channel."""
+    """Apply the epilogue to a piece. `where` is its rows, whether they exist, and its first channel."""
     row, exists, first = where
     across: gl.constexpr = gl.SliceLayout(0, result.type.layout)
     channel = first + gl.arange(0, result.shape[1], across)[None, :]
@@ -132,46 +133,71 @@ def finish_half(
 
 
 @gluon.jit
-def store_half(out: Output, staged: gl.tuple, slot: gl.tensor, value: gl.tensor, start: gl.tuple) -> None:
+def store_piece(
+    operands: GemmOperands, out: Output, staged: gl.tuple, slot: gl.tensor, value: gl.tensor, start: gl.tuple
+) -> None:
     stored = narrow_pairs(value, out.pointer.dtype)
     if out.side is None:
-        await_tma_stores()
+        await_tma_stores(operands.slots - 1)
     as_matrix(staged[2], slot).store(stored)
     hopper.fence_async_shared()
     tma_store(out.pointer, start, staged[2].index(slot))
 
 
 @gluon.jit
-def write_tile(
-    group: gl.constexpr, operands: GemmOperands, out: Output, staged: gl.tuple, buffer: gl.tensor,
-    phase: gl.tensor, total: gl.tensor, place: gl.tuple, rows: gl.tensor, tactic: Tactic,
-) -> None:  # fmt: skip
-    """Apply the epilogue to an accumulator, and store it by TMA from its staging buffer."""
-    arrivals, sides, _, kept = staged
-    width: gl.constexpr = half_width(out.pointer.block_shape)
-    vectors: gl.constexpr = kept.shape[0] // 2  # of one warpgroup
-    layout: gl.constexpr = accumulator_layout(width, 256 // total.type.layout.instr_shape[2])
-    if out.side is not None:
-        mbarrier.wait(arrivals.index(buffer), phase)
-    left, right = gl.split(total.reshape((tactic.rows, 2, width)).permute((0, 2, 1)))
-    result, right = (
-        gl.convert_layout(left, layout, assert_trivial=True),
-        gl.convert_layout(right, layout, assert_trivial=True),
-    )
-    row, exists = output_rows(
-        operands, place, gl.arange(0, tactic.rows, gl.SliceLayout(1, layout))[:, None], rows
-    )
-    if not operands.gated:
-        for half in range(2):  # unrolled, the two warpgroups' code would outgrow the instruction cache
-            start = shifted(place, half * width)
-            slot = group if out.side is None else 2 * buffer + half
-            side = 0.0 if out.side is None else widen_pairs(as_matrix(sides, slot).load(layout))
-            first, where = group * vectors + half * (vectors // 2), (row, exists, start[len(start) - 1])
-            store_half(out, staged, slot, finish_half(out, staged, first, result, side, where, tactic), start)
-            result = right
+def in_pieces(total: gl.tensor, width: gl.constexpr) -> gl.tuple:
+    """An accumulator's columns, so many at a time. No data moves."""
+    if total.shape[1] == width:
+        pieces = (total,)
     else:
-        where = row, exists, place[len(place) - 1]
-        gate = finish_half(operands.gate, staged, group * vectors, result, 0.0, where, tactic)
+        half: gl.constexpr = total.shape[1] // 2
+        layout: gl.constexpr = accumulator_layout(half, 256 // total.type.layout.instr_shape[2])
+        left, right = gl.split(total.reshape((total.shape[0], 2, half)).permute((0, 2, 1)))
+        pieces = in_pieces(gl.convert_layout(left, layout, assert_trivial=True), width)
+        pieces += in_pieces(gl.convert_layout(right, layout, assert_trivial=True), width)
+    return pieces
+
+
+@gluon.jit
+def write_piece(
+    group: gl.constexpr, operands: GemmOperands, out: Output, staged: gl.tuple, turn: gl.tensor,
+    piece: gl.tensor, result: gl.tensor, place: gl.tuple, rows: gl.tuple, tactic: Tactic,
+) -> None:  # fmt: skip
+    """A warpgroup's pieces take its staging buffers in rotation."""
+    start = shifted(place, piece * result.shape[1])
+    slot = group * operands.slots + piece % operands.slots
+    if operands.pieces % operands.slots != 0:
+        slot = group * operands.slots + (turn * operands.pieces + piece) % operands.slots
+    side = 0.0 if out.side is None else widen_pairs(as_matrix(staged[1], slot).load(result.type.layout))
+    first = (group * operands.pieces + piece) * len(out.epilogue.vectors)
+    value = finish_piece(out, staged, first, result, side, (rows[0], rows[1], start[len(start) - 1]), tactic)
+    store_piece(operands, out, staged, slot, value, start)
+
+
+@gluon.jit
+def write_tile(
+    group: gl.constexpr, operands: GemmOperands, out: Output, staged: gl.tuple, turn: gl.tensor,
+    totals: gl.tuple, place: gl.tuple, leading: gl.tensor, tactic: Tactic,
+) -> None:  # fmt: skip
+    """Apply the epilogue to the accumulators of a warpgroup's tile number `turn`, and store them by TMA."""
+    pieces = ()  # type: gl.tuple
+    for part in gl.static_range(len(totals)):
+        pieces += in_pieces(totals[part], piece_width(out.pointer.block_shape))
+    result = pieces[0]
+    lane = gl.arange(0, tactic.rows, gl.SliceLayout(1, result.type.layout))[:, None]
+    rows = output_rows(operands, place, lane, leading)
+    if operands.gated:
+        vectors: gl.constexpr = staged[3].shape[0] // operands.consumers
+        where = rows[0], rows[1], place[len(place) - 1]
+        gate = finish_piece(operands.gate, staged, group * vectors, result, 0.0, where, tactic)
         gate = widen_pairs(narrow_pairs(gate, operands.gate.pointer.dtype.element_ty)).to(gl.float32)
         first = (group + 1) * vectors - len(out.epilogue.vectors)
-        store_half(out, staged, group, finish_half(out, staged, first, right, gate, where, tactic), place)
+        value = finish_piece(out, staged, first, pieces[1], gate, where, tactic)
+        store_piece(operands, out, staged, group, value, place)
+    elif len(pieces) == 2:
+        for half in range(2):  # unrolled, large tiles' code would outgrow the instruction cache
+            write_piece(group, operands, out, staged, turn, half, result, place, rows, tactic)
+            result = pieces[1]
+    else:
+        for piece in gl.static_range(len(pieces)):
+            write_piece(group, operands, out, staged, turn, piece, pieces[piece], place, rows, tactic)
