@@ -32,7 +32,7 @@ def built(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_towers_wait_only_for_their_own_inputs(device):
     program, plan = built(device)
-    assert plan.schedules[0].dependencies == [(), (), (0,), (2,), (0, 1), (4,), (5,), (3, 6), (7,)]
+    assert plan.schedules[0].dependencies == [(), (0,), (0,), (2,), (1,), (4,), (5,), (3, 6), (7,)]
     for batch in 1, 5:
         inputs = programs.inputs(program, batch)
         programs.assert_matches(program, run(plan, inputs, device), reference.run(program, inputs))
@@ -49,6 +49,12 @@ def test_of_two_launches_that_may_overlap_one_keeps_its_buffers_through_the_othe
         assert needs[step] <= reached[step]
         for other in set(range(step)) - reached[step]:
             assert order.spans[step][0] <= other or order.spans[other][1] >= step
+
+
+def test_a_lone_shortcut_stays_in_order(monkeypatch):
+    needs = [set(), {0}, {0}, {2}, {1, 3}]
+    monkeypatch.setattr(branches, "_hazards", lambda jobs: needs)
+    assert branches.order(needs, [3] * 5).after == [(), (0,), (1,), (2,), (3,)]
 
 
 def test_long_launches_stay_in_order(monkeypatch):

@@ -1,7 +1,8 @@
 """Which launches may run side by side in the CUDA graph.
 
-Long launches fill the GPU, so they stay in order with the critical path: together they are the trunk. Any
-other launch is on a branch, and waits only for those whose buffers it shares.
+Long launches fill the GPU, so they stay in order with the critical path: together they are the trunk. So
+does a lone launch, whose fork and join would cost more than it hides. Any other launch is on a branch, and
+waits only for those whose buffers it shares.
 """
 
 from collections import defaultdict
@@ -29,6 +30,8 @@ def order(jobs: Sequence[Job], microseconds: Sequence[float]) -> Order:
     needs = _hazards(jobs)
     trunk = _critical_path(needs, microseconds)
     trunk |= {step for step, time in enumerate(microseconds) if time > LONGEST_ON_A_BRANCH}
+    beside = [{step, earlier} for step, needed in enumerate(needs) for earlier in needed]
+    trunk = set(range(len(jobs))).difference(*(pair for pair in beside if trunk.isdisjoint(pair)))
     after, ancestors, previous = list[tuple[int, ...]](), list[int](), list[int]()
     for step, needed in enumerate(needs):
         direct, reached = [], 0

@@ -52,12 +52,15 @@ class Tiling(NamedTuple):
 
 
 _GATED = Tiling(128, 128, 1), Tiling(128, 128, 2)
-_TILINGS = (
-    *_GATED, Tiling(128, 64, 1), Tiling(128, 64, 2), Tiling(256, 64, 1),
-    Tiling(128, 96, 1), Tiling(128, 96, 2), Tiling(128, 160, 1), Tiling(128, 160, 2),
-    *(Tiling(64, columns, row_tiles) for columns in (64, 96, 128, 160, 192) for row_tiles in (2, 3)),
-    Tiling(64, 128, 1), Tiling(64, 192, 1),
-)  # fmt: skip
+# By rows and row tiles, the widths that were fastest for some layer.
+_WIDTHS = {
+    (128, 1): (128, 64, 96, 160),
+    (128, 2): (128, 64, 96),
+    (64, 1): (128, 192),
+    (64, 2): (64, 96, 128, 160),
+    (64, 3): (64, 128, 160, 192),
+}
+_TILINGS = [Tiling(rows, n, row_tiles) for (rows, row_tiles), widths in _WIDTHS.items() for n in widths]
 _STEP_BYTES = 128  # the widest swizzle
 _WGMMA_BYTES = 32  # of K in one instruction
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
@@ -112,8 +115,6 @@ def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
 def _fills(plain: Convolution, tiling: Tiling) -> bool:
     """Whether the layer's channels suit a tile of this width."""
     width, columns = plain.width, tiling.columns
-    if tiling.rows > 128 and -width % (2 * columns) < columns:
-        return False  # a tall tile loads more than a square one, so it only pays if that has empty columns
     if plain.arguments.weights.groups > 1:
         return not width % columns
     return width > columns // 2 if len(tiling.parts) == 1 else -width % columns <= max(width // 8, 16)
