@@ -24,11 +24,11 @@ from tensorgraft.graph.specialise import specialise
 from tensorgraft.ir.lowering import lower
 from tensorgraft.ir.passes.fusion import fuse
 from tensorgraft.partition.onnx import partition
+from tensorgraft.quantize.accumulator import Accumulator
 from tensorgraft.quantize.calibration import Calibration
 from tensorgraft.quantize.convert import quantize
 from tensorgraft.quantize.precision import Precisions
 from tensorgraft.quantize.scheme import GPU
-from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.shapes.dim import BATCH
 from tensorgraft.summary import table
 
@@ -108,7 +108,9 @@ def measure(path: Path) -> dict[str, float]:
         programs = [lower(part.nodes, part.inputs, part.outputs) for part in parts]
     with stage("fuse"):
         programs = [fuse(program) for program in programs]
-    noise = Statistics.measure(np.random.default_rng(0).normal(size=(256, CHANNELS)), 1, factor=True)
+    counter = Accumulator()
+    counter.add(counter.count(np.random.default_rng(0).normal(size=(256, CHANNELS)), 1, factor=True))
+    noise = counter.statistics()
     origins = (tensor.origin for program in programs for tensor in program.tensors.values() if tensor.origin)
     calibration = Calibration("", 256, dict.fromkeys(origins, noise))
     with stage("quantize"):

@@ -27,7 +27,6 @@ from tensorgraft.ir.tensor import Origin
 from tensorgraft.quantize.calibration import MAGIC, VERSION, Calibration
 from tensorgraft.quantize.interchange import tensorrt
 from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
-from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.runtime.device import CPU
 from tensorgraft.runtime.engine import archive
 from tensorgraft.runtime.engine.contents import Policy
@@ -35,6 +34,7 @@ from tensorgraft.runtime.engine.engine import Engine
 from tensorgraft.runtime.engine.file import load
 from tests.frontends.mxnet import files as mxnet
 from tests.fuzz.mutation import join, split
+from tests.quantize.measuring import measure
 from tests.runtime.engine import toy
 
 
@@ -88,8 +88,8 @@ def check_engine(data, folder):
 
 def calibration_seeds(folder):
     values = mxnet.noise(64, 2)
-    statistics = {Origin("x", 1): Statistics.measure(values, 1, factor=True)}
-    small = {Origin("a/b", 0): Statistics.measure(values[:1, :1], 0)}
+    statistics = {Origin("x", 1): measure(values, 1, factor=True)}
+    small = {Origin("a/b", 0): measure(values[:1, :1], 0)}
     seeds = []
     for each in (statistics, small):
         whole = Calibration("0123456789abcdef", 64, each).to_bytes()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensorgraft.quantize import coarse_statistics
-from tensorgraft.quantize.statistics import Statistics
+from tests.quantize.measuring import measure
 
 
 def columns(rows):
@@ -14,7 +14,7 @@ def columns(rows):
 @pytest.mark.parametrize("rows", [1, 17, 300, 20_000])
 def test_they_keep_the_extremes_the_tails_and_nearly_the_moments(rows):
     values = columns(rows)
-    exact = Statistics.measure(values, 1, factor=True)
+    exact = measure(values, 1, factor=True)
     coarse = coarse_statistics.of(exact)
     assert coarse.is_sound() and coarse.count == rows
     for name in ("low", "high", "next_low", "next_high"):

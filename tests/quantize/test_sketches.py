@@ -4,7 +4,7 @@ import pytest
 from tensorgraft.ir.tensor import Origin
 from tensorgraft.quantize import sketches
 from tensorgraft.quantize.calibration import Calibration
-from tensorgraft.quantize.statistics import Statistics
+from tests.quantize.measuring import measure
 
 CHANNELS = 300
 
@@ -24,7 +24,7 @@ def test_the_probes_that_files_depend_on_are_the_bits_of_shake_128():
 @pytest.mark.parametrize("coarse", [False, True])
 def test_the_main_directions_survive_merging_and_saving(rank, noise, coarse):
     values, origin = tokens(rank, noise), Origin("x", 2)
-    first, second = (Statistics.measure(half, 2, factor=True) for half in np.split(values, 2))
+    first, second = (measure(half, 2, factor=True) for half in np.split(values, 2))
     calibration = Calibration("", len(values), {origin: first.merge(second)})
     calibration = calibration.coarse() if coarse else calibration
     found = Calibration.from_bytes(calibration.to_bytes()).statistics[origin].covariance

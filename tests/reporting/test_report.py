@@ -7,11 +7,11 @@ import pytest
 import tensorgraft as tg
 from tensorgraft.ir.tensor import FLOAT8, INT8, Encoding, Origin, Tensor
 from tensorgraft.profile import KernelTime
-from tensorgraft.quantize.statistics import Statistics
 from tensorgraft.reporting import lanes, steps
 from tensorgraft.reporting.ranges import range_of
 from tests import models, networks
 from tests.backends.cpu.running import needs_kernels
+from tests.quantize.measuring import measure
 
 HOSTILE = "\"'></a><script>alert(1)</script>{{ 7*7 }}&amp;"
 
@@ -87,7 +87,7 @@ def test_a_float_model_that_is_all_left_to_the_host_has_a_page(tmp_path):
 @pytest.mark.parametrize(("dtype", "zero", "held"), [(INT8, -128, (0, 5.1)), (FLOAT8, 0, (-8.96, 8.96))])
 def test_a_range_is_what_the_scales_hold_beside_what_was_seen(dtype, zero, held):
     origin, values = Origin("t", 1), np.linspace([-4, 0], [-3, 8], 1000)
-    calibration = tg.Calibration("", 1, {origin: Statistics.measure(values, 1)})
+    calibration = tg.Calibration("", 1, {origin: measure(values, 1)})
     encoding = Encoding(np.float32([0.01, 0.02]), np.int32([zero, zero]))
     found = range_of(Tensor((1, 2), dtype, origin, encoding), calibration)
     assert (*found.seen, *found.held) == pytest.approx((-4, 8, *held))

@@ -90,9 +90,14 @@ def collect(hosted: Hosted, batches: Iterable[Batch]) -> Calibration:
     """Calibrate every region in one pass over the data, on the tensors that the float model feeds it."""
     identity, samples = fingerprint(skeleton(hosted)), 0
     recorders = list(map(Recorder, hosted.cut.models))
-    for batch in track(batches, "Calibrating"):
-        hosted.run([recorder.run for recorder in recorders], batch)
-        samples += count_samples(batch)
+    with ExitStack() as stack:
+        regions = [
+            partial(recorder.run, record=stack.enter_context(recorder.recording(1 / len(recorders))))
+            for recorder in recorders
+        ]
+        for batch in track(batches, "Calibrating"):
+            hosted.run(regions, batch)
+            samples += count_samples(batch)
     statistics = {key: s for recorder in recorders for key, s in recorder.calibration().statistics.items()}
     return Calibration(identity, samples, statistics)
 

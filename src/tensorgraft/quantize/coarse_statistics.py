@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft import byte_planes
-from tensorgraft.quantize.statistics import BINS, Reals, Statistics
+from tensorgraft.quantize.histograms import BINS
+from tensorgraft.quantize.statistics import Reals, Statistics
 
 BULK = "bulk"  # the field that only this form has
 

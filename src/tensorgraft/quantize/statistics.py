@@ -1,31 +1,21 @@
-"""What calibration keeps of one tensor: fixed in size, and the same however the data was cut or ordered.
+"""What calibration keeps of one tensor: fixed in size, and the same however the data was cut or ordered."""
 
-Magnitudes are counted by the leading bits of their float32 form. Bins therefore have power-of-two widths
-and edges that no data moves: a larger value only pushes the smallest bins into the last one.
-"""
-
-import functools
 import math
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorgraft.quantize import sketches
+from tensorgraft.quantize.histograms import BIN_SHIFT, BINS, shifted
 
 Reals = NDArray[np.float64]
 Floats = NDArray[np.float32]
 
-BINS = 128
-BINS_AN_OCTAVE = 8
-_BIN_SHIFT = 20  # leaves the exponent and three bits of the fraction
-_EXTREME_MASK = (1 << 18) - 1  # the bits of an extreme that are rounded away
-_BLOCK, _BLOCK_CHANNELS = 1 << 16, 64
 _FEW_VALUES = 16
 _PILE = 64  # values in the highest bin, which no thinning tail would put there
-_MOST_PAIRED = 256  # channels; wider tensors would cost much time and space for little
+MOST_PAIRED = 256  # channels; wider tensors would cost much time and space for little
 _MOST_SKETCHED = 1024  # channels of a token; rounding the weights of more would take seconds a layer
 
 
@@ -43,37 +33,6 @@ class Statistics:
     signs: NDArray[np.int64]  # the histogram with each negative value counted as -1
     # If weights multiply them, the sum of each channel times each other; or that times `sketches.probes`.
     products: Reals | None = None
-
-    @classmethod
-    def measure(
-        cls,
-        values: NDArray[Any],
-        axis: int,
-        *,
-        factor: bool = False,
-        samples: int | None = None,
-        counted: NDArray[np.bool_] | None = None,
-    ) -> "Statistics | None":
-        """The statistics of a non-empty array with channels along `axis`; None if it is not finite.
-
-        The axes before that hold so many `samples` in turn, by default as many as the first is long.
-        `counted` has the shape of those axes, and is False where there is only padding.
-        """
-        rows, channels = math.prod(values.shape[:axis]), values.shape[axis]
-        tokens = values.ndim > 2 and axis == values.ndim - 1
-        samples = math.gcd(samples or len(values), rows)
-        values = np.ascontiguousarray(values, np.float32).reshape(samples, rows // samples, channels, -1)
-        where = True if counted is None else counted.reshape(samples, -1, 1, 1)
-        lows = _round_away(values.min(axis=(1, 3), initial=0, where=where))
-        highs = _round_away(values.max(axis=(1, 3), initial=0, where=where))
-        if not (np.isfinite(lows).all() and np.isfinite(highs).all()):
-            return None
-        low, high, *_ = extremes = _extremes(lows, highs)
-        values = values.reshape(rows, channels, -1)[slice(None) if counted is None else counted.ravel()]
-        total = values.sum(axis=(0, 2), dtype=np.float64)
-        positive, negative = _counts(values, _top(low, high))
-        products = _products(values, tokens=tokens) if factor else None
-        return cls(*extremes, total, positive + negative, positive - negative, products)
 
     @property
     def channels(self) -> int:
@@ -98,7 +57,7 @@ class Statistics:
         """The edges of the bins, falling to 0."""
         keys = np.maximum(_top(self.low, self.high) + 1 - np.arange(BINS + 1, dtype=np.int32), 0)
         keys[-1] = 0
-        return (keys << _BIN_SHIFT).view(np.float32)
+        return (keys << BIN_SHIFT).view(np.float32)
 
     @property
     def centres(self) -> Reals:
@@ -147,23 +106,15 @@ class Statistics:
         return np.asarray((self.signs[:, :-1] * error).sum(axis=1) * steps / max(self.count, 1), np.float32)
 
     def merge(self, other: "Statistics") -> "Statistics":
-        low, high, *_ = extremes = _extremes(
+        low, high, *_ = found = extremes(
             np.array([self.low, self.next_low, other.low, other.next_low]),
             np.array([self.high, self.next_high, other.high, other.next_high]),
         )
-        shifts = [min(_top(low, high) - _top(part.low, part.high), BINS - 1) for part in (self, other)]
-
-        def joined(ours: NDArray[np.int64], theirs: NDArray[np.int64]) -> NDArray[np.int64]:
-            counts = np.zeros_like(ours)
-            for part, bins in zip((ours, theirs), shifts, strict=True):
-                counts[:, bins:] += part[:, : BINS - bins]
-                if bins:
-                    counts[:, -1] += part[:, -bins:].sum(axis=1)
-            return counts
-
+        ours, theirs = (_top(low, high) - _top(part.low, part.high) for part in (self, other))
+        histogram = shifted(self.histogram, ours) + shifted(other.histogram, theirs)
+        signs = shifted(self.signs, ours) + shifted(other.signs, theirs)
         products = None if self.products is None or other.products is None else self.products + other.products
-        histogram, signs = joined(self.histogram, other.histogram), joined(self.signs, other.signs)
-        return Statistics(*extremes, self.total + other.total, histogram, signs, products)
+        return Statistics(*found, self.total + other.total, histogram, signs, products)
 
     def is_sound(self) -> bool:
         """Whether some data could have given these arrays, as those of a damaged file may not."""
@@ -176,7 +127,7 @@ class Statistics:
             (self.total, np.float64, (rows,)),
             (self.histogram, np.int64, (rows, BINS)),
             (self.signs, np.int64, (rows, BINS)),
-            (self.products, np.float64, (rows, sketches.WIDTH if _is_sketched(rows) else rows)),
+            (self.products, np.float64, (rows, sketches.WIDTH if is_sketched(rows) else rows)),
         ]
         if not rows or any(a is not None and (a.dtype, a.shape) != (kind, shape) for a, kind, shape in forms):
             return False
@@ -209,59 +160,16 @@ class Statistics:
         return Statistics(low, high, low, high, np.zeros_like(self.total), nothing, nothing)
 
 
-def _extremes(lows: Floats, highs: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+def extremes(lows: Floats, highs: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     """From a row for each sample: the lowest, the highest, the next lowest and the next highest."""
     lows, highs = (np.sort(np.concatenate([rows, np.zeros_like(rows[:1])]), axis=0) for rows in (lows, highs))
     return lows[0].copy(), highs[-1].copy(), lows[1].copy(), highs[-2].copy()
 
 
-@functools.lru_cache(256)
-def _bins(top: int) -> NDArray[np.intp]:
-    """The bin for each value of a float32's leading bits. Those of negative numbers come second."""
-    sign, leading = np.divmod(np.arange(1 << (32 - _BIN_SHIFT)), 1 << (31 - _BIN_SHIFT))
-    return np.asarray((top - leading).clip(0, BINS - 1) + BINS * sign * (leading > 0))
-
-
-def _counts(values: Floats, top: int) -> NDArray[np.int64]:
-    """The histograms of the positive and the negative values of each channel, along the middle axis."""
-    bins = _bins(top)
-    rows, channels, length = values.shape
-    # In blocks whose temporaries and counts stay in L2.
-    across = min(channels, _BLOCK_CHANNELS, max(_BLOCK // length, 1))
-    down = max(_BLOCK // (across * length), 1)
-    starts = np.arange(across)[:, None] * (2 * BINS)
-    counts, bits = np.zeros((channels, 2 * BINS), np.int64), values.view(np.uint32)
-    for first, row, at in product(range(0, channels, across), range(0, rows, down), range(0, length, _BLOCK)):
-        block, ours = (
-            bits[row : row + down, first : first + across, at : at + _BLOCK],
-            counts[first:][:across],
-        )
-        places = bins.take(block >> _BIN_SHIFT, mode="wrap")
-        places += starts[: len(ours)]
-        ours += np.bincount(places.ravel(), minlength=ours.size).reshape(ours.shape)
-    return counts.reshape(channels, 2, BINS).swapaxes(0, 1)
-
-
-def _is_sketched(channels: int) -> bool:
-    return _MOST_PAIRED < channels <= _MOST_SKETCHED
-
-
-def _products(values: NDArray[np.float32], *, tokens: bool) -> Reals | None:
-    if tokens and _is_sketched(values.shape[1]):
-        rows = values[..., 0].astype(np.float64)
-        return rows.T @ (rows @ sketches.probes(values.shape[1]))
-    if values.shape[1] > _MOST_PAIRED:
-        return None
-    rows = values.transpose(1, 0, 2).astype(np.float64, order="C").reshape(values.shape[1], -1)
-    return rows @ rows.T
+def is_sketched(channels: int) -> bool:
+    return MOST_PAIRED < channels <= _MOST_SKETCHED
 
 
 def _top(low: NDArray[np.float32], high: NDArray[np.float32]) -> int:
     """The leading bits of the largest magnitude, which name the first bin."""
-    return int(np.abs([low.min(), high.max()]).max().view(np.int32)) >> _BIN_SHIFT
-
-
-def _round_away(extremes: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Keep six bits: an extreme is then no sample's own value, and ignores rounding noise in the model."""
-    rounded = ((extremes.view(np.uint32) + _EXTREME_MASK) & ~np.uint32(_EXTREME_MASK)).view(np.float32)
-    return np.where(np.isfinite(extremes), rounded, extremes)
+    return int(np.abs([low.min(), high.max()]).max().view(np.int32)) >> BIN_SHIFT

@@ -78,25 +78,33 @@ def run(session: Session, feeds: Mapping[str, Any], outputs: Sequence[str] | Non
 
 
 def session(
-    model: HostModel | bytes, *, optimise: bool = True, arena: bool = True, trace: Path | None = None
+    model: HostModel | bytes,
+    *,
+    optimise: bool = True,
+    arena: bool = True,
+    serial: bool = False,
+    trace: Path | None = None,
 ) -> Session:
     """Given a `trace` file, it writes the graph that it runs there, and each node's time beside it.
 
-    Without an `arena`, it frees its memory after each run.
+    Without an `arena`, it frees its memory after each run. A `serial` one runs on the caller's thread alone.
     """
     whole = HostModel((), (), model) if isinstance(model, bytes) else model
     if any(name.encode() in whole.onnx for name in {operator.name for operator in registry.registered()}):
         from tensorgraft.runtime.custom_nodes import split  # other engines run without the onnx package
 
-        if chain := split(whole, lambda part: Session(partial(_create, part, optimise, arena, None)).run):
+        if chain := split(
+            whole, lambda part: Session(partial(_create, part, optimise, arena, serial, None)).run
+        ):
             return ChainedSession(chain)
-    return Session(partial(_create, model, optimise, arena, trace))
+    return Session(partial(_create, model, optimise, arena, serial, trace))
 
 
 def _create(
     model: HostModel | bytes,
     optimise: bool,
     arena: bool,
+    serial: bool,
     trace: Path | None,
     *,
     unsigned_weights: bool = True,
@@ -111,7 +119,7 @@ def _create(
     options.enable_cpu_mem_arena = arena
     options.log_severity_level = _FATAL_ONLY
     # Given no count, it pins a thread to every core of the machine, whatever the affinity mask and quota.
-    options.intra_op_num_threads = cpus.thread_count(physical=True)
+    options.intra_op_num_threads = 1 if serial else cpus.thread_count(physical=True)
     # Each session has threads of its own, which would otherwise spin while the next session works.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
@@ -127,7 +135,7 @@ def _create(
     except Exception as error:  # its exception types share no other base
         if unsigned_weights and "NOT_IMPLEMENTED" in str(error):
             # It does so beside signed activations too, which never saturate, and then has no kernel for them.
-            return _create(model, optimise, arena, trace, unsigned_weights=False)
+            return _create(model, optimise, arena, serial, trace, unsigned_weights=False)
         advice = " Add it with tensorgraft.custom_op." if "not a registered function/op" in str(error) else ""
         raise ModelError(f"ONNX Runtime cannot load the model: {error}{advice}") from error
 

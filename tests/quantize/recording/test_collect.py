@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensorgraft.errors import CalibrationError
+from tensorgraft.errors import CalibrationError, InputError
 from tensorgraft.graph import serialise
 from tensorgraft.ir.tensor import Origin
-from tensorgraft.quantize.recording import stages
+from tensorgraft.quantize.recording import pipeline, stages
 from tensorgraft.quantize.recording.collect import Recorder, collect
 from tensorgraft.runtime import host
 from tests import models
@@ -66,6 +66,34 @@ def test_a_model_that_takes_only_one_sample_of_its_free_batch_is_calibrated():
     calibration = collect(cleaned(b.model(b.conv(hidden, 4, 2))), [{"x": x[None]} for x in X])
     assert calibration.samples == len(X)
     assert calibration.statistics[Origin(hidden, 1)].count == len(X) * 256
+
+
+@pytest.mark.parametrize("threads", ["1", "3", "16"])
+def test_runs_on_their_own_threads_give_the_same_file_every_time(threads, monkeypatch):
+    whole = collect(MODEL, [{"x": X}])
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
+    monkeypatch.setattr(pipeline, "_BYTES_A_RUN", 1)
+    first, second = (collect(MODEL, [{"x": X}]) for _ in range(2))
+    assert_alike(first, whole)
+    assert first.to_bytes() == second.to_bytes()
+
+
+def test_a_tensor_that_overflows_for_one_late_sample_has_no_statistics():
+    b = models.Builder()
+    first = b.conv(b.input("x", ("batch", 3, 16, 16)), 3, 4)
+    square = b.op("Mul", first, first)
+    model = cleaned(b.model(b.conv(square, 4, 2)))
+    found = collect(model, [{"x": X}, {"x": X[:2] * 1e30}, {"x": X}]).statistics
+    assert Origin(square, 1) not in found and found[Origin(first, 1)].count == 82 * 256
+
+
+def test_an_error_on_another_thread_reaches_the_caller_and_nothing_counts(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    recorder = Recorder(MODEL)
+    with pytest.raises(InputError), recorder.recording() as record:
+        record({"x": X})
+        record({"x": X[:, :2]})
+    assert recorder.tally.merged is None
 
 
 def test_calibrations_merge_into_that_of_all_the_data():

@@ -4,11 +4,11 @@ import pytest
 from tensorgraft.ir.expression import Load, apply
 from tensorgraft.ir.layer import Pointwise
 from tensorgraft.quantize.scaling.extents import Extent, expected, reaching
-from tensorgraft.quantize.statistics import Statistics
+from tests.quantize.measuring import measure
 
 
 def extent(rows, clipping=True):
-    return expected(Statistics.measure(rows, 1), np.ones(rows.shape[1]), averaged_over=784 * clipping)
+    return expected(measure(rows, 1), np.ones(rows.shape[1]), averaged_over=784 * clipping)
 
 
 def test_the_rarest_of_many_values_are_given_up_for_less_error_in_all():
@@ -50,7 +50,7 @@ def lost(found, values):
 def test_a_few_huge_channels_do_not_widen_the_others():
     seen, spiked = sparse(0), sparse(0)
     spiked[:, 0, :2] = 100
-    plain, found = (expected(Statistics.measure(x, 2), np.ones(256), averaged_over=8) for x in (seen, spiked))
+    plain, found = (expected(measure(x, 2), np.ones(256), averaged_over=8) for x in (seen, spiked))
     assert found.high[:2].min() >= 100
     assert np.median(found.high) < 2 * np.median(plain.high)
 
@@ -58,7 +58,7 @@ def test_a_few_huge_channels_do_not_widen_the_others():
 @pytest.mark.parametrize("copies", [1, 2])
 def test_channels_that_answer_to_rare_samples_get_room_for_new_ones(copies):
     seen, new = (x[:, :1].repeat(8, axis=1) for x in (sparse(0).repeat(copies, axis=0), sparse(1)))
-    statistics = Statistics.measure(seen, 2)
+    statistics = measure(seen, 2)
     found = expected(statistics, np.ones(256))
     assert lost(found, new) < lost(Extent(statistics.low, statistics.high), new) / 4
 
@@ -66,18 +66,18 @@ def test_channels_that_answer_to_rare_samples_get_room_for_new_ones(copies):
 def test_a_channel_that_no_weight_reads_does_not_coarsen_the_others():
     values = np.random.default_rng(0).lognormal(size=(24, 4, 16)).astype(np.float32)
     values[:, 3] = 0
-    extent = expected(Statistics.measure(values, 1), np.array([1, 1, 1, 1e-30]))
+    extent = expected(measure(values, 1), np.array([1, 1, 1, 1e-30]))
     assert extent.high.max() < 1000 * values.max()
 
 
 def test_a_neuron_that_calibration_left_silent_has_room_to_fire_as_the_others_do():
     seen, gain = sparse(0), np.ones(256)
     seen[..., 0], gain[0] = -0.1, 10
-    found = expected(Statistics.measure(seen, 2), gain, alike=True)
+    found = expected(measure(seen, 2), gain, alike=True)
     assert found.high[0] > np.median(seen.max(axis=(0, 1)))
 
 
 def test_channels_that_prove_unalike_keep_their_own_reach():
     sizes = np.geomspace(1, 100, 256)
-    statistics = Statistics.measure(sparse(0) * sizes, 2)
+    statistics = measure(sparse(0) * sizes, 2)
     np.testing.assert_array_equal(*(expected(statistics, 1 / sizes, alike=x).high for x in (False, True)))

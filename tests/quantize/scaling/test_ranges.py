@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from tensorgraft.quantize.scaling.ranges import PERCENTILE, kept_fraction
-from tensorgraft.quantize.statistics import Statistics
+from tests.quantize.measuring import measure
 
 LAPLACE = np.random.default_rng(0).laplace(size=(500_000, 1)).astype(np.float32)
 
 
 def limit(values, method, levels=127, slack=1):
     reach = slack * np.abs(values).max(axis=0).astype(np.float64)
-    return reach * kept_fraction(Statistics.measure(values, 1), reach, levels, method)
+    return reach * kept_fraction(measure(values, 1), reach, levels, method)
 
 
 def test_percentile_agrees_with_numpy():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tensorgraft.quantize.scaling import tails
-from tensorgraft.quantize.statistics import Statistics
 from tests import models
+from tests.quantize.measuring import measure
 from tests.quantize.programs import quantize
 
 
@@ -13,7 +13,7 @@ def random():
 
 
 def reach(seen):
-    return tails.reach(Statistics.measure(seen, seen.ndim - 1), 1, len(seen))
+    return tails.reach(measure(seen, seen.ndim - 1), 1, len(seen))
 
 
 @pytest.mark.parametrize("kind", ["normal", "exponential", "lognormal"])
@@ -26,7 +26,7 @@ def test_a_hundred_samples_foretell_the_largest_of_twenty_thousand(kind, random)
 
 def test_most_long_tailed_columns_are_found_from_a_hundred_samples_and_no_normal_one_or_flag(random):
     def share(values):
-        return tails.long_tailed(Statistics.measure(values, 1)).mean()
+        return tails.long_tailed(measure(values, 1)).mean()
 
     assert share(random.lognormal(sigma=1.3, size=(100, 200))) > 0.85
     assert share(random.normal(size=(100, 200))) == 0

@@ -7,8 +7,8 @@ from tensorgraft.ir.layer import Conv, Window
 from tensorgraft.quantize.interchange.fixed import FixedScales, Scale
 from tensorgraft.quantize.scaling.weights import round_weights
 from tensorgraft.quantize.scheme import GPU, ONNXRUNTIME, TENSORRT
-from tensorgraft.quantize.statistics import Statistics
 from tests import models
+from tests.quantize.measuring import measure
 from tests.quantize.programs import quantize
 
 WEIGHT = np.random.default_rng(0).normal(size=(6, 3, 3, 4)).astype(np.float32)
@@ -27,12 +27,12 @@ def real_weight(layer):
 
 
 def seen(rows):
-    return Statistics.measure(np.float32(rows), 1, factor=True)
+    return measure(np.float32(rows), 1, factor=True)
 
 
 def test_the_bias_makes_the_mean_input_come_out_right():
     mean = np.float32([5, -3, 2, 9])
-    measured = Statistics.measure(mean[None], 1)
+    measured = measure(mean[None], 1)
     layer = round_weights(conv(), STEPS, replace(measured, signs=0 * measured.signs))  # as if it were exact
     found = (real_weight(layer) * mean).sum((1, 2, 3)) + layer.bias
     np.testing.assert_allclose(found, (WEIGHT * mean).sum((1, 2, 3)), atol=1e-4)
@@ -68,7 +68,7 @@ def test_errors_cancel_between_the_many_channels_of_tokens():
         lost = layer.weight * layer.scale[:, None, None, None] / steps - weight
         return np.linalg.norm(tokens @ lost[:, 0, 0].T)
 
-    assert error(Statistics.measure(tokens, 2, factor=True)) < error(None) * 0.6
+    assert error(measure(tokens, 2, factor=True)) < error(None) * 0.6
 
 
 def test_errors_cancel_over_each_window():

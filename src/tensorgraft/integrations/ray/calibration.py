@@ -85,8 +85,9 @@ class _Sharded(Delegated):
 def measure(file: tuple[bytes, Mapping[str, bytes]], shard: Sequence[Batch]) -> bytes:
     """It keeps no state, so Ray can run it again if its worker dies."""
     recorder = Recorder(serialise.from_bytes(*file))
-    for batch in shard:
-        recorder.record(batch)
+    with recorder.recording() as record:
+        for batch in shard:
+            record(batch)
     assert recorder.tally.merged is not None
     # What one shard has too few values to keep, all together may have enough for.
     return recorder.tally.merged.to_bytes(anonymous=False)

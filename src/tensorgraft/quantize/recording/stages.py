@@ -27,7 +27,7 @@ class _Stage:
 
 
 class Stages:
-    def __init__(self, model: ir.Model, wanted: Collection[str]) -> None:
+    def __init__(self, model: ir.Model, wanted: Collection[str], *, serial: bool = False) -> None:
         model = model.clone()
         nodes = list(model.graph)
         last_reader = {value: place for place, node in enumerate(nodes) for value in reads(node)}
@@ -44,8 +44,11 @@ class Stages:
                 part = serialise.extract(model, nodes[start:end], inputs, outputs)
                 spent = [str(x.name) for x in (*inputs, *outputs) if last_reader.get(x, 0) < end]
                 # Each session's arena would keep its own peak.
-                session = host.session(part, arena=len(cuts) == 2)
+                session = host.session(part, arena=len(cuts) == 2, serial=serial)
                 self._stages.append(_Stage(session, part.inputs, part.outputs, spent))
+
+    def __len__(self) -> int:
+        return len(self._stages)
 
     def run(self, batch: Batch) -> Iterator[Batch]:
         """The wanted values of each stage in turn."""

@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from tensorgraft.quantize.statistics import BINS, BINS_AN_OCTAVE, Reals, Statistics
+from tensorgraft.quantize.histograms import BINS, BINS_AN_OCTAVE
+from tensorgraft.quantize.statistics import Reals, Statistics
 
 Method = Literal["auto", "minmax", "percentile", "entropy", "mse"]
 
