@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tensorgraft.quantize import histograms
 from tensorgraft.quantize.accumulator import Accumulator
 from tensorgraft.quantize.statistics import Statistics
 from tests.quantize.measuring import measure
@@ -39,6 +40,13 @@ def test_one_accumulator_on_many_threads_equals_numpy_on_the_whole(shape, monkey
     monkeypatch.setenv("TENSORGRAFT_ISA", "none")
     for field, expected in vars(measure(values, 1, factor=True)).items():
         np.testing.assert_allclose(getattr(accumulator.statistics(), field), expected, rtol=1e-9)
+
+
+def test_threads_that_start_together_share_one_kernel():
+    histograms._kernel.cache_clear()
+    with ThreadPoolExecutor(8) as pool:
+        assert {each.count for each in pool.map(measure, [sample()] * 8, [1] * 8)} == {2000}
+    assert histograms._kernel.cache_info().misses <= 1
 
 
 def test_an_all_zero_first_batch_does_no_harm():

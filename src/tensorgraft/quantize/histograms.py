@@ -6,12 +6,14 @@ larger value only pushes the smallest bins into the last one.
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorgraft.runtime import fork
 from tensorgraft.runtime.cpu import isa
 from tensorgraft.runtime.cpu.builder import I32, I64, Function
 
@@ -21,6 +23,7 @@ BINS = 128
 BINS_AN_OCTAVE = 8
 BIN_SHIFT = 20  # leaves the exponent and three bits of the fraction
 _BLOCK, _BLOCK_CHANNELS = 1 << 16, 64
+_linking = fork.safe(threading.Lock())
 
 
 def count(values: NDArray[np.float32], top: int, counts: Counts) -> None:
@@ -30,7 +33,9 @@ def count(values: NDArray[np.float32], top: int, counts: Counts) -> None:
     """
     bins = _bins(top)
     if chosen := isa.chosen():
-        _kernel(chosen)[0](values.ctypes.data, bins.ctypes.data, counts.ctypes.data, *values.shape)
+        with _linking:  # a second copy would be freed while it runs
+            kernel, _ = _kernel(chosen)
+        kernel(values.ctypes.data, bins.ctypes.data, counts.ctypes.data, *values.shape)
         return
     rows, channels, length = values.shape
     # In blocks whose temporaries and counts stay in L2.
