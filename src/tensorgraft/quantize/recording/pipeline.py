@@ -80,7 +80,7 @@ class Pipeline:
         probe, room = self._probe, self._threads * _BYTES_A_THREAD
         at_once = min(int(room / max(probe.growth * sum(map(size_of, parts)), 1)), self._threads)
         # The first run may be the only one. The serial sessions hold a second copy of the weights.
-        if self.samples and 2 * at_once > self._threads > 1 and probe.weight_bytes < room:
+        if self.samples and at_once > max(self._threads / 4, 1) and probe.weight_bytes < room:
             self._await(2 * at_once - 1 if at_once == self._threads else at_once - 1)
             self._running.append(self._pool.submit(self._measure, parts, probe.serial_stages))
         else:
