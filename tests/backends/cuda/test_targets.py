@@ -32,6 +32,7 @@ def programs_of_operators():
     """Those that reach the kernels which have no hand-built program."""
     b = models.Builder()
     boxes, scores = b.input("boxes", (1, 20, 4)), b.input("scores", (1, 20, 20))
+    image = b.conv(b.input("image", (1, 3, 4, 4)), 3, 32)
     limits = {"max_output_boxes": 5, "iou_threshold": 0.5, "score_threshold": 0.1, "background_class": -1}
     weights = np.ones((1, 32, 20), np.float32), np.ones((1, 32, 8), np.float32)
     model = b.model(
@@ -41,6 +42,7 @@ def programs_of_operators():
         b.op("Transpose", b.op("NonZero", scores)),
         b.op("CumSum", b.op("Cast", scores, to=7), 1),
         b.op("InstanceNormalization", scores, b.weight(20), b.weight(20)),
+        b.conv(b.op("GroupNormalization", image, b.weight(32), b.weight(32), num_groups=2), 32, 4),
         b.op("LSTM", scores, *weights, hidden_size=8),
     )
     return [

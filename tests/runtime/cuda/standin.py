@@ -173,7 +173,9 @@ class StandIn:
 
     def _queue(self, stream, work):
         if int(stream) in self.captures:
-            self._get(self.captures[int(stream)].graph).nodes[next(self._handles)] = work
+            graph, node = self._get(self.captures[int(stream)].graph), next(self._handles)
+            graph.edges += [(last, node, False) for last in list(graph.nodes)[-1:]]
+            graph.nodes[node] = work
         else:
             work()
 
