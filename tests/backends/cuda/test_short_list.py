@@ -59,3 +59,11 @@ def test_a_layer_that_takes_most_of_the_time_gets_most_trials():
         for n in (16, 1024)
     )
     assert wide > narrow >= 1
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(1, False), (64, True)])
+def test_the_tma_gemm_is_not_timed_on_a_short_layer_of_few_rows(batch, expected):
+    b = programs.Builder("float16")
+    starts = options(Storage(b.program(b.conv(b.input(14, 14, 768), 3072, programs.window(1)))), HOPPER)
+    timed = {job.kernel for job, _, _ in listed(starts, [{"batch": batch}]).values()}
+    assert ("tma_gemm.tma_gemm" in timed) == expected

@@ -112,7 +112,7 @@ def _runs(starts: Starts, at: Values, ranking: Ranking) -> Iterator[tuple[list[J
     jobs, least = defaultdict[tuple[int, int], list[Job]](list), dict[tuple[int, int], float]()
     for start, offered in enumerate(starts):
         for job in offered:
-            if best := ranking.best(job, at):
+            if not job.is_faster_alone(at, ranking.target) and (best := ranking.best(job, at)):
                 run = start, start + len(job.layers)
                 jobs[run] += [job] * job.timed
                 least[run] = min(least.get(run, math.inf), best.microseconds)

@@ -57,6 +57,10 @@ class Job(ABC):
     @abstractmethod
     def grid(self, tactic: Tactic) -> Grid: ...
 
+    def is_faster_alone(self, at: Values, target: Target) -> bool:
+        """Whether autotuning, which times a kernel apart from its neighbours, would wrongly favour it."""
+        return False
+
     @abstractmethod
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         """Microseconds, good enough to rank tactics and to choose between fusing and not."""

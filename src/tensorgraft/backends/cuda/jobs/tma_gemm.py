@@ -65,6 +65,7 @@ _STEP_BYTES = 128  # the widest swizzle
 _WGMMA_BYTES = 32  # of K in one instruction
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _SHALLOW = 4  # steps
+_FEW_ROWS, _SHORT_MICROSECONDS = 256, 20
 _SMALL_PIECE_BYTES = 4096  # up to which results are double-buffered
 
 
@@ -93,6 +94,12 @@ class PersistentGemm(Job):
     def estimate(self, tactic: Tactic, at: Values, target: Target) -> float:
         tiles, traffic = self.tile_count(tactic, at), evaluate(self.traffic, at)
         return cost.tma_gemm(tactic, self.arguments.operands, tiles, traffic, target)
+
+    def is_faster_alone(self, at: Values, target: Target) -> bool:
+        """Short GEMMs of few rows overlap by dependent launch, unless a block takes a whole SM, as here."""
+        operands, rows = self.arguments.operands, evaluate(self.boxes.count, at) * self.tactic.rows
+        few = operands.steps == operands.chunks and rows <= _FEW_ROWS
+        return few and self.estimate(self.tactic, at, target) < _SHORT_MICROSECONDS
 
 
 def tma_gemm(plain: Job, target: Target) -> Iterator[PersistentGemm]:
